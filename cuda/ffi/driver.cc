@@ -1,0 +1,33 @@
+#include "driver.h"
+
+#include <dlfcn.h>
+
+#include <stdexcept>
+#include <string>
+
+namespace jax_cutlass::ffi {
+
+Driver open_driver() {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (library == nullptr) {
+    throw std::runtime_error(std::string("cannot open the NVIDIA driver: ") + dlerror());
+  }
+  const auto find = [&]<class Function>(Function& function, const char* name) {
+    function = reinterpret_cast<Function>(dlsym(library, name));
+    if (function == nullptr) {
+      throw std::runtime_error(std::string("the NVIDIA driver lacks ") + name +
+                               ". Install a driver for CUDA 12.1 or later");
+    }
+  };
+  Driver driver;
+  find(driver.get_error_string, "cuGetErrorString");
+  find(driver.get_device, "cuDeviceGet");
+  find(driver.load_library, "cuLibraryLoadData");
+  find(driver.get_kernel, "cuLibraryGetKernel");
+  find(driver.set_kernel_attribute, "cuKernelSetAttribute");
+  find(driver.encode_tensor_map, "cuTensorMapEncodeTiled");
+  find(driver.launch_kernel, "cuLaunchKernelEx");
+  return driver;
+}
+
+}  // namespace jax_cutlass::ffi

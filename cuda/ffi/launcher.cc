@@ -1,0 +1,136 @@
+#include "launcher.h"
+
+#include <bit>
+#include <cstring>
+#include <stdexcept>
+
+namespace jax_cutlass::ffi {
+namespace {
+
+void check_buffers(const Plan& plan, std::span<const Buffer> buffers) {
+  using std::to_string;
+  if (buffers.size() != plan.buffers.size()) {
+    throw std::invalid_argument("the launch plan is for " + to_string(plan.buffers.size()) +
+                                " buffers, but the call has " + to_string(buffers.size()));
+  }
+  for (size_t index = 0; index < buffers.size(); ++index) {
+    const BufferNeed& need = plan.buffers[index];
+    if (buffers[index].bytes != need.bytes) {
+      throw std::invalid_argument("the launch plan needs " + to_string(need.bytes) +
+                                  " bytes in buffer " + to_string(index) + ", which has " +
+                                  to_string(buffers[index].bytes));
+    }
+    if (reinterpret_cast<uintptr_t>(buffers[index].data) % need.alignment != 0) {
+      throw std::invalid_argument("the launch plan needs buffer " + to_string(index) +
+                                  " aligned to " + to_string(need.alignment) + " bytes");
+    }
+  }
+}
+
+}  // namespace
+
+void Launcher::run(const Plan& plan, std::span<const Buffer> buffers, int device_ordinal,
+                   CUstream stream) {
+  check_buffers(plan, buffers);
+  for (const KernelLaunch& launch : plan.steps) {
+    start(launch, prepare(launch, device_ordinal), buffers, stream);
+  }
+}
+
+CUkernel Launcher::prepare(const KernelLaunch& launch, int device_ordinal) {
+  const std::lock_guard lock(mutex_);
+  auto found = kernels_by_digest_.find(launch.digest);
+  if (found == kernels_by_digest_.end()) {
+    if (checksum(launch.image) != launch.image_checksum) {
+      throw std::invalid_argument("the kernel in this launch plan is damaged");
+    }
+    // The attribute's bytes need not be aligned, and the driver reads them as ELF.
+    const std::string image(launch.image);
+    const std::string name(launch.name);
+    CUlibrary library;
+    CUkernel kernel;
+    check(driver_.load_library(&library, image.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
+          "loading a kernel");
+    check(driver_.get_kernel(&kernel, library, name.c_str()), "finding a kernel");
+    found = kernels_by_digest_.emplace(launch.digest, LoadedKernel{kernel, {}}).first;
+  }
+
+  LoadedKernel& loaded = found->second;
+  uint32_t& limit = loaded.shared_limit_by_device[device_ordinal];
+  if (limit < launch.shared_bytes) {
+    CUdevice device;
+    check(driver_.get_device(&device, device_ordinal), "finding the device");
+    check(driver_.set_kernel_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                       launch.shared_bytes, loaded.kernel, device),
+          "raising the shared-memory limit");
+    limit = launch.shared_bytes;
+  }
+  return loaded.kernel;
+}
+
+void Launcher::encode(const TensorMapSlot& slot, void* data, CUtensorMap* map) const {
+  static constexpr CUtensorMapDataType kTypes[] = {
+      CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16, CU_TENSOR_MAP_DATA_TYPE_UINT32,
+      CU_TENSOR_MAP_DATA_TYPE_UINT64};
+  static constexpr CUtensorMapSwizzle kSwizzles[] = {
+      CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_SWIZZLE_32B, CU_TENSOR_MAP_SWIZZLE_64B,
+      CU_TENSOR_MAP_SWIZZLE_128B};
+  static constexpr cuuint32_t kElementStrides[] = {1, 1, 1};
+  const CUtensorMapDataType type = slot.rounds_to_tf32
+                                       ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                       : kTypes[std::countr_zero(uint64_t(slot.element_bytes))];
+  check(driver_.encode_tensor_map(map, type, 3, data, slot.sizes.data(), slot.stride_bytes.data(),
+                                  slot.box.data(), kElementStrides, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                  kSwizzles[std::countr_zero(uint64_t(slot.swizzle_bytes / 16))],
+                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "encoding a tensor map");
+}
+
+void Launcher::start(const KernelLaunch& launch, CUkernel kernel, std::span<const Buffer> buffers,
+                     CUstream stream) const {
+  struct alignas(128) Line {
+    char bytes[128];
+  };
+  std::vector<Line> storage(launch.parameter.size() / sizeof(Line) + 1);
+  char* parameter = reinterpret_cast<char*>(storage.data());
+  std::memcpy(parameter, launch.parameter.data(), launch.parameter.size());
+  for (const PointerSlot& slot : launch.pointers) {
+    std::memcpy(parameter + 8 * slot.word, &buffers[slot.buffer].data, 8);
+  }
+  for (const TensorMapSlot& slot : launch.maps) {
+    CUtensorMap map;
+    encode(slot, buffers[slot.buffer].data, &map);
+    std::memcpy(parameter + 8 * slot.word, &map, sizeof(map));
+  }
+
+  CUlaunchAttribute cluster{};
+  cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+  cluster.value.clusterDim = {launch.cluster, 1, 1};
+  const CUlaunchConfig config{.gridDimX = launch.blocks,
+                              .gridDimY = 1,
+                              .gridDimZ = 1,
+                              .blockDimX = launch.threads,
+                              .blockDimY = 1,
+                              .blockDimZ = 1,
+                              .sharedMemBytes = launch.shared_bytes,
+                              .hStream = stream,
+                              .attrs = &cluster,
+                              .numAttrs = launch.cluster > 1};
+  void* parameters[] = {parameter};
+  check(driver_.launch_kernel(&config, reinterpret_cast<CUfunction>(kernel), parameters, nullptr),
+        "launching a kernel");
+}
+
+void Launcher::check(CUresult result, std::string_view action) const {
+  if (result == CUDA_SUCCESS) return;
+  const char* reason = nullptr;
+  driver_.get_error_string(result, &reason);
+  std::string message = std::string(action) + " failed: " + (reason ? reason : "unknown error");
+  if (result == CUDA_ERROR_NO_BINARY_FOR_GPU) {
+    message += ". It was compiled for another GPU: check JAX_CUTLASS_ARCH where it was lowered";
+  }
+  throw std::runtime_error(message);
+}
+
+}  // namespace jax_cutlass::ffi

@@ -1,0 +1,63 @@
+// A launch plan, as jax_cutlass/_kernels/plan.py writes it. docs/architecture.md gives the format.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace jax_cutlass::ffi {
+
+inline constexpr int64_t kPlanVersion = 1;
+
+struct BufferNeed {
+  int64_t bytes;
+  int64_t alignment;
+};
+
+// A word of the kernel's parameter that receives a buffer's address.
+struct PointerSlot {
+  int64_t word;
+  int64_t buffer;
+};
+
+// Sixteen words of the kernel's parameter that receive a tensor map of rank three.
+struct TensorMapSlot {
+  int64_t word;
+  int64_t buffer;
+  int64_t element_bytes;
+  bool rounds_to_tf32;
+  std::array<uint64_t, 3> sizes;
+  std::array<uint64_t, 2> stride_bytes;
+  std::array<uint32_t, 3> box;
+  int64_t swizzle_bytes;
+};
+
+struct KernelLaunch {
+  std::string_view name;
+  std::string_view digest;
+  std::string_view image;
+  uint32_t image_checksum;
+  uint32_t blocks;
+  uint32_t threads;
+  uint32_t cluster;
+  uint32_t shared_bytes;
+  std::string_view parameter;
+  std::vector<PointerSlot> pointers;
+  std::vector<TensorMapSlot> maps;
+};
+
+// Its views point into the two attributes that it was parsed from.
+struct Plan {
+  std::vector<BufferNeed> buffers;
+  std::vector<KernelLaunch> steps;
+};
+
+// Throws std::invalid_argument unless the plan is whole and stays inside its own buffers.
+Plan parse_plan(std::string_view plan, std::string_view images);
+
+// The CRC-32 of zlib.
+uint32_t checksum(std::string_view bytes);
+
+}  // namespace jax_cutlass::ffi
