@@ -1,0 +1,96 @@
+// Conversions, packed 16-bit arithmetic and the special function unit.
+#pragma once
+
+#include <jax_cutlass/arch/types.h>
+
+namespace jax_cutlass::arch {
+
+// Rounds two values to nearest even in a 16-bit format.
+template <class Format>
+JC_DEVICE uint32 pack_pair(float low, float high) {
+  uint32 pair;
+  if constexpr (kSame<Format, Float16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// a * b + c on both halves.
+template <class Format>
+JC_DEVICE uint32 fma_pair(uint32 a, uint32 b, uint32 c) {
+  uint32 pair;
+  if constexpr (kSame<Format, Float16>) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  }
+  return pair;
+}
+
+JC_DEVICE float float16_to_float(uint16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Rounds to nearest, ties away from zero.
+JC_DEVICE uint32 round_to_tf32(float value) {
+  uint32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
+// Nibble i of the selector picks byte i of the result from the eight bytes of (low, high).
+JC_DEVICE uint32 permute_bytes(uint32 low, uint32 high, uint32 selector) {
+  return __byte_perm(low, high, selector);
+}
+
+// (value & mask) ^ flip, which the compiler would split in two when both are constants.
+JC_DEVICE uint32 mask_and_flip(uint32 value, uint32 mask, uint32 flip) {
+  uint32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(value), "r"(mask), "r"(flip));
+  return result;
+}
+
+JC_DEVICE int population_count(uint64 bits) { return __popcll(bits); }
+JC_DEVICE int leading_zeros(uint64 bits) { return __clzll(bits); }
+
+// These two return NaN if either argument is NaN.
+JC_DEVICE float maximum(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+JC_DEVICE float minimum(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+#define JC_APPROXIMATE(name, instruction)                \
+  JC_DEVICE float name(float x) {                        \
+    float result;                                        \
+    asm(instruction " %0, %1;" : "=f"(result) : "f"(x)); \
+    return result;                                       \
+  }
+
+JC_APPROXIMATE(approximate_tanh, "tanh.approx.f32")
+JC_APPROXIMATE(approximate_exp2, "ex2.approx.ftz.f32")
+JC_APPROXIMATE(approximate_log2, "lg2.approx.f32")
+JC_APPROXIMATE(approximate_reciprocal, "rcp.approx.ftz.f32")
+JC_APPROXIMATE(approximate_sqrt, "sqrt.approx.f32")
+JC_APPROXIMATE(approximate_rsqrt, "rsqrt.approx.f32")
+
+#undef JC_APPROXIMATE
+
+// Within two units in the last place, over the whole range.
+JC_DEVICE float approximate_divide(float a, float b) {
+  float result;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+}  // namespace jax_cutlass::arch

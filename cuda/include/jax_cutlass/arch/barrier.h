@@ -1,0 +1,46 @@
+// Shared-memory barriers (mbarrier) that count both arrivals and bytes. They take 8 bytes each.
+#pragma once
+
+#include <jax_cutlass/arch/types.h>
+
+namespace jax_cutlass::arch {
+
+JC_DEVICE void barrier_init(SharedAddress barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+}
+
+// Publishes this thread's barrier initialisations to the cluster.
+JC_DEVICE void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+JC_DEVICE void barrier_arrive(SharedAddress barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives at the barrier with this address in the cluster's block `rank`.
+JC_DEVICE void barrier_arrive_at(SharedAddress barrier, int rank) {
+  asm volatile(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+      "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
+      "r"(rank)
+      : "memory");
+}
+
+// Arrives, and keeps the phase open until TMA has delivered `bytes`.
+JC_DEVICE void barrier_arrive_expecting(SharedAddress barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// Waits for the end of the phase with this parity. On a fresh barrier, parity 1 has ended.
+JC_DEVICE void barrier_wait(SharedAddress barrier, uint32 parity) {
+  asm volatile(
+      "{ .reg .pred done;"
+      "  retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+      "  @!done bra retry; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+}  // namespace jax_cutlass::arch

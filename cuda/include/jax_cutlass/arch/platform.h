@@ -1,0 +1,21 @@
+// How functions and kernels are declared, and what the target architecture offers.
+#pragma once
+
+#define JC_DEVICE __device__ __forceinline__
+#define JC_CONSTEXPR __host__ __device__ __forceinline__ constexpr
+
+// Declares a kernel whose one parameter is called `arguments`. It stays in constant memory, where
+// TMA can read the tensor maps in it.
+#define JC_KERNEL(name, Arguments, threads, resident_blocks) \
+  extern "C" __global__ __launch_bounds__(                   \
+      threads, resident_blocks) void name(const __grid_constant__ Arguments arguments)
+
+namespace jax_cutlass::arch {
+
+#if __CUDA_ARCH__ >= 900
+inline constexpr bool kHasStoreMatrix = true;
+#else
+inline constexpr bool kHasStoreMatrix = false;
+#endif
+
+}  // namespace jax_cutlass::arch

@@ -1,0 +1,164 @@
+// Turns a warp's accumulators into results: reads operands, applies the functor and stores.
+#pragma once
+
+#include <jax_cutlass/arch/tma.h>
+#include <jax_cutlass/epilogue/functor.h>
+#include <jax_cutlass/epilogue/port.h>
+
+namespace jax_cutlass {
+
+// Where each port finds its shared memory and its tensor map.
+template <class... Ports>
+struct EpilogueTraits {
+  static JC_CONSTEXPR int shared_offset(int port, int warps) {
+    const int bytes[] = {Ports::kBufferBytes + Ports::kBarrierBytes...};
+    int offset = 0;
+    for (int earlier = 0; earlier < port; ++earlier)
+      offset += round_up(warps * bytes[earlier], 1024);
+    return offset;
+  }
+
+  static JC_CONSTEXPR int maps_before(int port) {
+    const bool uses_tma[] = {Ports::kUsesTma...};
+    int maps = 0;
+    for (int earlier = 0; earlier < port; ++earlier) maps += uses_tma[earlier];
+    return maps;
+  }
+};
+
+// `Operands` and `Results` are Lists of ports, in the order of the problem's epilogue tensors.
+template <class Fragments, class Functor, class Operands, class Results,
+          class = IndicesBelow<Operands::kSize>, class = IndicesBelow<Results::kSize>>
+class Epilogue;
+
+template <class Fragments, class Functor, class... Operands, class... Results, int... O, int... R>
+class Epilogue<Fragments, Functor, List<Operands...>, List<Results...>, Indices<O...>,
+               Indices<R...>> {
+  using Traits = EpilogueTraits<Operands..., Results...>;
+  using Accumulators = typename Fragments::Accumulators;
+  static constexpr int kOperands = sizeof...(Operands);
+  static constexpr bool kStoresByTma = (Results::kUsesTma || ...);
+
+  // A few operands can ride out the main loop in registers, which hides their latency.
+  static constexpr bool kBeginsLate = (0 + ... + Operands::kPrefetchRegisters) <= 20;
+
+ public:
+  static JC_CONSTEXPR int shared_bytes(int warps) {
+    return Traits::shared_offset(kOperands + sizeof...(Results), warps);
+  }
+
+  template <class Arguments>
+  JC_DEVICE Epilogue(const Arguments&, SharedAddress shared, int warps, int warp) {
+    (attach<O>(get<O>(operands_), shared, warps, warp), ...);
+    (attach<kOperands + R>(get<R>(results_), shared, warps, warp), ...);
+  }
+
+  template <class Arguments, class Tile>
+  static JC_DEVICE auto place(const Arguments& arguments, const Tile& tile, Coord warp_origin) {
+    return Place<Arguments::Desc::kBatchRank>{tile.origin + warp_origin, arguments.desc.extent(),
+                                              tile.batch};
+  }
+
+  JC_DEVICE void prefetch(const auto& arguments, const auto& place) {
+    (get<O>(operands_).prefetch(access<O, Operands>(arguments, place),
+                                Functor::template needs<O>(operands_)),
+     ...);
+    if constexpr (!kBeginsLate) begin_operands(arguments, place);
+  }
+
+  JC_DEVICE void store(const auto& arguments, const auto& place, Accumulators& sums) {
+    if constexpr (kBeginsLate) begin_operands(arguments, place);
+    (get<R>(results_).begin(access<kOperands + R, Results>(arguments, place)), ...);
+#pragma unroll
+    for (int slice = 0; slice < Fragments::kSlices; ++slice) {
+      const auto inputs =
+          tuple_of(get<O>(operands_).read(access<O, Operands>(arguments, place), slice)...);
+      write(arguments, place, slice, apply(sums, slice, inputs));
+      (get<O>(operands_).release(access<O, Operands>(arguments, place), slice), ...);
+    }
+  }
+
+  // Shared memory must outlive the stores that read it.
+  JC_DEVICE void drain() const {
+    if constexpr (kStoresByTma) {
+      if (arch::elect_one()) arch::tma_store_wait<0>();
+    }
+  }
+
+ private:
+  using Outputs = Tuple<typename Fragments::template Values<typename Results::Value>...>;
+
+  template <int Index, class P>
+  static JC_DEVICE void attach(P& port, SharedAddress shared, int warps, int warp) {
+    const SharedAddress start = shared + Traits::shared_offset(Index, warps);
+    port.attach(start + warp * P::kBufferBytes,
+                start + warps * P::kBufferBytes + warp * P::kBarrierBytes);
+  }
+
+  template <int Index, class P, class Arguments, int BatchRank>
+  static JC_DEVICE Access<BatchRank> access(const Arguments& arguments,
+                                            const Place<BatchRank>& place) {
+    const TensorMap* map = nullptr;
+    if constexpr (P::kUsesTma) {
+      constexpr int kMap = 1 + Accumulators::kProducts + Traits::maps_before(Index);
+      map = &arguments.maps[kMap];
+    }
+    return {place, arguments.desc.epilogue[Index], map};
+  }
+
+  JC_DEVICE void begin_operands(const auto& arguments, const auto& place) {
+    (get<O>(operands_).begin(access<O, Operands>(arguments, place)), ...);
+    arch::sync_warp();
+  }
+
+  static JC_DEVICE Outputs apply(Accumulators& sums, int slice, const auto& inputs) {
+    Outputs outputs;
+#pragma unroll
+    for (int element = 0; element < Fragments::kElements; ++element) {
+      const auto product = Fragments::read(sums, 0, slice, element);
+      if constexpr (Accumulators::kProducts == 1) {
+        const auto values = Functor::apply(product, get<O>(inputs)[element]...);
+        ((get<R>(outputs)[element] = get<R>(values)), ...);
+      } else {
+        const auto second = Fragments::read(sums, 1, slice, element);
+        const auto values = Functor::apply(product, second, get<O>(inputs)[element]...);
+        ((get<R>(outputs)[element] = get<R>(values)), ...);
+      }
+    }
+    return outputs;
+  }
+
+  JC_DEVICE void write(const auto& arguments, const auto& place, int slice,
+                       const Outputs& outputs) {
+    if constexpr (kStoresByTma) {
+      if (arch::elect_one()) arch::tma_store_wait<1>();
+    }
+    arch::sync_warp();
+    (get<R>(results_).write(access<kOperands + R, Results>(arguments, place), slice,
+                            get<R>(outputs)),
+     ...);
+    if constexpr (kStoresByTma) arch::fence_async_proxy();
+    arch::sync_warp();
+
+    if constexpr (kStoresByTma) {
+      if (arch::elect_one()) {
+        flush<true>(arguments, place, slice);
+        arch::tma_store_commit();
+      }
+    }
+    flush<false>(arguments, place, slice);
+  }
+
+  template <bool ByTma>
+  JC_DEVICE void flush(const auto& arguments, const auto& place, int slice) {
+    ((Results::kUsesTma == ByTma
+          ? get<R>(results_).flush(access<kOperands + R, Results>(arguments, place), slice)
+          : void()),
+     ...);
+  }
+
+  Tuple<Operands...> operands_;
+  Tuple<Results...> results_;
+};
+
+}  // namespace jax_cutlass

@@ -1,0 +1,86 @@
+// A slice in shared memory, where the accumulators' order meets memory's order.
+#pragma once
+
+#include <jax_cutlass/arch/memory.h>
+#include <jax_cutlass/arch/thread.h>
+#include <jax_cutlass/core/shared_layout.h>
+#include <jax_cutlass/epilogue/fragment_iterator.h>
+
+namespace jax_cutlass {
+
+template <class Fragments, class Element, class Layout>
+struct SliceBuffer {
+  using Shared = Swizzled<Element, typename Fragments::Slice, Layout>;
+  using Values = typename Fragments::template Values<ValueOf<Element>>;
+  static constexpr int kBytes = Shared::kBytes;
+
+  // Rounds a thread's values into the buffer.
+  static JC_DEVICE void write(SharedAddress buffer, const Values& values) {
+    if constexpr (kByMatrix && arch::kHasStoreMatrix) {
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        Words<16> words;
+#pragma unroll
+        for (int matrix = 0; matrix < 4; ++matrix) {
+          words.word[matrix] = Packed<Element, 2>::from(&values[pair(block, matrix)]).words.word[0];
+        }
+        arch::store_matrix<!Layout::kRowsContiguous>(block_address(buffer, block), words);
+      }
+    } else {
+#pragma unroll
+      for (int element = 0; element < Fragments::kElements; element += kRun) {
+        arch::store_shared(run_address(buffer, element), Run::from(&values[element]).words);
+      }
+    }
+  }
+
+  static JC_DEVICE Values read(SharedAddress buffer) {
+    Values values;
+    if constexpr (kByMatrix) {
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        const Packed<Element, 8> packed{
+            arch::load_matrix<4, !Layout::kRowsContiguous>(block_address(buffer, block))};
+#pragma unroll
+        for (int index = 0; index < 8; ++index) {
+          values[pair(block, index / 2) + index % 2] = packed[index];
+        }
+      }
+    } else {
+#pragma unroll
+      for (int element = 0; element < Fragments::kElements; element += kRun) {
+        const Run run{arch::load_shared<Run::kBytes>(run_address(buffer, element))};
+#pragma unroll
+        for (int index = 0; index < kRun; ++index) values[element + index] = run[index];
+      }
+    }
+    return values;
+  }
+
+ private:
+  // 16-bit elements move in blocks of 16 x 16, which are four 8 x 8 matrices.
+  static constexpr bool kByMatrix = Fragments::kMatrixOrder && kBits<Element> == 16;
+  static constexpr int kBlocks = Fragments::Slice::kColumns / 16;
+
+  static JC_CONSTEXPR int pair(int block, int matrix) {
+    return matrix % 2 * Fragments::kColumns + 4 * block + matrix / 2 * 2;
+  }
+
+  static JC_DEVICE SharedAddress block_address(SharedAddress buffer, int block) {
+    const int lane = arch::lane_index();
+    const Coord matrix{lane / 8 % 2 * 8, lane / 16 * 8};
+    const Coord line = Layout::kRowsContiguous ? Coord{lane % 8, 0} : Coord{0, lane % 8};
+    return buffer + Shared::offset(matrix + line, {0, 16 * block});
+  }
+
+  static constexpr int kRun =
+      Layout::kRowsContiguous ? kVectorLength<Element, Fragments::kColumnRun> : 1;
+  using Run = Packed<Element, kRun>;
+
+  static JC_DEVICE SharedAddress run_address(SharedAddress buffer, int element) {
+    return buffer +
+           Shared::offset(Fragments::lane_origin(arch::lane_index()), Fragments::step(element));
+  }
+};
+
+}  // namespace jax_cutlass

@@ -1,0 +1,34 @@
+// The problem that a kernel solves. Every field takes 8 bytes, so the host needs no padding rules.
+#pragma once
+
+#include <jax_cutlass/core/tensor_ref.h>
+
+namespace jax_cutlass {
+
+// What a main loop knows of A or B at compile time. Both have K along their columns (A is M x K and
+// B is N x K), so RowMajor means K-major. `Alignment` is as for PredicatedTileIterator.
+template <class Element_, class Layout_, int Alignment = 128 / kBits<Element_>>
+struct Factor {
+  using Element = Element_;
+  using Layout = Layout_;
+  static constexpr int kAlignment = Alignment;
+};
+
+template <int BatchRank, int Products, int EpilogueTensors>
+struct GemmDesc {
+  static constexpr int kBatchRank = BatchRank;
+
+  int64 m;
+  int64 n;
+  int64 k;
+  int64 batch_sizes[BatchRank];
+  TensorDesc<BatchRank> a;
+  // Two matrices make two products with the one A.
+  TensorDesc<BatchRank> b[Products];
+  // The epilogue's operands, then its results.
+  TensorDesc<BatchRank> epilogue[EpilogueTensors];
+
+  JC_DEVICE Coord extent() const { return {int(m), int(n)}; }
+};
+
+}  // namespace jax_cutlass

@@ -1,0 +1,93 @@
+// The persistent, warp-specialised kernel around the `hopper` main loop.
+#pragma once
+
+#include <jax_cutlass/gemm/arguments.h>
+#include <jax_cutlass/gemm/hopper_mainloop.h>
+
+namespace jax_cutlass {
+
+// One warpgroup produces and two consume. If the main loop gives a tile to both, they cooperate.
+// Otherwise they play ping-pong: one multiplies while the other runs its epilogue.
+template <class Mainloop, class Epilogue>
+class HopperKernel {
+  using Ring = typename Mainloop::Ring;
+  using Cluster = typename Mainloop::Cluster;
+  static constexpr bool kPingPong = Mainloop::kWarpgroups == 1;
+  static constexpr int kConsumerWarps = 8;
+  static constexpr int kTileWarps = 4 * Mainloop::kWarpgroups;
+  static constexpr int kBarriersAt =
+      Mainloop::kSharedBytes + Epilogue::shared_bytes(kConsumerWarps);
+
+ public:
+  static constexpr int kThreads = 3 * kWarpgroupSize;
+  static constexpr int kSharedBytes = kBarriersAt + Ring::kSharedBytes;
+
+  template <class Arguments>
+  static JC_DEVICE void run(const Arguments& arguments) {
+    const int warp = arch::warp_index();
+    const Ring ring(arch::shared_base() + kBarriersAt);
+    if (warp == 0 && arch::elect_one()) {
+      Mainloop::prefetch_maps(arguments);
+      ring.initialize(kTileWarps);
+    }
+    if constexpr (Cluster::kCount > 1) {
+      arch::cluster_arrive();
+      arch::cluster_wait();
+    }
+    arch::sync_block();
+
+    Mainloop mainloop(arch::shared_base(), ring);
+    const TileScheduler<typename Arguments::Desc, typename Mainloop::TileShape, Cluster> scheduler(
+        arguments.desc, arguments.scheduler);
+    if (warp < 4) {
+      arch::shrink_registers<40>();
+      if (warp == 0 && arch::elect_one()) produce(arguments, scheduler, mainloop);
+    } else {
+      arch::grow_registers<232>();
+      consume(arguments, scheduler, mainloop, warp - 4);
+    }
+  }
+
+ private:
+  template <class Arguments, class Scheduler>
+  static JC_DEVICE void produce(const Arguments& arguments, const Scheduler& scheduler,
+                                Mainloop& mainloop) {
+    for (const auto tile : scheduler) mainloop.load(arguments, tile);
+    // The peer block still signals these barriers, so they must outlive its last arrival.
+    if constexpr (Cluster::kCount > 1) mainloop.drain();
+  }
+
+  template <class Arguments, class Scheduler>
+  static JC_DEVICE void consume(const Arguments& arguments, const Scheduler& scheduler,
+                                Mainloop& mainloop, int warp) {
+    const int warpgroup = warp / 4;
+    const int tile_warp = warp % kTileWarps;
+    Epilogue epilogue(arguments, arch::shared_base() + Mainloop::kSharedBytes, kConsumerWarps,
+                      warp);
+
+    int turn = 0;
+    for (auto next = scheduler.begin(); next != scheduler.end(); ++turn) {
+      const auto tile = *next;
+      ++next;
+      if (kPingPong && turn % 2 != warpgroup) {
+        mainloop.skip(tile);
+        continue;
+      }
+      const auto place = Epilogue::place(arguments, tile, Mainloop::warp_origin(tile_warp));
+      epilogue.prefetch(arguments, place);
+
+      // Taking turns also keeps a warpgroup from mistaking an earlier phase of a stage for its own.
+      if (kPingPong && turn > 0) arch::named_barrier_sync(1 + warpgroup, 2 * kWarpgroupSize);
+      const bool hands_over = kPingPong && next != scheduler.end();
+      typename Mainloop::Accumulators sums;
+      mainloop.multiply(tile, tile_warp / 4, sums, [&] {
+        if (hands_over) arch::named_barrier_arrive(2 - warpgroup, 2 * kWarpgroupSize);
+      });
+
+      epilogue.store(arguments, place, sums);
+    }
+    epilogue.drain();
+  }
+};
+
+}  // namespace jax_cutlass

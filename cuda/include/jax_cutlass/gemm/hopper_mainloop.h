@@ -1,0 +1,183 @@
+// The `hopper` main loop: TMA fills a ring of stages, and warpgroups multiply them with wgmma.
+#pragma once
+
+#include <jax_cutlass/arch/wgmma.h>
+#include <jax_cutlass/gemm/accumulators.h>
+#include <jax_cutlass/gemm/gemm_desc.h>
+#include <jax_cutlass/tile/stage_ring.h>
+#include <jax_cutlass/tile/tma_load_stream.h>
+
+namespace jax_cutlass {
+
+// `Warpgroups` of them share the rows of each tile.
+template <class A, class B, int Products, class TileShape_, int Warpgroups, class Cluster_,
+          int Stages>
+class HopperMainloop {
+ public:
+  using TileShape = TileShape_;
+  using Cluster = Cluster_;
+  static constexpr int kWarpgroups = Warpgroups;
+
+ private:
+  using StreamA =
+      TmaLoadStream<typename A::Element, typename A::Layout, TileShape::kM, Cluster::kColumns>;
+  using StreamB =
+      TmaLoadStream<typename B::Element, typename B::Layout, TileShape::kN, Cluster::kRows>;
+  using Instruction = arch::Wgmma<typename A::Element, typename B::Element,
+                                  Products * TileShape::kN, !StreamA::kKMajor, !StreamB::kKMajor>;
+  using Sum = AccumulatorOf<typename A::Element>;
+
+  static constexpr int kWarpgroupRows = TileShape::kM / Warpgroups;
+  static constexpr int kStrips = kWarpgroupRows / 64;
+  static constexpr int kStripRegisters = Products * TileShape::kN / 2;
+  static constexpr int kStageBytes = StreamA::kBytes + Products * StreamB::kBytes;
+  static_assert(TileShape::kK == StreamA::kDepth);
+  static_assert(Cluster::kRows == 1 || Cluster::kColumns == 1);
+
+ public:
+  using Ring = StageRing<Stages, Cluster::kCount>;
+  using Accumulators =
+      jax_cutlass::Accumulators<Sum, Products, Shape<2 * kStrips, TileShape::kN / 4>, Shape<1, 2>,
+                                64>;
+  static constexpr int kSharedBytes = Stages * kStageBytes;
+
+  JC_DEVICE HopperMainloop(SharedAddress stages, const Ring& ring) : stages_(stages), ring_(ring) {}
+
+  // Where the rows of a warp start. Warps count from the first one that works on the tile.
+  static JC_DEVICE Coord warp_origin(int warp) {
+    return {warp / 4 * kWarpgroupRows + warp % 4 * 16, 0};
+  }
+
+  template <class Arguments>
+  static JC_DEVICE void prefetch_maps(const Arguments& arguments) {
+#pragma unroll
+    for (int map = 0; map <= Products; ++map) arch::tma_prefetch_map(arguments.maps[map]);
+  }
+
+  // For the producer's one thread.
+  template <class Arguments, class Tile>
+  JC_DEVICE void load(const Arguments& arguments, const Tile& tile) {
+    const auto& desc = arguments.desc;
+    const Coord origin_b{tile.origin.column, tile.k_begin};
+    StreamA a(arguments.maps[0], {desc.a, tile.batch, {tile.origin.row, tile.k_begin}});
+    StreamB b(arguments.maps[1], {desc.b[0], tile.batch, origin_b});
+    StreamB second_b(arguments.maps[Products], {desc.b[Products - 1], tile.batch, origin_b});
+    const uint32 rank = arch::block_index() % Cluster::kCount;
+
+#pragma unroll 1
+    for (int step = steps(tile); step > 0; --step) {
+      const SharedAddress barrier = ring_.acquire(kStageBytes);
+      const SharedAddress stage = stages_ + ring_.stage() * kStageBytes;
+      a.copy(stage, barrier, rank);
+      b.copy(stage + StreamA::kBytes, barrier, rank);
+      if constexpr (Products == 2) {
+        second_b.copy(stage + StreamA::kBytes + StreamB::kBytes, barrier, rank + 1);
+      }
+      ring_.advance();
+    }
+  }
+
+  JC_DEVICE void drain() { ring_.drain(); }
+
+  // Passes over a tile that another warpgroup multiplies.
+  template <class Tile>
+  JC_DEVICE void skip(const Tile& tile) {
+    ring_.skip(steps(tile));
+  }
+
+  // Calls `issued` once the tile's last instruction is on its way.
+  template <class Tile, class Callback>
+  JC_DEVICE void multiply(const Tile& tile, int warpgroup, Accumulators& sums, Callback issued) {
+    const uint64 a = StreamA::descriptor(stages_ + warpgroup * kWarpgroupRows * 128);
+    const uint64 b = StreamB::descriptor(stages_ + StreamA::kBytes);
+    if constexpr (kIsFloat8<typename A::Element>) {
+      multiply_promoting(steps(tile), a, b, sums);
+      issued();
+    } else {
+      multiply_in_place(steps(tile), a, b, sums, issued);
+    }
+  }
+
+ private:
+  template <class Tile>
+  static JC_DEVICE int steps(const Tile& tile) {
+    return divide_up(tile.k_end - tile.k_begin, TileShape::kK);
+  }
+
+  // One stage's instructions stay in flight, so each stage is released one step late.
+  template <class Callback>
+  JC_DEVICE void multiply_in_place(int steps, uint64 a, uint64 b, Accumulators& sums,
+                                   Callback issued) {
+    int previous = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      ring_.wait_until_full();
+      arch::wgmma_fence();
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        issue(sums.row_pairs[strip], a, b, strip, step > 0);
+      }
+      arch::wgmma_commit();
+      if (step == steps - 1) issued();
+      arch::wgmma_wait<1>();
+      if (step > 0) ring_.release(previous);
+      previous = ring_.stage();
+      ring_.advance();
+    }
+    arch::wgmma_wait<0>();
+    ring_.release(previous);
+#pragma unroll
+    for (auto& strip : sums.row_pairs) pin(strip);
+  }
+
+  // fp8 instructions keep about 14 bits of a sum, so each stage's goes into a float32 one.
+  JC_DEVICE void multiply_promoting(int steps, uint64 a, uint64 b, Accumulators& sums) {
+    sums.clear();
+    Sum partial[kStripRegisters];
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      ring_.wait_until_full();
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        pin(partial);
+        arch::wgmma_fence();
+        issue(partial, a, b, strip, false);
+        arch::wgmma_commit();
+        arch::wgmma_wait<0>();
+        pin(partial);
+        if (strip == kStrips - 1) ring_.release(ring_.stage());
+#pragma unroll
+        for (int index = 0; index < kStripRegisters; ++index) {
+          sums.row_pairs[strip][index] += partial[index];
+        }
+      }
+      ring_.advance();
+    }
+  }
+
+  JC_DEVICE void issue(Sum (&sums)[kStripRegisters], uint64 a, uint64 b, int strip,
+                       bool accumulate) const {
+    const uint32 stage = ring_.stage() * (kStageBytes / 16);
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      Instruction::multiply(sums, moved(a, stage + StreamA::descriptor_step(64 * strip, step)),
+                            moved(b, stage + StreamB::descriptor_step(0, step)),
+                            accumulate || step > 0);
+    }
+  }
+
+  // The address field never carries, so a 32-bit addition is enough.
+  static JC_DEVICE uint64 moved(uint64 descriptor, uint32 step) {
+    return descriptor >> 32 << 32 | (uint32(descriptor) + step);
+  }
+
+  static JC_DEVICE void pin(Sum (&sums)[kStripRegisters]) {
+#pragma unroll
+    for (Sum& sum : sums) arch::pin_register(sum);
+  }
+
+  SharedAddress stages_;
+  Ring ring_;
+};
+
+}  // namespace jax_cutlass

@@ -1,0 +1,34 @@
+// The kernel for sm_80 and later, in which all warps load, multiply and store together.
+#pragma once
+
+#include <jax_cutlass/gemm/arguments.h>
+
+namespace jax_cutlass {
+
+// The main loop and the epilogue take turns with the same shared memory.
+template <class Mainloop, class Epilogue>
+struct PortableKernel {
+  static constexpr int kThreads = Mainloop::kWarps * kWarpSize;
+  static constexpr int kSharedBytes =
+      larger(Mainloop::kSharedBytes, Epilogue::shared_bytes(Mainloop::kWarps));
+
+  template <class Arguments>
+  static JC_DEVICE void run(const Arguments& arguments) {
+    const int warp = arch::warp_index();
+    const TileScheduler<typename Arguments::Desc, typename Mainloop::TileShape> scheduler(
+        arguments.desc, arguments.scheduler);
+    for (const auto tile : scheduler) {
+      typename Mainloop::Accumulators sums;
+      Mainloop::multiply(arguments.desc, tile, warp, sums);
+      arch::sync_block();
+
+      Epilogue epilogue(arguments, arch::shared_base(), Mainloop::kWarps, warp);
+      const auto place = Epilogue::place(arguments, tile, Mainloop::warp_origin(warp));
+      epilogue.prefetch(arguments, place);
+      epilogue.store(arguments, place, sums);
+      arch::sync_block();
+    }
+  }
+};
+
+}  // namespace jax_cutlass

@@ -1,0 +1,89 @@
+// Decides which block computes which tile.
+#pragma once
+
+#include <jax_cutlass/arch/thread.h>
+#include <jax_cutlass/core/shape.h>
+
+namespace jax_cutlass {
+
+template <int BatchRank>
+struct Tile {
+  Coord origin;
+  int k_begin;
+  int k_end;
+  BatchCoord<BatchRank> batch;
+};
+
+// A unit of work is one tile for each block of a cluster.
+struct SchedulerParams {
+  int64 units;
+  int64 unit_rows;
+  int64 unit_columns;
+  int64 band_rows;
+  // If not 0, the outermost batch axis splits K into ranges of this length.
+  int64 split_length;
+};
+
+// Deals units out to clusters in turn, so a grid of any size covers any problem and no block waits
+// for another. Units run down bands of a few rows, and bands alternate in direction, so that the
+// tiles in flight share their operands in L2.
+template <class Desc, class TileShape, class Cluster = Shape<1, 1>>
+class TileScheduler {
+ public:
+  using Tile = jax_cutlass::Tile<Desc::kBatchRank>;
+
+  class Iterator {
+   public:
+    JC_DEVICE Iterator(const TileScheduler& scheduler, uint32 unit)
+        : scheduler_(scheduler), unit_(unit) {}
+    JC_DEVICE Tile operator*() const { return scheduler_.tile(unit_); }
+    JC_DEVICE void operator++() { unit_ += arch::block_count() / Cluster::kCount; }
+    JC_DEVICE bool operator!=(uint32 end) const { return unit_ < end; }
+
+   private:
+    const TileScheduler& scheduler_;
+    uint32 unit_;
+  };
+
+  JC_DEVICE TileScheduler(const Desc& desc, const SchedulerParams& params)
+      : desc_(desc), params_(params) {}
+
+  JC_DEVICE Iterator begin() const { return {*this, arch::block_index() / Cluster::kCount}; }
+  JC_DEVICE uint32 end() const { return uint32(params_.units); }
+
+ private:
+  JC_DEVICE Tile tile(uint32 unit) const {
+    const uint32 rows = params_.unit_rows;
+    const uint32 columns = params_.unit_columns;
+    const uint32 band_rows = params_.band_rows;
+    Tile tile;
+
+    uint32 matrix = unit / (rows * columns);
+    unit -= matrix * rows * columns;
+#pragma unroll
+    for (int axis = Desc::kBatchRank - 1; axis > 0; --axis) {
+      tile.batch.index[axis] = matrix % uint32(desc_.batch_sizes[axis]);
+      matrix /= uint32(desc_.batch_sizes[axis]);
+    }
+    tile.batch.index[0] = matrix;
+
+    const uint32 band = unit / (band_rows * columns);
+    unit -= band * band_rows * columns;
+    const uint32 height = smaller(band_rows, rows - band * band_rows);
+    const uint32 row = band * band_rows + unit % height;
+    const uint32 column = band % 2 ? columns - 1 - unit / height : unit / height;
+    const uint32 rank = arch::block_index() % Cluster::kCount;
+    tile.origin = {int((row * Cluster::kRows + rank % Cluster::kRows) * TileShape::kM),
+                   int((column * Cluster::kColumns + rank / Cluster::kRows) * TileShape::kN)};
+
+    const uint32 length = params_.split_length;
+    tile.k_begin = matrix * length;
+    tile.k_end = length ? smaller(tile.k_begin + length, uint32(desc_.k)) : desc_.k;
+    return tile;
+  }
+
+  const Desc& desc_;
+  const SchedulerParams& params_;
+};
+
+}  // namespace jax_cutlass

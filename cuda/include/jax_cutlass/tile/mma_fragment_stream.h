@@ -1,0 +1,113 @@
+// Streams an operand from shared memory into the registers of mma.sync.
+#pragma once
+
+#include <jax_cutlass/arch/memory.h>
+#include <jax_cutlass/core/shared_layout.h>
+#include <jax_cutlass/tile/transformer.h>
+
+namespace jax_cutlass {
+
+// Reads `Rows` (of M or N) by one instruction's depth of K, as groups of 8 rows with two registers
+// each. `Input` is what the instruction takes, which may be wider than what is stored.
+//
+// ldmatrix transposes only 16-bit units, so narrower elements that are not K-major arrive kRun
+// neighbouring rows to a lane. They are left there: kRun groups then share 8 * kRun rows, and the
+// accumulators are permuted to match.
+template <class SharedLayout, class Input, int Rows>
+class MmaFragmentStream {
+  using Stored = typename SharedLayout::Element;
+  static constexpr bool kKMajor = SharedLayout::kRowsContiguous;
+  static constexpr bool kWidens = kBits<Stored> < kBits<Input>;
+  static constexpr int kPerRegister = larger(1, 32 / kBits<Input>);
+  using Transformer = Conditional<kWidens, WidenPair<Stored, Input>,
+                                  Conditional<kSame<Input, TFloat32>, RoundToTf32, Identity>>;
+
+ public:
+  static constexpr int kDepth = 8 * kPerRegister;
+  static constexpr int kGroups = Rows / 8;
+  static constexpr int kRun = kKMajor ? 1 : larger(1, 16 / kBits<Stored>);
+  static_assert(kGroups % larger(2, kRun) == 0);
+  using Register = Conditional<kSame<Input, double>, double, uint32>;
+
+  struct Fragment {
+    Register group[kGroups][2];
+  };
+
+  JC_DEVICE MmaFragmentStream(int first_row, int lane)
+      : offset_(SharedLayout::offset(Coord{first_row, 0} + lane_origin(lane))) {}
+
+  JC_DEVICE void copy(SharedAddress tile, int step, Fragment& fragment) const {
+    const SharedAddress start = tile + offset_ + SharedLayout::offset({0, step * kDepth});
+#pragma unroll
+    for (int first = 0; first < kGroups; first += larger(2, kRun)) {
+      load(start + SharedLayout::offset({8 * first, 0}), fragment.group + first);
+    }
+  }
+
+  static JC_DEVICE void commit(Fragment& fragment) {
+#pragma unroll
+    for (auto& group : fragment.group) {
+      group[0] = Transformer::apply(group[0]);
+      group[1] = Transformer::apply(group[1]);
+    }
+  }
+
+ private:
+  static constexpr bool kGathers = kKMajor ? kWidens || kBits<Stored> == 64 : kBits<Stored> > 16;
+
+  static JC_DEVICE Coord lane_origin(int lane) {
+    const int matrix = lane / 8;
+    const int line = lane % 8;
+    if constexpr (kGathers) {
+      return {lane / 4, lane % 4 * kPerRegister};
+    } else if constexpr (kKMajor) {
+      return {matrix / 2 * 8 + line, matrix % 2 * kDepth / 2};
+    } else if constexpr (kWidens) {
+      return {0, lane % 16};
+    } else if constexpr (kRun == 1) {
+      return {matrix / 2 * 8, lane % 16};
+    } else {
+      // Two matrices together give a lane four consecutive values of K.
+      return {0, matrix / 2 * 16 + line / 2 * 4 + matrix % 2 * 2 + line % 2};
+    }
+  }
+
+  static JC_DEVICE void load(SharedAddress address, Register (*group)[2]) {
+    if constexpr (kGathers) {
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        const Coord step{index / 2 * 8, index % 2 * kDepth / 2};
+        group[index / 2][index % 2] = gather(address + SharedLayout::offset(step));
+      }
+    } else if constexpr (kWidens) {
+      const auto words = arch::load_matrix<2, true>(address);
+#pragma unroll
+      for (int index = 0; index < 2 * kRun; ++index) {
+        group[index / 2][index % 2] = words.word[index % 2] >> index / 2 * kBits<Stored>;
+      }
+    } else {
+      const auto words = arch::load_matrix<4, !kKMajor>(address);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint32* pair = words.word + 2 * half;
+        group[0][half] =
+            kRun == 1 ? words.word[half] : arch::permute_bytes(pair[0], pair[1], 0x6420);
+        group[1][half] =
+            kRun == 1 ? words.word[2 + half] : arch::permute_bytes(pair[0], pair[1], 0x7531);
+      }
+    }
+  }
+
+  static JC_DEVICE Register gather(SharedAddress address) {
+    const auto words = arch::load_shared<kPerRegister * kBits<Stored> / 8>(address);
+    if constexpr (kWidens) {
+      return words.word[0] | words.word[0] << (16 - kBits<Stored>)&0xffff0000;
+    } else {
+      return bit_cast<Register>(words);
+    }
+  }
+
+  uint32 offset_;
+};
+
+}  // namespace jax_cutlass

@@ -1,0 +1,80 @@
+// The barriers of a ring of shared-memory stages between a TMA producer and its consumers.
+#pragma once
+
+#include <jax_cutlass/arch/barrier.h>
+#include <jax_cutlass/arch/thread.h>
+
+namespace jax_cutlass {
+
+// A stage is full once its bytes have landed, and empty once every consuming warp of every block in
+// the cluster has released it, since multicast writes to all of them. Each thread keeps its own
+// position.
+template <int Stages, int ClusterSize>
+class StageRing {
+ public:
+  static constexpr int kSharedBytes = 2 * 8 * Stages;
+
+  JC_DEVICE explicit StageRing(SharedAddress barriers) : barriers_(barriers) {}
+
+  // For one thread, before the cluster synchronises.
+  JC_DEVICE void initialize(int consumer_warps) const {
+#pragma unroll
+    for (int stage = 0; stage < Stages; ++stage) {
+      arch::barrier_init(full(stage), 1);
+      arch::barrier_init(empty(stage), consumer_warps * ClusterSize);
+    }
+    arch::fence_barrier_init();
+  }
+
+  JC_DEVICE int stage() const { return stage_; }
+
+  JC_DEVICE void advance() {
+    if (++stage_ == Stages) {
+      stage_ = 0;
+      parity_ ^= 1;
+    }
+  }
+
+  JC_DEVICE void skip(uint32 stages) {
+    const uint32 position = stage_ + stages;
+    stage_ = position % Stages;
+    parity_ ^= position / Stages & 1;
+  }
+
+  // Waits for the stage to be empty, and returns the barrier that its loads must signal.
+  JC_DEVICE SharedAddress acquire(int bytes) const {
+    arch::barrier_wait(empty(stage_), parity_ ^ 1);
+    arch::barrier_arrive_expecting(full(stage_), bytes);
+    return full(stage_);
+  }
+
+  // Waits for every stage's last release.
+  JC_DEVICE void drain() {
+    for (int count = 0; count < Stages; ++count) {
+      arch::barrier_wait(empty(stage_), parity_ ^ 1);
+      advance();
+    }
+  }
+
+  JC_DEVICE void wait_until_full() const { arch::barrier_wait(full(stage_), parity_); }
+
+  // For a whole warp.
+  JC_DEVICE void release(int stage) const {
+    const int lane = arch::lane_index();
+    if constexpr (ClusterSize == 1) {
+      if (lane == 0) arch::barrier_arrive(empty(stage));
+    } else {
+      if (lane < ClusterSize) arch::barrier_arrive_at(empty(stage), lane);
+    }
+  }
+
+ private:
+  JC_DEVICE SharedAddress full(int stage) const { return barriers_ + 8 * stage; }
+  JC_DEVICE SharedAddress empty(int stage) const { return barriers_ + 8 * (Stages + stage); }
+
+  SharedAddress barriers_;
+  int stage_ = 0;
+  uint32 parity_ = 0;
+};
+
+}  // namespace jax_cutlass

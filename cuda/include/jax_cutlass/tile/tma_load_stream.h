@@ -1,0 +1,66 @@
+// Streams an operand into stages of shared memory, laid out as wgmma reads them.
+#pragma once
+
+#include <jax_cutlass/arch/tma.h>
+#include <jax_cutlass/tile/tma_tile_iterator.h>
+
+namespace jax_cutlass {
+
+// A stage holds `Rows` (of M or N) by 128 bytes of K, as swizzled boxes. `Sharers` blocks of a
+// cluster need the same tile: each loads some of the boxes and multicasts them.
+template <class Element, class Layout, int Rows, int Sharers>
+class TmaLoadStream {
+ public:
+  static constexpr bool kKMajor = Layout::kRowsContiguous;
+  static constexpr int kDepth = 1024 / kBits<Element>;
+  static constexpr int kBytes = Rows * 128;
+  static_assert(kKMajor || kBits<Element> == 16, "wgmma transposes only 16-bit elements");
+
+  JC_DEVICE TmaLoadStream(const TensorMap& map, const TmaTileIterator<Layout>& source)
+      : map_(map), source_(source) {}
+
+  // `turn` is this block's place among the sharers.
+  JC_DEVICE void copy(SharedAddress tile, SharedAddress barrier, uint32 turn) {
+#pragma unroll
+    for (int first = 0; first < kBoxes; first += Sharers) {
+      const int box = first + turn % Sharers;
+      if (kBoxes % Sharers != 0 && box >= kBoxes) break;
+      const SharedAddress destination = tile + box * kBoxBytes;
+      const TmaCoord at = source_.box({box * kBoxRows, 0});
+      if constexpr (Sharers == 1) {
+        arch::tma_load(destination, map_, at, barrier);
+      } else {
+        arch::tma_load_multicast(destination, map_, at, barrier, (1 << Sharers) - 1);
+      }
+    }
+    source_.advance({0, kDepth});
+  }
+
+  // The wgmma descriptor of a stage's tile.
+  static JC_DEVICE uint64 descriptor(SharedAddress tile) {
+    constexpr uint64 kSwizzle = kLineBytes == 128 ? 1 : kLineBytes == 64 ? 2 : 3;
+    constexpr uint64 kLeading = kKMajor ? 16 : kBoxBytes;
+    constexpr uint64 kStride = 8 * kLineBytes;
+    return kSwizzle << 62 | kStride / 16 << 32 |
+           uint32(kLeading / 16 << 16 | tile % (1 << 18) / 16);
+  }
+
+  // What to add to it to start at `row` and at the instruction's K step `step`, of four.
+  static JC_CONSTEXPR uint32 descriptor_step(int row, int step) {
+    return (row * 128 + step * (kKMajor ? 32 : 16 * kLineBytes)) / 16;
+  }
+
+ private:
+  static constexpr int kBoxRows = kKMajor          ? Rows / Sharers
+                                  : Rows % 64 == 0 ? 64
+                                  : Rows % 32 == 0 ? 32
+                                                   : 16;
+  static constexpr int kLineBytes = kKMajor ? 128 : 2 * kBoxRows;
+  static constexpr int kBoxes = Rows / kBoxRows;
+  static constexpr int kBoxBytes = kBoxRows * 128;
+
+  const TensorMap& map_;
+  TmaTileIterator<Layout> source_;
+};
+
+}  // namespace jax_cutlass

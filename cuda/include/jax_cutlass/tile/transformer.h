@@ -1,0 +1,70 @@
+// What a stream does to data on its way through registers.
+#pragma once
+
+#include <jax_cutlass/core/fragment.h>
+
+namespace jax_cutlass {
+
+struct Identity {
+  template <class T>
+  static JC_DEVICE T apply(const T& data) {
+    return data;
+  }
+};
+
+// Converts a vector element by element.
+template <class To>
+struct Convert {
+  template <class From, int Count>
+  static JC_DEVICE Packed<To, Count> apply(const Packed<From, Count>& vector) {
+    ValueOf<To> values[Count];
+#pragma unroll
+    for (int index = 0; index < Count; ++index) values[index] = ValueOf<To>(vector[index]);
+    return Packed<To, Count>::from(values);
+  }
+};
+
+// Tensor cores would truncate, which biases every sum towards zero.
+struct RoundToTf32 {
+  static JC_DEVICE uint32 apply(uint32 bits) { return arch::round_to_tf32(bit_cast<float>(bits)); }
+};
+
+// Converts two narrow elements, at the low end of each half of a register, to a pair of 16-bit
+// floats. Every value converts exactly.
+template <class From, class To>
+struct WidenPair {
+  static JC_DEVICE uint32 apply(uint32 pair) {
+    constexpr bool kHalf = kSame<To, Float16>;
+    // The power of two whose mantissa counts in ones: 1024 or 128.
+    constexpr uint32 kUnits = kHalf ? 0x6400 : 0x4300;
+    if constexpr (kSame<From, Int4> || (kSame<From, int8> && kHalf)) {
+      // Flipping the sign bit biases the integer, which then fits into that mantissa.
+      constexpr uint32 kSign = 1u << (kBits<From> - 1);
+      const uint32 biased = arch::mask_and_flip(pair, both(2 * kSign - 1), both(kUnits | kSign));
+      return subtract(biased, both(kUnits | kSign));
+    } else if constexpr (kSame<From, int8>) {
+      // Seven bits fit. The sign bit turns the 128 that is subtracted into 256.
+      return subtract(arch::mask_and_flip(pair, both(0x7f), both(kUnits)),
+                      arch::mask_and_flip(pair, both(0x80), both(kUnits)));
+    } else if constexpr (kSame<From, Float8E4M3>) {
+      // Aligns the mantissas and corrects the exponent's bias. Only NaN carries into bit 7.
+      const uint32 magnitude = pair & both(0x7f);
+      const uint32 not_a_number = ((magnitude + both(1)) & both(0x80)) * 0xff;
+      const uint32 bits = magnitude << (kHalf ? 7 : 4) | (pair << 8 & both(0x8000)) | not_a_number;
+      return arch::fma_pair<To>(bits, both(kHalf ? 0x5c00 : 0x7b80), both(0x8000));
+    } else if constexpr (kHalf) {
+      return pair << 8 & both(0xff00);
+    } else {
+      return arch::pack_pair<To>(Format<From>::decode(pair), Format<From>::decode(pair >> 16));
+    }
+  }
+
+ private:
+  static JC_CONSTEXPR uint32 both(uint32 half) { return half * 0x10001; }
+
+  static JC_DEVICE uint32 subtract(uint32 a, uint32 b) {
+    return arch::fma_pair<To>(b, both(kSame<To, Float16> ? 0xbc00 : 0xbf80), a);
+  }
+};
+
+}  // namespace jax_cutlass
