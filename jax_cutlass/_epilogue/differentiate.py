@@ -1,0 +1,132 @@
+"""Partial derivatives of a scalar program, from JAX's own rule for each operation."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+
+from jax_cutlass._epilogue.dtypes import DType, computed_as, is_float
+from jax_cutlass._epilogue.graph import bind
+from jax_cutlass._epilogue.operations import apply_in_jax, aval_of
+from jax_cutlass._epilogue.program import Builder, Node, Program, with_operands
+from jax_cutlass._epilogue.scalarize import Rule, UnfusableError, scalarize_whole
+
+
+@dataclass(frozen=True)
+class Partial:
+    """A derivative as the product of two nodes, of which only `core` depends on the GEMM.
+
+    Many inputs share a core, so that few have to be saved: in gelu(alpha * z + bias) those of z
+    and the bias differ by the scale alpha.
+    """
+
+    scale: int
+    core: int
+
+
+class Differentiator:
+    """Adds derivatives to a copy of a program. Its methods raise UnfusableError."""
+
+    def __init__(self, program: Program) -> None:
+        self.builder = Builder()
+        self.outputs = self.builder.inline(program, lambda builder, node: None)
+        self._count = len(self.builder.nodes)
+        self._depends: list[bool] = []
+
+    def depends_on_product(self, number: int) -> bool:
+        for node in self.builder.nodes[len(self._depends) :]:
+            self._depends.append(
+                node.operation == "product" or any(self._depends[i] for i in node.arguments)
+            )
+        return self._depends[number]
+
+    def partials(self, kind: str, index: int) -> list[Partial | None]:
+        """Each output's derivative with respect to one input, or None where it is zero."""
+        tangents: dict[int, Partial] = {}
+        for number, node in enumerate(self.builder.nodes[: self._count]):
+            if not is_float(node.dtype) or node.operation == "stop_gradient":
+                continue
+            inputs = node.arguments[1:] if node.operation == "custom" else node.arguments
+            active = {i: tangents[source] for i, source in enumerate(inputs) if source in tangents}
+            if (node.operation, node.detail) == (kind, index):
+                one = self.builder.constant(1, computed_as(node.dtype))
+                tangents[number] = Partial(one, one)
+            elif active and (partial := self._through(node, inputs, active)) is not None:
+                tangents[number] = partial
+        return [tangents.get(output) for output in self.outputs]
+
+    def _through(
+        self, node: Node, inputs: Sequence[int], active: dict[int, Partial]
+    ) -> Partial | None:
+        builder = self.builder
+        # Derivatives stay unrounded through casts and 16-bit arithmetic.
+        wide = computed_as(node.dtype)
+        one = builder.constant(1, wide)
+        scales = {partial.scale for partial in active.values()}
+        if len(scales) == 1:
+            scale = builder.convert(scales.pop(), wide)
+            cores = [partial.core for partial in active.values()]
+        else:
+            scale = one
+            cores = [builder.apply("mul", part.scale, part.core) for part in active.values()]
+
+        if node.operation == "convert_element_type":
+            core = cores[0]
+        else:
+            dtypes = [builder.nodes[source].dtype for source in inputs]
+            if node.operation == "custom":
+                template = _custom_template(node.detail, tuple(active))
+            else:
+                dtypes = [computed_as(dtype) for dtype in dtypes]
+                signature = replace(node, arguments=(), dtype=wide)
+                template = _template(signature, tuple(dtypes), tuple(active))
+            dtypes += [dtypes[position] for position in active]
+            arguments = map(builder.convert, [*inputs, *cores], dtypes)
+            (core,) = builder.inline(template, with_operands(list(arguments)))
+
+        core = builder.convert(core, wide)
+        if builder.constant_value(core) == 0:
+            return None
+        if self.depends_on_product(core):
+            return Partial(scale, core)
+        return Partial(builder.apply("mul", scale, core), one)
+
+
+def _trace_jvp(function: Callable[..., Any], avals: Sequence[Any], active: Sequence[int]) -> Any:
+    """The jaxpr from all inputs and the active ones' tangents to the output's tangent."""
+
+    def tangent(*values: Any) -> Any:
+        primals = values[: len(avals)]
+
+        def of_active(*moving: Any) -> Any:
+            moved = dict(zip(active, moving, strict=True))
+            return function(*(moved.get(i, primal) for i, primal in enumerate(primals)))
+
+        return jax.jvp(of_active, tuple(primals[i] for i in active), values[len(avals) :])[1]
+
+    return jax.make_jaxpr(tangent)(*avals, *(avals[i] for i in active))
+
+
+@functools.cache
+def _template(node: Node, dtypes: tuple[DType, ...], active: tuple[int, ...]) -> Program:
+    if node.operation == "bitcast_convert_type":
+        builder = Builder()
+        return builder.finish([builder.constant(0, node.dtype)])
+    avals = [jax.ShapeDtypeStruct((), dtype) for dtype in dtypes]
+    jaxpr = _trace_jvp(lambda *values: apply_in_jax(node, values), avals, active)
+    return scalarize_whole(jaxpr, 0, ())[0]
+
+
+def _custom_template(rule: Rule, active: tuple[int, ...]) -> Program:
+    # A backward function need not be linear (it may clip), so it has no partial derivative.
+    if rule.eqn.primitive.name != "custom_jvp_call":
+        raise UnfusableError
+    avals = [aval_of(atom) for atom in rule.eqn.invars]
+    jaxpr = _trace_jvp(lambda *values: bind(rule.eqn, values)[rule.output], avals, active)
+    template, used = scalarize_whole(jaxpr, 0, rule.output_axes)
+    expected = [*rule.input_axes, *(rule.input_axes[i] for i in active)]
+    if any(axes != expected[index] for index, axes in used.items()):
+        raise UnfusableError
+    return template

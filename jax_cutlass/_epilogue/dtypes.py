@@ -1,0 +1,52 @@
+"""The dtypes that kernels know, and their C++ names."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+DType = np.dtype[Any]
+
+BOOL: DType = np.dtype(np.bool_)
+INT4: DType = np.dtype(jnp.int4)
+INT8: DType = np.dtype(np.int8)
+INT32: DType = np.dtype(np.int32)
+E4M3: DType = np.dtype(jnp.float8_e4m3fn)
+E5M2: DType = np.dtype(jnp.float8_e5m2)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(jnp.bfloat16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+HALVES = (FLOAT16, BFLOAT16)
+FLOAT8S = (E4M3, E5M2)
+
+CPP_NAMES: dict[DType, str] = {
+    BOOL: "bool",
+    INT4: "Int4",
+    E4M3: "Float8E4M3",
+    E5M2: "Float8E5M2",
+    FLOAT16: "Float16",
+    BFLOAT16: "BFloat16",
+    FLOAT32: "float",
+    FLOAT64: "double",
+} | {np.dtype(f"{u}int{width}"): f"{u}int{width}" for u in ("", "u") for width in (8, 16, 32, 64)}
+
+EPILOGUE_DTYPES = frozenset(CPP_NAMES) - {INT4}
+
+
+def bits(dtype: DType) -> int:
+    return 4 if dtype == INT4 else 8 * dtype.itemsize
+
+
+def is_float(dtype: DType) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def is_narrow_float(dtype: DType) -> bool:
+    return dtype in HALVES or dtype in FLOAT8S
+
+
+def computed_as(dtype: DType) -> DType:
+    """The dtype of the registers that hold a value."""
+    return FLOAT32 if is_narrow_float(dtype) else dtype

@@ -1,0 +1,96 @@
+"""The elementwise operations of a scalar program: how they come from JAX, and go back to it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jax_cutlass._epilogue.dtypes import EPILOGUE_DTYPES, is_float
+from jax_cutlass._epilogue.program import Builder, Node
+
+_PLAIN = """
+    abs acos acosh add asin asinh atan atan2 atanh cbrt ceil clz cos cosh div eq erf erf_inv erfc
+    exp exp2 expm1 floor ge gt is_finite le lgamma log log1p logistic lt max min mul ne neg pow
+    population_count rem rsqrt shift_left shift_right_arithmetic shift_right_logical sign sin sinh
+    sqrt stop_gradient sub tan tanh
+"""
+_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
+    name: getattr(lax, name) for name in _PLAIN.split()
+} | {
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+    "xor": lax.bitwise_xor,
+    "not": lax.bitwise_not,
+    "log2": jnp.log2,
+    "select_n": lambda which, *cases: lax.select_n(*jnp.broadcast_arrays(which, *cases)),
+    "clamp": lambda *values: lax.clamp(*jnp.broadcast_arrays(*values)),
+}
+
+# The parameters that a node keeps as its detail.
+_PARAMETERS = {
+    "integer_pow": ("y",),
+    "round": ("rounding_method",),
+    "reduce_precision": ("exponent_bits", "mantissa_bits"),
+}
+_CASTS = ("convert_element_type", "bitcast_convert_type")
+_IDENTITIES = ("copy", "name", "pvary", "real")
+_COMPOSITES = ("add_any", "square", "one_minus_square", "fma", "fmuladd", "polynomial")
+_ELEMENTWISE = frozenset([*_FUNCTIONS, *_PARAMETERS, *_CASTS, *_IDENTITIES, *_COMPOSITES])
+
+
+def is_elementwise(eqn: JaxprEqn) -> bool:
+    """Whether a scalar program can hold this equation."""
+    if eqn.primitive.name not in _ELEMENTWISE or len(eqn.outvars) != 1:
+        return False
+    dtypes = [aval_of(atom).dtype for atom in [*eqn.invars, *eqn.outvars]]
+    if eqn.primitive.name == "bitcast_convert_type" and dtypes[0].itemsize != dtypes[1].itemsize:
+        return False
+    return all(dtype in EPILOGUE_DTYPES for dtype in dtypes)
+
+
+def aval_of(atom: Any) -> Any:
+    """An atom's ShapedArray, which JAX's annotations call only an AbstractValue."""
+    return atom.aval
+
+
+def add_equation(builder: Builder, eqn: JaxprEqn, arguments: Sequence[int]) -> int:
+    """Adds an elementwise equation's scalar form."""
+    name = eqn.primitive.name
+    dtype = aval_of(eqn.outvars[0]).dtype
+    if name in _IDENTITIES:
+        return arguments[0]
+    if name in _COMPOSITES:
+        return _add_composite(builder, name, arguments)
+    if name == "mul" or (name == "pow" and is_float(dtype)):
+        # A product may ask for a wider result, and an exponent may be an integer.
+        arguments = [builder.convert(argument, dtype) for argument in arguments]
+    detail = tuple(eqn.params[key] for key in _PARAMETERS[name]) if name in _PARAMETERS else None
+    return builder.add(name, arguments, dtype, detail)
+
+
+def _add_composite(builder: Builder, name: str, arguments: Sequence[int]) -> int:
+    x, *rest = arguments
+    if name == "add_any":
+        return builder.apply("add", x, *rest)
+    if name == "square":
+        return builder.apply("integer_pow", x, detail=(2,))
+    if name == "one_minus_square":
+        one = builder.constant(1, builder.nodes[x].dtype)
+        return builder.apply("sub", one, builder.apply("mul", x, x))
+    # A fused multiply-add is a polynomial of degree one, with its highest coefficient first.
+    total, *coefficients = reversed(rest) if name == "polynomial" else rest
+    for coefficient in coefficients:
+        total = builder.apply("add", builder.apply("mul", total, x), coefficient)
+    return total
+
+
+def apply_in_jax(node: Node, arguments: Sequence[jax.Array]) -> jax.Array:
+    """Computes an elementwise node on arrays that broadcast against each other."""
+    if node.operation in _CASTS:
+        return getattr(lax, node.operation)(arguments[0], node.dtype)
+    if node.operation in _PARAMETERS:
+        return getattr(lax, node.operation)(arguments[0], *node.detail)
+    return _FUNCTIONS[node.operation](*arguments)

@@ -1,0 +1,113 @@
+"""Rewrites a program for speed, with cheap functions wherever the results are too narrow to tell."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jax_cutlass._epilogue.dtypes import FLOAT32, HALVES, computed_as, is_float
+from jax_cutlass._epilogue.program import Builder, Node, Program
+
+APPROXIMATE = "approximate"
+_APPROXIMATED = frozenset(
+    ["tanh", "exp2", "log2", "sqrt", "rsqrt", "div", "logistic", "expm1", "log1p", "erfc"]
+)
+# The smallest error in an argument of these can change the result by a whole step.
+_DISCONTINUOUS = frozenset(
+    ["round", "floor", "ceil", "sign", "rem", "bitcast_convert_type"]
+    + ["eq", "ne", "lt", "le", "gt", "ge"]
+)
+
+
+def optimize(program: Program, narrow: Sequence[bool]) -> Program:
+    """`narrow` says which outputs end up in floats of 16 bits or fewer."""
+    exact = {output for output, flag in zip(program.outputs, narrow, strict=True) if not flag}
+    for number, node in reversed(list(enumerate(program.nodes))):
+        if number in exact or node.operation in _DISCONTINUOUS or not is_float(node.dtype):
+            exact.update(node.arguments)
+    cheap = iter(number not in exact for number in range(len(program.nodes)))
+
+    def rewrite(builder: Builder, node: Node) -> int | None:
+        may_approximate = next(cheap)
+        if node.operation == "integer_pow":
+            return _power(builder, node.arguments[0], *node.detail)
+        if not may_approximate or computed_as(node.dtype) != FLOAT32:
+            return None
+        if node.dtype == FLOAT32:
+            return _approximate(builder, node)
+        if node.dtype in HALVES and node.operation in _APPROXIMATED | {"exp", "log"}:
+            arguments = tuple(builder.convert(i, FLOAT32) for i in node.arguments)
+            wide = _approximate(builder, Node(node.operation, arguments, FLOAT32))
+            return None if wide is None else builder.convert(wide, node.dtype)
+        return None
+
+    return program.rewritten(rewrite)
+
+
+def _power(builder: Builder, base: int, exponent: int) -> int:
+    one = builder.constant(1, builder.nodes[base].dtype)
+    if exponent < 0:
+        return builder.apply("div", one, _power(builder, base, -exponent))
+    if exponent == 0:
+        return one
+    root = _power(builder, base, exponent // 2)
+    square = builder.apply("mul", root, root)
+    return builder.apply("mul", square, base) if exponent % 2 else square
+
+
+def _approximate(builder: Builder, node: Node) -> int | None:
+    operation, arguments = node.operation, node.arguments
+    if operation == "neg":
+        return _scale(builder, arguments[0], -1.0)
+    if operation == "mul" and (split := _split_constant(builder, node, "mul")):
+        return _scale(builder, *split)
+    if operation == "div":
+        divisor = builder.constant_value(arguments[1])
+        if divisor is not None and _is_ordinary(float(divisor)):
+            return _scale(builder, arguments[0], 1 / float(divisor))
+    if operation == "exp":
+        power = _scale(builder, arguments[0], 1 / math.log(2))
+        return builder.apply("exp2", power, detail=APPROXIMATE)
+    if operation == "log":
+        return _scale(builder, builder.apply("log2", *arguments, detail=APPROXIMATE), math.log(2))
+    if operation in _APPROXIMATED:
+        return builder.apply(operation, *arguments, detail=APPROXIMATE)
+    return None
+
+
+def _is_ordinary(value: float) -> bool:
+    return 1e-18 < abs(value) < 1e18
+
+
+def _split_constant(builder: Builder, node: Node, operation: str) -> tuple[int, float] | None:
+    """Matches `operation(x, constant)`, in either order."""
+    if node.operation == operation:
+        for x, other in (node.arguments, node.arguments[::-1]):
+            value = builder.constant_value(other)
+            if value is not None and _is_ordinary(float(value)):
+                return x, float(value)
+    return None
+
+
+def _scale(builder: Builder, x: int, factor: float) -> int:
+    """factor * x, with the factor folded into x's own constants where that saves an instruction."""
+
+    def constant(value: float) -> int:
+        return builder.constant(value, FLOAT32)
+
+    node = builder.nodes[x]
+    if split := _split_constant(builder, node, "mul"):
+        return builder.apply("mul", constant(factor * split[1]), split[0])
+    if split := _split_constant(builder, node, "add"):
+        offset = factor * split[1]
+        # An inexact offset would turn an exact zero into a small number.
+        if float(np.float32(offset)) == offset:
+            return builder.apply("add", _scale(builder, split[0], factor), constant(offset))
+    if node.operation == "add":
+        # The odd cubic of GELU: c * (y + k * y^3) is y * (c + c * k * y^2).
+        y, term = node.arguments
+        split = _split_constant(builder, builder.nodes[term], "mul")
+        if split and split[0] == _power(builder, y, 3):
+            curve = builder.apply("mul", constant(factor * split[1]), _power(builder, y, 2))
+            return builder.apply("mul", y, builder.apply("add", curve, constant(factor)))
+    return builder.apply("mul", constant(factor), x)

@@ -1,0 +1,162 @@
+"""An epilogue as a scalar program, in static single assignment form."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jax_cutlass._epilogue.dtypes import DType, is_float, is_narrow_float
+
+# A label names an axis, as a letter does in einsum. Axes of size 1 have none.
+Labels = tuple[int, ...]
+Axes = tuple[int | None, ...]
+
+
+def labels_of(axes: Axes) -> Labels:
+    return tuple(label for label in axes if label is not None)
+
+
+@dataclass(frozen=True)
+class Node:
+    """One operation on earlier nodes.
+
+    Besides JAX's elementwise primitives, the operations are:
+
+    - `product` and `operand`: the input that `detail` numbers.
+    - `index`: the element's position along the label `detail`.
+    - `constant`: the value whose bytes are `detail`.
+    - `custom`: its first argument, but differentiated by the rule in `detail` with respect to the
+      others. Rules compare by identity, so two programs with them are rarely equal.
+    """
+
+    operation: str
+    arguments: tuple[int, ...]
+    dtype: DType
+    detail: Any = None
+
+    @property
+    def value(self) -> Any:
+        """A constant's value, as a NumPy scalar."""
+        return np.frombuffer(self.detail, self.dtype)[0]
+
+
+@dataclass(frozen=True)
+class Program:
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]
+
+    def inputs(self, kind: str) -> list[int]:
+        """The details of the `product`, `operand` or `index` nodes."""
+        return sorted({node.detail for node in self.nodes if node.operation == kind})
+
+    def rewritten(self, rewrite: "Rewrite", outputs: Iterable[int] | None = None) -> "Program":
+        """The program with some nodes replaced, and with only the outputs of these numbers."""
+        builder = Builder()
+        results = builder.inline(self, rewrite)
+        return builder.finish(results if outputs is None else [results[i] for i in outputs])
+
+    def without_rules(self) -> "Program":
+        """The same values, in a program that compares by structure but must not be differentiated."""
+
+        def unwrap(builder: Builder, node: Node) -> int | None:
+            return node.arguments[0] if node.operation in ("custom", "stop_gradient") else None
+
+        return self.rewritten(unwrap)
+
+
+# Receives a node whose arguments are the builder's. Returns its replacement, or None to keep it.
+Rewrite = Callable[["Builder", Node], int | None]
+
+
+class Builder:
+    """Builds a program in which no node occurs twice."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._numbers: dict[Node, int] = {}
+
+    def add(
+        self, operation: str, arguments: Sequence[int], dtype: DType, detail: Any = None
+    ) -> int:
+        if operation == "convert_element_type":
+            return self.convert(arguments[0], dtype)
+        if operation == "mul":
+            for one, other in (arguments, arguments[::-1]):
+                if self.constant_value(one) == 1:
+                    return other
+        return self._intern(Node(operation, tuple(arguments), dtype, detail))
+
+    def apply(self, operation: str, *arguments: int, detail: Hashable = None) -> int:
+        """Adds an operation whose result has its last argument's dtype."""
+        return self.add(operation, arguments, self.nodes[arguments[-1]].dtype, detail)
+
+    def constant(self, value: Any, dtype: DType) -> int:
+        with np.errstate(over="ignore"):
+            return self.add("constant", (), dtype, np.asarray(value).astype(dtype).tobytes())
+
+    def constant_value(self, number: int) -> Any:
+        node = self.nodes[number]
+        return node.value if node.operation == "constant" else None
+
+    def convert(self, number: int, dtype: DType) -> int:
+        node = self.nodes[number]
+        if node.dtype == dtype:
+            return number
+        if node.operation == "constant" and is_float(dtype):
+            return self.constant(node.value, dtype)
+        if node.operation == "convert_element_type" and node.dtype.itemsize >= 4:
+            source = self.nodes[node.arguments[0]]
+            if is_float(node.dtype) and is_narrow_float(source.dtype):
+                return self.convert(node.arguments[0], dtype)
+        return self._intern(Node("convert_element_type", (number,), dtype))
+
+    def inline(self, program: Program, rewrite: Rewrite) -> list[int]:
+        """Copies a program in, and returns the numbers of its outputs."""
+        numbers: list[int] = []
+        for original in program.nodes:
+            node = replace(original, arguments=tuple(numbers[i] for i in original.arguments))
+            number = rewrite(self, node)
+            if number is None:
+                number = self.add(node.operation, node.arguments, node.dtype, node.detail)
+            numbers.append(number)
+        return [numbers[output] for output in program.outputs]
+
+    def finish(self, outputs: Sequence[int]) -> Program:
+        """The program of these outputs, without the nodes that they do not need."""
+        live = set(outputs)
+        for number in reversed(range(len(self.nodes))):
+            if number in live:
+                live.update(self.nodes[number].arguments)
+        new = {old: new for new, old in enumerate(sorted(live))}
+        nodes = tuple(
+            replace(self.nodes[old], arguments=tuple(new[i] for i in self.nodes[old].arguments))
+            for old in new
+        )
+        return Program(nodes, tuple(new[output] for output in outputs))
+
+    def _intern(self, node: Node) -> int:
+        number = self._numbers.setdefault(node, len(self.nodes))
+        if number == len(self.nodes):
+            self.nodes.append(node)
+        return number
+
+
+def keep(builder: Builder, node: Node) -> None:
+    """The rewrite that changes nothing."""
+
+
+def with_operands(numbers: Sequence[int]) -> Rewrite:
+    """The rewrite that puts these nodes in place of the operands."""
+    return lambda builder, node: numbers[node.detail] if node.operation == "operand" else None
+
+
+def casts(accumulator: DType, dtypes: Sequence[DType]) -> Program:
+    """The epilogue that only casts each product."""
+    builder = Builder()
+    return builder.finish(
+        [
+            builder.convert(builder.add("product", (), accumulator, index), dtype)
+            for index, dtype in enumerate(dtypes)
+        ]
+    )

@@ -1,0 +1,191 @@
+"""Reduces equations on arrays to a scalar program, by following each value back along its axes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jax_cutlass._epilogue.dtypes import EPILOGUE_DTYPES, INT32
+from jax_cutlass._epilogue.graph import Atom, flatten
+from jax_cutlass._epilogue.operations import add_equation, aval_of, is_elementwise
+from jax_cutlass._epilogue.program import Axes, Builder, Node, Program
+
+REDUCTIONS = {
+    "reduce_sum": "sum",
+    "reduce_max": "max",
+    "reduce_min": "min",
+    "reduce_or": "max",
+    "reduce_and": "min",
+}
+_CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+
+
+class UnfusableError(Exception):
+    """Something has no scalar form."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """A custom_jvp or custom_vjp call, kept at its traced shapes so that JAX can differentiate it."""
+
+    eqn: JaxprEqn
+    output: int
+    input_axes: tuple[Axes, ...]
+    output_axes: Axes
+
+
+@dataclass(frozen=True)
+class Step:
+    """How one output of an equation follows from single elements of its inputs.
+
+    `sources` gives, for each axis of each input, the axis of the output that it runs along.
+    """
+
+    eqn: JaxprEqn
+    sources: tuple[Axes, ...]
+    # A custom call's body, with the output's axes as labels.
+    body: Program | None = None
+    output: int = 0
+
+    def input_axes(self, axes: Axes) -> list[Axes]:
+        return [tuple(None if i is None else axes[i] for i in source) for source in self.sources]
+
+
+def own_axes(shape: Sequence[Any]) -> Axes:
+    """Labels each axis with its position."""
+    return tuple(None if size == 1 else axis for axis, size in enumerate(shape))
+
+
+def step_for(eqn: JaxprEqn, var: Var) -> Step | None:
+    """None unless the equation is elementwise, an iota, or only moves or adds axes."""
+    name = eqn.primitive.name
+    if aval_of(var).dtype not in EPILOGUE_DTYPES:
+        return None
+    if name in _CUSTOM_CALLS:
+        return _custom_step(eqn, eqn.outvars.index(var))
+    if is_elementwise(eqn) or (name == "iota" and not eqn.invars):
+        return Step(eqn, tuple(own_axes(aval_of(atom).shape) for atom in eqn.invars))
+    if len(eqn.invars) != 1:
+        return None
+
+    before, after = aval_of(eqn.invars[0]).shape, aval_of(var).shape
+    if name == "broadcast_in_dim":
+        targets = eqn.params["broadcast_dimensions"]
+    elif name == "transpose":
+        targets = [eqn.params["permutation"].index(axis) for axis in range(len(before))]
+    elif name in ("squeeze", *REDUCTIONS) or (name == "reshape" and not eqn.params["dimensions"]):
+        if [size for size in before if size != 1] != [size for size in after if size != 1]:
+            return None
+        kept = (axis for axis, size in enumerate(after) if size != 1)
+        targets = [None if size == 1 else next(kept) for size in before]
+    else:
+        return None
+    source = tuple(None if size == 1 else axis for size, axis in zip(before, targets, strict=True))
+    return Step(eqn, (source,))
+
+
+def _custom_step(eqn: JaxprEqn, output: int) -> Step | None:
+    shape = aval_of(eqn.outvars[output]).shape
+    try:
+        body, used = scalarize_whole(eqn.params["call_jaxpr"], output, own_axes(shape))
+    except UnfusableError:
+        return None
+    sources = []
+    for index, atom in enumerate(eqn.invars):
+        # An input that only the derivative uses broadcasts as NumPy's would.
+        own = aval_of(atom).shape
+        first = len(shape) - len(own)
+        aligned = tuple(None if axis is None else first + axis for axis in own_axes(own))
+        fits = first >= 0 and all(size in (1, shape[first + i]) for i, size in enumerate(own))
+        if aval_of(atom).dtype not in EPILOGUE_DTYPES or not (index in used or fits):
+            return None
+        sources.append(used.get(index, aligned))
+    return Step(eqn, tuple(sources), body, output)
+
+
+def scalarize_whole(jaxpr: Any, output: int, axes: Axes) -> tuple[Program, dict[int, Axes]]:
+    """One output as a program whose operands are the jaxpr's inputs, and the axes of those used."""
+    graph = flatten(jaxpr)
+    definitions = graph.definitions()
+    used: dict[int, Axes] = {}
+
+    def leaf(atom: Atom, wanted: Axes) -> int:
+        index = next((i for i, var in enumerate(graph.inputs) if var is atom), None)
+        if index is None or used.setdefault(index, wanted) != wanted:
+            raise UnfusableError
+        return scalarizer.builder.add("operand", (), aval_of(atom).dtype, index)
+
+    scalarizer = Scalarizer(
+        lambda var: step_for(definitions[var], var) if var in definitions else None, leaf
+    )
+    return scalarizer.builder.finish([scalarizer.node(graph.outputs[output], axes)]), used
+
+
+class Scalarizer:
+    """Builds nodes for values. It goes through those that have a step, and asks for the others."""
+
+    def __init__(
+        self, step: Callable[[Var], Step | None], leaf: Callable[[Atom, Axes], int]
+    ) -> None:
+        self.builder = Builder()
+        self._step = step
+        self._leaf = leaf
+        self._nodes: dict[tuple[int, Axes], int] = {}
+
+    def node(self, root: Atom, root_axes: Axes) -> int:
+        # A stack of its own, since an epilogue may be deeper than Python's recursion limit.
+        stack: list[tuple[Atom, Axes, Step | None]] = [(root, root_axes, None)]
+        while stack:
+            atom, axes, step = stack.pop()
+            if (id(atom), axes) in self._nodes:
+                continue
+            if step is not None:
+                self._nodes[id(atom), axes] = self._build(step, axes)
+            elif isinstance(atom, Literal) and not aval_of(atom).shape:
+                self._nodes[id(atom), axes] = self.builder.constant(atom.val, aval_of(atom).dtype)
+            elif isinstance(atom, Var) and (step := self._step(atom)) is not None:
+                stack.append((atom, axes, step))
+                inputs = list(zip(step.eqn.invars, step.input_axes(axes), strict=True))
+                stack.extend((source, wanted, None) for source, wanted in reversed(inputs))
+            else:
+                self._nodes[id(atom), axes] = self._leaf(atom, axes)
+        return self._nodes[id(root), root_axes]
+
+    def _build(self, step: Step, axes: Axes) -> int:
+        eqn, input_axes = step.eqn, step.input_axes(axes)
+        arguments = [
+            self._nodes[id(atom), own] for atom, own in zip(eqn.invars, input_axes, strict=True)
+        ]
+        if step.body is not None:
+
+            def substitute(builder: Builder, node: Node) -> int | None:
+                if node.operation == "operand":
+                    return arguments[node.detail]
+                if node.operation == "index":
+                    return self._index(axes[node.detail])
+                if node.operation == "custom":
+                    # The outer rule takes the place of any inside it.
+                    return node.arguments[0]
+                return None
+
+            (value,) = self.builder.inline(step.body, substitute)
+            rule = Rule(eqn, step.output, tuple(input_axes), axes)
+            return self.builder.add(
+                "custom", (value, *arguments), self.builder.nodes[value].dtype, rule
+            )
+        if eqn.primitive.name == "iota":
+            return self.builder.convert(
+                self._index(axes[eqn.params["dimension"]]), aval_of(eqn.outvars[0]).dtype
+            )
+        if is_elementwise(eqn):
+            return self.add_elementwise(eqn, arguments)
+        return arguments[0]
+
+    def add_elementwise(self, eqn: JaxprEqn, arguments: Sequence[int]) -> int:
+        return add_equation(self.builder, eqn, arguments)
+
+    def _index(self, label: int | None) -> int:
+        if label is None:
+            return self.builder.constant(0, INT32)
+        return self.builder.add("index", (), INT32, label)

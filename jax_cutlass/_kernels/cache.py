@@ -1,0 +1,34 @@
+"""Compiled kernels, kept in memory and on disk."""
+
+import functools
+from hashlib import sha256
+
+from jax_cutlass._kernels import nvrtc
+from jax_cutlass._kernels.source import INCLUDE_FOLDER, Source
+from jax_cutlass._kernels.storage import cache_folder, publish
+
+_DIGEST_BYTES = 32
+
+
+@functools.cache
+def headers_digest() -> str:
+    digest = sha256()
+    for header in sorted(INCLUDE_FOLDER.rglob("*.h")):
+        digest.update(header.read_bytes())
+    return digest.hexdigest()
+
+
+@functools.lru_cache(maxsize=1024)
+def cubin_for(source: Source, architecture: str) -> bytes:
+    """An entry is the cubin's SHA-256 and then the cubin. One that does not match is rebuilt."""
+    identity = (source, architecture, nvrtc.OPTIONS, nvrtc.version(), headers_digest())
+    path = cache_folder() / "kernels" / f"{sha256(repr(identity).encode()).hexdigest()}.bin"
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        entry = b""
+    cubin = entry[_DIGEST_BYTES:]
+    if not cubin or sha256(cubin).digest() != entry[:_DIGEST_BYTES]:
+        cubin = nvrtc.compile_source(source, architecture).cubin
+        publish(path, sha256(cubin).digest() + cubin)
+    return cubin

@@ -1,0 +1,139 @@
+"""The `hopper` main loop: what it can run, its tilings, and its C++ type."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from jax_cutlass._epilogue.dtypes import CPP_NAMES, FLOAT8S, FLOAT32, FLOAT64, bits
+from jax_cutlass._kernels import ports
+from jax_cutlass._kernels.config import CLUSTERS, SCHEDULES, GemmConfig, Share, Tiling, UnfitError
+from jax_cutlass._kernels.device import Device
+from jax_cutlass._kernels.problem import Problem, Tensor
+
+THREADS = 384
+_CONSUMER_WARPS = 8
+_STAGE_DEPTH_BYTES = 128
+_MOST_ACCUMULATORS = 208
+_MOST_STAGES = 12
+_TILES_N = (16, 32, 48, 64, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
+
+
+def check(problem: Problem, device: Device) -> None:
+    if not device.has_wgmma:
+        raise UnfitError(f"the hopper kernel needs sm_90, and the target is {device.architecture}")
+    if problem.a.dtype == FLOAT64 or (problem.a.dtype == FLOAT32 and not problem.allows_tf32):
+        raise UnfitError("wgmma has neither float64 nor true float32; the simt kernel has both")
+    if problem.widens:
+        raise UnfitError("the hopper kernel does not convert operands; the warp kernel does")
+
+
+def shapes(problem: Problem, config: GemmConfig) -> Iterator[GemmConfig]:
+    """Fills in the tile, the schedule and the cluster in every way that is worth a look."""
+    for schedule, tile_m, tile_n, cluster in itertools.product(
+        [config.schedule] if config.schedule else SCHEDULES,
+        [config.tile_m] if config.tile_m else (128, 256, 64, 192),
+        [config.tile_n] if config.tile_n else _TILES_N,
+        [config.cluster] if config.cluster else CLUSTERS,
+    ):
+        yield replace(config, schedule=schedule, tile_m=tile_m, tile_n=tile_n, cluster=cluster)
+
+
+def accumulator_registers(problem: Problem, share: Share) -> int:
+    """fp8 needs a second set, for one strip at a time."""
+    rows = share.rows + 16 * (problem.a.dtype in FLOAT8S)
+    return rows * share.columns * problem.products // 32
+
+
+def stage_bytes(problem: Problem, tiling: Tiling) -> int:
+    return (tiling.tile_m + problem.products * tiling.tile_n) * _STAGE_DEPTH_BYTES
+
+
+def shared_bytes(problem: Problem, tiling: Tiling) -> int:
+    epilogue = ports.shared_bytes(ports.ports_for(problem, tiling), _CONSUMER_WARPS)
+    return tiling.stages * (stage_bytes(problem, tiling) + 16) + epilogue
+
+
+def tiling_for(problem: Problem, config: GemmConfig, device: Device) -> Tiling:
+    assert config.tile_m and config.tile_n and config.cluster
+    warpgroups = 2 if config.schedule == "cooperative" else 1
+    if config.tile_m % (64 * warpgroups):
+        raise UnfitError(f"tile_m must be a multiple of {64 * warpgroups} when {config.schedule}")
+    if config.tile_n * problem.products > 256:
+        raise UnfitError(f"tile_n must be at most {256 // problem.products}")
+    share = Share(config.tile_m // warpgroups // 4, config.tile_n)
+    if accumulator_registers(problem, share) > _MOST_ACCUMULATORS:
+        raise UnfitError(
+            f"a {config.schedule} tile of {config.tile_m}x{config.tile_n} needs "
+            f"{accumulator_registers(problem, share)} accumulators in each thread, and "
+            f"{_MOST_ACCUMULATORS} fit"
+        )
+
+    depth = 8 * _STAGE_DEPTH_BYTES // bits(problem.a.dtype)
+    base = Tiling(
+        "hopper",
+        config.tile_m,
+        config.tile_n,
+        depth,
+        0,
+        share,
+        0,
+        0,
+        config.cluster,
+        config.schedule,
+    )
+    wanted = config.stages or 4
+    fallback = None
+    for columns, lookahead in _epilogue_shapes(problem, share):
+        tiling = replace(base, slice_columns=columns, lookahead=lookahead)
+        room = device.shared_bytes - shared_bytes(problem, tiling)
+        stages = min(room // (stage_bytes(problem, tiling) + 16), config.stages or _MOST_STAGES)
+        if stages >= wanted:
+            return replace(tiling, stages=stages)
+        if stages > (fallback.stages if fallback else 1):
+            fallback = replace(tiling, stages=stages)
+    if fallback is None or config.stages:
+        raise UnfitError(
+            f"{config.stages or 2} stages of a {config.tile_m}x{config.tile_n} tile and this "
+            f"epilogue do not fit into {device.shared_bytes} bytes of shared memory"
+        )
+    return fallback
+
+
+def _epilogue_shapes(problem: Problem, share: Share) -> Iterator[tuple[int, int]]:
+    """Slice widths and TMA lookaheads, from the fastest to the smallest."""
+    matrices = [
+        t for t in (*problem.operands, *problem.results) if isinstance(t, Tensor) and t.is_dense
+    ]
+    # TMA swizzles lines of up to 128 bytes.
+    widest = 128 // max((tensor.dtype.itemsize for tensor in matrices), default=2)
+    if len(matrices) > 2 or (len(problem.operands) and accumulator_registers(problem, share) > 160):
+        widest = min(widest, 32)
+    widths = [width for width in (64, 32, 16) if width <= widest and share.columns % width == 0]
+    for width in widths:
+        slices = share.rows // 16 * share.columns // width
+        yield width, min(slices, 4)
+        yield width, min(slices, 2)
+    yield widths[-1], 0
+
+
+def element_name(tensor: Tensor) -> str:
+    return "TFloat32" if tensor.dtype == FLOAT32 else CPP_NAMES[tensor.dtype]
+
+
+def mainloop_type(problem: Problem, tiling: Tiling) -> str:
+    a, b = (
+        f"Factor<{element_name(tensor)}, {ports.layout_name(tensor)}>"
+        for tensor in (problem.a, problem.b[0])
+    )
+    return (
+        f"HopperMainloop<{a}, {b}, {problem.products}, "
+        f"GemmShape<{tiling.tile_m}, {tiling.tile_n}, {tiling.tile_k}>, {tiling.warps[0] // 4}, "
+        f"Shape<{tiling.cluster[0]}, {tiling.cluster[1]}>, {tiling.stages}>"
+    )
+
+
+def box(tensor: Tensor, tiling: Tiling, rows: int, sharers: int) -> tuple[int, int]:
+    """The (rows, columns) of the boxes that TmaLoadStream asks for."""
+    if tensor.rows_contiguous:
+        return rows // sharers, tiling.tile_k
+    return next(width for width in (64, 32, 16) if rows % width == 0), tiling.tile_k

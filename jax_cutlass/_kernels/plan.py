@@ -1,0 +1,97 @@
+"""A launch plan, and its bytes. cuda/ffi/plan.cc reads them, and docs/architecture.md lists them."""
+
+import struct
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+
+from jax_cutlass._kernels.arithmetic import round_up
+from jax_cutlass._kernels.source import Source
+
+PLAN_VERSION = 1
+_LAUNCH_STEP = 1
+TENSOR_MAP_WORDS = 16
+
+
+@dataclass(frozen=True)
+class Pointer:
+    buffer: int
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    buffer: int
+    element_bytes: int
+    rounds_to_tf32: bool
+    # Both from the contiguous axis outwards.
+    sizes: tuple[int, int, int]
+    stride_bytes: tuple[int, int]
+    box: tuple[int, int]
+
+
+Field = int | Pointer | TensorMap
+
+
+@dataclass(frozen=True)
+class Launch:
+    source: Source
+    blocks: int
+    threads: int
+    cluster: int
+    shared_bytes: int
+    # The kernel's parameter. A tensor map takes 16 words, and anything else one.
+    fields: tuple[Field, ...]
+
+
+def _words(*values: int) -> bytes:
+    return struct.pack(f"<{len(values)}q", *values)
+
+
+def _text(data: bytes) -> bytes:
+    return _words(len(data)) + data.ljust(round_up(len(data), 8), b"\0")
+
+
+def _parameter(fields: Sequence[Field]) -> bytes:
+    words: list[int] = []
+    pointers, maps = [], []
+    for field in fields:
+        if isinstance(field, TensorMap):
+            # The swizzle spans a box's line. One of 16 bytes is none.
+            swizzle = field.box[0] * field.element_bytes
+            element = (field.element_bytes, field.rounds_to_tf32)
+            shape = (*field.sizes, *field.stride_bytes, *field.box)
+            maps.append(_words(len(words), field.buffer, *element, *shape, swizzle))
+            words += [0] * TENSOR_MAP_WORDS
+        elif isinstance(field, Pointer):
+            pointers.append(_words(len(words), field.buffer))
+            words.append(0)
+        else:
+            words.append(field)
+    return b"".join(
+        [_text(_words(*words)), _words(len(pointers)), *pointers, _words(len(maps)), *maps]
+    )
+
+
+def encode(
+    launches: Sequence[Launch],
+    buffers: Sequence[tuple[int, int]],
+    compile_source: Callable[[Source], bytes],
+) -> tuple[bytes, bytes]:
+    """The plan, and the kernels that it points into. A buffer is its size and its alignment."""
+    parts = [_words(len(buffers)), *(_words(*buffer) for buffer in buffers), _words(len(launches))]
+    images = b""
+    for launch in launches:
+        image = compile_source(launch.source)
+        if image not in images:
+            images += image
+        parts += [
+            _words(_LAUNCH_STEP),
+            _text(launch.source.kernel_name.encode()),
+            _text(sha256(image).digest()),
+            _words(images.index(image), len(image), zlib.crc32(image)),
+            _words(launch.blocks, launch.threads, launch.cluster, launch.shared_bytes),
+            _parameter(launch.fields),
+        ]
+    body = b"".join(parts)
+    return _words(PLAN_VERSION, zlib.crc32(body)) + body, images

@@ -1,0 +1,75 @@
+"""Chooses the C++ port that moves each of the epilogue's tensors, and adds up their shared memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jax_cutlass._epilogue.dtypes import CPP_NAMES, computed_as
+from jax_cutlass._kernels.arithmetic import divide_up, round_up
+from jax_cutlass._kernels.config import Tiling
+from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
+
+_OPERATIONS = {"sum": "Sum", "max": "Maximum", "min": "Minimum"}
+
+
+@dataclass(frozen=True)
+class Port:
+    template: str
+    # The template's arguments after the fragment iterator.
+    arguments: tuple[object, ...] = ()
+    bytes_per_warp: int = 0
+    uses_tma: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.template}<{', '.join(map(str, ('Fragments', *self.arguments)))}>"
+
+
+def layout_name(tensor: Tensor) -> str:
+    if tensor.interleave:
+        return f"ColumnMajorInterleaved<{tensor.interleave}>"
+    if not tensor.is_dense:
+        return "Strided"
+    return "RowMajor" if tensor.rows_contiguous else "ColumnMajor"
+
+
+def suits_tma(tensor: Tensor | Reduction) -> bool:
+    return isinstance(tensor, Tensor) and tensor.is_aligned and not tensor.interleave
+
+
+def _slice_bytes(tensor: Tensor, tiling: Tiling) -> int:
+    return tiling.share.strip_rows * tiling.slice_columns * tensor.dtype.itemsize
+
+
+def operand_port(tensor: Tensor, tiling: Tiling) -> Port:
+    element = CPP_NAMES[tensor.dtype]
+    if tensor.buffer is None:
+        return Port("IndexOperand")
+    if tensor.column_stride == 0:
+        return Port("PerRowOperand" if tensor.row_stride else "ScalarOperand", (element,))
+    if tensor.row_stride == 0:
+        columns = divide_up(tiling.share.columns, 32) * 32
+        return Port("PerColumnOperand", (element,), columns * computed_as(tensor.dtype).itemsize)
+    if tiling.lookahead and suits_tma(tensor):
+        ring = tiling.lookahead * (_slice_bytes(tensor, tiling) + 8)
+        return Port("TmaOperand", (element, layout_name(tensor), tiling.lookahead), ring, True)
+    return Port("MatrixOperand", (element, layout_name(tensor), tensor.alignment))
+
+
+def result_port(result: Tensor | Reduction, tiling: Tiling) -> Port:
+    element = CPP_NAMES[result.dtype]
+    if isinstance(result, Reduction):
+        template = "PerRowReduction" if result.per_row else "PerColumnReduction"
+        return Port(template, (f"{_OPERATIONS[result.operation]}<{element}>",))
+    layout, size = layout_name(result), _slice_bytes(result, tiling)
+    if tiling.kernel == "hopper" and suits_tma(result):
+        return Port("TmaResult", (element, layout), 2 * size, True)
+    return Port("MatrixResult", (element, layout, result.alignment), size)
+
+
+def ports_for(problem: Problem, tiling: Tiling) -> list[Port]:
+    """The operands' ports, then the results'."""
+    operands = [operand_port(tensor, tiling) for tensor in problem.operands]
+    return operands + [result_port(result, tiling) for result in problem.results]
+
+
+def shared_bytes(ports: Sequence[Port], warps: int) -> int:
+    return sum(round_up(warps * port.bytes_per_warp, 1024) for port in ports)

@@ -1,0 +1,126 @@
+"""A GEMM as a kernel sees it: flat sizes, and strides into numbered buffers."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from jax_cutlass._epilogue.dtypes import FLOAT32, FLOAT64, HALVES, INT8, INT32, DType, bits
+from jax_cutlass._epilogue.program import Program
+from jax_cutlass._epilogue.weight import weight
+
+VECTOR_BITS = 128
+
+
+def accumulator_for(a: DType, b: DType) -> DType:
+    if a == b == INT8:
+        return INT32
+    return FLOAT64 if a == FLOAT64 else FLOAT32
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A batch of matrices. Strides count elements, and are 0 where the data is shared."""
+
+    # None for the tensor of an element's own index, whose offsets are its values.
+    buffer: int | None
+    dtype: DType
+    rows: int
+    columns: int
+    row_stride: int
+    column_stride: int
+    batch_strides: tuple[int, ...]
+    # The width of column-major-interleaved panels, which are `column_stride` apart.
+    interleave: int = 0
+
+    @property
+    def rows_contiguous(self) -> bool:
+        return self.column_stride == 1 or self.interleave > 0
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it varies along both axes, and is contiguous along one."""
+        strides = (self.row_stride, self.column_stride)
+        return 0 not in strides and (1 in strides or self.interleave > 0)
+
+    @property
+    def line_length(self) -> int:
+        """How many elements are contiguous."""
+        return self.interleave or (self.columns if self.rows_contiguous else self.rows)
+
+    @property
+    def leading_dimension(self) -> int:
+        return self.row_stride if self.rows_contiguous else self.column_stride
+
+    @property
+    def vector_length(self) -> int:
+        return VECTOR_BITS // bits(self.dtype)
+
+    @property
+    def alignment(self) -> int:
+        """The most elements that every access can move."""
+        if not self.is_dense:
+            return 1
+        return math.gcd(
+            self.vector_length, self.line_length, self.leading_dimension, *self.batch_strides
+        )
+
+    @property
+    def is_aligned(self) -> bool:
+        return self.alignment == self.vector_length
+
+    def matrices(self, batch: tuple[int, ...]) -> int:
+        """How many distinct matrices a batch of these sizes holds."""
+        return math.prod(size for size, step in zip(batch, self.batch_strides, strict=True) if step)
+
+    def bytes(self, batch: tuple[int, ...]) -> float:
+        rows = self.rows if self.row_stride else 1
+        columns = self.columns if self.column_stride else 1
+        stored = self.buffer is not None
+        return stored * self.matrices(batch) * rows * columns * bits(self.dtype) / 8
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A result that leaves as partials: [batch..., parts, M] or [batch..., parts, N]."""
+
+    buffer: int
+    dtype: DType
+    # "sum", "max" or "min".
+    operation: str
+    per_row: bool
+
+
+@dataclass(frozen=True)
+class Problem:
+    m: int
+    n: int
+    k: int
+    # Never empty: a single product has the batch (1,).
+    batch: tuple[int, ...]
+    # A is M x K and each B is N x K.
+    a: Tensor
+    b: tuple[Tensor, ...]
+    operands: tuple[Tensor, ...]
+    results: tuple[Tensor | Reduction, ...]
+    # Optimized, and with operands in place of index nodes.
+    program: Program
+    # Whether float32 operands may be rounded to TF32.
+    allows_tf32: bool
+
+    @property
+    def products(self) -> int:
+        return len(self.b)
+
+    @property
+    def accumulator(self) -> DType:
+        return accumulator_for(self.a.dtype, self.b[0].dtype)
+
+    @property
+    def widens(self) -> bool:
+        """Whether a 16-bit float meets a narrower operand."""
+        dtypes = (self.a.dtype, self.b[0].dtype)
+        return dtypes[0] != dtypes[1] and any(dtype in HALVES for dtype in dtypes)
+
+    @functools.cached_property
+    def epilogue_weight(self) -> float:
+        return weight(self.program)
