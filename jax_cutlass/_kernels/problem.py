@@ -113,6 +113,9 @@ class Problem:
 
     @property
     def accumulator(self) -> DType:
+        # In the second half of split-K, each B holds partial sums.
+        if self.b[0].dtype == INT32:
+            return INT32
         return accumulator_for(self.a.dtype, self.b[0].dtype)
 
     @property

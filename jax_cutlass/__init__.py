@@ -1,0 +1,10 @@
+"""A matrix product and whatever follows it, as one GPU kernel, in JAX."""
+
+from jax_cutlass._epilogue.errors import EpilogueError
+from jax_cutlass._gemm import cutlass_gemm
+from jax_cutlass._kernels.config import GemmConfig
+from jax_cutlass._layouts import ColumnMajor, ColumnMajorInterleaved
+
+__version__ = "0.1.0"
+
+__all__ = ["ColumnMajor", "ColumnMajorInterleaved", "EpilogueError", "GemmConfig", "cutlass_gemm"]

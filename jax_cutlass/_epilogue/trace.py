@@ -1,0 +1,80 @@
+"""Traces everything that follows the product, and finds the dtypes that plain JAX would give."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+
+from jax_cutlass._epilogue.dtypes import FLOAT32, DType, is_float
+from jax_cutlass._epilogue.scaling import scale_source
+
+
+@dataclass(frozen=True)
+class Traced:
+    # Of the products and then the leaves of the terms.
+    jaxpr: Any
+    # The results, as a pytree of ShapeDtypeStructs.
+    shapes: Any
+    dtypes: list[DType]
+
+
+def trace_epilogue(
+    finish: Callable[..., Any],
+    products: Sequence[ShapedArray],
+    terms: Mapping[str, jax.Array],
+    nominal: DType,
+) -> Traced:
+    """Traces `finish(alpha * product + beta * c + bias, ...)` on unrounded products.
+
+    `nominal` is the dtype that plain JAX would round the products to.
+    """
+    wide = products[0].dtype
+    if not is_float(wide) and any(is_float(term.dtype) for term in terms.values()):
+        wide = nominal = FLOAT32
+
+    def whole(products: Sequence[jax.Array], terms: Mapping[str, jax.Array]) -> Any:
+        widened = {name: term.astype(wide) for name, term in terms.items()}
+        with jax.numpy_rank_promotion("allow"):
+            scaled = [_linear(product.astype(wide), **widened) for product in products]
+        return finish(*scaled)
+
+    # The user's arrays meet a wider product than they were written for.
+    with jax.numpy_dtype_promotion("standard"):
+        jaxpr, shapes = jax.make_jaxpr(whole, return_shape=True)(products, terms)
+        dtypes = [leaf.dtype for leaf in jax.tree.leaves(shapes)]
+        if nominal != wide:
+            rounded = [product.update(dtype=nominal) for product in products]
+            dtypes = _nominal_dtypes(finish, rounded, dtypes)
+    return Traced(jaxpr, shapes, dtypes)
+
+
+def _linear(
+    product: jax.Array,
+    alpha: jax.Array | None = None,
+    beta: jax.Array | None = None,
+    c: jax.Array | None = None,
+    bias: jax.Array | None = None,
+) -> jax.Array:
+    total = product if alpha is None else alpha * product
+    if c is not None:
+        total = total + (c if beta is None else scale_source(beta, c))
+    return total if bias is None else total + bias
+
+
+def _nominal_dtypes(
+    finish: Callable[..., Any], products: Sequence[ShapedArray], dtypes: list[DType]
+) -> list[DType]:
+    try:
+        avals = jax.make_jaxpr(finish)(*products).out_avals
+    except (TypeError, ValueError):
+        # It was written for the accumulator's dtype alone, as lax.add(z, float32) is.
+        return dtypes
+    if len(avals) != len(dtypes):
+        return dtypes
+    return [
+        jnp.dtype(aval.dtype) if is_float(aval.dtype) and is_float(dtype) else dtype
+        for aval, dtype in zip(avals, dtypes, strict=True)
+    ]

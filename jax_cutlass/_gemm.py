@@ -1,0 +1,113 @@
+"""`cutlass_gemm`: a matrix product and whatever follows it, as one kernel."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_cutlass import _arguments, _layouts, _numerics
+from jax_cutlass._epilogue.capture import Fused, Result, drop_unit_axes, run_epilogue
+from jax_cutlass._epilogue.program import casts, labels_of
+from jax_cutlass._epilogue.scalarize import own_axes
+from jax_cutlass._epilogue.trace import trace_epilogue
+from jax_cutlass._kernels.config import GemmConfig
+from jax_cutlass._kernels.problem import accumulator_for
+from jax_cutlass._layouts import ColumnMajor, ColumnMajorInterleaved
+from jax_cutlass._primitive.core import gemm, product_type
+from jax_cutlass._primitive.preview import check_config
+from jax_cutlass._primitive.spec import Spec, product_dtype
+
+
+def cutlass_gemm(
+    a: ArrayLike,
+    b: ArrayLike | tuple[ArrayLike, ArrayLike],
+    c: ArrayLike | None = None,
+    *,
+    alpha: ArrayLike | None = None,
+    beta: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    activation: str | Callable[[jax.Array], jax.Array] | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    precision: jax.lax.PrecisionLike = None,
+    out_dtype: DTypeLike | None = None,
+    out_layout: ColumnMajor | ColumnMajorInterleaved | None = None,
+    config: GemmConfig | None = None,
+) -> Any:
+    """Computes `epilogue(activation(alpha * (a @ b) + beta * c + bias))` in one kernel.
+
+    Terms that are not given are left out. It works under `jit`, `vmap` and `grad`.
+
+        y = cutlass_gemm(x, w, epilogue=lambda z: jax.nn.gelu(z + b) + residual)
+
+    Args:
+        a: `[..., M, K]` or `[K]`, as in `jnp.matmul`.
+        b: `[..., K, N]` or `[K]`. A pair of one shape and dtype gives `epilogue` two products.
+        c: Broadcasts against the product.
+        alpha: A scalar that multiplies the product.
+        beta: A scalar that multiplies `c`. If it is 0, NaN in `c` does not reach the result.
+        bias: Broadcasts against the product.
+        activation: The name of an elementwise function in `jax.nn`, or a function.
+        epilogue: A JAX function of the whole product, which it sees in the accumulator's dtype. It
+            may close over arrays, return a pytree, and end in `sum`, `mean`, `max` or `min`.
+        transpose_a: Swaps the last two axes of `a`, without a copy.
+        transpose_b: The same for `b`.
+        precision: As in `jnp.matmul`. float32 uses TF32 unless this is "highest".
+        out_dtype: Casts a single unreduced result.
+        out_layout: How a single unreduced matrix result is stored. Row-major by default.
+        config: Overrides the choice of kernel.
+
+    Returns:
+        What `epilogue` returns, in the dtypes that plain JAX would give.
+
+    Raises:
+        EpilogueError: The epilogue cannot be fused.
+    """
+    a = _arguments.as_array("a", a)
+    matrices = _arguments.as_matrices(b, epilogue, c=c, bias=bias, activation=activation)
+    matmul = _arguments.label_matmul(
+        a.shape, matrices[0].shape, bool(transpose_a), bool(transpose_b)
+    )
+    terms = _arguments.as_terms(matmul.shape, alpha=alpha, beta=beta, c=c, bias=bias)
+    finish = _arguments.as_function(activation, epilogue)
+    stored_shape = _layouts.stored_shape(matmul.shape, out_layout, min(a.ndim, matrices[0].ndim))
+    dtypes = _numerics.operand_dtypes(a, matrices[0])
+    accumulator = accumulator_for(*dtypes)
+
+    axes = own_axes(matmul.shape)
+    factors = [drop_unit_axes(a.astype(dtypes[0]), matmul.a)]
+    factors += [drop_unit_axes(matrix.astype(dtypes[1]), matmul.b) for matrix in matrices]
+    bare = Spec(
+        a=labels_of(matmul.a),
+        b=labels_of(matmul.b),
+        space=labels_of(axes),
+        program=casts(accumulator, [accumulator]),
+        results=(Result(labels_of(axes)),),
+        products=len(matrices),
+        allows_tf32=_numerics.allows_tf32(precision, *dtypes),
+        config=_arguments.as_config(config),
+    )
+    products = [product_type(bare, factors, axes)] * len(matrices)
+    traced = trace_epilogue(finish, products, terms, product_dtype(*dtypes))
+    _arguments.check_single(traced.shapes, matmul.shape, out_dtype=out_dtype, out_layout=out_layout)
+    result_dtypes = traced.dtypes if out_dtype is None else [_arguments.as_dtype(out_dtype)]
+    laid_out = False
+
+    def kernel(fused: Fused) -> Sequence[jax.Array]:
+        nonlocal laid_out
+        results = fused.results
+        if out_layout is not None and results == bare.results and min(matmul.shape[-2:]) > 1:
+            results, laid_out = (_layouts.stored_result(results[0], matmul.shape, out_layout),), True
+        spec = replace(bare, program=fused.program, operands=fused.operand_labels, results=results)
+        if config is not None:
+            check_config(spec, [*factors, *fused.operands])
+        return gemm(spec, *factors, *fused.operands)
+
+    outputs = run_epilogue(traced.jaxpr, axes, jax.tree.leaves(terms), result_dtypes, kernel)
+    if out_layout is None:
+        return jax.tree.unflatten(jax.tree.structure(traced.shapes), outputs)
+    (output,) = outputs
+    return output.reshape(stored_shape) if laid_out else _layouts.rearrange(output, out_layout)

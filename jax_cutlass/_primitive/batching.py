@@ -1,0 +1,81 @@
+"""vmap adds a label, and moves no data."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import batching
+
+from jax_cutlass._epilogue.program import Builder, Labels, Node
+from jax_cutlass._kernels.problem import accumulator_for
+from jax_cutlass._primitive.core import gemm, gemm_p
+from jax_cutlass._primitive.spec import Spec
+
+
+def _batch(
+    axis_data: Any, inputs: Sequence[Any], axes: Sequence[int | None], *, spec: Spec
+) -> tuple[Sequence[jax.Array], list[int | None]]:
+    if all(axis is None for axis in axes):
+        return gemm(spec, *inputs), [None] * len(spec.results)
+    inputs, axes = list(inputs), list(axes)
+    if spec.products == 2 and axes[1] != axes[2]:
+        if None in axes[1:3]:
+            return _batch_half_of_pair(axis_data, inputs, axes, spec)
+        assert axes[1] is not None and axes[2] is not None
+        inputs[2], axes[2] = jnp.moveaxis(inputs[2], axes[2], axes[1]), axes[1]
+
+    new = 1 + max((label for labels in spec.inputs for label in labels), default=-1)
+
+    def inserted(labels: Labels, axis: int | None) -> Labels:
+        return labels if axis is None else (*labels[:axis], new, *labels[axis:])
+
+    a, (b, *_), operands = spec.split(list(map(inserted, spec.inputs, axes)))
+    partition = spec.partition
+    if partition is not None and axis_data.explicit_mesh_axis:
+        partition += ((new, tuple(axis_data.explicit_mesh_axis)),)
+    batched = replace(
+        spec,
+        a=a,
+        b=b,
+        operands=tuple(operands),
+        space=(new, *spec.space),
+        results=tuple(replace(result, labels=(new, *result.labels)) for result in spec.results),
+        partition=partition,
+    )
+    return gemm(batched, *inputs), [0] * len(spec.results)
+
+
+def _batch_half_of_pair(
+    axis_data: Any, inputs: list[Any], axes: list[int | None], spec: Spec
+) -> tuple[Sequence[jax.Array], list[int | None]]:
+    """A pair shares its labels, so the shared matrix's product becomes an operand."""
+    shared = axes.index(None, 1, 3)
+    dtypes = (jax.typeof(inputs[0]).dtype, jax.typeof(inputs[1]).dtype)
+    accumulator = accumulator_for(*dtypes)
+    (product,), (axis,) = _batch(
+        axis_data,
+        [inputs[0], inputs[shared]],
+        [axes[0], None],
+        spec=spec.bare(dtypes, [accumulator]),
+    )
+
+    def renumber(builder: Builder, node: Node) -> int | None:
+        if node.operation != "product":
+            return None
+        if node.detail == shared - 1:
+            return builder.add("operand", (), accumulator, len(spec.operands))
+        return builder.add("product", (), accumulator, 0)
+
+    single = replace(
+        spec,
+        products=1,
+        operands=(*spec.operands, spec.product_labels),
+        program=spec.program.rewritten(renumber),
+    )
+    del inputs[shared], axes[shared]
+    return _batch(axis_data, [*inputs, product], [*axes, axis], spec=single)
+
+
+batching.fancy_primitive_batchers[gemm_p] = _batch

@@ -1,0 +1,78 @@
+"""The primitive, its abstract evaluation and its eager call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import xla
+from jax.sharding import PartitionSpec
+
+from jax_cutlass._epilogue.program import Axes
+from jax_cutlass._primitive import partition
+from jax_cutlass._primitive.spec import Spec, result_shape
+
+gemm_p = Primitive("cutlass_gemm")
+gemm_p.multiple_results = True
+
+
+def varying_axes(value: Any) -> frozenset[str]:
+    return frozenset(jax.typeof(value).manual_axis_type.varying)
+
+
+def _varying_over(value: Any, axes: frozenset[str]) -> Any:
+    missing = tuple(sorted(axes - varying_axes(value), key=str))
+    return lax.pcast(value, missing, to="varying") if missing else value
+
+
+def conform(value: jax.Array, model: Any) -> jax.Array:
+    """Gives a value the sharding and the shard_map type of another."""
+    sharding = jax.typeof(model).sharding
+    if tuple(jax.typeof(value).sharding.spec) != tuple(sharding.spec):
+        value = jax.sharding.reshard(value, sharding)
+    return _varying_over(value, varying_axes(model))
+
+
+def gemm(spec: Spec, *inputs: Any) -> Sequence[jax.Array]:
+    """Binds the primitive, first making all inputs vary over the same shard_map axes."""
+    varying = frozenset().union(*map(varying_axes, inputs))
+    return gemm_p.bind(*(_varying_over(value, varying) for value in inputs), spec=spec)
+
+
+def abstract_results(*avals: ShapedArray, spec: Spec) -> list[ShapedArray]:
+    sizes = spec.sizes([aval.shape for aval in avals])
+    shardings = partition.result_shardings(spec, avals)
+    return [
+        ShapedArray(
+            result_shape(result, sizes),
+            dtype,
+            sharding=sharding,
+            manual_axis_type=avals[0].manual_axis_type,
+        )
+        for result, dtype, sharding in zip(spec.results, spec.result_dtypes, shardings, strict=True)
+    ]
+
+
+gemm_p.def_abstract_eval(abstract_results)
+
+
+def product_type(bare: Spec, factors: Sequence[Any], axes: Axes) -> ShapedArray:
+    """The type of a bare product, with the axes of size 1 that `axes` gives it."""
+    avals = [jax.typeof(factor) for factor in factors]
+    (aval,) = abstract_results(*avals, spec=bare)
+    sizes, entries = iter(aval.shape), iter(aval.sharding.spec)
+    sharding = PartitionSpec(*(None if label is None else next(entries, None) for label in axes))
+    varying = frozenset().union(*map(varying_axes, factors))
+    return aval.update(
+        shape=tuple(1 if label is None else next(sizes) for label in axes),
+        sharding=aval.sharding.update(spec=sharding),
+        manual_axis_type=aval.manual_axis_type.update(varying=varying),
+    )
+
+
+@gemm_p.def_impl
+def _run_eagerly(*inputs: Any, spec: Spec) -> Sequence[jax.Array]:
+    # Without its rules a program compares by structure, so a fresh lambda compiles nothing.
+    return xla.apply_primitive(gemm_p, *inputs, spec=spec.without_rules())

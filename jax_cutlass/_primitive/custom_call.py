@@ -1,0 +1,101 @@
+"""One device's share of the primitive, as a custom call to our kernels."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_cutlass._epilogue.capture import Result
+from jax_cutlass._epilogue.evaluate import gather, spread
+from jax_cutlass._epilogue.program import Labels
+from jax_cutlass._kernels import plan
+from jax_cutlass._kernels.heuristic import choose
+from jax_cutlass._kernels.problem import Reduction, Tensor
+from jax_cutlass._kernels.recipe import recipe_for
+from jax_cutlass._kernels.target import Target
+from jax_cutlass._primitive.flatten import Flat, flatten
+from jax_cutlass._primitive.reference import reduce, reference
+from jax_cutlass._primitive.spec import Spec, result_shape
+
+_VECTOR_BYTES = 16
+
+
+def run_kernels(target: Target, *inputs: jax.Array, spec: Spec) -> list[jax.Array]:
+    if not all(isinstance(size, int) for array in inputs for size in array.shape):
+        raise ValueError(
+            "cutlass_gemm picks its GPU kernel by shape, so it cannot be lowered for symbolic "
+            f"shapes such as {inputs[0].shape}. Export it once for each shape."
+        )
+    if any(array.size == 0 for array in inputs):
+        # There is nothing to multiply.
+        return reference(*inputs, spec=spec)
+
+    flat = flatten(spec, inputs)
+    problem = flat.problem
+    recipe = recipe_for(problem, choose(problem, spec.config, target.device), target.device)
+
+    buffers = list(map(_in_order, inputs, spec.inputs, flat.input_orders))
+    for buffer, (length, padded) in recipe.paddings.items():
+        # XLA does this for nothing inside the producer's kernel, and once for all consumers.
+        buffers[buffer] = jnp.pad(
+            buffers[buffer].reshape(-1, length), ((0, 0), (0, padded - length))
+        )
+    shapes = [
+        jax.ShapeDtypeStruct(
+            recipe.partials_shapes.get(output.buffer or 0) or _stored_shape(flat, result, order),
+            output.dtype,
+        )
+        for output, result, order in zip(
+            problem.results, spec.results, flat.result_orders, strict=True
+        )
+    ]
+    shapes += [jax.ShapeDtypeStruct((size,), np.uint8) for size in recipe.workspace_bytes]
+
+    # Vectors and scalars are read an element at a time.
+    loose = {tensor.buffer for tensor in problem.operands if not tensor.is_dense}
+    needs = [
+        (
+            math.prod(array.shape) * array.dtype.itemsize,
+            array.dtype.itemsize if index in loose else _VECTOR_BYTES,
+        )
+        for index, array in enumerate([*buffers, *shapes])
+    ]
+    steps, images = plan.encode(recipe.launches, needs, target.compile)
+    call = jax.ffi.ffi_call(target.call_name, shapes)
+    outputs = call(*buffers, plan=steps, images=images)
+    return list(
+        map(
+            lambda *parts: _finish(flat, *parts),
+            outputs,
+            problem.results,
+            spec.results,
+            flat.result_orders,
+        )
+    )
+
+
+def _in_order(array: jax.Array, labels: Labels, order: Labels) -> jax.Array:
+    return array if order == labels else gather(array, labels, order)
+
+
+def _stored_shape(flat: Flat, result: Result, order: Labels) -> tuple[Any, ...]:
+    return result_shape(Result(order, interleave=result.interleave), flat.sizes)
+
+
+def _finish(
+    flat: Flat, array: jax.Array, output: Tensor | Reduction, result: Result, order: Labels
+) -> jax.Array:
+    """Folds partials, and puts the labels in the result's order."""
+    if result.interleave:
+        return array.reshape(result_shape(result, flat.sizes))
+    if isinstance(output, Reduction):
+        array = reduce(array, output.operation, [-2]).reshape(
+            [flat.sizes[label] for label in order]
+        )
+    if reduced := [axis for axis, label in enumerate(order) if label not in result.labels]:
+        assert result.reduction is not None
+        array = lax.squeeze(reduce(array, result.reduction, reduced), reduced)
+    return spread(array, tuple(label for label in order if label in result.labels), result.labels)

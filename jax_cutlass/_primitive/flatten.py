@@ -1,0 +1,238 @@
+"""Collapses labelled axes into a kernel's M, N, K and batch, copying as little as it can."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax_cutlass._epilogue.capture import Result
+from jax_cutlass._epilogue.dtypes import INT32, DType, is_narrow_float
+from jax_cutlass._epilogue.optimize import optimize
+from jax_cutlass._epilogue.program import Builder, Labels, Node
+from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
+from jax_cutlass._primitive.spec import Spec
+
+_SIZE_LIMIT = 2**31
+
+
+@dataclass(frozen=True)
+class Flat:
+    """A problem, and how the primitive's arrays become its buffers. Labels of size 1 are left out."""
+
+    problem: Problem
+    sizes: dict[int, int]
+    # The order in which each input's buffer must hold its labels.
+    input_orders: tuple[Labels, ...]
+    # The labels that each result's buffer holds, in order. A reduction's have its parts before
+    # the last group.
+    result_orders: tuple[Labels, ...]
+
+
+@dataclass(frozen=True)
+class _Groups:
+    m: Labels
+    n: Labels
+    batch: tuple[Labels, ...]
+
+    @property
+    def outer(self) -> Labels:
+        return sum(self.batch, ())
+
+
+def _holds_run(labels: Labels, run: Labels) -> bool:
+    return any(labels[start : start + len(run)] == run for start in range(len(labels) + 1))
+
+
+def _merge(space: Labels, orders: Sequence[Labels], kept: Sequence[Labels]) -> list[Labels]:
+    """Joins labels that are neighbours in every array that has either, and are reduced alike."""
+
+    def joins(first: int, second: int) -> bool:
+        return all((first in labels) == (second in labels) for labels in kept) and all(
+            _holds_run(order, (first, second)) or (first not in order and second not in order)
+            for order in orders
+        )
+
+    groups: list[Labels] = []
+    for label in space:
+        before = next((i for i, group in enumerate(groups) if joins(group[-1], label)), None)
+        if before is None:
+            groups.append((label,))
+        else:
+            groups[before] += (label,)
+    return groups
+
+
+class _Flattener:
+    def __init__(self, spec: Spec, avals: Sequence[Any]) -> None:
+        self.spec = spec
+        self.dtypes: list[DType] = [aval.dtype for aval in avals]
+        self.sizes = spec.sizes([aval.shape for aval in avals])
+        self.indices = [label for label in spec.program.inputs("index")]
+        self.space = self.real(spec.space)
+        self.a, self.b = self.real(spec.a), self.real(spec.b)
+
+        contracted = self.real(spec.contracted)
+        as_in_b = tuple(label for label in self.b if label in contracted)
+        # If one operand must be copied, let it be the smaller.
+        b_decides = _holds_run(self.b, as_in_b) and (
+            not _holds_run(self.a, contracted) or self.size(self.b) > self.size(self.a)
+        )
+        self.k = as_in_b if b_decides else contracted
+
+    def real(self, labels: Labels) -> Labels:
+        return tuple(label for label in labels if self.sizes[label] != 1)
+
+    def size(self, labels: Labels) -> int:
+        return math.prod(self.sizes[label] for label in labels)
+
+    def group(self) -> _Groups:
+        spec = self.spec
+        orders = [self.a, self.b, *map(self.real, spec.operands), *((i,) for i in self.indices)]
+        orders += [self.real(result.labels) for result in spec.results if not result.reduction]
+        # An interleaved result's last two labels must be exactly the kernel's N and M.
+        fixed = [
+            label for result in spec.results if result.interleave for label in result.labels[-2:]
+        ]
+        orders += [(label,) for label in fixed]
+        groups = _merge(self.space, orders, [result.labels for result in spec.results])
+
+        def side(own: Labels, other: Labels) -> Labels:
+            free = [group for group in groups if group[0] in own and group[0] not in other]
+            return max(free, key=lambda group: (group[0] in fixed, self.size(group)), default=())
+
+        m, n = side(self.a, self.b), side(self.b, self.a)
+        return _Groups(m, n, tuple(group for group in groups if group not in (m, n)))
+
+    def readable(self, order: Labels, rows: Labels) -> Labels:
+        """An operand's own order, if a kernel can read it. Otherwise the order to copy it to."""
+        if _holds_run(order, self.k) and (not order or order[-1] in rows + self.k):
+            return order
+        batch = tuple(label for label in self.space if label in order and label not in rows)
+        return batch + rows + self.k
+
+    def tensor(
+        self,
+        buffer: int | None,
+        dtype: DType,
+        order: Labels,
+        groups: _Groups,
+        rows: Labels,
+        columns: Labels,
+        *,
+        dense: bool,
+    ) -> Tensor:
+        def stride(group: Labels) -> int:
+            if not group or group[-1] not in order:
+                return 0
+            return self.size(order[order.index(group[-1]) + 1 :])
+
+        row_stride, column_stride = stride(rows), stride(columns)
+        if dense:
+            # An axis of size 1 counts as the strided one, a whole line long.
+            row_stride = row_stride or self.size(columns)
+            column_stride = column_stride or self.size(rows)
+        batch_strides = tuple(map(stride, groups.batch)) or (0,)
+        shape = (self.size(rows), self.size(columns))
+        return Tensor(buffer, dtype, *shape, row_stride, column_stride, batch_strides)
+
+    def result(
+        self, buffer: int, dtype: DType, result: Result, groups: _Groups
+    ) -> tuple[Tensor | Reduction, Labels]:
+        m, n = groups.m, groups.n
+        if result.reduction:
+            reduced = [group and group[0] not in result.labels for group in (n, m)]
+            # Reducing along an axis of size 1 changes nothing, so that will do as well.
+            for per_row, applies in zip((True, False) * 2, [*reduced, not n, not m], strict=True):
+                if applies:
+                    order = groups.outer + (m if per_row else n)
+                    return Reduction(buffer, dtype, result.reduction, per_row), order
+        order = self.real(result.labels)
+        if result.reduction or (order and order[-1] not in m + n):
+            order = groups.outer + m + n
+        tensor = self.tensor(buffer, dtype, order, groups, m, n, dense=True)
+        if width := result.interleave:
+            panel = width * tensor.rows
+            tensor = Tensor(
+                buffer,
+                dtype,
+                tensor.rows,
+                tensor.columns,
+                width,
+                panel,
+                tensor.batch_strides,
+                width,
+            )
+        return tensor, order
+
+
+def flatten(spec: Spec, avals: Sequence[Any]) -> Flat:
+    """For a product with no axis of size 0."""
+    state = _Flattener(spec, avals)
+    groups = state.group()
+    while (orders := (state.readable(state.a, groups.m), state.readable(state.b, groups.n))) != (
+        state.a,
+        state.b,
+    ):
+        state.a, state.b = orders
+        groups = state.group()
+
+    dtypes = state.dtypes
+    factors = [(0, state.a)] + [(1 + index, state.b) for index in range(spec.products)]
+    # Kernels store fastest along N, and the product is symmetric.
+    stored = next((state.real(r.labels) for r in spec.results if not r.reduction), ())
+    swaps = spec.products == 1 and not any(result.interleave for result in spec.results)
+    if swaps and stored and stored[-1] in groups.m and groups.n:
+        factors.reverse()
+        groups = _Groups(groups.n, groups.m, groups.batch)
+    for name, group in [("M", groups.m), ("N", groups.n), ("K", state.k)]:
+        if state.size(group) >= _SIZE_LIMIT:
+            raise ValueError(f"{name} is {state.size(group)}, but must be below 2^31.")
+
+    a, *b = (
+        state.tensor(buffer, dtypes[buffer], order, groups, rows, state.k, dense=True)
+        for (buffer, order), rows in zip(factors, [groups.m, groups.n, groups.n], strict=False)
+    )
+    operand_orders = [state.real(labels) for labels in spec.operands]
+    operands = [
+        state.tensor(buffer, dtypes[buffer], order, groups, groups.m, groups.n, dense=False)
+        for buffer, order in enumerate(operand_orders, start=len(factors))
+    ]
+    operands += [
+        state.tensor(None, INT32, state.real((label,)), groups, groups.m, groups.n, dense=False)
+        for label in state.indices
+    ]
+    results, result_orders = zip(
+        *(
+            state.result(len(avals) + index, dtype, result, groups)
+            for index, (dtype, result) in enumerate(
+                zip(spec.result_dtypes, spec.results, strict=True)
+            )
+        ),
+        strict=True,
+    )
+
+    def index_as_operand(builder: Builder, node: Node) -> int | None:
+        if node.operation != "index":
+            return None
+        return builder.add(
+            "operand", (), INT32, len(spec.operands) + state.indices.index(node.detail)
+        )
+
+    narrow = [
+        is_narrow_float(dtype) or result.ends_narrow
+        for dtype, result in zip(spec.result_dtypes, spec.results, strict=True)
+    ]
+    problem = Problem(
+        m=state.size(groups.m),
+        n=state.size(groups.n),
+        k=state.size(state.k),
+        batch=tuple(map(state.size, groups.batch)) or (1,),
+        a=a,
+        b=tuple(b),
+        operands=tuple(operands),
+        results=results,
+        program=optimize(spec.program.without_rules().rewritten(index_as_operand), narrow),
+        allows_tf32=spec.allows_tf32,
+    )
+    input_orders = (state.a, *[state.b] * spec.products, *operand_orders)
+    return Flat(problem, state.sizes, input_orders, result_orders)

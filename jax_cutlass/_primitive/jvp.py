@@ -1,0 +1,225 @@
+"""Forward-mode differentiation.
+
+The one forward kernel also writes what the tangents need. Tangents go through bare products, and
+through elementwise work that is left to XLA, so that only a bare product is ever transposed.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from jax_cutlass._epilogue.capture import Result
+from jax_cutlass._epilogue.differentiate import Differentiator, Partial
+from jax_cutlass._epilogue.dtypes import HALVES, DType, computed_as, is_float, is_narrow_float
+from jax_cutlass._epilogue.errors import MAX_RESULTS
+from jax_cutlass._epilogue.evaluate import spread
+from jax_cutlass._epilogue.program import Builder, Node, keep
+from jax_cutlass._epilogue.scalarize import UnfusableError
+from jax_cutlass._kernels.problem import accumulator_for
+from jax_cutlass._primitive.core import conform, gemm, gemm_p
+from jax_cutlass._primitive.reference import apply_epilogue
+from jax_cutlass._primitive.spec import Spec, product_dtype
+
+# Tangents of the program's inputs, by ("product" or "operand", number).
+Tangents = dict[tuple[str, int], Any]
+
+
+def _is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, ad.Zero) or jax.typeof(tangent).dtype == jax.dtypes.float0
+
+
+def _zero_like(value: Any) -> ad.Zero:
+    return ad.Zero(jax.typeof(value).to_tangent_aval())
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Spec) -> tuple[Any, Any]:
+    a, matrices, operands = spec.split(primals)
+    a_dot, matrix_dots, operand_dots = spec.split(tangents)
+    dtypes = (jax.typeof(a).dtype, jax.typeof(matrices[0]).dtype)
+    if not any(map(is_float, spec.result_dtypes)) or all(map(_is_zero, tangents)):
+        results = gemm(spec, *primals)
+        return results, [_zero_like(result) for result in results]
+
+    def product_tangents(bare: Spec) -> Tangents:
+        found = {}
+        for index, (b, b_dot) in enumerate(zip(matrices, matrix_dots, strict=True)):
+            pairs = [(a_dot, b)] * (not _is_zero(a_dot)) + [(a, b_dot)] * (not _is_zero(b_dot))
+            if terms := [gemm(bare, *pair)[0] for pair in pairs]:
+                found["product", index] = sum(terms[1:], terms[0])
+        return found
+
+    carrier = _carrier_dtype(spec, dtypes)
+    if spec.is_plain and spec.result_dtypes[0] in (carrier, accumulator_for(*dtypes)):
+        return gemm(spec, *primals), list(product_tangents(spec).values())
+
+    moving = product_tangents(spec.bare(dtypes, [carrier]))
+    moving |= {("operand", i): dot for i, dot in enumerate(operand_dots) if not _is_zero(dot)}
+    try:
+        return _from_partials(spec, primals, moving, carrier)
+    except UnfusableError:
+        return _from_products(spec, primals, moving, accumulator_for(*dtypes))
+
+
+def _carrier_dtype(spec: Spec, dtypes: tuple[DType, DType]) -> DType:
+    """The dtype of saved partials and of the product's tangent: 16 bits, if the results have no more."""
+    narrow = all(
+        is_narrow_float(dtype) or result.ends_narrow or not is_float(dtype)
+        for dtype, result in zip(spec.result_dtypes, spec.results, strict=True)
+    )
+    nominal = product_dtype(*dtypes)
+    if narrow and nominal in HALVES:
+        return nominal
+    return max(
+        (computed_as(d) for d in (nominal, *spec.result_dtypes) if is_float(d)),
+        key=lambda dtype: dtype.itemsize,
+    )
+
+
+def _recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes reverse mode save the function's arguments, not their float32 or broadcast copies."""
+    return jax.checkpoint(function, prevent_cse=False)
+
+
+def _with_saved(
+    spec: Spec, primals: Sequence[Any], builder: Builder, outputs: list[int], saved: Sequence[int]
+) -> tuple[Sequence[jax.Array], list[jax.Array]]:
+    """Runs the forward kernel, which also writes the nodes `saved` unless it already does."""
+    stores = list(zip(outputs, spec.results, strict=True))
+    wanted = [(node, Result(spec.space)) for node in saved]
+    stores += [store for store in dict.fromkeys(wanted) if store not in stores]
+    program = builder.finish([node for node, _ in stores])
+    arrays = gemm(replace(spec, program=program, results=tuple(r for _, r in stores)), *primals)
+    return arrays[: len(outputs)], [arrays[stores.index(store)] for store in wanted]
+
+
+def _from_partials(
+    spec: Spec, primals: Sequence[Any], moving: Tangents, carrier: DType
+) -> tuple[Any, Any]:
+    """Saves the distinct partial derivatives that depend on the product."""
+    if any(result.reduction in ("max", "min") for result in spec.results):
+        raise UnfusableError
+    differentiator = Differentiator(spec.program)
+    builder = differentiator.builder
+    partials = [differentiator.partials(*key) for key in moving]
+    by_result = [list(column) for column in zip(*partials, strict=True)]
+    cores = list(
+        dict.fromkeys(
+            partial.core
+            for column in by_result
+            for partial in column
+            if partial is not None and differentiator.depends_on_product(partial.core)
+        )
+    )
+    saved = [builder.convert(core, carrier) for core in cores]
+    # The products themselves would take no more room than this.
+    room = spec.products * computed_as(carrier).itemsize // carrier.itemsize
+    extra = len(set(saved) - set(differentiator.outputs))
+    if extra > room or extra + len(spec.results) > MAX_RESULTS + spec.products:
+        raise UnfusableError
+    results, arrays = _with_saved(spec, primals, builder, differentiator.outputs, saved)
+
+    # The tangents are a second program, of the operands, the saved arrays and the inputs' tangents.
+    first_saved = len(spec.operands)
+    stand_ins = {
+        core: builder.add("operand", (), carrier, first_saved + i) for i, core in enumerate(cores)
+    }
+    dots = [
+        builder.add("operand", (), jax.typeof(dot).dtype, first_saved + len(cores) + i)
+        for i, dot in enumerate(moving.values())
+    ]
+    live = [index for index, column in enumerate(by_result) if any(column)]
+    dtypes = spec.result_dtypes
+    sums = [_weighted_sum(builder, by_result[i], dots, stand_ins, dtypes[i]) for i in live]
+    labels = [spec.product_labels if kind == "product" else spec.operands[i] for kind, i in moving]
+    linear = replace(
+        spec,
+        program=builder.finish(sums),
+        operands=(*spec.operands, *[spec.space] * len(cores), *labels),
+        results=tuple(spec.results[index] for index in live),
+    )
+    sizes = spec.sizes([jax.typeof(primal).shape for primal in primals])
+    inputs = [*spec.split(primals)[2], *arrays, *moving.values()]
+    apply = _recomputed(functools.partial(apply_epilogue, linear, sizes, ()))
+    result_dots = dict(zip(live, apply(inputs), strict=True))
+    return results, [
+        conform(result_dots[i], result) if i in result_dots else _zero_like(result)
+        for i, result in enumerate(results)
+    ]
+
+
+def _weighted_sum(
+    builder: Builder,
+    partials: Sequence[Partial | None],
+    dots: Sequence[int],
+    stand_ins: dict[int, int],
+    dtype: DType,
+) -> int:
+    """Multiplies by each core once, so that its transpose is one pass over the cotangent."""
+    add = functools.partial(builder.apply, "add")
+    wide = computed_as(dtype)
+    by_core: dict[int, list[int]] = {}
+    for partial, dot in zip(partials, dots, strict=True):
+        if partial is not None:
+            term = builder.apply("mul", partial.scale, builder.convert(dot, wide))
+            by_core.setdefault(partial.core, []).append(term)
+    terms = [
+        builder.apply(
+            "mul", builder.convert(stand_ins.get(core, core), wide), functools.reduce(add, own)
+        )
+        for core, own in by_core.items()
+    ]
+    return builder.convert(functools.reduce(add, terms), dtype)
+
+
+def _from_products(
+    spec: Spec, primals: Sequence[Any], moving: Tangents, accumulator: DType
+) -> tuple[Any, Any]:
+    """Saves the unrounded products, and lets JAX differentiate the rest."""
+    builder = Builder()
+    outputs = builder.inline(spec.program, keep)
+    saved = [builder.add("product", (), accumulator, index) for index in range(spec.products)]
+    results, products = _with_saved(spec, primals, builder, outputs, saved)
+
+    first = len(spec.operands)
+
+    def as_operand(builder: Builder, node: Node) -> int | None:
+        is_product = node.operation == "product"
+        return builder.add("operand", (), node.dtype, first + node.detail) if is_product else None
+
+    rest = replace(
+        spec,
+        program=spec.program.rewritten(as_operand),
+        operands=(*spec.operands, *[spec.space] * spec.products),
+    )
+    sizes = spec.sizes([jax.typeof(primal).shape for primal in primals])
+    inputs = [*spec.split(primals)[2], *products]
+    places = [index + (first if kind == "product" else 0) for kind, index in moving]
+
+    def epilogue(*values: Any) -> list[jax.Array]:
+        moved = dict(zip(places, values, strict=True))
+        current = [moved.get(place, value) for place, value in enumerate(inputs)]
+        return _recomputed(functools.partial(apply_epilogue, rest, sizes, ()))(current)
+
+    dots = [
+        _widened(dot, spec, inputs[place]) if kind == "product" else dot
+        for ((kind, _), dot), place in zip(moving.items(), places, strict=True)
+    ]
+    _, result_dots = jax.jvp(epilogue, [inputs[place] for place in places], dots)
+    return results, [
+        _zero_like(result) if _is_zero(dot) else conform(dot, result)
+        for result, dot in zip(results, result_dots, strict=True)
+    ]
+
+
+def _widened(dot: jax.Array, spec: Spec, product: jax.Array) -> jax.Array:
+    """Gives a product's tangent the saved product's dtype and labels."""
+    dot = spread(dot.astype(product.dtype), spec.product_labels, spec.space)
+    return conform(jnp.broadcast_to(dot, product.shape), product)
+
+
+ad.primitive_jvps[gemm_p] = _jvp

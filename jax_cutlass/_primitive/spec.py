@@ -1,0 +1,110 @@
+"""The primitive's one parameter: which axes meet, and what follows the product."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from jax_cutlass._epilogue.capture import Result
+from jax_cutlass._epilogue.dtypes import BFLOAT16, FLOAT8S, HALVES, INT8, INT32, DType
+from jax_cutlass._epilogue.program import Labels, Program, casts
+from jax_cutlass._kernels.config import GemmConfig
+from jax_cutlass._kernels.problem import accumulator_for
+
+T = TypeVar("T")
+
+# The explicit mesh axes that a label is sharded over.
+Partition = tuple[tuple[int, tuple[str, ...]], ...]
+
+
+def product_dtype(a: DType, b: DType) -> DType:
+    """The dtype that a product has in the user's eyes."""
+    if a == b:
+        return INT32 if a == INT8 else BFLOAT16 if a in FLOAT8S else a
+    return a if a in HALVES else b if b in HALVES else BFLOAT16
+
+
+@dataclass(frozen=True, repr=False)
+class Spec:
+    """Describes `gemm(a, *b, *operands)` with labels, so that no rule has to move data.
+
+    The products have the labels `space`. Any other label of A is also B's, and is summed over.
+    """
+
+    a: Labels
+    b: Labels
+    space: Labels
+    program: Program
+    results: tuple[Result, ...]
+    operands: tuple[Labels, ...] = ()
+    products: int = 1
+    allows_tf32: bool = True
+    config: GemmConfig = GemmConfig()  # noqa: RUF009
+    # Fixes how the space is sharded. None lets it follow from the inputs.
+    partition: Partition | None = None
+
+    @property
+    def inputs(self) -> tuple[Labels, ...]:
+        return (self.a, *[self.b] * self.products, *self.operands)
+
+    @property
+    def contracted(self) -> Labels:
+        return tuple(label for label in self.a if label not in self.space)
+
+    @property
+    def product_labels(self) -> Labels:
+        """The part of the space that the products vary along."""
+        return tuple(label for label in self.space if label in self.a + self.b)
+
+    @property
+    def result_dtypes(self) -> list[DType]:
+        return [self.program.nodes[output].dtype for output in self.program.outputs]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is one bare product, perhaps cast."""
+        if self.products > 1 or self.operands or len(self.results) > 1:
+            return False
+        (result,) = self.results
+        bare = casts(self.program.nodes[0].dtype, self.result_dtypes)
+        return self.program == bare and result.reduction is None and not result.interleave
+
+    def split(self, inputs: Sequence[T]) -> tuple[T, Sequence[T], Sequence[T]]:
+        """A, the Bs and the operands."""
+        return inputs[0], inputs[1 : 1 + self.products], inputs[1 + self.products :]
+
+    def sizes(self, shapes: Sequence[Sequence[Any]]) -> dict[int, Any]:
+        return {
+            label: size
+            for labels, shape in zip(self.inputs, shapes, strict=True)
+            for label, size in zip(labels, shape, strict=True)
+        }
+
+    def bare(self, operand_dtypes: tuple[DType, DType], dtypes: Sequence[DType]) -> "Spec":
+        """The same products with no epilogue, one for each of `dtypes`."""
+        return replace(
+            self,
+            space=self.product_labels,
+            program=casts(accumulator_for(*operand_dtypes), dtypes),
+            results=(Result(self.product_labels),) * len(dtypes),
+            operands=(),
+            products=len(dtypes),
+        )
+
+    def without_rules(self) -> "Spec":
+        return replace(self, program=self.program.without_rules())
+
+    def __repr__(self) -> str:
+        def spell(labels: Labels) -> str:
+            return "".join(chr(ord("a") + label) for label in labels)
+
+        results = (f"{r.reduction or ''}[{spell(r.labels)}]" for r in self.results)
+        operations = [node.operation for node in self.program.nodes if node.arguments]
+        return f"{','.join(map(spell, self.inputs))}->{','.join(results)} {operations}"
+
+
+def result_shape(result: Result, sizes: dict[int, Any]) -> tuple[Any, ...]:
+    shape = tuple(sizes[label] for label in result.labels)
+    if result.interleave:
+        *batch, n, m = shape
+        return (*batch, n // result.interleave, m, result.interleave)
+    return shape

@@ -1,0 +1,81 @@
+"""Transposition relabels a bare product, so the backward GEMMs read their operands as they lie."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from jax_cutlass._epilogue.capture import Result
+from jax_cutlass._epilogue.program import casts
+from jax_cutlass._kernels.config import GemmConfig
+from jax_cutlass._kernels.problem import accumulator_for
+from jax_cutlass._primitive.core import conform, gemm, gemm_p
+from jax_cutlass._primitive.partition import axes_by_label
+from jax_cutlass._primitive.reference import apply_epilogue
+from jax_cutlass._primitive.spec import Spec, product_dtype
+
+
+def _aval(value: Any) -> Any:
+    return value.aval if ad.is_undefined_primal(value) else jax.typeof(value)
+
+
+def _transpose(cotangents: Sequence[Any], *inputs: Any, spec: Spec) -> list[Any]:
+    if not spec.is_plain:
+        return _transpose_linear_epilogue(cotangents, inputs, spec)
+    (cotangent,), (a, b) = cotangents, inputs
+    if isinstance(cotangent, ad.Zero):
+        return [None, None]
+
+    dtypes = (_aval(a).dtype, _aval(b).dtype)
+    rounded = cotangent.astype(product_dtype(*dtypes))
+    given = spec.results[0].labels
+    if ad.is_undefined_primal(a):
+        wanted, labels, factors = a.aval, spec.a, ((rounded, given), (b, spec.b))
+    else:
+        wanted, labels, factors = b.aval, spec.b, ((a, spec.a), (rounded, given))
+    (left, left_labels), (right, right_labels) = factors
+    new_dtypes = (jax.typeof(left).dtype, jax.typeof(right).dtype)
+    backward = replace(
+        spec,
+        a=left_labels,
+        b=right_labels,
+        space=labels,
+        program=casts(accumulator_for(*new_dtypes), [wanted.dtype]),
+        results=(Result(labels),),
+        # A kernel that was asked for may not take a cotangent's dtype.
+        config=spec.config if new_dtypes == dtypes else GemmConfig(),
+        partition=tuple(axes_by_label(labels, wanted.sharding.spec).items()),
+    )
+    (gradient,) = gemm(backward, left, right)
+    return [gradient if ad.is_undefined_primal(value) else None for value in inputs]
+
+
+def _transpose_linear_epilogue(
+    cotangents: Sequence[Any], inputs: Sequence[Any], spec: Spec
+) -> list[Any]:
+    """For linear_transpose, and for calls that a user's own JVP rule makes on tangents."""
+    unknown = [index for index, value in enumerate(inputs) if ad.is_undefined_primal(value)]
+    avals = [_aval(value) for value in inputs]
+    dtypes = (avals[0].dtype, avals[1].dtype)
+    bare = spec.bare(dtypes, [accumulator_for(*dtypes)])
+    sizes = spec.sizes([aval.shape for aval in avals])
+
+    def unfused(*values: jax.Array) -> list[jax.Array]:
+        known = dict(zip(unknown, values, strict=True))
+        a, matrices, operands = spec.split([known.get(i, v) for i, v in enumerate(inputs)])
+        return apply_epilogue(spec, sizes, [gemm(bare, a, b)[0] for b in matrices], operands)
+
+    # A linear function's derivative is the same everywhere, and its value here is dead code.
+    outputs, pull_back = jax.vjp(unfused, *(ad.zeros_like_aval(avals[i]) for i in unknown))
+    dense = [
+        jnp.zeros_like(output) if isinstance(cotangent, ad.Zero) else conform(cotangent, output)
+        for cotangent, output in zip(cotangents, outputs, strict=True)
+    ]
+    gradients = dict(zip(unknown, pull_back(dense), strict=True))
+    return [gradients.get(index) for index in range(len(inputs))]
+
+
+ad.primitive_transposes[gemm_p] = _transpose
