@@ -45,7 +45,7 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
         program=program.rewritten(renumber),
         operands=tuple(spec.operands[index] for index in operands),
         results=tuple(spec.results[index] for index in kept),
-        partition=tuple(assign_space(spec, [aval_of(v).sharding.spec for v in eqn.invars]).items()),
+        partition=tuple(assign_space(spec, list(map(aval_of, eqn.invars))).items()),
     )
     needed = [True] * (1 + spec.products) + [i in operands for i in range(len(spec.operands))]
     return needed, eqn.replace(

@@ -1,9 +1,11 @@
 """Which mesh axes each label is sharded over."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
 
 from jax_cutlass._epilogue.capture import Result
 from jax_cutlass._epilogue.program import Labels
@@ -16,37 +18,82 @@ Assignment = Mapping[int, MeshAxes]
 def axes_by_label(labels: Labels, spec: PartitionSpec) -> dict[int, MeshAxes]:
     return {
         label: entry if isinstance(entry, tuple) else (entry,)
-        for label, entry in zip(labels, spec, strict=False)
+        for label, entry in zip(labels, spec.partitions, strict=False)
         if entry
     }
 
 
-def assign_space(spec: Spec, input_specs: Sequence[PartitionSpec]) -> dict[int, MeshAxes]:
-    """The first input that shards a label decides, unless its mesh axes are taken."""
-    if spec.partition is not None:
-        return {label: axes for label, axes in spec.partition if label in spec.space}
+def mesh_axes(assignment: Assignment) -> MeshAxes:
+    return tuple(itertools.chain(*assignment.values()))
+
+
+def until(axes: MeshAxes, excluded: Iterable[str]) -> MeshAxes:
+    """The axes before the first excluded one. They cut an array into coarser blocks."""
+    stops = frozenset(excluded)
+    return tuple(itertools.takewhile(lambda axis: axis not in stops, axes))
+
+
+def _assign(
+    wishes: Iterable[Assignment], units: Mapping[int, Any], mesh: Any, taken: MeshAxes = ()
+) -> dict[int, MeshAxes]:
+    """The first wish for a label decides, as far as its axes are free and divide its `units`."""
     assigned: dict[int, MeshAxes] = {}
-    for labels, input_spec in zip(spec.inputs, input_specs, strict=True):
-        for label, axes in axes_by_label(labels, input_spec).items():
-            taken = {axis for others in assigned.values() for axis in others}
-            if label in spec.space and label not in assigned and taken.isdisjoint(axes):
-                assigned[label] = axes
+    for wish in wishes:
+        for label, wanted in wish.items():
+            if label in units and label not in assigned:
+                axes = until(wanted, taken + mesh_axes(assigned))
+                while axes and units[label] % math.prod(mesh.shape[axis] for axis in axes):
+                    axes = axes[:-1]
+                assigned |= {label: axes} if axes else {}
     return assigned
 
 
+def input_wishes(spec: Spec, inputs: Sequence[Any]) -> list[dict[int, MeshAxes]]:
+    return list(map(axes_by_label, spec.inputs, (value.sharding.spec for value in inputs)))
+
+
+def assign_space(
+    spec: Spec, inputs: Sequence[Any], preferred: Sequence[Assignment] = ()
+) -> dict[int, MeshAxes]:
+    """How the results are sharded. The inputs need only a shape and a NamedSharding."""
+    sizes = spec.sizes([value.shape for value in inputs])
+    units = {label: sizes[label] for label in spec.space}
+    for result in spec.results:
+        if result.interleave:
+            units[result.labels[-2]] //= result.interleave
+    fixed = None if spec.partition is None else [dict(spec.partition)]
+    wishes = fixed or input_wishes(spec, inputs)
+    return _assign([*preferred, *wishes], units, mesh_of(inputs))
+
+
+def assign_contracted(spec: Spec, inputs: Sequence[Any], space: Assignment) -> dict[int, MeshAxes]:
+    """How K is sharded.
+
+    Where A and B agree, nothing moves before the product, even if a result wants the same mesh
+    axes. Otherwise K takes only free axes, so a fully sharded weight is gathered.
+    """
+    sizes = spec.sizes([value.shape for value in inputs])
+    units = {label: sizes[label] for label in spec.contracted}
+    in_a, in_b, *_ = input_wishes(spec, inputs)
+    mesh = mesh_of(inputs)
+    agreed = _assign([{k: axes for k, axes in in_a.items() if in_b.get(k) == axes}], units, mesh)
+    others = {label: size for label, size in units.items() if label not in agreed}
+    return agreed | _assign([in_a, in_b], others, mesh, mesh_axes(space) + mesh_axes(agreed))
+
+
 def spec_for(labels: Labels, assignment: Assignment) -> PartitionSpec:
-    return PartitionSpec(*(assignment.get(label) for label in labels))
+    return PartitionSpec(*(assignment.get(label) or None for label in labels))
 
 
 def result_spec(result: Result, assignment: Assignment) -> PartitionSpec:
     return PartitionSpec(*spec_for(result.labels, assignment), *[None] * bool(result.interleave))
 
 
-def mesh_of(avals: Sequence[Any]) -> Any:
-    meshes = [aval.sharding.mesh for aval in avals]
-    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+def mesh_of(inputs: Sequence[Any]) -> Any:
+    meshes = (value.sharding.mesh for value in inputs)
+    return next((mesh for mesh in meshes if not mesh.empty), get_abstract_mesh())
 
 
 def result_shardings(spec: Spec, avals: Sequence[Any]) -> list[NamedSharding]:
-    assignment = assign_space(spec, [aval.sharding.spec for aval in avals])
+    assignment = assign_space(spec, avals)
     return [NamedSharding(mesh_of(avals), result_spec(r, assignment)) for r in spec.results]

@@ -1,5 +1,74 @@
+"""Picks how a call reaches one device's kernel, from the kind of mesh axes around it."""
+
+import functools
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
 from jax.interpreters import mlir
+from jax.sharding import AxisType
+
+from jax_cutlass._kernels.target import Target
+from jax_cutlass._primitive.auto_axes import lower_auto
+from jax_cutlass._primitive.core import gemm
+from jax_cutlass._primitive.custom_call import run_kernels
+from jax_cutlass._primitive.partition import mesh_of
+from jax_cutlass._primitive.reference import reference
+from jax_cutlass._primitive.shard import Split, run_shard
+from jax_cutlass._primitive.spec import Spec
 
 
-def lower_sharded(local, context, values, spec):
-    return mlir.lower_fun(local)(context, *values, spec=spec)
+def _axes_of_type(mesh: Any, kind: AxisType) -> frozenset[str]:
+    types = zip(mesh.axis_names, mesh.axis_types, strict=True)
+    return frozenset(axis for axis, own in types if own == kind)
+
+
+def _auto_size(mesh: Any) -> int:
+    return math.prod(mesh.shape[axis] for axis in _axes_of_type(mesh, AxisType.Auto))
+
+
+def is_left_to_xla(avals: Sequence[Any]) -> bool:
+    """Whether Auto axes remain beside others. XLA cannot partition a custom call there."""
+    mesh = mesh_of(avals)
+    return 1 < _auto_size(mesh) < mesh.size
+
+
+def lower_sharded(target: Target | None, context: Any, values: Sequence[Any], spec: Spec) -> Any:
+    avals = context.avals_in
+    mesh = mesh_of(avals)
+    if _axes_of_type(mesh, AxisType.Explicit):
+        split = Split.of(spec, avals)
+        return mlir.lower_fun(functools.partial(_over_explicit_axes, mesh, split))(context, *values)
+
+    if target is not None and is_left_to_xla(avals):
+        warnings.warn(
+            f"XLA runs this product, not jax_cutlass: the mesh {mesh} has Auto axes beside Manual "
+            "or Explicit ones. Make them all Auto, or make none of them Auto.",
+            stacklevel=1,
+        )
+        target = None
+    if target is None or any(aval.size == 0 for aval in avals):
+        # XLA partitions its own operations.
+        return mlir.lower_fun(reference)(context, *values, spec=spec)
+    axis_context = context.module_context.axis_context
+    in_shard_map = isinstance(axis_context, mlir.SPMDAxisContext)
+    count = _auto_size(mesh) if in_shard_map else axis_context.num_devices
+    if count > 1:
+        return lower_auto(target, count, context, values, spec)
+    return mlir.lower_fun(functools.partial(run_kernels, target))(context, *values, spec=spec)
+
+
+def _over_explicit_axes(mesh: Any, split: Split, *inputs: jax.Array) -> Sequence[jax.Array]:
+    def run(*shards: jax.Array, spec: Spec) -> Sequence[jax.Array]:
+        return gemm(spec, *shards)
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(
+            functools.partial(run_shard, split, run),
+            in_specs=split.input_specs,
+            out_specs=split.result_specs,
+            axis_names=_axes_of_type(mesh, AxisType.Explicit),
+            check_vma=False,
+        )(*jax.sharding.reshard(inputs, split.input_specs))

@@ -1,0 +1,162 @@
+"""Auto mesh axes: XLA's partitioner picks the shardings, and calls back for one device's part."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from hashlib import sha256
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    CompoundFactor,
+    SdyShardingRule,
+    custom_partitioning,
+)
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.interpreters import mlir
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import jax_cutlass
+from jax_cutlass._epilogue.capture import Result
+from jax_cutlass._epilogue.program import Labels
+from jax_cutlass._kernels.cache import headers_digest
+from jax_cutlass._kernels.target import Target
+from jax_cutlass._primitive.custom_call import run_kernels
+from jax_cutlass._primitive.partition import axes_by_label
+from jax_cutlass._primitive.reference import reference
+from jax_cutlass._primitive.shard import Split, run_shard
+from jax_cutlass._primitive.spec import Spec
+
+
+def lower_auto(target: Target, count: int, context: Any, values: Sequence[Any], spec: Spec) -> Any:
+    module = context.module_context
+    if module.lowering_parameters.for_export:
+        raise ValueError(
+            "jax_cutlass cannot be exported for several devices under Auto mesh axes, where XLA "
+            "calls back into this process. Use Explicit axes or jax.shard_map."
+        )
+    # custom_partitioning wants devices, which JAX withholds from third parties' primitives. Only
+    # their positions reach the program, so any will do.
+    devices = (module.backend.devices() if module.backend else jax.devices())[:count]
+    if len(devices) < count:
+        raise ValueError(
+            f"Lowering jax_cutlass under Auto mesh axes needs the mesh's {count} devices. With an "
+            "AbstractMesh, use Explicit axes or jax.shard_map."
+        )
+    with_devices = mlir.ShardingContext(count, tuple(devices))
+
+    call = custom_partitioning(lambda *inputs: reference(*inputs, spec=spec))
+    call.def_partition(
+        functools.partial(_partition, target, spec, devices, jax.enable_x64.value),
+        decode_shardings=False,
+        sharding_rule=_sharding_rule(spec),
+    )
+
+    def identified(*inputs: jax.Array) -> Any:
+        # The callback is only an address, which JAX can be told to leave out of its cache key.
+        with set_xla_metadata(jax_cutlass=_digest(target, spec)):
+            return call(*inputs)
+
+    inner = context.replace(module_context=module.replace(axis_context=with_devices))
+    results = mlir.lower_fun(identified)(inner, *values)
+    context.set_tokens_out(inner.tokens_out)
+    return results
+
+
+def _digest(target: Target, spec: Spec) -> str:
+    identity = (vars(spec), target.device, jax_cutlass.__version__, headers_digest())
+    return sha256(repr(identity).encode()).hexdigest()
+
+
+def _sharding_rule(spec: Spec) -> SdyShardingRule:
+    """Each label is a factor. An interleaved result's N is two: the panels, and their width."""
+    widths = {result.labels[-2]: result.interleave for result in spec.results if result.interleave}
+
+    def factors(labels: Labels) -> list[Any]:
+        return [
+            CompoundFactor(f"label{label}", f"width{label}") if label in widths else f"label{label}"
+            for label in labels
+        ]
+
+    def result_factors(result: Result) -> list[Any]:
+        if not result.interleave:
+            return factors(result.labels)
+        return [*(f"label{label}" for label in result.labels), f"width{result.labels[-2]}"]
+
+    return SdyShardingRule(
+        tuple(ArrayMapping(*factors(labels)) for labels in spec.inputs),
+        tuple(ArrayMapping(*result_factors(result)) for result in spec.results),
+        reduction_factors=tuple(f"label{label}" for label in spec.contracted),
+    )
+
+
+def _partition(
+    target: Target,
+    spec: Spec,
+    devices: Sequence[Any],
+    x64: bool,
+    _: Any,
+    inputs: Sequence[Any],
+    results: Sequence[Any],
+) -> tuple[Mesh, Any, list[NamedSharding], tuple[NamedSharding, ...]]:
+    mesh, specs = _describe([*inputs, *results], devices)
+    named = [
+        jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=NamedSharding(mesh, own))
+        for value, own in zip(inputs, specs, strict=False)
+    ]
+    wished = map(axes_by_label, (result.labels for result in spec.results), specs[len(inputs) :])
+    split = Split.of(dataclasses.replace(spec, partition=None), named, list(wished))
+
+    def shard(*arrays: jax.Array) -> list[jax.Array]:
+        # XLA may call from a thread of its own.
+        with jax.enable_x64(x64):
+            return run_shard(split, functools.partial(run_kernels, target), *arrays)
+
+    sharding = functools.partial(NamedSharding, mesh)
+    return (
+        mesh,
+        shard,
+        list(map(sharding, split.result_specs)),
+        tuple(map(sharding, split.input_specs)),
+    )
+
+
+def _describe(arrays: Sequence[Any], devices: Sequence[Any]) -> tuple[Mesh, list[PartitionSpec]]:
+    """Names XLA's shardings on a mesh whose axes have prime sizes.
+
+    The user's mesh would not do, because a reshape leaves arrays sharded over parts of its axes.
+    A sharding that fits no such mesh counts as replicated, and XLA gathers that array.
+    """
+    candidates = []
+    for sizes in _prime_factorizations(len(devices)):
+        mesh = Mesh(np.reshape(devices, sizes), [f"axis{index}" for index in range(len(sizes))])
+        candidates.append((mesh, [_spec_on(mesh, array.sharding, array.ndim) for array in arrays]))
+    mesh, specs = min(candidates, key=lambda pair: sum(spec is None for spec in pair[1]))
+    return mesh, [PartitionSpec() if spec is None else spec for spec in specs]
+
+
+def _prime_factorizations(number: int) -> Iterator[tuple[int, ...]]:
+    """In every order."""
+    if number == 1:
+        yield ()
+    for factor in range(2, number + 1):
+        if number % factor == 0 and all(factor % i for i in range(2, math.isqrt(factor) + 1)):
+            yield from ((factor, *rest) for rest in _prime_factorizations(number // factor))
+
+
+def _spec_on(mesh: Mesh, sharding: Any, rank: int) -> PartitionSpec | None:
+    """Finds what each mesh axis shards from where its second device's block starts."""
+    blocks = sharding.devices_indices_map((mesh.size,) * rank)
+    steps = np.eye(mesh.devices.ndim, dtype=int)
+    neighbours = dict(zip(mesh.axis_names, (mesh.devices[*step] for step in steps), strict=True))
+    entries = []
+    for dimension in range(rank):
+        starts = {axis: blocks[device][dimension].start for axis, device in neighbours.items()}
+        entries.append(sorted(filter(starts.get, starts), key=starts.__getitem__, reverse=True))
+    if len(set().union(*entries)) < sum(map(len, entries)):
+        return None
+    spec = PartitionSpec(*(tuple(entry) or None for entry in entries))
+    return spec if NamedSharding(mesh, spec).is_equivalent_to(sharding, rank) else None

@@ -1,0 +1,117 @@
+"""One device's part of a sharded call, with the collectives that complete it."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jax_cutlass._epilogue.dtypes import INT32
+from jax_cutlass._epilogue.program import Builder, Node
+from jax_cutlass._kernels.problem import accumulator_for
+from jax_cutlass._primitive import partition
+from jax_cutlass._primitive.partition import Assignment, MeshAxes
+from jax_cutlass._primitive.reference import apply_epilogue
+from jax_cutlass._primitive.spec import Spec
+
+# Computes the primitive on one device, as `run(*inputs, spec=spec)`.
+Run = Callable[..., Sequence[jax.Array]]
+
+_ALL_REDUCERS = {"sum": lax.psum, "max": lax.pmax, "min": lax.pmin}
+
+
+@dataclass(frozen=True)
+class Split:
+    """How a call is divided among devices."""
+
+    spec: Spec
+    space: Assignment
+    contracted: Assignment
+
+    @classmethod
+    def of(cls, spec: Spec, inputs: Sequence[Any], preferred: Sequence[Assignment] = ()) -> "Split":
+        space = partition.assign_space(spec, inputs, preferred)
+        return cls(spec, space, partition.assign_contracted(spec, inputs, space))
+
+    @property
+    def factors(self) -> Assignment:
+        """How A and B are sharded. A mesh axis that K has can cut the product only afterwards."""
+        summed = partition.mesh_axes(self.contracted)
+        free = {label: partition.until(axes, summed) for label, axes in self.space.items()}
+        return {**free, **self.contracted}
+
+    @property
+    def input_specs(self) -> tuple[PartitionSpec, ...]:
+        a, matrices, operands = self.spec.split(self.spec.inputs)
+        return (
+            *(partition.spec_for(labels, self.factors) for labels in (a, *matrices)),
+            *(partition.spec_for(labels, self.space) for labels in operands),
+        )
+
+    @property
+    def result_specs(self) -> list[PartitionSpec]:
+        return [partition.result_spec(result, self.space) for result in self.spec.results]
+
+
+def run_shard(split: Split, run: Run, *inputs: jax.Array) -> list[jax.Array]:
+    """From the shards that `input_specs` describes to those of `result_specs`."""
+    spec = replace(split.spec, partition=None)
+    a, matrices, operands = spec.split(inputs)
+    sizes = spec.sizes([array.shape for array in inputs])
+    if split.contracted:
+        dtypes = (a.dtype, matrices[0].dtype)
+        bare = spec.bare(dtypes, [accumulator_for(*dtypes)] * spec.products)
+        products = [_sum_over_devices(split, part) for part in run(a, *matrices, spec=bare)]
+        sizes |= dict(zip(spec.product_labels, products[0].shape, strict=True))
+        spec, starts = _with_global_indices(spec, split.space, sizes)
+        results: Sequence[jax.Array] = apply_epilogue(spec, sizes, products, [*operands, *starts])
+    else:
+        spec, starts = _with_global_indices(spec, split.space, sizes)
+        results = run(*inputs, *starts, spec=spec)
+
+    finished = []
+    for array, result in zip(results, spec.results, strict=True):
+        reduced = {label: axes for label, axes in split.space.items() if label not in result.labels}
+        if result.reduction and reduced:
+            array = _ALL_REDUCERS[result.reduction](array, partition.mesh_axes(reduced))
+        finished.append(array)
+    return finished
+
+
+def _sum_over_devices(split: Split, product: jax.Array) -> jax.Array:
+    """Sums partial products, each device receiving only the part that it keeps."""
+    summed = partition.mesh_axes(split.contracted)
+    scattered: MeshAxes = ()
+    for dimension, label in enumerate(split.spec.product_labels):
+        finer = split.space.get(label, ())[len(split.factors.get(label, ())) :]
+        for is_summed, group in itertools.groupby(finer, summed.__contains__):
+            axes = tuple(group)
+            if is_summed:
+                product = lax.psum_scatter(product, axes, scatter_dimension=dimension, tiled=True)
+                scattered += axes
+            else:
+                size = product.shape[dimension] // lax.axis_size(axes)
+                start = lax.axis_index(axes) * size
+                product = lax.dynamic_slice_in_dim(product, start, size, dimension)
+    return lax.psum(product, tuple(axis for axis in summed if axis not in scattered))
+
+
+def _with_global_indices(
+    spec: Spec, space: Assignment, sizes: dict[int, int]
+) -> tuple[Spec, list[jax.Array]]:
+    """Makes iota count from the shard's start, which is a new scalar operand."""
+    labels = [label for label in spec.program.inputs("index") if label in space]
+
+    def shift(builder: Builder, node: Node) -> int | None:
+        if node.operation != "index" or node.detail not in labels:
+            return None
+        start = builder.add("operand", (), INT32, len(spec.operands) + labels.index(node.detail))
+        return builder.apply("add", builder.add("index", (), INT32, node.detail), start)
+
+    shifted = replace(
+        spec, program=spec.program.rewritten(shift), operands=spec.operands + ((),) * len(labels)
+    )
+    return shifted, [lax.axis_index(space[label]) * sizes[label] for label in labels]
