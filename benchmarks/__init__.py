@@ -1,0 +1,1 @@
+"""Times jax_cutlass against XLA. Run `python -m benchmarks --help`."""

@@ -1,0 +1,39 @@
+"""Times jax_cutlass against XLA on the attached GPU, and writes a table and JSON."""
+
+import argparse
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+
+from benchmarks import epilogues, products, report, training
+from benchmarks.comparison import compare, compile_row
+
+ROWS = [*products.ROWS, *epilogues.ROWS, *training.ROWS]
+GROUPS = list(dict.fromkeys(row.group for row in ROWS))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--rounds", type=int, default=7, help="at least 5 (default: 7)")
+    parser.add_argument("--output", type=Path, default=Path("benchmark-results"), help="a folder")
+    options = parser.parse_args()
+    if options.rounds < 5:
+        parser.error(f"--rounds is {options.rounds}, but must be at least 5")
+    if jax.default_backend() != "gpu":
+        parser.error(f"it needs a GPU, and JAX's backend is {jax.default_backend()}")
+
+    with ThreadPoolExecutor(8) as pool:
+        programs = list(pool.map(compile_row, (r for r in ROWS if r.group in options.groups)))
+    print(report.HEADER)
+    comparisons = []
+    for compiled in programs:
+        comparisons.append(compare(compiled, options.rounds))
+        print(report.table_line(comparisons[-1]), flush=True)
+        report.write(options.output, comparisons)
+    print(f"\n{report.footer(comparisons)}")
+
+
+if __name__ == "__main__":
+    main()

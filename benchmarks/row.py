@@ -1,0 +1,49 @@
+"""One line of the benchmark: two programs for the same mathematics, and their data."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Program = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Normal:
+    """A random array. Integers are rounded from a normal that spans their range."""
+
+    shape: tuple[int, ...]
+    dtype: str = "bfloat16"
+    scale: float = 1.0
+
+    def draw(self, key: jax.Array) -> jax.Array:
+        values = jax.random.normal(key, self.shape, jnp.float32)
+        if jnp.issubdtype(self.dtype, jnp.integer):
+            largest = jnp.iinfo(self.dtype).max
+            return jnp.round(values * largest / 4).clip(-largest, largest).astype(self.dtype)
+        return (values * self.scale).astype(self.dtype)
+
+
+def weights(k: int, n: int, dtype: str = "bfloat16", *, transposed: bool = False) -> Normal:
+    return Normal((n, k) if transposed else (k, n), dtype, k**-0.5)
+
+
+def drawing(*arrays: Normal) -> Callable[[jax.Array], list[jax.Array]]:
+    return lambda key: list(map(Normal.draw, arrays, jax.random.split(key, len(arrays))))
+
+
+@dataclass(frozen=True)
+class Row:
+    group: str
+    name: str
+    # The speed-up that the project aims for.
+    target: float
+    # Makes the arguments from a key. The second is the weight matrix, if there is just one.
+    arguments: Callable[[jax.Array], Sequence[Any]]
+    ours: Program
+    xla: Program
+    # Run in true float32, it gives the right answer. By default it is `xla`.
+    reference: Program | None = None
+    x64: bool = False

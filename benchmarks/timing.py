@@ -1,0 +1,74 @@
+"""Times programs against each other on the GPU."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic.gpu import profiler
+
+# Below this, launching from Python takes about as long as the kernels do.
+_SHORT_SECONDS = 100e-6
+_ROUND_SECONDS = 0.1
+_LEAST_LAUNCHES = 20
+# Three times the L2 cache of an H100.
+_ROTATED_BYTES = 150 << 20
+
+
+class _Rotation:
+    """Calls a program on each set of arguments in turn.
+
+    The profiler would jit, and so freeze, anything that lacks `trace` and `lower`.
+    """
+
+    trace = lower = NotImplemented
+
+    def __init__(self, program: jax.stages.Compiled, sets: Sequence[Sequence[Any]]) -> None:
+        self._program = program
+        self._sets = itertools.cycle(sets)
+
+    def __call__(self) -> Any:
+        return self._program(*next(self._sets))
+
+
+def kernel_seconds(program: jax.stages.Compiled, sets: Sequence[Sequence[Any]]) -> float:
+    """The median time of a call's kernels, added up."""
+    launches = max(len(sets), _LEAST_LAUNCHES)
+    measure = profiler.Cupti().measure(_Rotation(program, sets), iterations=launches)
+    return statistics.median(measure()[1]) / 1000
+
+
+def wall_seconds(program: jax.stages.Compiled, arguments: Sequence[Any], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls - 1):
+        program(*arguments)
+    jax.block_until_ready(program(*arguments))
+    return (time.perf_counter() - start) / calls
+
+
+def with_rotated_weights(arguments: Sequence[Any]) -> list[Sequence[Any]]:
+    first, weights, *rest = arguments
+    copies = min(256, 1 + _ROTATED_BYTES // weights.on_device_size_in_bytes())
+    return [(first, jnp.copy(weights), *rest) for _ in range(max(2, copies))]
+
+
+def alternate(
+    programs: Sequence[jax.stages.Compiled], arguments: Sequence[Any], rounds: int
+) -> tuple[str, list[list[float]]]:
+    """The method, and each program's seconds in each round. The first program decides the method."""
+    estimates = [min(wall_seconds(p, arguments, calls) for calls in (1, 4)) for p in programs]
+    if estimates[0] < 4 * _SHORT_SECONDS:
+        sets = with_rotated_weights(arguments)
+        if kernel_seconds(programs[0], sets) < _SHORT_SECONDS:
+            times = [[kernel_seconds(p, sets) for p in programs] for _ in range(rounds)]
+            return "kernel", list(map(list, zip(*times, strict=True)))
+
+    # The first round brings the card to its power limit and sizes the others, and is not counted.
+    times = [estimates]
+    for _ in range(1 + rounds):
+        calls = [max(3, round(_ROUND_SECONDS / seconds)) for seconds in times[-1]]
+        times.append(list(map(wall_seconds, programs, itertools.repeat(arguments), calls)))
+    return "wall", list(map(list, zip(*times[2:], strict=True)))
