@@ -55,12 +55,16 @@ class GemmConfig:
             if value not in allowed:
                 raise ValueError(f"GemmConfig's {name} is {value}, but must be {rule}.")
             object.__setattr__(self, name, int(value))
-        if self.kernel in ("warp", "simt") and (
-            self.schedule or self.cluster not in (None, (1, 1))
-        ):
+        if not kernels_allowed(self):
             raise ValueError(
                 f"GemmConfig's schedule and cluster are for the hopper kernel, not {self.kernel!r}."
             )
+
+
+def kernels_allowed(config: GemmConfig) -> list[str]:
+    needs_hopper = config.schedule or config.cluster not in (None, (1, 1))
+    kernels = ("hopper",) if needs_hopper else KERNELS
+    return [kernel for kernel in kernels if config.kernel in (None, kernel)]
 
 
 class UnfitError(ValueError):

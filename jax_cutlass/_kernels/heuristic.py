@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from jax_cutlass._kernels import cost, hopper, portable
 from jax_cutlass._kernels.arithmetic import divide_up
-from jax_cutlass._kernels.config import KERNELS, GemmConfig, Tiling, UnfitError
+from jax_cutlass._kernels.config import GemmConfig, Tiling, UnfitError, kernels_allowed
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.problem import Problem, Tensor
 from jax_cutlass._kernels.split import first_half, split_length
@@ -29,7 +29,7 @@ def ranked(problem: Problem, config: GemmConfig, device: Device) -> list[Tiling]
         )
     tilings: list[Tiling] = []
     reasons: dict[str, str] = {}
-    for kernel in [config.kernel] if config.kernel else KERNELS:
+    for kernel in kernels_allowed(config):
         # Tensor cores win wherever they apply.
         if kernel == "simt" and tilings:
             break
