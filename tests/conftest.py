@@ -1,0 +1,38 @@
+"""Eight CPU devices, the `gpu` marker, and the fixtures that choose where kernels run."""
+
+import os
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+from jax_cutlass._kernels.device import attached_device
+from tests.emulator import emulating
+
+# Many workers and their subprocesses share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+jax.config.update("jax_num_cpu_devices", 8)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and attached_device() is None:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def emulator():
+    """The CPU is the default device, and runs the kernels in the emulator."""
+    with emulating():
+        yield
+
+
+@pytest.fixture
+def kernels(request):
+    """Our kernels run on the default device: the GPU if there is one, and else the emulator."""
+    if attached_device() is None:
+        request.getfixturevalue("emulator")

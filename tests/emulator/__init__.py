@@ -1,0 +1,68 @@
+"""Runs the real kernels on the CPU. docs/contributing.md describes how."""
+
+import contextlib
+import ctypes
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import jax
+
+from jax_cutlass._kernels.device import KNOWN_DEVICES
+from jax_cutlass._kernels.target import Target
+from jax_cutlass._primitive.lowering import register_target
+from tests.emulator import compiler
+
+CALL_NAME = "jax_cutlass_emulate"
+# So few that a persistent kernel takes several tiles of a small problem.
+MULTIPROCESSORS = 4
+
+# JAX's caches depend on this, so they never mix emulated programs with XLA's own.
+_device = jax.make_user_context(None)
+
+
+@functools.cache
+def load():
+    """Registers the custom call, which is all that a cached or exported program needs."""
+    runtime = [f"runtime/{file.name}" for file in sorted(compiler.HERE.glob("runtime/*.cc"))]
+    with ThreadPoolExecutor() as pool:
+        libraries = [
+            pool.submit(compiler.host_library, "runtime", runtime, "-O2"),
+            pool.submit(compiler.host_library, "custom_call", ["custom_call.cc"]),
+        ]
+    ctypes.CDLL(libraries[0].result(), mode=ctypes.RTLD_GLOBAL)
+    handler = ctypes.CDLL(libraries[1].result()).jax_cutlass_emulate
+    jax.ffi.register_ffi_target(CALL_NAME, jax.ffi.pycapsule(handler), platform="cpu")
+
+
+def target():
+    """The target that the CPU now lowers to, or None for XLA's own operations."""
+    device = _device.value
+    if device is None:
+        return None
+
+    def compile_source(source):
+        return bytes(compiler.kernel_library(source.text, device.capability))
+
+    return Target(device, compile_source, CALL_NAME)
+
+
+def enable(architecture="sm_90"):
+    """From now on, in every thread, the primitive lowers on the CPU to emulated kernels."""
+    load()
+    _device.set_global(replace(KNOWN_DEVICES[architecture], multiprocessors=MULTIPROCESSORS))
+
+
+@contextlib.contextmanager
+def emulating(architecture="sm_90"):
+    """Enables the emulator for a while, and makes the CPU the default device."""
+    previous = _device.get_global()
+    enable(architecture)
+    try:
+        with jax.default_device(jax.devices("cpu")[0]):
+            yield
+    finally:
+        _device.set_global(previous)
+
+
+register_target("cpu", target)

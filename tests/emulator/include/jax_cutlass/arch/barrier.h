@@ -1,0 +1,15 @@
+// The twin of arch/barrier.h. runtime/barrier.cc defines it.
+#pragma once
+
+#include <jax_cutlass/arch/types.h>
+
+namespace jax_cutlass::arch {
+
+void barrier_init(SharedAddress barrier, int arrivals);
+void fence_barrier_init();
+void barrier_arrive(SharedAddress barrier);
+void barrier_arrive_at(SharedAddress barrier, int rank);
+void barrier_arrive_expecting(SharedAddress barrier, int bytes);
+void barrier_wait(SharedAddress barrier, uint32 parity);
+
+}  // namespace jax_cutlass::arch

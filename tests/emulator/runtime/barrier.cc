@@ -1,0 +1,74 @@
+#include <jax_cutlass/arch/barrier.h>
+
+#include <cstdlib>
+
+#include "machine.h"
+
+namespace jax_cutlass::emulator {
+namespace {
+
+constexpr int kCountLimit = 1 << 20;
+
+void end_phase_if_complete(MemoryBarrier& barrier) {
+  if (std::abs(barrier.pending_bytes) >= kCountLimit) fault("an mbarrier's byte count overflows");
+  if (barrier.arrived == barrier.expected && barrier.pending_bytes == 0) {
+    barrier.arrived = 0;
+    barrier.end();
+  }
+}
+
+void arrive_expecting(Block& block, SharedAddress address, int bytes) {
+  MemoryBarrier& barrier = find_barrier(block, address);
+  if (barrier.arrived == barrier.expected) {
+    fault("mbarrier %u gets more than its %d arrivals in one phase", address, barrier.expected);
+  }
+  barrier.release();
+  barrier.pending_bytes += bytes;
+  ++barrier.arrived;
+  end_phase_if_complete(barrier);
+}
+
+}  // namespace
+
+MemoryBarrier& find_barrier(Block& block, SharedAddress address) {
+  const auto found = block.barriers.find(address);
+  if (found == block.barriers.end()) {
+    fault("mbarrier %u of block %u is not initialised", address, block.index);
+  }
+  return found->second;
+}
+
+void deliver_bytes(MemoryBarrier& barrier, int bytes) {
+  barrier.pending_bytes -= bytes;
+  end_phase_if_complete(barrier);
+}
+
+}  // namespace jax_cutlass::emulator
+
+namespace jax_cutlass::arch {
+
+using namespace emulator;
+
+void barrier_init(SharedAddress barrier, int arrivals) {
+  if (arrivals < 1 || arrivals >= kCountLimit) fault("an mbarrier cannot count %d", arrivals);
+  self->block->shared.reserve_for_barrier(barrier);
+  self->block->barriers[barrier].expected = arrivals;
+}
+
+void fence_barrier_init() {}
+
+void barrier_arrive(SharedAddress barrier) { arrive_expecting(*self->block, barrier, 0); }
+void barrier_arrive_at(SharedAddress barrier, int rank) {
+  arrive_expecting(peer(rank), barrier, 0);
+}
+
+void barrier_arrive_expecting(SharedAddress barrier, int bytes) {
+  arrive_expecting(*self->block, barrier, bytes);
+}
+
+void barrier_wait(SharedAddress barrier, uint32 parity) {
+  if (parity > 1) fault("%u is not a parity", parity);
+  find_barrier(*self->block, barrier).wait(parity, "a wait for mbarrier", barrier);
+}
+
+}  // namespace jax_cutlass::arch
