@@ -58,6 +58,13 @@ def as_matrices(b: Any, epilogue: Any, **single_only: Any) -> list[jax.Array]:
     return [first, second]
 
 
+def as_flags(**flags: Any) -> list[bool]:
+    for name, value in flags.items():
+        if not isinstance(value, int | np.bool_ | np.integer):
+            raise TypeError(f"{name} is {value!r}, but must be True or False, and not traced.")
+    return list(map(bool, flags.values()))
+
+
 def as_terms(shape: tuple[Any, ...], **terms: Any) -> dict[str, jax.Array]:
     """Those of alpha, beta, c and bias that are given."""
     if terms["beta"] is not None and terms["c"] is None:
@@ -128,7 +135,11 @@ def as_function(activation: Any, epilogue: Any) -> Callable[..., Any]:
 
     def finish(*products: jax.Array) -> Any:
         products = products if activate is None else (activate(*products),)
-        return products[0] if epilogue is None else epilogue(*products)
+        results = products[0] if epilogue is None else epilogue(*products)
+        if results is None:
+            name = "activation" if epilogue is None else "epilogue"
+            raise TypeError(f"{name} returns None, but must return an array or a pytree of them.")
+        return results
 
     return finish
 
@@ -163,7 +174,10 @@ def label_matmul(
             raise ValueError(f"{name} is a scalar, but must have at least one axis.")
         if any(isinstance(size, int) and size >= _SIZE_LIMIT for size in shape[-2:]):
             raise ValueError(f"{name} has shape {shape}, but M, N and K must be below 2^31.")
-    described = f"a has shape {a}{', transposed,' * transpose_a} and b has shape {b}{', transposed' * transpose_b}"
+    described = (
+        f"a has shape {a}{', transposed,' * transpose_a} and "
+        f"b has shape {b}{', transposed' * transpose_b}"
+    )
     *m, k = a[-2:][:: -1 if transpose_a else 1]
     k_of_b, *n = b[-2:][:: -1 if transpose_b else 1]
     if k != k_of_b:

@@ -68,9 +68,8 @@ def cutlass_gemm(
     """
     a = _arguments.as_array("a", a)
     matrices = _arguments.as_matrices(b, epilogue, c=c, bias=bias, activation=activation)
-    matmul = _arguments.label_matmul(
-        a.shape, matrices[0].shape, bool(transpose_a), bool(transpose_b)
-    )
+    transposes = _arguments.as_flags(transpose_a=transpose_a, transpose_b=transpose_b)
+    matmul = _arguments.label_matmul(a.shape, matrices[0].shape, *transposes)
     terms = _arguments.as_terms(matmul.shape, alpha=alpha, beta=beta, c=c, bias=bias)
     finish = _arguments.as_function(activation, epilogue)
     stored_shape = _layouts.stored_shape(matmul.shape, out_layout, min(a.ndim, matrices[0].ndim))

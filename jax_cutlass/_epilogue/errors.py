@@ -1,11 +1,17 @@
 """The error for an epilogue that cannot be fused, and the limits on one."""
 
+import os
+from pathlib import Path
+
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 MAX_OPERATIONS = 1024
 MAX_OPERANDS = 24
 MAX_RESULTS = 8
+
+# So that an equation's source is the user's line, not one of this package's.
+source_info_util.register_exclusion(f"{Path(__file__).parents[1]}{os.sep}")
 
 
 class EpilogueError(ValueError):
@@ -16,8 +22,10 @@ class EpilogueError(ValueError):
 
 def cannot_fuse(eqn: JaxprEqn, reason: str) -> EpilogueError:
     name = eqn.params.get("name") if "name" in eqn.params else eqn.primitive.name
+    # One of JAX's own functions, passed as the epilogue, has no line but the call's.
+    places = map(source_info_util.summarize, (eqn.source_info, source_info_util.current()))
     return EpilogueError(
-        f"epilogue cannot fuse `{name}` at {source_info_util.summarize(eqn.source_info)}: "
+        f"epilogue cannot fuse `{name}` at {next(filter(None, places), 'an unknown line')}: "
         f"{reason}. Return what it needs from the epilogue, and apply it to the result."
     )
 
