@@ -1,10 +1,22 @@
 """A matrix product and whatever follows it, as one GPU kernel, in JAX."""
 
+from jax_cutlass._dot_general import dot_general
 from jax_cutlass._epilogue.errors import EpilogueError
+from jax_cutlass._explain import explain
+from jax_cutlass._fuse import fuse
 from jax_cutlass._gemm import cutlass_gemm
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._layouts import ColumnMajor, ColumnMajorInterleaved
 
 __version__ = "0.1.0"
 
-__all__ = ["ColumnMajor", "ColumnMajorInterleaved", "EpilogueError", "GemmConfig", "cutlass_gemm"]
+__all__ = [
+    "ColumnMajor",
+    "ColumnMajorInterleaved",
+    "EpilogueError",
+    "GemmConfig",
+    "cutlass_gemm",
+    "dot_general",
+    "explain",
+    "fuse",
+]

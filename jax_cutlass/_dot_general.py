@@ -1,0 +1,53 @@
+"""`dot_general`: `jax.lax.dot_general` on our kernels."""
+
+from typing import Any
+
+import jax
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_cutlass._epilogue.graph import bind, read
+from jax_cutlass._fusion.kernel import bare_kernel
+from jax_cutlass._fusion.reasons import with_reason
+from jax_cutlass._fusion.sites import LeftToXlaError, site_of
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    **options: Any,
+) -> jax.Array:
+    """Takes and returns what `jax.lax.dot_general` does, and runs on our kernels.
+
+    It is for the hooks that libraries offer:
+
+        flax.linen.Dense(features, dot_general=dot_general)
+        jnp.einsum("bij,bjk->bik", a, b, _dot_general=dot_general)
+
+    What no kernel can run, such as a complex product, goes to `lax`. `explain` says why.
+    """
+
+    def in_lax(lhs: ArrayLike, rhs: ArrayLike) -> jax.Array:
+        return lax.dot_general(
+            lhs, rhs, dimension_numbers, precision, preferred_element_type, **options
+        )
+
+    # lax itself checks the arguments, and gives the result's type.
+    closed = jax.make_jaxpr(in_lax)(lhs, rhs)
+    values = dict(zip(closed.jaxpr.invars, map(jax.numpy.asarray, (lhs, rhs)), strict=True))
+    for eqn in closed.eqns:
+        arguments = [read(atom, values) for atom in eqn.invars]
+        if eqn.primitive is not lax.dot_general_p:
+            results = bind(eqn, arguments)
+        else:
+            try:
+                kernel = bare_kernel(site_of(eqn, {}))
+            except LeftToXlaError as error:
+                results = bind(with_reason(eqn, str(error)), arguments)
+            else:
+                results = kernel.call(*arguments)
+        values.update(zip(eqn.outvars, results, strict=True))
+    return read(closed.jaxpr.outvars[0], values)

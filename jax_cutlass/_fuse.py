@@ -1,0 +1,37 @@
+"""`fuse`: our kernels in a function that nobody edited."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from jax_cutlass._fusion.rewrite import rewrite, tuned_device
+from jax_cutlass._fusion.tracing import call_transformed
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def fuse(f: Callable[P, T]) -> Callable[P, T]:
+    """Rewrites `f`'s dots, and what follows them, to our kernels wherever that should be faster.
+
+    Shapes, dtypes and random bits stay. Values and gradients differ only by rounding. It fuses
+    most when it sees both passes, and like `jax.grad` it belongs under `jax.jit`:
+
+        step = jax.jit(fuse(jax.value_and_grad(loss)))
+
+    Args:
+        f: A function that JAX can trace. The arrays among its arguments are traced, and anything
+            else reaches it unchanged.
+
+    Returns:
+        A function that takes and returns what `f` does.
+    """
+    if not callable(f):
+        raise TypeError(f"f is a {type(f).__name__}, but must be a function. Write fuse(f)(x).")
+
+    # A callable object's attributes, such as a module's parameters, are not the wrapper's.
+    @functools.wraps(f, updated=())
+    def fused(*args: P.args, **kwargs: P.kwargs) -> T:
+        return call_transformed(f, functools.partial(rewrite, device=tuned_device()), args, kwargs)
+
+    return fused

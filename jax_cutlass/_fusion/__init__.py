@@ -1,0 +1,1 @@
+"""Rewrites a jaxpr's dots, and the work that follows them, to the primitive."""

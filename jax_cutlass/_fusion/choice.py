@@ -1,0 +1,176 @@
+"""Lists the kernels worth trying for a region, and takes the one that saves most."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from jax.extend.core import JaxprEqn, Var
+
+from jax_cutlass._epilogue import errors
+from jax_cutlass._epilogue.dtypes import FLOAT8S, HALVES, INT4, INT8, is_float
+from jax_cutlass._epilogue.graph import variables
+from jax_cutlass._epilogue.operations import aval_of
+from jax_cutlass._fusion import xla
+from jax_cutlass._fusion.cut import cheapest_cut
+from jax_cutlass._fusion.dataflow import Dataflow, Region
+from jax_cutlass._fusion.equations import is_move, size_in_bytes
+from jax_cutlass._fusion.gain import Appraiser
+from jax_cutlass._fusion.kernel import Kernel, bare_kernel, epilogue_of, kernel_of
+from jax_cutlass._fusion.memory import Memory
+from jax_cutlass._fusion.sites import Input
+from jax_cutlass._kernels.device import Device
+
+NOTHING_TO_FUSE = "nothing follows that XLA does not fuse itself"
+NO_GAIN = "our kernel is not expected to be faster"
+TOO_LARGE = "its epilogue is beyond a kernel's limits"
+SHARDED_SUM = "K is sharded, so nothing can be fused before the sum"
+
+
+@dataclass(frozen=True)
+class Choice:
+    # None leaves the site as it is, for this reason.
+    kernel: Kernel | None
+    reason: str
+    # The values of the region that end up in memory.
+    stored: Sequence[Var]
+
+
+@dataclass(frozen=True)
+class _Selection:
+    stored: list[Var]
+    reductions: list[JaxprEqn]
+    # Whether anything after the kernel recomputes from what it stores.
+    is_reread: bool
+
+
+def choose_kernel(flow: Dataflow, memory: Memory, region: Region, device: Device) -> Choice:
+    site = region.site
+    try:
+        appraiser = Appraiser(flow, memory, region, device)
+    except ValueError:
+        return Choice(None, "it is too large for our kernels", site.outputs)
+    kept = list(appraiser.library.results)
+    if appraiser.plain.is_partial_sum:
+        return Choice(None, SHARDED_SUM, kept)
+    problem = appraiser.plain.flat.problem
+    if problem.k == 1:
+        return Choice(None, "it sums nothing", kept)
+
+    narrow = None if site.is_ours else _narrow_factors(appraiser, region)
+    wins_alone = not site.is_ours and (xla.has_odd_width(problem) or narrow is not None)
+    reason, candidates = NOTHING_TO_FUSE, []
+    for selection in _selections(flow, region):
+        epilogue = epilogue_of(flow, memory, region, selection.stored, selection.reductions)
+        if len(epilogue.program.nodes) > errors.MAX_OPERATIONS:
+            reason = TOO_LARGE
+        elif (saved := appraiser.saved_seconds(epilogue, selection.is_reread)) > 0 or wins_alone:
+            candidates.append((kernel_of(epilogue), saved))
+    if wins_alone and all(kernel.spec != site.spec for kernel, _ in candidates):
+        # XLA's own call would have added the bias, which now takes a pass.
+        left = appraiser.library.results - set(site.seeds)
+        lost = sum(xla.pass_seconds(2 * size_in_bytes(var), device) for var in left)
+        candidates.append((bare_kernel(site), -lost))
+    if narrow is not None:
+        candidates += [
+            (replace(kernel, inputs=narrow + kernel.inputs[len(narrow) :]), saved)
+            for kernel, saved in candidates
+        ]
+
+    best, most = None, 0.0
+    for kernel, saved in candidates:
+        try:
+            _check_limits(kernel)
+            gain = saved - appraiser.lost_seconds(kernel)
+        except ValueError:
+            reason = TOO_LARGE if reason == NOTHING_TO_FUSE else reason
+            continue
+        reason = NO_GAIN
+        if gain > most:
+            best, most = kernel, gain
+    return Choice(best, reason, kept if best is None else [output.var for output in best.outputs])
+
+
+def _check_limits(kernel: Kernel) -> None:
+    spec = kernel.spec
+    errors.check_limit("operations", len(spec.program.nodes), errors.MAX_OPERATIONS)
+    errors.check_limit("array operands", len(spec.operands), errors.MAX_OPERANDS)
+    errors.check_limit("results", len(spec.results), errors.MAX_RESULTS)
+
+
+def _narrow_factors(appraiser: Appraiser, region: Region) -> tuple[Input, ...] | None:
+    """The factors with one side's widening cast left to the main loop, as for quantized weights."""
+    a, *matrices = region.site.inputs
+    if a.dtype not in HALVES or matrices[0].dtype != a.dtype:
+        return None
+
+    def narrow(side: Sequence[Input]) -> list[Input]:
+        sources = [source for factor in side if (source := appraiser.cast_source(factor))]
+        dtypes = {source.dtype for source in sources}
+        fits = len(sources) == len(side) and len(dtypes) == 1 and dtypes <= {INT8, INT4, *FLOAT8S}
+        return sources if fits else []
+
+    if sources := narrow(matrices):
+        return (a, *sources)
+    return (*sources, *matrices) if (sources := narrow([a])) else None
+
+
+def _selections(flow: Dataflow, region: Region) -> Iterator[_Selection]:
+    """With every reduction that a kernel can do, with those over rows alone, and with none."""
+    spec, sizes = region.site.spec, region.site.sizes
+    sides = [
+        [label for label in own if label in spec.space and label not in other]
+        for own, other in [(spec.a, spec.b), (spec.b, spec.a)]
+    ]
+    longest = {max(side, key=sizes.__getitem__) for side in sides if side}
+    possible = [eqn for eqn in region.reductions if longest & xla.reduced_labels(region, eqn)]
+    over_rows = [e for e in possible if aval_of(e.invars[0]).ndim - 1 not in e.params["axes"]]
+
+    seen = []
+    for reductions in (possible, over_rows, []):
+        selection = _selection(flow, region, reductions)
+        while unsafe := [e for e in selection.reductions if not _is_safe(flow, e, selection)]:
+            selection = _selection(
+                flow, region, [e for e in selection.reductions if e not in unsafe]
+            )
+        if selection.reductions not in seen:
+            seen.append(selection.reductions)
+            yield selection
+
+
+def _selection(flow: Dataflow, region: Region, reductions: list[JaxprEqn]) -> _Selection:
+    """Stores the roots, and the fewest further bytes from which all else can be recomputed."""
+    values = region.axes
+    inputs = {
+        var: [source for source in flow.inputs(flow.definitions[var]) if source in values]
+        for var in values
+    }
+    inside = {flow.definitions[var] for var in values} | set(reductions)
+    wanted = [
+        var for var in values if var not in flow.roots and not inside.issuperset(flow.users[var])
+    ]
+    # Of two choices of equal size, the one with fewer arrays is a little cheaper.
+    prices = {
+        var: 0 if var in flow.roots else 8 * aval_of(var).dtype.itemsize + 1 for var in values
+    }
+    cut = set(cheapest_cut(inputs, prices, wanted))
+    stored = [var for var in values if var in cut or var in flow.roots]
+    return _Selection(stored, reductions, bool(wanted))
+
+
+def _is_safe(flow: Dataflow, reduction: JaxprEqn, selection: _Selection) -> bool:
+    """A maximum must be one of the values that later work sees, or softmax and its gradient fail."""
+    if reduction.primitive.name not in ("reduce_max", "reduce_min") or not selection.stored:
+        return True
+    (var,) = variables(reduction.invars)
+    while var not in selection.stored:
+        step = flow.steps.get(var)
+        if step is None or not (is_move(step) or _widens(step.eqn)):
+            return False
+        (var,) = variables(step.eqn.invars)
+    return True
+
+
+def _widens(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name != "convert_element_type":
+        return False
+    before, after = aval_of(eqn.invars[0]).dtype, aval_of(eqn.outvars[0]).dtype
+    return is_float(before) and is_float(after) and before.itemsize < after.itemsize

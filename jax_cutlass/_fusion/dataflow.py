@@ -1,0 +1,152 @@
+"""Finds, for each product, the values that its kernel could compute.
+
+Sites are numbered in order, and a value's *stage* is the number of the last site that it depends
+on. A kernel reads only values of earlier stages, so no choice of epilogues can make a cycle.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from jax.extend.core import JaxprEqn, Var
+
+from jax_cutlass._epilogue.dtypes import is_float
+from jax_cutlass._epilogue.graph import Atom, variables
+from jax_cutlass._epilogue.operations import aval_of
+from jax_cutlass._epilogue.program import Axes
+from jax_cutlass._epilogue.scalarize import REDUCTIONS, Step
+from jax_cutlass._fusion.equations import TRANSPARENT, XLA_LOOPS, is_ordinary, step_of
+from jax_cutlass._fusion.sites import LeftToXlaError, Site, is_product, paired, site_of
+
+_BEFORE_ANY_SITE = -1
+
+
+@dataclass
+class Region:
+    """The values that have one element for each of a site's, and need nothing of a later stage."""
+
+    site: Site
+    # In order of definition, from the site's seeds on.
+    axes: dict[Var, Axes]
+    reductions: list[JaxprEqn] = field(default_factory=list)
+
+
+class Dataflow:
+    def __init__(self, equations: Sequence[JaxprEqn], outputs: Sequence[Atom]) -> None:
+        self.equations = equations
+        self.outputs = set(variables(outputs))
+        self.definitions = {var: eqn for eqn in equations for var in eqn.outvars}
+        self.steps = {eqn.outvars[0]: step for eqn in equations if (step := step_of(eqn))}
+        # Why a product has no site.
+        self.refusals: dict[JaxprEqn, str] = {}
+        self._sites: dict[JaxprEqn, Site] = {}
+        for eqn in filter(is_product, equations):
+            try:
+                self._sites[eqn] = site_of(eqn, self.steps)
+            except LeftToXlaError as error:
+                self.refusals[eqn] = str(error)
+
+        self.users: dict[Var, list[JaxprEqn]] = defaultdict(list)
+        # The values that something needs in memory, however they are computed.
+        self.roots = set(self.outputs)
+        # The values that a gradient can reach.
+        self.differentiable = set(self.outputs)
+        self._find_users()
+
+        self._find_regions()
+        if pairs := list(self._pairs()):
+            self._sites |= {eqn: pair for pair in pairs for eqn in pair.equations}
+            self._find_regions()
+
+    def inputs(self, eqn: JaxprEqn) -> list[Var]:
+        site = self._sites.get(eqn)
+        return variables([source.atom for source in site.inputs] if site else eqn.invars)
+
+    def stage(self, var: Var) -> int:
+        return self._stages.get(var, _BEFORE_ANY_SITE)
+
+    def _find_users(self) -> None:
+        for eqn in reversed(self.equations):
+            if is_ordinary(eqn) and not any(
+                v in self.users or v in self.outputs for v in eqn.outvars
+            ):
+                continue
+            name, inputs = eqn.primitive.name, self.inputs(eqn)
+            for var in dict.fromkeys(inputs):
+                self.users[var].append(eqn)
+            is_step = any(var in self.steps for var in eqn.outvars)
+            if name in TRANSPARENT and not is_step:
+                self.roots.update(inputs if eqn.outvars[0] in self.roots else ())
+            elif not is_step and name not in XLA_LOOPS:
+                self.roots.update(inputs)
+            if not is_ordinary(eqn) or (
+                name != "stop_gradient"
+                and any(
+                    v in self.differentiable and is_float(aval_of(v).dtype) for v in eqn.outvars
+                )
+            ):
+                self.differentiable.update(inputs)
+
+    def _find_regions(self) -> None:
+        self.regions: list[Region] = []
+        self._stages: dict[Var, int] = {}
+        last_effect = _BEFORE_ANY_SITE
+        for eqn in self.equations:
+            if site := self._sites.get(eqn):
+                if eqn is site.equations[0]:
+                    self._stages.update(dict.fromkeys(site.outputs, len(self.regions)))
+                    self.regions.append(Region(site, dict(site.seeds)))
+                continue
+            stage = max(map(self.stage, variables(eqn.invars)), default=_BEFORE_ANY_SITE)
+            if not is_ordinary(eqn):
+                stage = last_effect = max(stage, last_effect)
+            self._stages.update(dict.fromkeys(eqn.outvars, stage))
+            is_live = any(var in self.users or var in self.outputs for var in eqn.outvars)
+            if stage != _BEFORE_ANY_SITE and is_live and is_ordinary(eqn):
+                self._extend(self.regions[stage], eqn, stage)
+
+    def _extend(self, region: Region, eqn: JaxprEqn, stage: int) -> None:
+        if any(v not in region.axes and self.stage(v) == stage for v in variables(eqn.invars)):
+            return
+        var = eqn.outvars[0]
+        if var in self.steps:
+            if (axes := _output_axes(self.steps[var], region.axes)) is not None:
+                region.axes[var] = axes
+        elif eqn.primitive.name in REDUCTIONS and eqn.params.get("out_sharding") is None:
+            region.reductions.append(eqn)
+
+    def _pairs(self) -> Iterator[Site]:
+        """Dots that share a factor, and whose values meet in one elementwise equation."""
+        taken: set[int] = set()
+        for stage, second in enumerate(self.regions):
+            met = {
+                self.stage(var)
+                for value in second.axes
+                if value in self.steps
+                for var in self.inputs(self.definitions[value])
+                if self.stage(var) != _BEFORE_ANY_SITE and var in self.regions[self.stage(var)].axes
+            }
+            ready = max(map(self.stage, self.inputs(second.site.equations[0])), default=-1)
+            for earlier in sorted(met - taken - {stage}, reverse=True):
+                first = self.regions[earlier].site
+                if ready < earlier and (pair := paired(first, second.site)):
+                    taken |= {earlier, stage}
+                    yield pair
+                    break
+
+
+def _output_axes(step: Step, known: dict[Var, Axes]) -> Axes | None:
+    """None if the step mixes or repeats elements, or moves them to other devices."""
+    output = aval_of(step.eqn.outvars[0])
+    found = set()
+    for atom, source in zip(step.eqn.invars, step.sources, strict=True):
+        if isinstance(atom, Var) and atom in known:
+            aval = aval_of(atom)
+            if aval.size != output.size or aval.manual_axis_type != output.manual_axis_type:
+                return None
+            moved = zip(source, aval.sharding.spec, strict=False)
+            if any(axis is not None and output.sharding.spec[axis] != own for axis, own in moved):
+                return None
+            labels = dict(zip(source, known[atom], strict=True))
+            found.add(tuple(labels.get(axis) for axis in range(output.ndim)))
+    return found.pop() if len(found) == 1 else None

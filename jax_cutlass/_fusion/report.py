@@ -1,0 +1,174 @@
+"""What `explain` returns."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, overload
+
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+
+from jax_cutlass._epilogue.operations import aval_of
+from jax_cutlass._epilogue.program import Labels, Program, labels_of
+from jax_cutlass._fusion.reasons import reason_of
+from jax_cutlass._fusion.sites import LeftToXlaError, factor_axes, is_product
+from jax_cutlass._fusion.walk import equations_in, launched_shard
+from jax_cutlass._kernels.config import GemmConfig
+from jax_cutlass._kernels.device import H100, Device, target_device
+from jax_cutlass._kernels.heuristic import choose
+from jax_cutlass._primitive.core import gemm_p
+from jax_cutlass._primitive.spec import Spec
+
+_NOT_UNDER_FUSE = "it is not under fuse"
+_SHORT_NAMES = {
+    "bfloat": "bf",
+    "float8_": "",
+    "float": "f",
+    "uint": "u",
+    "int": "i",
+    "complex": "c",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemm:
+    """One matrix product in a program.
+
+    Attributes:
+        m, n, k, batch: Its sizes, on one device where the sharding is known.
+        operand_dtypes: Of A and each B.
+        result_dtypes: Of everything that it writes.
+        source: The line that it came from.
+        config: The whole choice of kernel, or None if XLA runs it.
+        tiling: The same choice, in words.
+        operations: What the epilogue computes, in order, and then its reductions.
+        reason: Why XLA runs it, or None.
+    """
+
+    m: int
+    n: int
+    k: int
+    batch: int
+    operand_dtypes: tuple[str, ...]
+    result_dtypes: tuple[str, ...]
+    source: str = field(compare=False)
+    config: GemmConfig | None = None
+    tiling: str | None = None
+    operations: tuple[str, ...] = ()
+    reason: str | None = None
+
+    @property
+    def kernel(self) -> str:
+        """Which main loop runs it: "hopper", "warp" or "simt". Otherwise "xla"."""
+        return "xla" if self.config is None else str(self.config.kernel)
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Sequence[Gemm]):
+    """A program's products, in order. It prints as a table, in which equal ones share a row."""
+
+    gemms: tuple[Gemm, ...]
+    # The GPU that the kernels are chosen for.
+    device: str
+
+    @overload
+    def __getitem__(self, index: int) -> Gemm: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Gemm]: ...
+    def __getitem__(self, index: int | slice) -> Gemm | Sequence[Gemm]:
+        return self.gemms[index]
+
+    def __len__(self) -> int:
+        return len(self.gemms)
+
+    def __repr__(self) -> str:
+        ours = sum(gemm.config is not None for gemm in self.gemms)
+        title = f"{len(self)} GEMM{'s' * (len(self) != 1)} for {self.device}"
+        if not self.gemms:
+            return f"{title}."
+        rows = [("count", "M x N x K", "dtypes", "kernel", "fused operations, or why not")]
+        rows += [(str(count), *_cells(gemm)) for gemm, count in Counter(self.gemms).items()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([f"{title}: {ours} on jax_cutlass, {len(self) - ours} on XLA.", *lines])
+
+
+def _cells(gemm: Gemm) -> tuple[str, str, str, str]:
+    def short(dtypes: Sequence[str]) -> str:
+        text = ",".join(dtypes)
+        for long, abbreviation in _SHORT_NAMES.items():
+            text = text.replace(long, abbreviation)
+        return text
+
+    shape = f"{gemm.batch} of " * (gemm.batch != 1) + f"{gemm.m}x{gemm.n}x{gemm.k}"
+    counts = Counter(gemm.operations).items()
+    operations = ", ".join(name + f" x{count}" * (count > 1) for name, count in counts)
+    dtypes = f"{short(gemm.operand_dtypes)} -> {short(gemm.result_dtypes)}"
+    return shape, dtypes, gemm.tiling or "XLA", gemm.reason or operations or "none"
+
+
+def report_on(jaxpr: Any) -> Report:
+    device = target_device()
+    name = f"{device.name} (sm_{device.capability})" if device else "an assumed H100 (no GPU found)"
+    products = filter(is_product, equations_in(jaxpr))
+    return Report(tuple(_describe(eqn, device or H100) for eqn in products), name)
+
+
+def _describe(eqn: JaxprEqn, device: Device) -> Gemm:
+    if eqn.primitive is not gemm_p:
+        a, b = factor_axes(eqn)
+        sizes = {
+            label: size
+            for axes, atom in zip((a, b), eqn.invars, strict=True)
+            for label, size in zip(axes, aval_of(atom).shape, strict=True)
+            if label is not None
+        }
+        space = tuple(range(aval_of(eqn.outvars[0]).ndim))
+        plain = _plain(eqn, labels_of(a), labels_of(b), space, sizes, 1)
+        return replace(plain, reason=reason_of(eqn) or _NOT_UNDER_FUSE)
+
+    spec: Spec = eqn.params["spec"]
+    sizes = spec.sizes([aval_of(atom).shape for atom in eqn.invars])
+    try:
+        shard = launched_shard(eqn)
+    except LeftToXlaError as error:
+        return replace(
+            _plain(eqn, spec.a, spec.b, spec.space, sizes, spec.products), reason=str(error)
+        )
+    tiling = choose(shard.flat.problem, spec.config, device)
+    reductions = [result.reduction for result in shard.spec.results if result.reduction]
+    return replace(
+        _plain(eqn, spec.a, spec.b, spec.space, sizes | shard.flat.sizes, spec.products),
+        config=tiling.as_config(),
+        tiling=str(tiling),
+        operations=(*_operations(shard.spec.program), *(f"reduce_{name}" for name in reductions)),
+    )
+
+
+def _plain(
+    eqn: JaxprEqn, a: Labels, b: Labels, space: Labels, sizes: dict[int, Any], products: int
+) -> Gemm:
+    def size(in_a: bool, in_b: bool, in_space: bool) -> Any:
+        return math.prod(
+            size
+            for label, size in sizes.items()
+            if (label in a, label in b, label in space) == (in_a, in_b, in_space)
+        )
+
+    return Gemm(
+        m=size(True, False, True),
+        n=size(False, True, True),
+        k=size(True, True, False),
+        batch=size(True, True, True) * size(False, False, True),
+        operand_dtypes=tuple(str(aval_of(atom).dtype) for atom in eqn.invars[: 1 + products]),
+        result_dtypes=tuple(str(aval_of(var).dtype) for var in eqn.outvars),
+        source=source_info_util.summarize(eqn.source_info),
+    )
+
+
+def _operations(program: Program) -> Iterator[str]:
+    """Casts are left out, as the dtypes show those that matter."""
+    for node in program.without_rules().nodes:
+        if node.arguments and node.operation != "convert_element_type":
+            yield node.operation

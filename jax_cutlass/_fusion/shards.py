@@ -1,0 +1,38 @@
+"""The problem that one device solves for a call of the primitive."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jax_cutlass._kernels.problem import accumulator_for
+from jax_cutlass._primitive.flatten import Flat, flatten
+from jax_cutlass._primitive.partition import mesh_of
+from jax_cutlass._primitive.shard import Split
+from jax_cutlass._primitive.spec import Spec
+
+
+@dataclass(frozen=True)
+class Shard:
+    spec: Spec
+    flat: Flat
+    # With K sharded, the kernel is a bare product and XLA runs the epilogue after the sum.
+    is_partial_sum: bool
+
+
+def shard_of(spec: Spec, avals: Sequence[Any]) -> Shard:
+    """Follows Explicit mesh axes. How Auto axes divide a product is not known while tracing."""
+    split, mesh = Split.of(spec, avals), mesh_of(avals)
+    sizes = spec.sizes([aval.shape for aval in avals])
+    for label, axes in split.factors.items():
+        sizes[label] //= math.prod(mesh.shape[axis] for axis in axes)
+    if split.contracted:
+        dtypes = (avals[0].dtype, avals[1].dtype)
+        spec = spec.bare(dtypes, [accumulator_for(*dtypes)] * spec.products)
+    local = [
+        jax.ShapeDtypeStruct(tuple(sizes[label] for label in labels), aval.dtype)
+        for labels, aval in zip(spec.inputs, avals, strict=False)
+    ]
+    return Shard(spec, flatten(spec, local), bool(split.contracted))

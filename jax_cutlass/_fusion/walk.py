@@ -1,0 +1,41 @@
+"""Finds every product in a jaxpr, and the problem that each of our kernels gets."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+from jax_cutlass._epilogue.operations import aval_of
+from jax_cutlass._fusion.inline import open_jaxpr
+from jax_cutlass._fusion.shards import Shard, shard_of
+from jax_cutlass._fusion.sites import LeftToXlaError, site_of
+from jax_cutlass._kernels.config import GemmConfig
+from jax_cutlass._kernels.problem import Problem
+from jax_cutlass._primitive.core import gemm_p
+
+
+def equations_in(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """In order, with those of loops, branches and calls in their places."""
+    for eqn in open_jaxpr(jaxpr).eqns:
+        yield eqn
+        # A dot inside a Pallas kernel is neither ours nor XLA's.
+        if eqn.primitive.name != "pallas_call":
+            for body in jaxprs_in_params(eqn.params):
+                yield from equations_in(body)
+
+
+def launched_shard(eqn: JaxprEqn) -> Shard:
+    """What each device runs for a call of the primitive. Raises LeftToXlaError if no kernel does."""
+    site_of(eqn, {})
+    return shard_of(eqn.params["spec"], [aval_of(atom) for atom in eqn.invars])
+
+
+def problems_in(jaxpr: Any) -> Iterator[tuple[Problem, GemmConfig]]:
+    """What the lowering will pass to the heuristic, for each call of the primitive."""
+    for eqn in equations_in(jaxpr):
+        if eqn.primitive is gemm_p:
+            try:
+                shard = launched_shard(eqn)
+            except LeftToXlaError:
+                continue
+            yield shard.flat.problem, shard.spec.config

@@ -1,0 +1,191 @@
+"""What XLA does with a product and the work that follows it, and how long that takes.
+
+The constants come from JAX 0.11.2 on an H100 SXM.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jax_cutlass._epilogue.dtypes import FLOAT32, FLOAT64, HALVES, bits
+from jax_cutlass._epilogue.graph import variables
+from jax_cutlass._epilogue.operations import aval_of
+from jax_cutlass._epilogue.program import keep
+from jax_cutlass._epilogue.weight import weight
+from jax_cutlass._fusion.dataflow import Dataflow, Region
+from jax_cutlass._fusion.equations import is_move
+from jax_cutlass._fusion.kernel import Epilogue
+from jax_cutlass._fusion.memory import Memory
+from jax_cutlass._kernels.device import Device
+from jax_cutlass._kernels.problem import Problem, Tensor
+
+_LAUNCH_SECONDS = 2e-6
+_MEMORY_EFFICIENCY = 0.88
+# For one multiprocessor, each second: 16-bit tensor operations, and elementwise instructions.
+_OPERATIONS = 835e12 / 132
+_INSTRUCTIONS = 128 * 1.7e9
+# XLA rounds after every operation, and always uses accurate functions.
+_INSTRUCTIONS_FOR_EACH_OF_OURS = 1.5
+# Where rows are not aligned, its tensor cores run this many times slower.
+_ODD_WIDTH_FACTOR = 3.0
+# A dot that converts a factor as it loads reaches this share of the memory's rate, and of the
+# tensor cores'.
+_CONVERTING_EFFICIENCY = (0.65, 0.75)
+# It normalizes a row of up to this length in one pass, reductions and all.
+_LONGEST_ROW = 16384
+
+
+def pass_seconds(traffic: float, device: Device, instructions: float = 0) -> float:
+    """One elementwise kernel that moves this many bytes."""
+    arithmetic = instructions / (_INSTRUCTIONS * device.multiprocessors)
+    return _LAUNCH_SECONDS + max(_memory_seconds(traffic, device), arithmetic)
+
+
+def _memory_seconds(traffic: float, device: Device) -> float:
+    return traffic / (_MEMORY_EFFICIENCY * device.memory_bytes_per_second)
+
+
+def _bounds(problem: Problem, device: Device) -> tuple[float, float]:
+    """The least seconds for a bare product's traffic, and for its arithmetic."""
+    tensors = [t for t in (problem.a, *problem.b, *problem.results) if isinstance(t, Tensor)]
+    traffic = sum(tensor.bytes(problem.batch) for tensor in tensors)
+    width = max(bits(problem.a.dtype), bits(problem.b[0].dtype))
+    slowness = width / 16 if width <= 32 and problem.allows_tf32 else 14
+    operations = 2 * problem.m * problem.n * problem.k * math.prod(problem.batch)
+    rate = _OPERATIONS * device.multiprocessors / slowness
+    return _memory_seconds(traffic, device), operations / rate
+
+
+def has_odd_width(problem: Problem) -> bool:
+    tensors = [t for t in (problem.a, *problem.b, *problem.results) if isinstance(t, Tensor)]
+    return bits(problem.a.dtype) <= 16 and not all(tensor.is_aligned for tensor in tensors)
+
+
+def dot_seconds(problem: Problem, ours: float, device: Device) -> float:
+    """A bare product, given our own estimate for it.
+
+    Taking XLA to be a little faster than we are, whatever the shape, keeps an error in our
+    estimate from passing for a gain.
+    """
+    traffic, arithmetic = _bounds(problem, device)
+    dtype = problem.a.dtype
+    parity = 0.97 if dtype in HALVES else 0.85 if dtype in (FLOAT32, FLOAT64) else 0.92
+    least = 1.5 * _LAUNCH_SECONDS + max(traffic, arithmetic)
+    seconds = min(parity * ours, 1.3 * least)
+    return max(seconds, _ODD_WIDTH_FACTOR * arithmetic) if has_odd_width(problem) else seconds
+
+
+def converting_dot_seconds(problem: Problem, extra_bytes: float, device: Device) -> float:
+    """A bare product that reads this many more bytes, because it casts its factors itself."""
+    traffic, arithmetic = _bounds(problem, device)
+    traffic += _memory_seconds(extra_bytes, device)
+    for_memory, for_arithmetic = _CONVERTING_EFFICIENCY if extra_bytes < 0 else (1, 0.75)
+    return _LAUNCH_SECONDS + max(traffic / for_memory, arithmetic / for_arithmetic)
+
+
+@dataclass(frozen=True)
+class Library:
+    """What XLA's own GEMM call does of a region: a scale, a bias, a residual and a ReLU."""
+
+    # The values that it writes.
+    results: frozenset[Var]
+    # How many arrays of the product's size it adds.
+    residuals: int = 0
+
+
+def library_call(flow: Dataflow, memory: Memory, region: Region) -> Library:
+    site = region.site
+    if site.is_ours:
+        return Library(frozenset(site.seeds))
+    results, residuals = set(), 0
+    for var in site.seeds:
+        done: set[str] = set()
+        while var not in flow.roots and len(flow.users[var]) == 1:
+            (eqn,) = flow.users[var]
+            if eqn.outvars[0] not in region.axes:
+                break
+            role = _role(flow, memory, eqn, var)
+            if role is None or (role != "move" and not done.isdisjoint([role, "relu"])):
+                break
+            done.add(role)
+            var = eqn.outvars[0]
+        results.add(var)
+        residuals += "residual" in done
+    return Library(frozenset(results), residuals)
+
+
+def _role(flow: Dataflow, memory: Memory, eqn: JaxprEqn, var: Var) -> str | None:
+    step, name = flow.steps[eqn.outvars[0]], eqn.primitive.name
+    others = [atom for atom in eqn.invars if atom is not var]
+    if is_move(step) or name in ("copy", "name", "stop_gradient"):
+        return "move"
+    if step.body is not None:
+        operations = [node.operation for node in step.body.nodes]
+        return "relu" if sorted(operations) == ["constant", "max", "operand"] else None
+    if len(others) != 1:
+        return None
+    (other,) = others
+    if name == "max" and isinstance(other, Literal):
+        return "relu"
+    size = aval_of(var).size
+    while isinstance(other, Var) and (inner := memory.step(other, size)):
+        if inner.eqn.primitive.name != "broadcast_in_dim":
+            break
+        other = inner.eqn.invars[0]
+    if name in ("mul", "div") and aval_of(other).size == 1:
+        return "scale"
+    if name in ("add", "add_any"):
+        return "residual" if aval_of(other).size == size else "bias"
+    return None
+
+
+def epilogue_seconds(
+    flow: Dataflow,
+    epilogue: Epilogue,
+    library: Library,
+    is_reread: bool,
+    shards: int,
+    device: Device,
+) -> float:
+    """The kernels after XLA's GEMM call that an epilogue makes unnecessary.
+
+    `is_reread` says that XLA still has to go over the product's elements afterwards.
+    """
+    region, program = epilogue.region, epilogue.program
+    elements = region.site.elements / shards
+    first_operand = len(region.site.spec.operands)
+
+    def seconds(outputs: Sequence[int], written: Sequence[Var]) -> float:
+        part = program.rewritten(keep, outputs).without_rules()
+        operands = [epilogue.operands[i - first_operand] for i in part.inputs("operand")]
+        arrays = [s.atom for s in operands if aval_of(s.atom).size == region.site.elements]
+        moved = [*library.results, *arrays[library.residuals :], *written]
+        width = sum(aval_of(atom).dtype.itemsize for atom in moved)
+        instructions = _INSTRUCTIONS_FOR_EACH_OF_OURS * weight(part)
+        return pass_seconds(elements * width, device, elements * instructions)
+
+    roots = [var for var in epilogue.stored if var in flow.roots and var not in library.results]
+    total = seconds([epilogue.stored.index(var) for var in roots], roots) if roots else 0.0
+
+    passes: dict[frozenset[int | None], list[int]] = {}
+    for index, eqn in enumerate(epilogue.reductions):
+        passes.setdefault(reduced_labels(region, eqn), []).append(index)
+    for indices in passes.values():
+        eqn = epilogue.reductions[indices[0]]
+        shape = aval_of(eqn.invars[0]).shape
+        is_row = tuple(eqn.params["axes"]) == (len(shape) - 1,) and shape[-1] <= _LONGEST_ROW
+        if is_row and is_reread:
+            # Softmax always takes one pass. A layer norm sometimes does.
+            share = 0.5 if eqn.primitive.name == "reduce_sum" else 0.0
+        else:
+            # A reduction sometimes shares the kernel that writes its input.
+            share = 0.5 if roots else 1.0
+        total += share * seconds([len(epilogue.stored) + index for index in indices], ())
+    return total
+
+
+def reduced_labels(region: Region, eqn: JaxprEqn) -> frozenset[int | None]:
+    axes = region.axes[variables(eqn.invars)[0]]
+    return frozenset(axes[axis] for axis in eqn.params["axes"]) - {None}
