@@ -1,11 +1,16 @@
 """The rows that are a training step: a result and every argument's gradient."""
 
+import functools
+from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from benchmarks.epilogues import swiglu
 from benchmarks.row import Normal, Program, Row, drawing, weights
-from jax_cutlass import cutlass_gemm
+from examples import gpt2_model
+from jax_cutlass import cutlass_gemm, fuse
 
 Array = jax.Array
 
@@ -33,6 +38,41 @@ def _gelu_row(how: str, target: float, ours: Program, tokens: int, width: int, h
     return Row("train", name, target, drawing(x, x, *parameters), ours, _step(_gelu_mlp))
 
 
+def _swiglu_row(target: float, tokens: int, width: int, hidden: int) -> Row:
+    x, up = Normal((tokens, width)), weights(width, hidden)
+    step = _step(lambda x, gate, up, down: x + swiglu(x @ gate, x @ up) @ down)
+    data = drawing(x, x, up, up, weights(hidden, width))
+    return Row("train", f"SwiGLU MLP {tokens}x{width}x{hidden}, fuse", target, data, fuse(step), step)
+
+
+def _gpt2_row(target: float, vocabulary: int) -> Row:
+    config = gpt2_model.Config(vocabulary=vocabulary, attention="cudnn")
+
+    def arguments(key: Array) -> list[Any]:
+        first, second = jax.random.split(key)
+        text = jax.random.randint(second, (16, config.context + 1), 0, vocabulary)
+        return [gpt2_model.random_parameters(config, first), text[:, :-1], text[:, 1:]]
+
+    step, in_float32 = (
+        jax.value_and_grad(functools.partial(gpt2_model.loss, each))
+        for each in (config, replace(config, dtype=jnp.float32, attention="xla"))
+    )
+
+    def reference(parameters: Any, *text: Array) -> Any:
+        """A sequence at a time, as attention in float32 takes too much memory."""
+        steps = jax.lax.map(lambda one: in_float32(parameters, *one), [t[:, None] for t in text])
+        return jax.tree.map(lambda values: values.mean(0), steps)
+
+    name = f"GPT-2 124M, vocabulary {vocabulary}, fuse"
+    return Row("model", name, target, arguments, fuse(step), step, reference)
+
+
 ROWS = [
     _gelu_row("cutlass_gemm", 1.10, _step(_gelu_mlp_by_hand), 16384, 768, 3072),
+    _gelu_row("fuse", 1.22, fuse(_step(_gelu_mlp)), 16384, 768, 3072),
+    _gelu_row("fuse", 1.0, fuse(_step(_gelu_mlp)), 8192, 4096, 16384),
+    _swiglu_row(1.12, 16384, 1024, 2816),
+    _swiglu_row(1.0, 8192, 4096, 14336),
+    _gpt2_row(1.15, 50257),
+    _gpt2_row(1.05, 50304),
 ]

@@ -1,5 +1,6 @@
 """A matrix product and whatever follows it, as one GPU kernel, in JAX."""
 
+from jax_cutlass._autotune import autotune
 from jax_cutlass._dot_general import dot_general
 from jax_cutlass._epilogue.errors import EpilogueError
 from jax_cutlass._explain import explain
@@ -15,6 +16,7 @@ __all__ = [
     "ColumnMajorInterleaved",
     "EpilogueError",
     "GemmConfig",
+    "autotune",
     "cutlass_gemm",
     "dot_general",
     "explain",

@@ -16,7 +16,7 @@ from jax_cutlass._fusion.sites import LeftToXlaError, factor_axes, is_product
 from jax_cutlass._fusion.walk import equations_in, launched_shard
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._kernels.device import H100, Device, target_device
-from jax_cutlass._kernels.heuristic import choose
+from jax_cutlass._kernels.tuning import select
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.spec import Spec
 
@@ -136,7 +136,7 @@ def _describe(eqn: JaxprEqn, device: Device) -> Gemm:
         return replace(
             _plain(eqn, spec.a, spec.b, spec.space, sizes, spec.products), reason=str(error)
         )
-    tiling = choose(shard.flat.problem, spec.config, device)
+    tiling = select(shard.flat.problem, spec.config, device)
     reductions = [result.reduction for result in shard.spec.results if result.reduction]
     return replace(
         _plain(eqn, spec.a, spec.b, spec.space, sizes | shard.flat.sizes, spec.products),

@@ -17,6 +17,7 @@ from jax_cutlass._primitive.spec import Spec
 @dataclass(frozen=True)
 class Shard:
     spec: Spec
+    avals: Sequence[Any]
     flat: Flat
     # With K sharded, the kernel is a bare product and XLA runs the epilogue after the sum.
     is_partial_sum: bool
@@ -35,4 +36,4 @@ def shard_of(spec: Spec, avals: Sequence[Any]) -> Shard:
         jax.ShapeDtypeStruct(tuple(sizes[label] for label in labels), aval.dtype)
         for labels, aval in zip(spec.inputs, avals, strict=False)
     ]
-    return Shard(spec, flatten(spec, local), bool(split.contracted))
+    return Shard(spec, local, flatten(spec, local), bool(split.contracted))

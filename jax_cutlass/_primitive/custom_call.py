@@ -12,10 +12,10 @@ from jax_cutlass._epilogue.capture import Result
 from jax_cutlass._epilogue.evaluate import gather, spread
 from jax_cutlass._epilogue.program import Labels
 from jax_cutlass._kernels import plan
-from jax_cutlass._kernels.heuristic import choose
 from jax_cutlass._kernels.problem import Reduction, Tensor
 from jax_cutlass._kernels.recipe import recipe_for
 from jax_cutlass._kernels.target import Target
+from jax_cutlass._kernels.tuning import select
 from jax_cutlass._primitive.flatten import Flat, flatten
 from jax_cutlass._primitive.reference import reduce, reference
 from jax_cutlass._primitive.spec import Spec, result_shape
@@ -35,7 +35,7 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: Spec) -> list[jax.Arra
 
     flat = flatten(spec, inputs)
     problem = flat.problem
-    recipe = recipe_for(problem, choose(problem, spec.config, target.device), target.device)
+    recipe = recipe_for(problem, select(problem, spec.config, target.device), target.device)
 
     buffers = list(map(_in_order, inputs, spec.inputs, flat.input_orders))
     for buffer, (length, padded) in recipe.paddings.items():
@@ -82,7 +82,7 @@ def _in_order(array: jax.Array, labels: Labels, order: Labels) -> jax.Array:
 
 
 def _stored_shape(flat: Flat, result: Result, order: Labels) -> tuple[Any, ...]:
-    return result_shape(Result(order, interleave=result.interleave), flat.sizes)
+    return result_shape(result if result.interleave else Result(order), flat.sizes)
 
 
 def _finish(

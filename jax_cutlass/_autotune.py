@@ -1,0 +1,86 @@
+"""`autotune`: times candidate kernels for each GEMM of a function, and stores the winners."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jax_cutlass._fusion.shards import Shard
+from jax_cutlass._fusion.tracing import trace
+from jax_cutlass._fusion.walk import shards_in
+from jax_cutlass._kernels import cost, heuristic, tuning
+from jax_cutlass._kernels.config import GemmConfig
+from jax_cutlass._kernels.device import Device, attached_device, target_device
+from jax_cutlass._primitive.trial import Trial, agree
+
+_CANDIDATES = 16
+# A smaller gain is as likely to be noise.
+_LEAST_GAIN = 1.01
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """One GEMM's winner."""
+
+    # The batch axes, then M, N and K.
+    shape: tuple[int, ...]
+    config: GemmConfig
+    seconds: float
+    # Of the heuristic's choice.
+    default_seconds: float
+
+
+def autotune(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Tuned]:
+    """Times candidate configs for each GEMM in `f`, and remembers the winners on disk.
+
+    `f` is only traced, and the kernels run on random data. From then on, every process that uses
+    this cache folder and this kind of GPU takes the winners. JAX's in-memory caches are cleared, so
+    that functions already compiled in this process take them too.
+
+        autotune(fuse(jax.grad(loss)), parameters, batch)
+
+    Returns:
+        For each distinct GEMM: its `shape`, the winning `config`, its `seconds`, and the
+        `default_seconds` of the heuristic's choice.
+    """
+    # Importing it takes as long as the rest of the package does.
+    from tqdm.auto import tqdm
+
+    if not callable(f):
+        raise TypeError(f"f is a {type(f).__name__}, but must be a function. Write autotune(f, x).")
+    device = target_device()
+    if device is None or attached_device() is None:
+        raise RuntimeError("autotune times kernels, so it needs an NVIDIA GPU, and JAX finds none.")
+    found = shards_in(trace(f, args, kwargs).jaxpr)
+    shards = {(shard.flat.problem, shard.spec.config): shard for shard in found}
+    try:
+        with jax.set_mesh(None):
+            return [_tune(shard, device) for shard in tqdm(shards.values(), "Tuning", unit="GEMM")]
+    finally:
+        jax.clear_caches()
+
+
+def _tune(shard: Shard, device: Device) -> Tuned:
+    problem, config = shard.flat.problem, shard.spec.config
+    tilings = heuristic.ranked(problem, config, device)[:_CANDIDATES]
+    trial = Trial(shard.spec, shard.avals, cost.seconds(problem, tilings[0], device))
+    programs = {tiling: trial.compile(tiling) for tiling in tilings}
+
+    default = tilings[0]
+    expected = trial.results(programs[default])
+    for tiling in tilings[1:]:
+        if not all(map(agree, trial.results(programs[tiling]), expected)):
+            del programs[tiling]
+            warnings.warn(
+                f"autotune drops {tiling.as_config()}, whose result differs from that of "
+                f"{default.as_config()} for a {problem.m}x{problem.n}x{problem.k} product. This is "
+                "a fault in jax_cutlass: please report it.",
+                stacklevel=2,
+            )
+    seconds = dict(zip(programs, trial.seconds(list(programs.values())), strict=True))
+    winner = min(seconds, key=lambda t: seconds[t] * (1 if t == default else _LEAST_GAIN))
+    tuning.remember(problem, config, device, winner)
+    shape = (*(size for size in problem.batch if size > 1), problem.m, problem.n, problem.k)
+    return Tuned(shape, winner.as_config(), seconds[winner], seconds[default])
