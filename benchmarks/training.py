@@ -47,15 +47,16 @@ def _swiglu_row(target: float, tokens: int, width: int, hidden: int) -> Row:
 
 def _gpt2_row(target: float, vocabulary: int) -> Row:
     config = gpt2_model.Config(vocabulary=vocabulary, attention="cudnn")
+    exact = replace(config, dtype=jnp.float32, attention="xla")
 
     def arguments(key: Array) -> list[Any]:
         first, second = jax.random.split(key)
         text = jax.random.randint(second, (16, config.context + 1), 0, vocabulary)
-        return [gpt2_model.random_parameters(config, first), text[:, :-1], text[:, 1:]]
+        return [gpt2_model.random_parameters(exact, first), text[:, :-1], text[:, 1:]]
 
     step, in_float32 = (
         jax.value_and_grad(functools.partial(gpt2_model.loss, each))
-        for each in (config, replace(config, dtype=jnp.float32, attention="xla"))
+        for each in (config, exact)
     )
 
     def reference(parameters: Any, *text: Array) -> Any:
