@@ -9,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass import _arguments, _layouts, _numerics
 from jax_cutlass._epilogue.capture import Fused, Result, drop_unit_axes, run_epilogue
+from jax_cutlass._epilogue.placement import conform
 from jax_cutlass._epilogue.program import casts, labels_of
 from jax_cutlass._epilogue.scalarize import own_axes
 from jax_cutlass._epilogue.trace import trace_epilogue
@@ -16,6 +17,7 @@ from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._kernels.problem import accumulator_for
 from jax_cutlass._layouts import ColumnMajor, ColumnMajorInterleaved
 from jax_cutlass._primitive.core import gemm, product_type
+from jax_cutlass._primitive.partition import axes_by_label, pinned
 from jax_cutlass._primitive.preview import check_config
 from jax_cutlass._primitive.spec import Spec, product_dtype
 
@@ -97,16 +99,23 @@ def cutlass_gemm(
 
     def kernel(fused: Fused) -> Sequence[jax.Array]:
         nonlocal laid_out
-        results = fused.results
-        if out_layout is not None and results == bare.results and min(matmul.shape[-2:]) > 1:
-            results, laid_out = (_layouts.stored_result(results[0], matmul.shape, out_layout),), True
-        spec = replace(bare, program=fused.program, operands=fused.operand_labels, results=results)
+        inputs = [*factors, *fused.operands]
+        spec = replace(bare, program=fused.program, operands=fused.operand_labels)
+        if out_layout is not None and fused.results == bare.results and min(matmul.shape[-2:]) > 1:
+            laid_out = True
+            spec = replace(spec, results=(_layouts.stored_result(axes, matmul.shape, out_layout),))
+        else:
+            spec = replace(spec, results=fused.results)
+        # An epilogue that reshards its result has each device compute just that part.
+        wishes = [axes_by_label(own, aval.sharding.spec) for own, aval in fused.types]
+        spec = pinned(spec, list(map(jax.typeof, inputs)), wishes)
         if config is not None:
-            check_config(spec, [*factors, *fused.operands])
-        return gemm(spec, *factors, *fused.operands)
+            check_config(spec, inputs)
+        return gemm(spec, *inputs)
 
     outputs = run_epilogue(traced.jaxpr, axes, jax.tree.leaves(terms), result_dtypes, kernel)
     if out_layout is None:
-        return jax.tree.unflatten(jax.tree.structure(traced.shapes), outputs)
+        placed = map(conform, outputs, traced.jaxpr.out_avals)
+        return jax.tree.unflatten(jax.tree.structure(traced.shapes), placed)
     (output,) = outputs
     return output.reshape(stored_shape) if laid_out else _layouts.rearrange(output, out_layout)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jax_cutlass._epilogue.capture import Result
+from jax_cutlass._epilogue.program import Axes, labels_of
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,12 @@ def stored_shape(shape: tuple[Any, ...], layout: Layout | None, least_rank: int)
     return (*batch, n // layout.k, m, layout.k)
 
 
-def stored_result(row_major: Result, shape: tuple[Any, ...], layout: Layout) -> Result:
+def stored_result(axes: Axes, shape: tuple[Any, ...], layout: Layout) -> Result:
     """What a kernel writes, but for axes of size 1. M and N are above 1."""
     width = 1 if isinstance(layout, ColumnMajor) else layout.k
     if width == shape[-1]:
-        return row_major
-    *batch, m, n = row_major.labels
+        return Result(labels_of(axes))
+    *batch, m, n = labels_of(axes)
     return Result((*batch, n, m), interleave=0 if width == 1 else width)
 
 

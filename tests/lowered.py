@@ -42,8 +42,11 @@ def lower_for_cuda(function, *arguments):
     ):
         traced = jax.jit(lambda *values: function(*values)).trace(*arguments)
         module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
-    functions = {function.sym_name.value: function for function in module.body.operations
-                 if function.operation.name == "func.func"}
+    functions = {
+        function.sym_name.value: function
+        for function in module.body.operations
+        if function.operation.name == "func.func"
+    }
     problems = [call.args[0] for call in choose.call_args_list]
     return Lowered(problems, list(_operations(functions["main"], functions)))
 

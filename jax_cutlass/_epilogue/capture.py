@@ -12,8 +12,9 @@ from jax_cutlass._epilogue import errors
 from jax_cutlass._epilogue.dtypes import EPILOGUE_DTYPES, DType, computed_as, is_narrow_float
 from jax_cutlass._epilogue.graph import Atom, Graph, flatten, needed_for, read, run, variables
 from jax_cutlass._epilogue.operations import aval_of
+from jax_cutlass._epilogue.placement import conform
 from jax_cutlass._epilogue.program import Axes, Labels, Program, labels_of
-from jax_cutlass._epilogue.scalarize import REDUCTIONS, Scalarizer, Step, step_for
+from jax_cutlass._epilogue.scalarize import REDUCTIONS, Scalarizer, Step, unsharded_step_for
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Fused:
     operands: tuple[Any, ...]
     operand_labels: tuple[Labels, ...]
     results: tuple[Result, ...]
+    # The labels and the traced type of each unreduced result.
+    types: tuple[tuple[Axes, Any], ...]
 
 
 def drop_unit_axes(array: Any, axes: Axes) -> Any:
@@ -105,12 +108,15 @@ def run_epilogue(
         drop_unit_axes(read(atom, values), own) for (_, own), (atom, _) in operands.items()
     )
     labels = tuple(labels_of(own) for _, own in operands)
-    computed = iter(kernel(Fused(program, arrays, labels, tuple(results))) if results else ())
+    types = tuple((flow.full[var], aval_of(var)) for var, _ in stored)
+    fused = Fused(program, arrays, labels, tuple(results), types)
+    computed = iter(kernel(fused) if results else ())
 
     finished = {key: add_unit_axes(next(computed), flow.full[key[0]]) for key in stored}
     for eqn, kept in flow.reductions:
         var = eqn.outvars[0]
-        values[var] = add_unit_axes(next(computed), kept).astype(aval_of(var).dtype)
+        aval = aval_of(var)
+        values[var] = conform(add_unit_axes(next(computed), kept).astype(aval.dtype), aval)
     run(flow.after, values)
     return [
         finished[atom, dtype]
@@ -121,7 +127,7 @@ def run_epilogue(
 
 
 class _Flow:
-    """Sorts equations by how they depend on the products, and refuses those that cannot be fused."""
+    """Sorts equations by how they depend on the products, and refuses the unfusable ones."""
 
     def __init__(self, graph: Graph, products: dict[Var, Axes]) -> None:
         # Values with one element for each of the product's, and their labels.
@@ -154,8 +160,8 @@ class _Flow:
     def _add_independent(self, eqn: JaxprEqn) -> None:
         self.before.append(eqn)
         for var in eqn.outvars:
-            step = step_for(eqn, var)
-            # XLA adds elementwise work to a producer's kernel for nothing, and may narrow its result.
+            step = unsharded_step_for(eqn, var)
+            # XLA adds elementwise work to a producer's kernel for free, and may narrow its result.
             follows_xla = any(
                 source in self._computed_before and aval_of(source).size == aval_of(var).size
                 for source in variables(eqn.invars)
@@ -169,7 +175,7 @@ class _Flow:
         if eqn.effects:
             raise errors.cannot_fuse(eqn, "it has a side effect")
         for var in eqn.outvars:
-            if (step := step_for(eqn, var)) is not None:
+            if (step := unsharded_step_for(eqn, var)) is not None:
                 self.steps[var] = step
                 self.full[var] = self._output_axes(step, var)
             elif eqn.primitive.name in REDUCTIONS:

@@ -9,6 +9,7 @@ from jax import lax
 
 from jax_cutlass._epilogue.graph import bind
 from jax_cutlass._epilogue.operations import apply_in_jax, aval_of
+from jax_cutlass._epilogue.placement import conform
 from jax_cutlass._epilogue.program import Axes, Labels, Program, labels_of
 from jax_cutlass._epilogue.scalarize import Rule
 
@@ -80,5 +81,4 @@ def _call(rule: Rule, arguments: Sequence[jax.Array], space: Labels) -> jax.Arra
 
 def _as_traced(array: jax.Array, axes: Axes, aval: Any) -> jax.Array:
     kept = [i for i, label in enumerate(axes) if label is not None]
-    explicit = aval.sharding if any(aval.sharding.spec) else None
-    return lax.broadcast_in_dim(array.astype(aval.dtype), aval.shape, kept, out_sharding=explicit)
+    return conform(lax.broadcast_in_dim(array.astype(aval.dtype), aval.shape, kept), aval)

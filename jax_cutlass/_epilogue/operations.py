@@ -9,6 +9,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_cutlass._epilogue.dtypes import EPILOGUE_DTYPES, is_float
+from jax_cutlass._epilogue.placement import broadcast_alike
 from jax_cutlass._epilogue.program import Builder, Node
 
 _PLAIN = """
@@ -25,8 +26,8 @@ _FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "xor": lax.bitwise_xor,
     "not": lax.bitwise_not,
     "log2": jnp.log2,
-    "select_n": lambda which, *cases: lax.select_n(*jnp.broadcast_arrays(which, *cases)),
-    "clamp": lambda *values: lax.clamp(*jnp.broadcast_arrays(*values)),
+    "select_n": lambda which, *cases: lax.select_n(*broadcast_alike(which, *cases)),
+    "clamp": lambda *values: lax.clamp(*broadcast_alike(*values)),
 }
 
 # The parameters that a node keeps as its detail.

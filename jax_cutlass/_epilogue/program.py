@@ -57,7 +57,7 @@ class Program:
         return builder.finish(results if outputs is None else [results[i] for i in outputs])
 
     def without_rules(self) -> "Program":
-        """The same values, in a program that compares by structure but must not be differentiated."""
+        """The same values, in a program that compares by structure but has wrong derivatives."""
 
         def unwrap(builder: Builder, node: Node) -> int | None:
             return node.arguments[0] if node.operation in ("custom", "stop_gradient") else None

@@ -27,7 +27,7 @@ class UnfusableError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """A custom_jvp or custom_vjp call, kept at its traced shapes so that JAX can differentiate it."""
+    """A custom_jvp or custom_vjp call, kept at its traced shapes for JAX to differentiate."""
 
     eqn: JaxprEqn
     output: int
@@ -85,6 +85,13 @@ def step_for(eqn: JaxprEqn, var: Var) -> Step | None:
     return Step(eqn, (source,))
 
 
+def unsharded_step_for(eqn: JaxprEqn, var: Var) -> Step | None:
+    """Also goes through `reshard`, which `where` inserts, for callers that place the results."""
+    if eqn.primitive.name == "reshard" and aval_of(var).dtype in EPILOGUE_DTYPES:
+        return Step(eqn, (own_axes(aval_of(var).shape),))
+    return step_for(eqn, var)
+
+
 def _custom_step(eqn: JaxprEqn, output: int) -> Step | None:
     shape = aval_of(eqn.outvars[output]).shape
     try:
@@ -117,7 +124,7 @@ def scalarize_whole(jaxpr: Any, output: int, axes: Axes) -> tuple[Program, dict[
         return scalarizer.builder.add("operand", (), aval_of(atom).dtype, index)
 
     scalarizer = Scalarizer(
-        lambda var: step_for(definitions[var], var) if var in definitions else None, leaf
+        lambda var: unsharded_step_for(definitions[var], var) if var in definitions else None, leaf
     )
     return scalarizer.builder.finish([scalarizer.node(graph.outputs[output], axes)]), used
 
@@ -179,11 +186,8 @@ class Scalarizer:
                 self._index(axes[eqn.params["dimension"]]), aval_of(eqn.outvars[0]).dtype
             )
         if is_elementwise(eqn):
-            return self.add_elementwise(eqn, arguments)
+            return add_equation(self.builder, eqn, arguments)
         return arguments[0]
-
-    def add_elementwise(self, eqn: JaxprEqn, arguments: Sequence[int]) -> int:
-        return add_equation(self.builder, eqn, arguments)
 
     def _index(self, label: int | None) -> int:
         if label is None:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 
 from jax_cutlass._epilogue.dtypes import FLOAT32, DType, is_float
+from jax_cutlass._epilogue.placement import varying_axes, varying_type
 from jax_cutlass._epilogue.scaling import scale_source
 
 
@@ -44,6 +45,11 @@ def trace_epilogue(
     # The user's arrays meet a wider product than they were written for.
     with jax.numpy_dtype_promotion("standard"):
         jaxpr, shapes = jax.make_jaxpr(whole, return_shape=True)(products, terms)
+        # In shard_map the whole kernel varies wherever one of its operands does.
+        varying = varying_axes([*products, *jaxpr.out_avals])
+        if varying != varying_axes(products):
+            products = [varying_type(product, varying) for product in products]
+            jaxpr = jax.make_jaxpr(whole)(products, terms)
         dtypes = [leaf.dtype for leaf in jax.tree.leaves(shapes)]
         if nominal != wide:
             rounded = [product.update(dtype=nominal) for product in products]

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import xla
 from jax.sharding import PartitionSpec
 
+from jax_cutlass._epilogue.placement import varying_axes, varying_over, varying_type
 from jax_cutlass._epilogue.program import Axes
 from jax_cutlass._primitive import partition
 from jax_cutlass._primitive.spec import Spec, result_shape
@@ -18,27 +18,11 @@ gemm_p = Primitive("cutlass_gemm")
 gemm_p.multiple_results = True
 
 
-def varying_axes(value: Any) -> frozenset[str]:
-    return frozenset(jax.typeof(value).manual_axis_type.varying)
-
-
-def _varying_over(value: Any, axes: frozenset[str]) -> Any:
-    missing = tuple(sorted(axes - varying_axes(value), key=str))
-    return lax.pcast(value, missing, to="varying") if missing else value
-
-
-def conform(value: jax.Array, model: Any) -> jax.Array:
-    """Gives a value the sharding and the shard_map type of another."""
-    sharding = jax.typeof(model).sharding
-    if tuple(jax.typeof(value).sharding.spec) != tuple(sharding.spec):
-        value = jax.sharding.reshard(value, sharding)
-    return _varying_over(value, varying_axes(model))
-
-
 def gemm(spec: Spec, *inputs: Any) -> Sequence[jax.Array]:
-    """Binds the primitive, first making all inputs vary over the same shard_map axes."""
-    varying = frozenset().union(*map(varying_axes, inputs))
-    return gemm_p.bind(*(_varying_over(value, varying) for value in inputs), spec=spec)
+    """Binds the primitive, first making A and B vary over the shard_map axes of every input."""
+    varying = varying_axes(map(jax.typeof, inputs))
+    a, matrices, operands = spec.split(inputs)
+    return gemm_p.bind(*(varying_over(x, varying) for x in (a, *matrices)), *operands, spec=spec)
 
 
 def abstract_results(*avals: ShapedArray, spec: Spec) -> list[ShapedArray]:
@@ -64,11 +48,9 @@ def product_type(bare: Spec, factors: Sequence[Any], axes: Axes) -> ShapedArray:
     (aval,) = abstract_results(*avals, spec=bare)
     sizes, entries = iter(aval.shape), iter(aval.sharding.spec)
     sharding = PartitionSpec(*(None if label is None else next(entries, None) for label in axes))
-    varying = frozenset().union(*map(varying_axes, factors))
-    return aval.update(
+    return varying_type(aval, varying_axes(avals)).update(
         shape=tuple(1 if label is None else next(sizes) for label in axes),
         sharding=aval.sharding.update(spec=sharding),
-        manual_axis_type=aval.manual_axis_type.update(varying=varying),
     )
 
 

@@ -9,7 +9,7 @@ from jax.interpreters import partial_eval as pe
 from jax_cutlass._epilogue.operations import aval_of
 from jax_cutlass._epilogue.program import Builder, Node, keep
 from jax_cutlass._primitive.core import gemm_p
-from jax_cutlass._primitive.partition import assign_space
+from jax_cutlass._primitive.partition import pinned
 from jax_cutlass._primitive.spec import Spec
 
 
@@ -41,11 +41,10 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
         return builder.add("operand", (), node.dtype, operands.index(node.detail))
 
     pruned = replace(
-        spec,
+        pinned(spec, list(map(aval_of, eqn.invars))),
         program=program.rewritten(renumber),
         operands=tuple(spec.operands[index] for index in operands),
         results=tuple(spec.results[index] for index in kept),
-        partition=tuple(assign_space(spec, list(map(aval_of, eqn.invars))).items()),
     )
     needed = [True] * (1 + spec.products) + [i in operands for i in range(len(spec.operands))]
     return needed, eqn.replace(

@@ -98,7 +98,7 @@ class _Flattener:
 
         def side(own: Labels, other: Labels) -> Labels:
             free = [group for group in groups if group[0] in own and group[0] not in other]
-            return max(free, key=lambda group: (group[0] in fixed, self.size(group)), default=())
+            return max((g for g in free if not fixed or g[0] in fixed), key=self.size, default=())
 
         m, n = side(self.a, self.b), side(self.b, self.a)
         return _Groups(m, n, tuple(group for group in groups if group not in (m, n)))

@@ -18,10 +18,11 @@ from jax_cutlass._epilogue.differentiate import Differentiator, Partial
 from jax_cutlass._epilogue.dtypes import HALVES, DType, computed_as, is_float, is_narrow_float
 from jax_cutlass._epilogue.errors import MAX_RESULTS
 from jax_cutlass._epilogue.evaluate import spread
+from jax_cutlass._epilogue.placement import conform
 from jax_cutlass._epilogue.program import Builder, Node, keep
 from jax_cutlass._epilogue.scalarize import UnfusableError
 from jax_cutlass._kernels.problem import accumulator_for
-from jax_cutlass._primitive.core import conform, gemm, gemm_p
+from jax_cutlass._primitive.core import gemm, gemm_p
 from jax_cutlass._primitive.reference import apply_epilogue
 from jax_cutlass._primitive.spec import Spec, product_dtype
 
@@ -38,7 +39,7 @@ def _zero_like(value: Any) -> ad.Zero:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Spec) -> tuple[Any, Any]:
-    a, matrices, operands = spec.split(primals)
+    a, matrices, _ = spec.split(primals)
     a_dot, matrix_dots, operand_dots = spec.split(tangents)
     dtypes = (jax.typeof(a).dtype, jax.typeof(matrices[0]).dtype)
     if not any(map(is_float, spec.result_dtypes)) or all(map(_is_zero, tangents)):
@@ -66,7 +67,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Spec) -> tupl
 
 
 def _carrier_dtype(spec: Spec, dtypes: tuple[DType, DType]) -> DType:
-    """The dtype of saved partials and of the product's tangent: 16 bits, if the results have no more."""
+    """The dtype of saved partials and the product's tangent: 16 bits if the results have that."""
     narrow = all(
         is_narrow_float(dtype) or result.ends_narrow or not is_float(dtype)
         for dtype, result in zip(spec.result_dtypes, spec.results, strict=True)
@@ -101,12 +102,13 @@ def _from_partials(
     spec: Spec, primals: Sequence[Any], moving: Tangents, carrier: DType
 ) -> tuple[Any, Any]:
     """Saves the distinct partial derivatives that depend on the product."""
-    if any(result.reduction in ("max", "min") for result in spec.results):
-        raise UnfusableError
     differentiator = Differentiator(spec.program)
     builder = differentiator.builder
     partials = [differentiator.partials(*key) for key in moving]
     by_result = [list(column) for column in zip(*partials, strict=True)]
+    live = [index for index, column in enumerate(by_result) if any(column)]
+    if any(spec.results[index].reduction in ("max", "min") for index in live):
+        raise UnfusableError
     cores = list(
         dict.fromkeys(
             partial.core
@@ -132,7 +134,6 @@ def _from_partials(
         builder.add("operand", (), jax.typeof(dot).dtype, first_saved + len(cores) + i)
         for i, dot in enumerate(moving.values())
     ]
-    live = [index for index, column in enumerate(by_result) if any(column)]
     dtypes = spec.result_dtypes
     sums = [_weighted_sum(builder, by_result[i], dots, stand_ins, dtypes[i]) for i in live]
     labels = [spec.product_labels if kind == "product" else spec.operands[i] for kind, i in moving]
@@ -147,7 +148,7 @@ def _from_partials(
     apply = _recomputed(functools.partial(apply_epilogue, linear, sizes, ()))
     result_dots = dict(zip(live, apply(inputs), strict=True))
     return results, [
-        conform(result_dots[i], result) if i in result_dots else _zero_like(result)
+        conform(result_dots[i], jax.typeof(result)) if i in result_dots else _zero_like(result)
         for i, result in enumerate(results)
     ]
 
@@ -211,7 +212,7 @@ def _from_products(
     ]
     _, result_dots = jax.jvp(epilogue, [inputs[place] for place in places], dots)
     return results, [
-        _zero_like(result) if _is_zero(dot) else conform(dot, result)
+        _zero_like(result) if _is_zero(dot) else conform(dot, jax.typeof(result))
         for result, dot in zip(results, result_dots, strict=True)
     ]
 
@@ -219,7 +220,7 @@ def _from_products(
 def _widened(dot: jax.Array, spec: Spec, product: jax.Array) -> jax.Array:
     """Gives a product's tangent the saved product's dtype and labels."""
     dot = spread(dot.astype(product.dtype), spec.product_labels, spec.space)
-    return conform(jnp.broadcast_to(dot, product.shape), product)
+    return conform(jnp.broadcast_to(dot, product.shape), jax.typeof(product))
 
 
 ad.primitive_jvps[gemm_p] = _jvp

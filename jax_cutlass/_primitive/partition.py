@@ -3,23 +3,24 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
 
 from jax_cutlass._epilogue.capture import Result
-from jax_cutlass._epilogue.program import Labels
+from jax_cutlass._epilogue.program import Axes, Labels
 from jax_cutlass._primitive.spec import Spec
 
 MeshAxes = tuple[str, ...]
 Assignment = Mapping[int, MeshAxes]
 
 
-def axes_by_label(labels: Labels, spec: PartitionSpec) -> dict[int, MeshAxes]:
+def axes_by_label(labels: Axes, spec: PartitionSpec) -> dict[int, MeshAxes]:
     return {
         label: entry if isinstance(entry, tuple) else (entry,)
         for label, entry in zip(labels, spec.partitions, strict=False)
-        if entry
+        if entry and label is not None
     }
 
 
@@ -64,6 +65,13 @@ def assign_space(
     fixed = None if spec.partition is None else [dict(spec.partition)]
     wishes = fixed or input_wishes(spec, inputs)
     return _assign([*preferred, *wishes], units, mesh_of(inputs))
+
+
+def pinned(spec: Spec, avals: Sequence[Any], preferred: Sequence[Assignment] = ()) -> Spec:
+    """Fixes the results' sharding, so that it no longer follows from the inputs."""
+    space = assign_space(spec, avals, preferred)
+    # Off an Explicit mesh there is nothing to fix, and equal calls stay equal.
+    return replace(spec, partition=tuple(space.items())) if space else spec
 
 
 def assign_contracted(spec: Spec, inputs: Sequence[Any], space: Assignment) -> dict[int, MeshAxes]:

@@ -33,11 +33,11 @@ def dimension_numbers(spec: Spec) -> lax.DotDimensionNumbers:
     return axes(spec.contracted), axes(_batch_labels(spec))
 
 
-def product(spec: Spec, a: jax.Array, b: jax.Array) -> jax.Array:
+def product(spec: Spec, a: jax.Array, b: jax.Array, widens: bool) -> jax.Array:
     """With the labels `spec.product_labels`."""
     accumulator = accumulator_for(a.dtype, b.dtype)
-    if a.dtype != b.dtype or a.dtype in FLOAT8S:
-        common = product_dtype(a.dtype, b.dtype)
+    if widens or a.dtype != b.dtype or a.dtype in FLOAT8S:
+        common = accumulator if widens else product_dtype(a.dtype, b.dtype)
         a, b = a.astype(common), b.astype(common)
     precision = lax.Precision.DEFAULT if spec.allows_tf32 else lax.Precision.HIGHEST
     result = lax.dot_general(a, b, dimension_numbers(spec), precision, accumulator)
@@ -55,9 +55,18 @@ def lay_out(value: jax.Array, result: Result, sizes: Mapping[int, Any]) -> jax.A
         value = reduce(value, result.reduction, reduced)
     value = gather(value, space, result.labels)
     if result.interleave:
-        *batch, n, m = value.shape
-        value = value.reshape(*batch, n // result.interleave, result.interleave, m).swapaxes(-1, -2)
+        value = _in_panels(value, result.interleave)
     return value
+
+
+def _in_panels(columns: jax.Array, width: int) -> jax.Array:
+    """From [..., N, M] to [..., N / width, M, width]."""
+    *batch, n, m = columns.shape
+    sharding = jax.typeof(columns).sharding
+    if sharding.spec[-2] and sharding.shard_shape(columns.shape)[-2] % width:
+        whole_rows = jax.P(*sharding.spec[:-2], None, sharding.spec[-1])
+        columns = jax.sharding.reshard(columns, sharding.update(spec=whole_rows))
+    return columns.reshape(*batch, n // width, width, m).swapaxes(-1, -2)
 
 
 def apply_epilogue(
@@ -77,8 +86,9 @@ def apply_epilogue(
     return [lay_out(value, r, space) for value, r in zip(values, spec.results, strict=True)]
 
 
-def reference(*inputs: jax.Array, spec: Spec) -> list[jax.Array]:
+def reference(*inputs: jax.Array, spec: Spec, widens: bool = False) -> list[jax.Array]:
+    """`widens` first casts A and B to the accumulator's dtype, which changes no value."""
     a, matrices, operands = spec.split(inputs)
-    products = [product(spec, a, b) for b in matrices]
+    products = [product(spec, a, b, widens) for b in matrices]
     sizes = spec.sizes([array.shape for array in inputs])
     return apply_epilogue(spec.without_rules(), sizes, products, operands)

@@ -14,7 +14,7 @@ from jax_cutlass._primitive.reference import dimension_numbers
 def _split(
     policy: Callable[..., Any], unknown: Sequence[bool], available: Sequence[bool], eqn: JaxprEqn
 ) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]:
-    """The forward and backward equations, which outputs are unknown and recomputed, and residuals."""
+    """The forward and backward equations, the unknown and recomputed outputs, and residuals."""
     count = len(eqn.outvars)
     residuals = [
         var

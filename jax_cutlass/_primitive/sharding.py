@@ -3,7 +3,7 @@
 import functools
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,15 +14,15 @@ from jax_cutlass._kernels.target import Target
 from jax_cutlass._primitive.auto_axes import lower_auto
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.custom_call import run_kernels
-from jax_cutlass._primitive.partition import mesh_of
+from jax_cutlass._primitive.partition import mesh_of, result_shardings
 from jax_cutlass._primitive.reference import reference
 from jax_cutlass._primitive.shard import Split, run_shard
 from jax_cutlass._primitive.spec import Spec
 
 
-def _axes_of_type(mesh: Any, kind: AxisType) -> frozenset[str]:
+def _axes_of_type(mesh: Any, kind: AxisType) -> tuple[str, ...]:
     types = zip(mesh.axis_names, mesh.axis_types, strict=True)
-    return frozenset(axis for axis, own in types if own == kind)
+    return tuple(axis for axis, own in types if own == kind)
 
 
 def _auto_size(mesh: Any) -> int:
@@ -36,39 +36,53 @@ def is_left_to_xla(avals: Sequence[Any]) -> bool:
 
 
 def lower_sharded(target: Target | None, context: Any, values: Sequence[Any], spec: Spec) -> Any:
+    def lower(function: Callable[..., Any], *first: Any) -> Any:
+        return mlir.lower_fun(functools.partial(function, *first, spec=spec))(context, *values)
+
     avals = context.avals_in
     mesh = mesh_of(avals)
-    if _axes_of_type(mesh, AxisType.Explicit):
-        split = Split.of(spec, avals)
-        return mlir.lower_fun(functools.partial(_over_explicit_axes, mesh, split))(context, *values)
-
-    if target is not None and is_left_to_xla(avals):
+    # XLA's CPU runtime has a bfloat16 product with a float32 result for only some orders of axes.
+    widens = "cpu" in (context.platforms or context.module_context.platforms)
+    if target is None or any(aval.size == 0 for aval in avals):
+        return lower(_in_xla, mesh, widens)
+    if is_left_to_xla(avals):
         warnings.warn(
             f"XLA runs this product, not jax_cutlass: the mesh {mesh} has Auto axes beside Manual "
-            "or Explicit ones. Make them all Auto, or make none of them Auto.",
+            "or Explicit ones. Make all of its axes Auto, or none.",
             stacklevel=1,
         )
-        target = None
-    if target is None or any(aval.size == 0 for aval in avals):
-        # XLA partitions its own operations.
-        return mlir.lower_fun(reference)(context, *values, spec=spec)
+        return lower(_in_xla, mesh, widens)
+    if _axes_of_type(mesh, AxisType.Explicit):
+        return lower(_over_explicit_axes, mesh)
     axis_context = context.module_context.axis_context
     in_shard_map = isinstance(axis_context, mlir.SPMDAxisContext)
     count = _auto_size(mesh) if in_shard_map else axis_context.num_devices
     if count > 1:
         return lower_auto(target, count, context, values, spec)
-    return mlir.lower_fun(functools.partial(run_kernels, target))(context, *values, spec=spec)
+    return lower(run_kernels, target)
 
 
-def _over_explicit_axes(mesh: Any, split: Split, *inputs: jax.Array) -> Sequence[jax.Array]:
+def _in_xla(mesh: Any, widens: bool, *inputs: jax.Array, spec: Spec) -> Sequence[jax.Array]:
+    """XLA partitions its own operations unaided."""
+    function = functools.partial(reference, spec=spec, widens=widens)
+    explicit = _axes_of_type(mesh, AxisType.Explicit)
+    if not explicit:
+        return function(*inputs)
+    shardings = result_shardings(spec, list(map(jax.typeof, inputs)))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, axes=explicit, out_sharding=shardings)(*inputs)
+
+
+def _over_explicit_axes(mesh: Any, *inputs: jax.Array, spec: Spec) -> Sequence[jax.Array]:
     def run(*shards: jax.Array, spec: Spec) -> Sequence[jax.Array]:
         return gemm(spec, *shards)
 
+    split = Split.of(spec, list(map(jax.typeof, inputs)))
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.shard_map(
             functools.partial(run_shard, split, run),
             in_specs=split.input_specs,
             out_specs=split.result_specs,
-            axis_names=_axes_of_type(mesh, AxisType.Explicit),
+            axis_names=frozenset(_axes_of_type(mesh, AxisType.Explicit)),
             check_vma=False,
         )(*jax.sharding.reshard(inputs, split.input_specs))

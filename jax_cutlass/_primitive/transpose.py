@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jax_cutlass._epilogue.capture import Result
+from jax_cutlass._epilogue.placement import conform
 from jax_cutlass._epilogue.program import casts
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._kernels.problem import accumulator_for
-from jax_cutlass._primitive.core import conform, gemm, gemm_p
+from jax_cutlass._primitive.core import gemm, gemm_p
 from jax_cutlass._primitive.partition import axes_by_label
 from jax_cutlass._primitive.reference import apply_epilogue
 from jax_cutlass._primitive.spec import Spec, product_dtype
@@ -71,7 +71,7 @@ def _transpose_linear_epilogue(
     # A linear function's derivative is the same everywhere, and its value here is dead code.
     outputs, pull_back = jax.vjp(unfused, *(ad.zeros_like_aval(avals[i]) for i in unknown))
     dense = [
-        jnp.zeros_like(output) if isinstance(cotangent, ad.Zero) else conform(cotangent, output)
+        conform(ad.instantiate_zeros(cotangent), jax.typeof(output))
         for cotangent, output in zip(cotangents, outputs, strict=True)
     ]
     gradients = dict(zip(unknown, pull_back(dense), strict=True))

@@ -136,7 +136,11 @@ def test_vmap_over_a_pair(axes):
 def test_nested_vmaps_around_a_gradient(size):
     def nested(gemm, *arguments):
         function = functools.partial(with_gradients(layer), gemm)
-        for axes in [(None, 0, None, None, None), (None, None, 0, None, 0), (0, None, None, 0, None)]:
+        for axes in [
+            (None, 0, None, None, None),
+            (None, None, 0, None, 0),
+            (0, None, None, 0, None),
+        ]:
             function = jax.vmap(function, axes)
         return function(*arguments)
 
@@ -211,7 +215,7 @@ def test_checkpoint(policy):
 
 
 def test_donation():
-    a, b, c = arrays((8, 8), (8, 8), (8, 8))
+    b, c = arrays((8, 8), (8, 8))
     donated = jnp.asarray(c) + 0
     update = jax.jit(lambda c: cutlass_gemm(c, b, c, precision="highest"), donate_argnums=0)
     assert_close(update(donated), np.float64(c) @ b + c)

@@ -1,0 +1,378 @@
+"""Eight devices, each running the emulated kernels on its own shard."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jax_cutlass import ColumnMajor, ColumnMajorInterleaved, cutlass_gemm
+from tests.emulator import CALL_NAME
+from tests.lowered import collectives
+from tests.oracle import arrays, assert_close, in_float64, plain_gemm, with_gradients
+
+pytestmark = pytest.mark.usefixtures("emulator")
+
+
+@pytest.fixture(autouse=True)
+def _float32():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def make_mesh(*kinds, shape=(2, 4)):
+    devices = jax.devices("cpu")[: np.prod(shape)]
+    return jax.make_mesh(shape, ("data", "model"), (kinds * 2)[:2], devices=devices)
+
+
+@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
+def mesh(request):
+    return make_mesh(request.param)
+
+
+def place(mesh, values, specs):
+    return jax.device_put(list(values), [NamedSharding(mesh, spec) for spec in specs])
+
+
+def compile_on(mesh, function, values, specs, **options):
+    with jax.set_mesh(mesh):
+        placed = place(mesh, values, specs)
+        compiled = jax.jit(function, **options).lower(*placed).compile()
+        return compiled, compiled(*placed)
+
+
+def check_sharded(mesh, function, values, specs, **options):
+    """Checks the values, and that our kernels computed them."""
+    ours = functools.partial(function, cutlass_gemm)
+    compiled, results = compile_on(mesh, ours, values, specs, **options)
+    assert_close(results, in_float64(functools.partial(function, plain_gemm), *values))
+    assert CALL_NAME in compiled.as_text()
+    assert not re.search(r" dot\(", compiled.as_text())
+    return compiled, results
+
+
+def has_spec(array, spec):
+    return array.sharding.is_equivalent_to(NamedSharding(array.sharding.mesh, spec), array.ndim)
+
+
+def layer(gemm, x, w, bias):
+    return gemm(x, w, bias=bias, activation="tanh")
+
+
+LAYER = [(16, 32), (32, 24), (24,)]
+EVERY = ("data", "model")
+
+
+@pytest.mark.parametrize(
+    ("specs", "result", "moved"),
+    [
+        pytest.param([P(), P(), P()], P(), {}, id="replicated"),
+        pytest.param([P(EVERY), P(), P()], P(EVERY), {}, id="rows"),
+        pytest.param([P(EVERY[::-1]), P(), P()], P(EVERY[::-1]), {}, id="rows in another order"),
+        pytest.param([P("data"), P(None, "model"), P("model")], P(*EVERY), {}, id="both"),
+        pytest.param([P(*EVERY), P("model"), P()], P("data"), {"all-reduce": 8 * 24}, id="k"),
+        pytest.param([P(EVERY), P(EVERY), P()], P(EVERY), {"all-gather": 32 * 24}, id="fully"),
+    ],
+)
+def test_a_layer_moves_only_what_it_must(mesh, specs, result, moved):
+    compiled, y = check_sharded(mesh, layer, arrays(*LAYER), specs)
+    assert collectives(compiled) == moved
+    assert has_spec(y, result)
+
+
+def mlp(gemm, x, up, bias, down):
+    return gemm(gemm(x, up, bias=bias, activation="gelu"), down, epilogue=lambda z: z + x)
+
+
+MLP = [(16, 24), (24, 32), (32,), (32, 24)]
+LAYOUTS = {
+    "data": [P(EVERY), P(), P(), P()],
+    "tensor": [P("data"), P(None, "model"), P("model"), P("model")],
+    "fully sharded": [P(EVERY), P(EVERY), P(), P(EVERY)],
+    "fully sharded tensor": [P("data"), P(*EVERY), P("model"), P("model", "data")],
+}
+
+
+@pytest.mark.parametrize("specs", LAYOUTS.values(), ids=LAYOUTS)
+def test_training_moves_no_more_than_in_plain_jax(mesh, specs):
+    def compiled_with(mesh, run):
+        shardings = [NamedSharding(mesh, spec) for spec in specs]
+        return run(arrays(*MLP), specs, out_shardings=(shardings[0], tuple(shardings)))[0]
+
+    step = with_gradients(mlp)
+    auto = make_mesh(AxisType.Auto)
+    ours = compiled_with(mesh, functools.partial(check_sharded, mesh, step))
+    plain = compiled_with(
+        auto, functools.partial(compile_on, auto, functools.partial(step, plain_gemm))
+    )
+    print(collectives(ours), collectives(plain))
+    assert collectives(ours).total() <= collectives(plain).total()
+    assert collectives(ours).keys() <= {"reduce-scatter", *collectives(plain)}
+
+
+def test_a_sharded_k_is_summed_unrounded_and_before_the_epilogue(mesh):
+    a, b = np.ones((8, 32), jnp.bfloat16), np.ones((32, 8), jnp.bfloat16)
+    function = functools.partial(cutlass_gemm, bias=1)
+    specs = [P(None, "model"), P("model")]
+    assert (np.asarray(compile_on(mesh, function, [a, b], specs)[1]) == 33).all()
+    b[:] = 0
+    b[0], b[1], b[-1] = 4096, 1, -4096
+    assert (np.asarray(compile_on(mesh, function, [a, b], specs)[1]) == 2).all()
+
+
+SPLITS = {
+    "space": [P("data"), P(None, "model")],
+    "k": [P(*EVERY), P("model")],
+    "k of one operand": [P(None, "data"), P(None, "model")],
+    "clashing": [P("model"), P(None, "model")],
+}
+
+
+@pytest.mark.parametrize("specs", SPLITS.values(), ids=SPLITS)
+def test_indices_and_reductions_span_the_shards(mesh, specs):
+    def epilogue(z):
+        y = jnp.where(jnp.arange(16)[:, None] >= jnp.arange(24), jnp.sin(z), 0) + z
+        return y, y.sum(-1), y.mean(0), y.max(-1), y.min(), (y > 2).any(0), (y > 0).sum()
+
+    function = with_gradients(lambda gemm, a, b: gemm(a, b, epilogue=epilogue))
+    check_sharded(mesh, function, arrays(*LAYER[:2]), specs)
+
+
+@pytest.mark.parametrize("split", ["space", "k"])
+def test_a_pair(mesh, split):
+    def gated(gemm, x, gate, up):
+        return gemm(x, (gate, up), epilogue=lambda g, u: jax.nn.silu(g) * u)
+
+    specs = [*SPLITS[split], SPLITS[split][1]]
+    check_sharded(mesh, with_gradients(gated), arrays(*LAYER[:2], LAYER[1]), specs)
+
+
+@pytest.mark.parametrize(
+    ("layout", "rows", "spec"),
+    [
+        (ColumnMajor(), 16, P(None, "model", "data")),
+        (ColumnMajorInterleaved(3), 16, P(None, "model", "data")),
+        (ColumnMajorInterleaved(6), 2, P(None, "model", "data")),
+        (ColumnMajorInterleaved(3), 2, P(None, "model", "data")),
+        (ColumnMajorInterleaved(8), 16, None),
+    ],
+)
+def test_layouts(mesh, layout, rows, spec):
+    def function(gemm, a, b):
+        return gemm(a, b, activation="tanh", out_layout=layout)
+
+    values, specs = arrays((3, rows, 32), (32, 24)), [P(None, "data"), P(None, "model")]
+    compiled, y = check_sharded(mesh, function, values, specs)
+    assert spec is None or (has_spec(y, spec) and not collectives(compiled))
+    check_sharded(mesh, with_gradients(function), values, specs)
+
+
+def test_a_sharded_residual_receives_only_its_part_of_the_sum(mesh):
+    def function(gemm, a, b, residual):
+        return gemm(a, b, epilogue=lambda z: jnp.tril(z) + residual)
+
+    specs = [P(None, "model"), P("model"), P(("model", "data"))]
+    compiled, y = check_sharded(mesh, function, arrays(*LAYER[:2], (16, 24)), specs)
+    assert collectives(compiled).keys() == {"reduce-scatter"}
+    assert has_spec(y, specs[2])
+    check_sharded(mesh, with_gradients(function), arrays(*LAYER[:2], (16, 24)), specs)
+
+
+def test_an_epilogue_may_reshard_its_result():
+    def function(gemm, a, b):
+        place = jax.sharding.reshard if gemm is cutlass_gemm else lambda z, _: z
+        return gemm(a, b, epilogue=lambda z: place(jnp.tanh(z), P("model")))
+
+    mesh, specs = make_mesh(AxisType.Explicit), [P(None, "model"), P("model")]
+    compiled, y = check_sharded(mesh, function, arrays(*LAYER[:2]), specs)
+    assert collectives(compiled).keys() == {"reduce-scatter"}
+    assert has_spec(y, P("model"))
+    check_sharded(mesh, with_gradients(function), arrays(*LAYER[:2]), specs)
+
+
+def test_vmap_over_a_sharded_axis(mesh):
+    def experts(gemm, *arguments):
+        return jax.vmap(functools.partial(with_gradients(layer), gemm))(*arguments)
+
+    values = arrays(*((4, *shape) for shape in LAYER))
+    compiled, _ = check_sharded(mesh, experts, values, [P("model")] * 3)
+    assert not collectives(compiled)
+
+
+def test_scan_and_checkpoint(mesh):
+    def stack(gemm, x, weights):
+        step = jax.checkpoint(lambda x, w: (gemm(x, w, activation="relu"), None))
+        return lax.scan(step, x, weights)[0]
+
+    values = arrays((16, 32), (2, 32, 32))
+    check_sharded(mesh, with_gradients(stack), values, [P("data"), P(None, "data")])
+
+
+@jax.custom_vjp
+def reversed_gradient(x, factor):
+    return x
+
+
+reversed_gradient.defvjp(lambda x, factor: (x, factor), lambda factor, g: (-factor * g, None))
+
+
+def custom_layer(gemm, x, w, bias):
+    return gemm(x, w, epilogue=lambda z: reversed_gradient(jax.nn.relu(z + bias), 2.0))
+
+
+def test_custom_rules(mesh):
+    specs = [*SPLITS["space"], P("model")]
+    check_sharded(mesh, with_gradients(custom_layer), arrays(*LAYER), specs)
+
+
+def test_eager_calls_with_no_mesh_in_context(mesh):
+    values = arrays(*LAYER)
+    y = layer(cutlass_gemm, *place(mesh, values, [P("data"), P(None, "model"), P()]))
+    assert has_spec(y, P(*EVERY))
+    assert_close(y, in_float64(functools.partial(layer, plain_gemm), *values))
+
+
+def test_empty_operands(mesh):
+    values = arrays((16, 0), (0, 24), (24,))
+    _, y = compile_on(mesh, functools.partial(layer, cutlass_gemm), values, [P("data"), P(), P()])
+    assert_close(y, np.tile(np.tanh(values[2]), (16, 1)))
+
+
+def test_float64_and_integers(mesh):
+    integers = np.arange(16 * 32).reshape(16, 32).astype(np.int8)
+    _, exact = compile_on(mesh, cutlass_gemm, [integers, integers.T], SPLITS["k"])
+    np.testing.assert_array_equal(exact, integers.astype(int) @ integers.T)
+    with jax.enable_x64():
+        check_sharded(mesh, layer, arrays(*LAYER, dtype=np.float64), [*SPLITS["k"], P()])
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 3), (3, 2)])
+def test_other_mesh_shapes(mesh, shape):
+    smaller = make_mesh(*mesh.axis_types, shape=shape)
+    compiled, _ = check_sharded(
+        smaller, layer, arrays((12, 32), *LAYER[1:]), [*SPLITS["space"], P("model")]
+    )
+    assert not collectives(compiled)
+
+
+def test_auto_shardings_may_come_from_jit_alone():
+    mesh, values = make_mesh(AxisType.Auto), arrays(*LAYER)
+    shardings = [NamedSharding(mesh, spec) for spec in [*SPLITS["space"], P()]]
+    function = jax.jit(functools.partial(layer, cutlass_gemm), in_shardings=shardings)
+    assert not collectives(function.lower(*values).compile())
+    assert_close(function(*values), in_float64(functools.partial(layer, plain_gemm), *values))
+
+
+def test_auto_axes_that_a_reshape_splits():
+    def function(gemm, x, w):
+        return gemm(x.reshape(2, 8, 32), w, activation="tanh").reshape(16, 24)
+
+    mesh = make_mesh(AxisType.Auto, shape=(1, 8))
+    compiled, _ = check_sharded(mesh, function, arrays(*LAYER[:2]), [P("model"), P()])
+    assert not collectives(compiled)
+
+
+def test_auto_axes_that_do_not_divide_a_size():
+    mesh = make_mesh(AxisType.Auto)
+
+    def function(gemm, x, w):
+        if gemm is cutlass_gemm:
+            x = lax.with_sharding_constraint(x, P(*EVERY))
+        return gemm(x, w, epilogue=lambda z: (z + 1).sum(0))
+
+    check_sharded(mesh, function, arrays((5, 7), (7, 24)), [P(), P()])
+
+
+def in_shard_map(function, in_specs, out_specs, **options):
+    """Our side runs inside shard_map. The definition sees whole arrays."""
+
+    def mapped(gemm, *arguments):
+        own = functools.partial(function, gemm)
+        if gemm is cutlass_gemm:
+            own = jax.shard_map(own, in_specs=tuple(in_specs), out_specs=out_specs, **options)
+        return own(*arguments)
+
+    return mapped
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("function", [layer, custom_layer])
+def test_shard_map(mesh, function, check_vma):
+    specs = [*SPLITS["space"], P("model")]
+    mapped = in_shard_map(function, specs, P(*EVERY), check_vma=check_vma)
+    check_sharded(mesh, with_gradients(mapped), arrays(*LAYER), specs)
+
+
+@pytest.mark.parametrize("specs", [[P(), P(), P("model")], [P("model"), P(), P()]], ids=str)
+def test_shard_map_with_custom_rules_on_values_that_do_not_vary(mesh, specs):
+    def function(gemm, x, w, scales):
+        def epilogue(z):
+            return (jax.nn.softplus(z) * jax.nn.relu(scales)).max(-1)
+
+        return gemm(x, w, epilogue=epilogue)
+
+    # Whichever input is sharded has a first axis that only it has.
+    shapes = [(1, 16, 32), (32, 24), (1, 1, 24)]
+    shapes = [(4, *shape[1:]) if spec else shape for shape, spec in zip(shapes, specs, strict=True)]
+    values = arrays(*shapes)
+
+    def mapped(gemm, x, w, scales):
+        return jax.vmap(lambda x: jax.vmap(lambda s: function(gemm, x, w, s))(scales))(x).reshape(
+            -1, 16
+        )
+
+    check_sharded(mesh, with_gradients(in_shard_map(mapped, specs, P("model"))), values, specs)
+
+
+def test_replicated_weights_get_the_global_gradient_in_shard_map(mesh):
+    def total(x, w, bias):
+        return lax.psum(cutlass_gemm(x, w, bias=bias, epilogue=jnp.sum), "model")
+
+    specs = (P("model"), P(), P())
+    values = [np.repeat(np.float32([1, 2, 3, 4]), 32).reshape(16, 8), *arrays((8, 8), (8,))]
+    for gradients in (
+        jax.grad(jax.shard_map(total, mesh=mesh, in_specs=specs, out_specs=P()), (1, 2)),
+        jax.shard_map(jax.grad(total, (1, 2)), mesh=mesh, in_specs=specs, out_specs=P()),
+    ):
+        in_w, in_bias = jax.device_get(compile_on(mesh, gradients, values, specs)[1])
+        assert (in_w == 40).all() and (in_bias == 16).all()
+
+
+PARTLY_MANUAL = in_shard_map(layer, [P("data"), P(), P()], P("data"), axis_names={"data"})
+
+
+@pytest.mark.parametrize(
+    "mesh",
+    [(AxisType.Explicit, (2, 4)), (AxisType.Auto, (1, 4)), (AxisType.Auto, (4, 1))],
+    ids=["Explicit", "no real Manual", "no real Auto"],
+)
+def test_a_partly_manual_region(mesh):
+    mesh, specs = make_mesh(mesh[0], shape=mesh[1]), [*SPLITS["space"], P("model")]
+    compiled, _ = check_sharded(mesh, PARTLY_MANUAL, arrays(*LAYER), specs)
+    assert not collectives(compiled)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "function"),
+    [([AxisType.Auto], PARTLY_MANUAL), ([AxisType.Explicit, AxisType.Auto], layer)],
+)
+def test_xla_takes_over_beside_auto_axes_and_says_so(kinds, function):
+    step, values = with_gradients(function), arrays(*LAYER)
+    with pytest.warns(UserWarning, match="XLA runs this product"):
+        _, results = compile_on(
+            make_mesh(*kinds), functools.partial(step, cutlass_gemm), values, [*SPLITS["k"], P()]
+        )
+    assert_close(results, in_float64(functools.partial(step, plain_gemm), *values))
+
+
+def test_one_device_needs_no_partitioning_callback():
+    mesh = make_mesh(AxisType.Auto, shape=(1, 1))
+    for values in (arrays(*LAYER), place(mesh, arrays(*LAYER), [P("data"), P(), P()])):
+        text = jax.jit(functools.partial(layer, cutlass_gemm)).lower(*values).as_text()
+        assert CALL_NAME in text
+        assert "CustomSPMDPartitioning" not in text
