@@ -32,6 +32,8 @@ class Choice:
     reason: str
     # The values of the region that end up in memory.
     stored: Sequence[Var]
+    # In seconds.
+    gain: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,8 @@ def choose_kernel(flow: Dataflow, memory: Memory, region: Region, device: Device
         reason = NO_GAIN
         if gain > most:
             best, most = kernel, gain
-    return Choice(best, reason, kept if best is None else [output.var for output in best.outputs])
+    stored = kept if best is None else [output.var for output in best.outputs]
+    return Choice(best, reason, stored, most)
 
 
 def _check_limits(kernel: Kernel) -> None:
@@ -157,7 +160,7 @@ def _selection(flow: Dataflow, region: Region, reductions: list[JaxprEqn]) -> _S
 
 
 def _is_safe(flow: Dataflow, reduction: JaxprEqn, selection: _Selection) -> bool:
-    """A maximum must be one of the values that later work sees, or softmax and its gradient fail."""
+    """A maximum must be among the values that later work sees, as softmax relies on that."""
     if reduction.primitive.name not in ("reduce_max", "reduce_min") or not selection.stored:
         return True
     (var,) = variables(reduction.invars)

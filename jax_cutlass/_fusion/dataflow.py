@@ -34,6 +34,7 @@ class Region:
 class Dataflow:
     def __init__(self, equations: Sequence[JaxprEqn], outputs: Sequence[Atom]) -> None:
         self.equations = equations
+        self.results = outputs
         self.outputs = set(variables(outputs))
         self.definitions = {var: eqn for eqn in equations for var in eqn.outvars}
         self.steps = {eqn.outvars[0]: step for eqn in equations if (step := step_of(eqn))}

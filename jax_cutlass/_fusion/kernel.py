@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from jax_cutlass._epilogue.capture import Result, add_unit_axes, drop_unit_axes
-from jax_cutlass._epilogue.dtypes import HALVES, computed_as, is_narrow_float
+from jax_cutlass._epilogue.dtypes import FLOAT32, HALVES, computed_as, is_narrow_float
 from jax_cutlass._epilogue.graph import Atom, variables
 from jax_cutlass._epilogue.operations import aval_of
 from jax_cutlass._epilogue.program import Axes, Builder, Program, keep, labels_of
@@ -136,13 +136,18 @@ def kernel_of(epilogue: Epilogue) -> Kernel:
             store(var, node, result, ())
     for var, node in zip(epilogue.stored, nodes, strict=False):
         store(var, node, Result(labels_of(region.axes[var])), region.axes[var])
-    for eqn, node in zip(epilogue.reductions, nodes[count:], strict=True):
+    reduced = zip(epilogue.reductions, nodes[count:], epilogue.program.outputs[count:], strict=True)
+    for eqn, node, traced in reduced:
         (source,), (var,) = variables(eqn.invars), eqn.outvars
         kept = tuple(
             axis for i, axis in enumerate(region.axes[source]) if i not in eqn.params["axes"]
         )
         dtype = aval_of(var).dtype
         result = Result(labels_of(kept), REDUCTIONS[eqn.primitive.name], is_narrow_float(dtype))
+        is_arithmetic = epilogue.program.nodes[traced].operation in ("add", "mul")
+        if result.reduction == "sum" and result.ends_narrow and is_arithmetic:
+            # A bias gradient is about to be rounded itself, so its stored terms need not be.
+            node = _before_cast(builder, node)
         store(var, builder.convert(node, computed_as(dtype)), result, kept)
 
     spec = replace(
@@ -154,11 +159,22 @@ def kernel_of(epilogue: Epilogue) -> Kernel:
     return Kernel(site, spec, site.inputs + epilogue.operands, tuple(outputs))
 
 
+def _before_cast(builder: Builder, number: int) -> int:
+    """The float32 node that this one rounds to 16 bits, or else the node itself."""
+    node = builder.nodes[number]
+    rounds = node.operation == "convert_element_type" and node.dtype in HALVES
+    return (
+        node.arguments[0]
+        if rounds and builder.nodes[node.arguments[0]].dtype == FLOAT32
+        else number
+    )
+
+
 def _before_rounding(builder: Builder, number: int, site: Site) -> int:
     """The accumulator, if the node only rounds it to the 16 bits that a product has in JAX."""
-    node = builder.nodes[number]
-    if node.operation != "convert_element_type" or node.dtype not in HALVES:
-        return number
-    source = builder.nodes[node.arguments[0]]
-    is_implicit = node.dtype == product_dtype(site.inputs[0].dtype, site.inputs[1].dtype)
-    return node.arguments[0] if source.operation == "product" and is_implicit else number
+    source = _before_cast(builder, number)
+    nominal = product_dtype(site.inputs[0].dtype, site.inputs[1].dtype)
+    is_implicit = (
+        builder.nodes[source].operation == "product" and builder.nodes[number].dtype == nominal
+    )
+    return source if is_implicit else number

@@ -45,7 +45,7 @@ class Memory:
     def step(self, var: Var, elements: int) -> Step | None:
         """How an epilogue over this many elements computes a value. None means that it reads it."""
         step = self._flow.steps.get(var)
-        if step is None:
+        if step is None or var in self._stored:
             return None
         if aval_of(var).size == elements:
             return step if var in self._recipes else None
@@ -86,7 +86,7 @@ class Memory:
             var
         ):
             return None
-        # The gradient of a maximum looks for it by equality, in values that XLA rounded its own way.
+        # A maximum's gradient finds it by equality, among values that XLA rounded its own way.
         compares = step.eqn.primitive.name in _COMPARISONS
         if compares and any(is_float(aval_of(v).dtype) and not self.holds(v) for v in sources):
             return None

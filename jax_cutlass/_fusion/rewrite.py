@@ -1,25 +1,24 @@
 """Rewrites a jaxpr, and those inside it, with the kernels that were chosen."""
 
-import graphlib
-import heapq
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
-from jax_cutlass._epilogue.graph import Atom, needed_for, variables
-from jax_cutlass._epilogue.operations import aval_of
-from jax_cutlass._fusion.choice import choose_kernel
+from jax_cutlass._epilogue.graph import needed_for, variables
+from jax_cutlass._fusion.choice import Choice, choose_kernel
 from jax_cutlass._fusion.dataflow import Dataflow
-from jax_cutlass._fusion.equations import is_on_host, is_ordinary
+from jax_cutlass._fusion.equations import is_on_host
 from jax_cutlass._fusion.inline import Inliner, open_jaxpr, with_body
-from jax_cutlass._fusion.kernel import Kernel
 from jax_cutlass._fusion.memory import Memory
 from jax_cutlass._fusion.reasons import with_reason
+from jax_cutlass._fusion.regroup import Regrouping, regroupings
 from jax_cutlass._fusion.sites import is_product
+from jax_cutlass._fusion.splice import Replacement, splice
 from jax_cutlass._fusion.walk import equations_in
+from jax_cutlass._fusion.xla import pass_seconds
 from jax_cutlass._kernels.device import H100, Device, target_device
 from jax_cutlass._primitive.core import gemm_p
 
@@ -68,19 +67,20 @@ def _rewritten(jaxpr: Any, device: Device | None) -> Any:
         outputs = inliner.renamed(outputs)
         equations = needed_for(outputs, inliner.equations)
     equations = [_with_bodies_rewritten(eqn, device) for eqn in equations]
-
-    kernels: list[Kernel] = []
     if device is None:
         reasons = dict.fromkeys(filter(is_product, equations), "fuse is tuned only for sm_90")
-    else:
-        kernels, reasons = _decide(Dataflow(equations, outputs), device)
-    replaced = {
-        eqn: with_reason(eqn, reason)
-        for eqn, reason in reasons.items()
-        if eqn.primitive is not gemm_p
-    }
-    equations = [replaced.get(eqn, eqn) for eqn in equations]
-    return with_body(jaxpr, *_with_kernels(equations, outputs, kernels))
+        return with_body(jaxpr, _with_reasons(equations, reasons), outputs)
+
+    flow, choices = _decide_regrouped(Dataflow(equations, outputs), device)
+    reasons, replacements = dict(flow.refusals), []
+    for region, choice in zip(flow.regions, choices, strict=True):
+        if (kernel := choice.kernel) is None:
+            reasons |= dict.fromkeys(region.site.equations, choice.reason)
+        else:
+            inputs, results = [s.atom for s in kernel.inputs], [o.var for o in kernel.outputs]
+            replacements.append(Replacement(region.site.equations[0], kernel.call, inputs, results))
+    spliced = splice(_with_reasons(flow.equations, reasons), flow.results, replacements)
+    return with_body(jaxpr, spliced.equations, spliced.renamed(flow.results))
 
 
 def _with_bodies_rewritten(eqn: JaxprEqn, device: Device | None) -> JaxprEqn:
@@ -95,75 +95,42 @@ def _with_bodies_rewritten(eqn: JaxprEqn, device: Device | None) -> JaxprEqn:
     return eqn.replace(params=params)
 
 
-def _decide(flow: Dataflow, device: Device) -> tuple[list[Kernel], dict[JaxprEqn, str]]:
-    """The kernels, and why the other products stay as they are."""
-    kernels, reasons = [], dict(flow.refusals)
-    memory = Memory(flow)
-    for stage, region in enumerate(flow.regions):
-        choice = choose_kernel(flow, memory, region, device)
-        memory.finish_stage(stage, choice.stored)
-        if choice.kernel is None:
-            reasons |= dict.fromkeys(region.site.equations, choice.reason)
-        else:
-            kernels.append(choice.kernel)
-    return kernels, reasons
-
-
-def _with_kernels(
-    equations: Sequence[JaxprEqn], outputs: Sequence[Atom], kernels: Sequence[Kernel]
-) -> tuple[Sequence[JaxprEqn], Sequence[Atom]]:
-    """Makes each kernel the definition of its outputs."""
-    if not kernels:
-        return equations, outputs
-    # An equation with a kernel's inputs and outputs stands for it until its place is known.
-    stand_ins: dict[JaxprEqn, JaxprEqn] = {}
-    bodies = {}
-    for kernel in kernels:
-        first = kernel.site.equations[0]
-        stand_in = stand_ins[first] = first.replace(
-            invars=[source.atom for source in kernel.inputs],
-            outvars=[output.var for output in kernel.outputs],
-        )
-        bodies[stand_in] = trace_kernel(kernel)
-    taken = {var for stand_in in bodies for var in stand_in.outvars}
-    taken.update(var for kernel in kernels for var in kernel.site.outputs)
-    remaining = [
-        stand_ins.get(eqn, eqn)
+def _with_reasons(equations: Sequence[JaxprEqn], reasons: dict[JaxprEqn, str]) -> list[JaxprEqn]:
+    return [
+        with_reason(eqn, reasons[eqn]) if eqn in reasons and eqn.primitive is not gemm_p else eqn
         for eqn in equations
-        if eqn in stand_ins or taken.isdisjoint(eqn.outvars)
     ]
-    inliner = Inliner()
-    for eqn in needed_for(outputs, list(_in_order(remaining))):
-        if eqn in bodies:
-            inliner.add_call(eqn, bodies[eqn])
-        else:
-            inliner.add(eqn)
-    return inliner.equations, inliner.renamed(outputs)
 
 
-def trace_kernel(kernel: Kernel) -> Any:
-    first = kernel.site.equations[0]
-    mesh = aval_of(first.outvars[0]).sharding.mesh
-    axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
-    with first.ctx.manager:
-        return jax.make_jaxpr(kernel.call, axis_env=axes)(*(s.atom.aval for s in kernel.inputs))
+def _decide(flow: Dataflow, device: Device) -> list[Choice]:
+    memory, choices = Memory(flow), []
+    for stage, region in enumerate(flow.regions):
+        choices.append(choose_kernel(flow, memory, region, device))
+        memory.finish_stage(stage, choices[-1].stored)
+    return choices
 
 
-def _in_order(equations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
-    """Delays each equation until its inputs exist, and keeps effects in their order."""
-    places: dict[Var, int] = {var: i for i, eqn in enumerate(equations) for var in eqn.outvars}
-    sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
-    last_effect: list[int] = []
-    for place, eqn in enumerate(equations):
-        sorter.add(place, *(places[var] for var in variables(eqn.invars) if var in places))
-        if not is_ordinary(eqn):
-            sorter.add(place, *last_effect)
-            last_effect = [place]
-    sorter.prepare()
-    ready: list[int] = []
-    while sorter.is_active():
-        for place in sorter.get_ready():
-            heapq.heappush(ready, place)
-        place = heapq.heappop(ready)
-        sorter.done(place)
-        yield equations[place]
+def _decide_regrouped(original: Dataflow, device: Device) -> tuple[Dataflow, list[Choice]]:
+    """Tries every regrouping, and then keeps those that led to a gain."""
+
+    def decide(
+        tried: Sequence[Regrouping],
+    ) -> tuple[Dataflow, list[Choice], list[Regrouping]]:
+        if not tried:
+            return original, _decide(original, device), []
+        spliced = splice(original.equations, original.results, [new.replacement for new in tried])
+        flow = Dataflow(spliced.equations, spliced.renamed(original.results))
+        choices = _decide(flow, device)
+
+        def pays(new: Regrouping) -> bool:
+            stages = {
+                flow.stage(var) for var in variables(spliced.renamed(new.replacement.outputs))
+            }
+            copying = pass_seconds(2 * new.copied_bytes, device) if new.copied_bytes else 0
+            return sum(choices[stage].gain for stage in stages) > copying
+
+        return flow, choices, list(filter(pays, tried))
+
+    everything = list(regroupings(original))
+    flow, choices, paying = decide(everything)
+    return (flow, choices) if len(paying) == len(everything) else decide(paying)[:2]

@@ -153,7 +153,7 @@ def _factor_dtypes(eqn: JaxprEqn) -> tuple[DType, DType]:
 
 
 def factor_axes(eqn: JaxprEqn) -> list[Axes]:
-    """Labels a dot's factors. The product's labels are its positions, and the summed ones follow."""
+    """Labels a dot's factors. The product's labels are its positions, and summed ones follow."""
     rank = aval_of(eqn.outvars[0]).ndim
     all_summed, all_batch = eqn.params["dimension_numbers"]
     free = iter(range(len(all_batch[0]), rank))

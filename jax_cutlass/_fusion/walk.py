@@ -9,8 +9,6 @@ from jax_cutlass._epilogue.operations import aval_of
 from jax_cutlass._fusion.inline import open_jaxpr
 from jax_cutlass._fusion.shards import Shard, shard_of
 from jax_cutlass._fusion.sites import LeftToXlaError, site_of
-from jax_cutlass._kernels.config import GemmConfig
-from jax_cutlass._kernels.problem import Problem
 from jax_cutlass._primitive.core import gemm_p
 
 
@@ -25,17 +23,17 @@ def equations_in(jaxpr: Any) -> Iterator[JaxprEqn]:
 
 
 def launched_shard(eqn: JaxprEqn) -> Shard:
-    """What each device runs for a call of the primitive. Raises LeftToXlaError if no kernel does."""
+    """What each device runs for a call of the primitive. Raises LeftToXlaError if XLA runs it."""
     site_of(eqn, {})
     return shard_of(eqn.params["spec"], [aval_of(atom) for atom in eqn.invars])
 
 
-def problems_in(jaxpr: Any) -> Iterator[tuple[Problem, GemmConfig]]:
-    """What the lowering will pass to the heuristic, for each call of the primitive."""
+def shards_in(jaxpr: Any) -> Iterator[Shard]:
+    """What each device runs, for each call of the primitive that our kernels take."""
     for eqn in equations_in(jaxpr):
         if eqn.primitive is gemm_p:
             try:
                 shard = launched_shard(eqn)
             except LeftToXlaError:
                 continue
-            yield shard.flat.problem, shard.spec.config
+            yield shard

@@ -1,0 +1,77 @@
+"""Puts JAX functions in the place of equations."""
+
+import graphlib
+import heapq
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Var
+
+from jax_cutlass._epilogue.graph import Atom, needed_for, variables
+from jax_cutlass._epilogue.operations import aval_of
+from jax_cutlass._fusion.equations import is_ordinary
+from jax_cutlass._fusion.inline import Inliner
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """Makes `function` of `inputs` the definition of `outputs`."""
+
+    # The product that goes. The new equations take its source line, and its place if they can.
+    anchor: JaxprEqn
+    function: Callable[..., Sequence[jax.Array]]
+    inputs: Sequence[Atom]
+    outputs: Sequence[Var]
+
+    def traced(self) -> Any:
+        mesh = aval_of(self.anchor.outvars[0]).sharding.mesh
+        axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
+        with self.anchor.ctx.manager:
+            return jax.make_jaxpr(self.function, axis_env=axes)(*map(aval_of, self.inputs))
+
+
+def splice(
+    equations: Sequence[JaxprEqn], outputs: Sequence[Atom], replacements: Sequence[Replacement]
+) -> Inliner:
+    """The new equations, with the new name of each variable."""
+    # An equation with a replacement's inputs and outputs stands for it until its place is known.
+    stand_ins = {
+        new.anchor: new.anchor.replace(invars=list(new.inputs), outvars=list(new.outputs))
+        for new in replacements
+    }
+    bodies = {stand_ins[new.anchor]: new.traced() for new in replacements}
+    redefined = {var for new in replacements for var in new.outputs}
+    remaining = [
+        stand_ins.get(eqn, eqn)
+        for eqn in equations
+        if eqn in stand_ins or redefined.isdisjoint(eqn.outvars)
+    ]
+    inliner = Inliner()
+    for eqn in needed_for(outputs, list(_in_order(remaining))):
+        if eqn in bodies:
+            inliner.add_call(eqn, bodies[eqn])
+        else:
+            inliner.add(eqn)
+    return inliner
+
+
+def _in_order(equations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """Delays each equation until its inputs exist, and keeps effects in their order."""
+    places: dict[Var, int] = {var: i for i, eqn in enumerate(equations) for var in eqn.outvars}
+    sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
+    last_effect: list[int] = []
+    for place, eqn in enumerate(equations):
+        sorter.add(place, *(places[var] for var in variables(eqn.invars) if var in places))
+        if not is_ordinary(eqn):
+            sorter.add(place, *last_effect)
+            last_effect = [place]
+    sorter.prepare()
+    ready: list[int] = []
+    while sorter.is_active():
+        for place in sorter.get_ready():
+            heapq.heappush(ready, place)
+        place = heapq.heappop(ready)
+        sorter.done(place)
+        yield equations[place]
