@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <cfenv>
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
+#include <memory>
 #include <mutex>
 #include <stdexcept>
 #include <string>
@@ -133,6 +135,11 @@ void run_cluster(const Launch& launch, uint32 first_block) {
 void run(const Launch& launch) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
+  // XLA's threads flush subnormal numbers to zero, and a GPU does not.
+  std::fenv_t environment;
+  std::fegetenv(&environment);
+  const std::unique_ptr<std::fenv_t, decltype(&std::fesetenv)> restore(&environment, std::fesetenv);
+  std::fesetenv(FE_DFL_ENV);
   for (uint32 block = 0; block < launch.blocks; block += launch.cluster) run_cluster(launch, block);
 }
 

@@ -1,0 +1,48 @@
+"""Every main loop, stream and port in about twenty small kernels, to run under compute-sanitizer."""
+
+import pytest
+
+from jax_cutlass import ColumnMajorInterleaved, GemmConfig
+from tests.kernels.harness import E4M3, E5M2, LOOPS, Product, check, integers
+
+
+def hopper(schedule, cluster, **fields):
+    return GemmConfig(schedule=schedule, cluster=cluster, tile_m=128, tile_n=64, **fields)
+
+
+CASES = {
+    "cooperative": (Product(264, 200, 136), hopper("cooperative", (2, 1), stages=2)),
+    "pingpong": (Product(264, 200, 136, transposes="tt"), hopper("pingpong", (1, 2), stages=3)),
+    "hopper-odd": (Product(67, 45, 71, "float16"), "hopper"),
+    "hopper-tf32": (Product(72, 40, 52, "float32"), "hopper"),
+    "hopper-int8": (Product(70, 48, 144, "int8", transposes="nt"), "hopper"),
+    "hopper-fp8": (Product(70, 48, 144, E4M3, E5M2, "nt"), "hopper"),
+    "hopper-split": (Product(72, 40, 328), GemmConfig(kernel="hopper", split_k=3)),
+    "warp": (Product(72, 40, 136, batch_a=(2,), batch_b=(2,)), "warp"),
+    "warp-odd": (Product(67, 45, 71, "float16", transposes="tt"), "warp"),
+    "warp-tf32": (Product(70, 42, 50, "float32"), "warp"),
+    "warp-int8": (Product(70, 48, 144, "int8"), "warp"),
+    "warp-float64": (Product(35, 42, 50, "float64"), "warp"),
+    "warp-int4": (Product(35, 96, 136, "bfloat16", "int4"), "warp"),
+    "simt": (Product(67, 44, 36, "float32"), "simt"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_main_loop(name):
+    check(*CASES[name])
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_ports(loop):
+    def epilogue(z, scale, rows, columns, matrix):
+        z = scale * z + rows + columns + matrix
+        return z, z.sum(0), z.max(1)
+
+    operands = [integers(shape, "bfloat16") for shape in [(), (70, 1), (40,), (70, 40)]]
+    check(Product(70, 40, 48), loop, epilogue, operands)
+
+
+def test_pair_into_interleaved_layout():
+    product = Product(70, 40, 48, count=2)
+    check(product, "hopper", lambda g, u: g - 2 * u, out_layout=ColumnMajorInterleaved(8))
