@@ -1,4 +1,4 @@
-"""Measures the cheap functions. On a GPU these are the real instructions; `-s` prints the errors."""
+"""Measures the cheap functions, which on a GPU are real instructions. `-s` prints the errors."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Every main loop, stream and port in about twenty small kernels, to run under compute-sanitizer."""
+"""Every main loop, stream and port in about twenty small kernels, for compute-sanitizer."""
 
 import pytest
 
