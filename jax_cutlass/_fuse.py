@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
+
+import jax
 
 from jax_cutlass._fusion.rewrite import rewrite, tuned_device
-from jax_cutlass._fusion.tracing import call_transformed
+from jax_cutlass._fusion.tracing import as_pytree, call_transformed
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -29,9 +31,16 @@ def fuse(f: Callable[P, T]) -> Callable[P, T]:
     if not callable(f):
         raise TypeError(f"f is a {type(f).__name__}, but must be a function. Write fuse(f)(x).")
 
-    # A callable object's attributes, such as a module's parameters, are not the wrapper's.
+    # A module stays a pytree, so that transformations still find its parameters.
+    if not jax.tree_util.all_leaves([module := as_pytree(f)]):
+        return jax.tree_util.Partial(_call_fused, module)
+
     @functools.wraps(f, updated=())
     def fused(*args: P.args, **kwargs: P.kwargs) -> T:
-        return call_transformed(f, functools.partial(rewrite, device=tuned_device()), args, kwargs)
+        return _call_fused(f, *args, **kwargs)
 
     return fused
+
+
+def _call_fused(f: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    return call_transformed(f, functools.partial(rewrite, device=tuned_device()), args, kwargs)

@@ -7,7 +7,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from jax_cutlass._epilogue.operations import aval_of
-from jax_cutlass._epilogue.scalarize import REDUCTIONS, Step, step_for
+from jax_cutlass._epilogue.scalarize import REDUCTIONS, Step, unsharded_step_for
 
 MOVES = frozenset(["broadcast_in_dim", "transpose", "squeeze", "reshape"])
 
@@ -45,7 +45,19 @@ def step_of(eqn: JaxprEqn) -> Step | None:
     # A checkpoint policy must still find the name, unless differentiation has been there.
     if eqn.primitive.name == "name" and "jvp(" not in str(eqn.source_info.name_stack):
         return None
-    return step_for(eqn, eqn.outvars[0])
+    if has_pending_sum(eqn) or (eqn.primitive.name == "reshard" and _communicates(eqn)):
+        return None
+    return unsharded_step_for(eqn, eqn.outvars[0])
+
+
+def has_pending_sum(eqn: JaxprEqn) -> bool:
+    specs = (aval_of(atom).sharding.spec for atom in (*eqn.invars, *eqn.outvars))
+    return any(spec.unreduced or spec.reduced for spec in specs)
+
+
+def _communicates(reshard: JaxprEqn) -> bool:
+    before, after = (aval_of(atom).sharding.spec for atom in (*reshard.invars, *reshard.outvars))
+    return any(old is not None and old != new for old, new in zip(before, after, strict=False))
 
 
 def is_move(step: Step) -> bool:

@@ -64,7 +64,7 @@ class Appraiser:
         arrays = [s.atom for s in epilogue.operands if aval_of(s.atom).size == self._site.elements]
         for atom in arrays:
             if isinstance(atom, Var) and not self._memory.holds(atom):
-                saved -= self._pass_seconds(size_in_bytes(atom) / self._shards)
+                saved -= self._side_seconds(size_in_bytes(atom) / self._shards)
         return saved - self._state_copy_seconds(epilogue, arrays)
 
     def lost_seconds(self, kernel: Kernel) -> float:
@@ -84,7 +84,7 @@ class Appraiser:
         if casts := [(s, source) for s in site.inputs if (source := self.cast_source(s))]:
             # XLA either runs the casts first, as we must, or does them in the dot.
             sizes = [(self._factor_bytes(s), self._factor_bytes(source)) for s, source in casts]
-            seconds = [self._pass_seconds(after + before) for after, before in sizes]
+            seconds = [self._side_seconds(after + before) for after, before in sizes]
             extra = sum(before - after for after, before in sizes) / count
             converting = count * xla.converting_dot_seconds(problem, extra, self._device)
             theirs = min(
@@ -161,6 +161,10 @@ class Appraiser:
     def _factor_bytes(self, factor: Input) -> float:
         sizes = self.plain.flat.sizes
         return math.prod(sizes[label] for label in labels_of(factor.axes)) * bits(factor.dtype) / 8
+
+    def _side_seconds(self, traffic: float) -> float:
+        """A kernel that waits for nothing. XLA merges or overlaps those, which hides the launch."""
+        return xla.memory_seconds(traffic, self._device)
 
     def _pass_seconds(self, traffic: float) -> float:
         return xla.pass_seconds(traffic, self._device)

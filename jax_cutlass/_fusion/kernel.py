@@ -11,6 +11,7 @@ from jax_cutlass._epilogue.capture import Result, add_unit_axes, drop_unit_axes
 from jax_cutlass._epilogue.dtypes import FLOAT32, HALVES, computed_as, is_narrow_float
 from jax_cutlass._epilogue.graph import Atom, variables
 from jax_cutlass._epilogue.operations import aval_of
+from jax_cutlass._epilogue.placement import conform
 from jax_cutlass._epilogue.program import Axes, Builder, Program, keep, labels_of
 from jax_cutlass._epilogue.scalarize import REDUCTIONS, Scalarizer, Step
 from jax_cutlass._fusion.dataflow import Dataflow, Region
@@ -52,6 +53,7 @@ class Kernel:
 
 
 def _typed_as(array: jax.Array, aval: Any) -> jax.Array:
+    array = conform(array, aval)
     if array.dtype == aval.dtype and not aval.weak_type:
         return array
     return primitives.convert_element_type_p.bind(

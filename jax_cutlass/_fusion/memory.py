@@ -51,7 +51,7 @@ class Memory:
             return step if var in self._recipes else None
         # Arithmetic on a vector is cheaper before the kernel than once for each element.
         name = step.eqn.primitive.name
-        return step if name in MOVES or name in ("iota", "pvary") else None
+        return step if name in MOVES or name in ("iota", "pvary", "reshard") else None
 
     def finish_stage(self, stage: int, stored: Iterable[Var]) -> None:
         flow = self._flow

@@ -49,7 +49,7 @@ def regroupings(flow: Dataflow) -> Iterator[Regrouping]:
 
 
 def _is_sharded(eqn: JaxprEqn) -> bool:
-    return any(any(aval_of(atom).sharding.spec) for atom in (*eqn.invars, *eqn.outvars))
+    return any(any(aval_of(atom).sharding.spec.partitions) for atom in (*eqn.invars, *eqn.outvars))
 
 
 def _chain(flow: Dataflow, region: Region) -> list[JaxprEqn]:

@@ -12,8 +12,8 @@ from jax.extend.core import JaxprEqn
 from jax_cutlass._epilogue.operations import aval_of
 from jax_cutlass._epilogue.program import Labels, Program, labels_of
 from jax_cutlass._fusion.reasons import reason_of
-from jax_cutlass._fusion.sites import LeftToXlaError, factor_axes, is_product
-from jax_cutlass._fusion.walk import equations_in, launched_shard
+from jax_cutlass._fusion.sites import LeftToXlaError, factor_axes
+from jax_cutlass._fusion.walk import launched_shard, live_products
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._kernels.device import H100, Device, target_device
 from jax_cutlass._kernels.tuning import select
@@ -111,8 +111,7 @@ def _cells(gemm: Gemm) -> tuple[str, str, str, str]:
 def report_on(jaxpr: Any) -> Report:
     device = target_device()
     name = f"{device.name} (sm_{device.capability})" if device else "an assumed H100 (no GPU found)"
-    products = filter(is_product, equations_in(jaxpr))
-    return Report(tuple(_describe(eqn, device or H100) for eqn in products), name)
+    return Report(tuple(_describe(eqn, device or H100) for eqn in live_products(jaxpr)), name)
 
 
 def _describe(eqn: JaxprEqn, device: Device) -> Gemm:

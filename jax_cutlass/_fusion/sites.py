@@ -14,7 +14,7 @@ from jax_cutlass._epilogue.graph import Atom
 from jax_cutlass._epilogue.operations import aval_of
 from jax_cutlass._epilogue.program import Axes, casts, labels_of
 from jax_cutlass._epilogue.scalarize import Step, own_axes
-from jax_cutlass._fusion.equations import is_move, is_on_host
+from jax_cutlass._fusion.equations import has_pending_sum, is_move, is_on_host
 from jax_cutlass._kernels.problem import accumulator_for
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.partition import axes_by_label
@@ -86,7 +86,7 @@ def site_of(eqn: JaxprEqn, steps: Mapping[Var, Step]) -> Site:
         raise LeftToXlaError(MIXED_MESH)
     if is_on_host(eqn):
         raise LeftToXlaError("it runs on the host")
-    if any(aval.sharding.spec.unreduced or aval.sharding.spec.reduced for aval in avals):
+    if has_pending_sum(eqn):
         raise LeftToXlaError("its sharding has unreduced or reduced axes")
     return _call_site(eqn) if eqn.primitive is gemm_p else _dot_site(eqn, steps)
 

@@ -1,5 +1,7 @@
 """Turns a call with any arguments into a jaxpr, and a jaxpr's outputs back into its result."""
 
+import inspect
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -39,14 +41,21 @@ class Call:
     result: Callable[[Sequence[Any]], Any]
 
 
+def as_pytree(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A module may be the function itself, or own it as a method. Either way it is an argument."""
+    if inspect.ismethod(function) and _modules(function.__self__):
+        return jax.tree_util.Partial(function.__func__, function.__self__)
+    return function
+
+
 def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
     """Traces the arrays among the arguments. Anything else reaches the function as it is."""
-    arrays, arguments = _separate((args, kwargs))
+    arrays, arguments = _separate((as_pytree(function), args, kwargs))
     results = []
 
     def flat(*tracers: Any) -> list[Any]:
-        own_args, own_kwargs = arguments(tracers)
-        outputs, result = _separate(function(*own_args, **own_kwargs))
+        own, own_args, own_kwargs = arguments(tracers)
+        outputs, result = _separate(own(*own_args, **own_kwargs))
         results.append(result)
         return outputs
 
@@ -64,43 +73,47 @@ def call_transformed(
 ) -> Any:
     """Calls a function through a transformation of its jaxpr."""
 
-    def run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call = trace(function, args, kwargs)
         jaxpr = transform(call.jaxpr)
         return call.result(jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *call.arrays))
 
+    inputs = (as_pytree(function), args, kwargs)
+    return _carrying_state(run, inputs) if _modules(inputs) else run(function, *args, **kwargs)
+
+
+def _modules(tree: Any) -> list[Any]:
+    """The objects of Flax NNX in a pytree. They change in place."""
     nnx = sys.modules.get("flax.nnx")
     if nnx is None:
-        return run(function, *args, **kwargs)
-    return _carrying_state(nnx, run, function, args, kwargs)
+        return []
 
-
-def _carrying_state(
-    nnx: Any,
-    run: Callable[..., Any],
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-) -> Any:
-    """Flax NNX modules change in place, and the function sees copies. This copies changes back."""
-
-    def has_state(node: Any) -> bool:
+    def is_module(node: Any) -> bool:
         return isinstance(node, nnx.Pytree | nnx.Variable)
 
-    def stateful(tree: Any) -> list[Any]:
-        return list(filter(has_state, jax.tree.leaves(tree, is_leaf=has_state)))
+    return list(filter(is_module, jax.tree.leaves(tree, is_leaf=is_module)))
 
-    # A module may be the function itself, or own it as a method.
-    owner = getattr(function, "__self__", None)
-    callee = (function.__func__, owner) if has_state(owner) else (function,)  # type: ignore[attr-defined]
-    if not stateful((callee, args, kwargs)):
-        return run(function, *args, **kwargs)
+
+def _carrying_state(run: Callable[..., Any], inputs: Any) -> Any:
+    """A traced function sees copies of its modules, so their changes must be copied back."""
+    nnx = sys.modules["flax.nnx"]
+
+    def snapshot(module: Any) -> tuple[Any, list[Any]]:
+        definition, state = nnx.split([module])
+        return definition, jax.tree.leaves(state)
+
+    def is_unchanged(module: Any, definition: Any, leaves: list[Any]) -> bool:
+        now = snapshot(module)
+        return now[0] == definition and all(map(operator.is_, now[1], leaves))
 
     def pure(states: Any) -> Any:
-        (own, *bound), args, kwargs = inputs = nnx.from_tree(states, ctxtag=_NNX_TAG, is_inner=True)
-        modules = stateful(inputs)
-        return nnx.to_tree((modules, own(*bound, *args, **kwargs)), ctxtag=_NNX_TAG)
+        function, args, kwargs = copies = nnx.from_tree(states, ctxtag=_NNX_TAG, is_inner=True)
+        before = [(module, *snapshot(module)) for module in _modules(copies)]
+        result = function(*args, **kwargs)
+        # NNX refuses even an update that changes nothing, to a module from outside `jit`.
+        changed = [module for module, *rest in before if not is_unchanged(module, *rest)]
+        return nnx.to_tree((changed, result), ctxtag=_NNX_TAG)
 
     with nnx.update_context(_NNX_TAG):
-        states = run(pure, nnx.to_tree((callee, args, kwargs), ctxtag=_NNX_TAG))
+        states = run(pure, nnx.to_tree(inputs, ctxtag=_NNX_TAG))
         return nnx.from_tree(states, ctxtag=_NNX_TAG, is_inner=False)[1]

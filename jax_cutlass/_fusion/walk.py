@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.interpreters import partial_eval as pe
 
 from jax_cutlass._epilogue.operations import aval_of
 from jax_cutlass._fusion.inline import open_jaxpr
 from jax_cutlass._fusion.shards import Shard, shard_of
-from jax_cutlass._fusion.sites import LeftToXlaError, site_of
+from jax_cutlass._fusion.sites import LeftToXlaError, is_product, site_of
 from jax_cutlass._primitive.core import gemm_p
 
 
@@ -22,6 +23,13 @@ def equations_in(jaxpr: Any) -> Iterator[JaxprEqn]:
                 yield from equations_in(body)
 
 
+def live_products(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """The products as `jit` lowers them: only those that are used, with only the used results."""
+    inner = open_jaxpr(jaxpr)
+    pruned, _ = pe.dce_jaxpr(inner, [True] * len(inner.outvars))
+    return filter(is_product, equations_in(pruned))
+
+
 def launched_shard(eqn: JaxprEqn) -> Shard:
     """What each device runs for a call of the primitive. Raises LeftToXlaError if XLA runs it."""
     site_of(eqn, {})
@@ -30,7 +38,7 @@ def launched_shard(eqn: JaxprEqn) -> Shard:
 
 def shards_in(jaxpr: Any) -> Iterator[Shard]:
     """What each device runs, for each call of the primitive that our kernels take."""
-    for eqn in equations_in(jaxpr):
+    for eqn in live_products(jaxpr):
         if eqn.primitive is gemm_p:
             try:
                 shard = launched_shard(eqn)

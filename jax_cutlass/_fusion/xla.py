@@ -40,10 +40,10 @@ _LONGEST_ROW = 16384
 def pass_seconds(traffic: float, device: Device, instructions: float = 0) -> float:
     """One elementwise kernel that moves this many bytes."""
     arithmetic = instructions / (_INSTRUCTIONS * device.multiprocessors)
-    return _LAUNCH_SECONDS + max(_memory_seconds(traffic, device), arithmetic)
+    return _LAUNCH_SECONDS + max(memory_seconds(traffic, device), arithmetic)
 
 
-def _memory_seconds(traffic: float, device: Device) -> float:
+def memory_seconds(traffic: float, device: Device) -> float:
     return traffic / (_MEMORY_EFFICIENCY * device.memory_bytes_per_second)
 
 
@@ -55,7 +55,7 @@ def _bounds(problem: Problem, device: Device) -> tuple[float, float]:
     slowness = width / 16 if width <= 32 and problem.allows_tf32 else 14
     operations = 2 * problem.m * problem.n * problem.k * math.prod(problem.batch)
     rate = _OPERATIONS * device.multiprocessors / slowness
-    return _memory_seconds(traffic, device), operations / rate
+    return memory_seconds(traffic, device), operations / rate
 
 
 def has_odd_width(problem: Problem) -> bool:
@@ -80,7 +80,7 @@ def dot_seconds(problem: Problem, ours: float, device: Device) -> float:
 def converting_dot_seconds(problem: Problem, extra_bytes: float, device: Device) -> float:
     """A bare product that reads this many more bytes, because it casts its factors itself."""
     traffic, arithmetic = _bounds(problem, device)
-    traffic += _memory_seconds(extra_bytes, device)
+    traffic += memory_seconds(extra_bytes, device)
     for_memory, for_arithmetic = _CONVERTING_EFFICIENCY if extra_bytes < 0 else (1, 0.75)
     return _LAUNCH_SECONDS + max(traffic / for_memory, arithmetic / for_arithmetic)
 

@@ -1,6 +1,8 @@
 import jax
 import pytest
 
+from jax_cutlass._fusion.gain import Appraiser
+
 
 @pytest.fixture(autouse=True)
 def on_the_cpu_for_an_h100(request, monkeypatch):
@@ -11,3 +13,10 @@ def on_the_cpu_for_an_h100(request, monkeypatch):
     monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm_90")
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+@pytest.fixture
+def always(monkeypatch):
+    """Takes the largest epilogue, whatever it costs."""
+    monkeypatch.setattr(Appraiser, "saved_seconds", lambda _, e, __: 1 + len(e.reductions))
+    monkeypatch.setattr(Appraiser, "lost_seconds", lambda *_: 0)

@@ -1,0 +1,82 @@
+"""explain's records, and its table."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+from jax_cutlass import GemmConfig, cutlass_gemm, explain, fuse
+from jax_cutlass._fusion import choice, report
+from jax_cutlass._fusion.tracing import trace
+from jax_cutlass._fusion.walk import shards_in
+from tests.fusion.checks import halves
+from tests.lowered import lower_for_cuda
+
+X, W, B = halves((4, 512, 256), (256, 1024), (1024,))
+CONFIG = GemmConfig(kernel="warp", tile_m=128, tile_n=64, stages=3, split_k=1)
+
+
+def layer(x, w, b, config=None):
+    return cutlass_gemm(x, w, bias=b, epilogue=lambda z: (jnp.tanh(z), z.max(-1)), config=config)
+
+
+def test_a_record():
+    (gemm,) = explain(layer, X, W, b=B, config=CONFIG)
+    assert (gemm.batch, gemm.m, gemm.n, gemm.k) == (1, 2048, 1024, 256)
+    assert gemm.operand_dtypes == ("bfloat16", "bfloat16")
+    assert gemm.result_dtypes == ("bfloat16", "float32")
+    assert (gemm.kernel, gemm.config.tile_m, gemm.config.tile_n) == ("warp", 128, 64)
+    assert (gemm.operations, gemm.reason) == (("add", "tanh", "reduce_max"), None)
+    assert "test_explain.py" in gemm.source
+
+
+def test_the_table_counts_equal_rows():
+    def function(x, w, b):
+        return [layer(x, w, b, CONFIG) for _ in range(3)], x @ x.mT
+
+    table = explain(function, X, W, B)
+    title, heading, first, second = (" ".join(line.split()) for line in str(table).splitlines())
+    assert title == "4 GEMMs for H100 (sm_90): 3 on jax_cutlass, 1 on XLA."
+    assert heading == "count M x N x K dtypes kernel fused operations, or why not"
+    assert first == f"3 2048x1024x256 bf16,bf16 -> bf16,f32 {table[0].tiling} add, tanh, reduce_max"
+    assert second == "1 4 of 512x512x256 bf16,bf16 -> bf16 XLA it is not under fuse"
+
+
+def test_the_reported_config_can_be_passed_back():
+    (gemm,) = explain(layer, X, W, B)
+    assert explain(layer, X, W, B, gemm.config)[0] == gemm
+
+
+def test_the_problems_are_those_of_the_lowering():
+    step = fuse(jax.grad(lambda *values: layer(*values)[0].astype(jnp.float32).sum(), (0, 1, 2)))
+    found = {shard.flat.problem for shard in shards_in(trace(step, (X, W, B), {}).jaxpr)}
+    assert found == set(lower_for_cuda(step, X, W, B).problems)
+
+
+def test_a_reason_outlives_other_transformations():
+    def function(x, w):
+        return lax.map(jax.jit(fuse(lambda rows: rows @ w)), x).astype(jnp.float32).sum()
+
+    reasons = [gemm.reason for gemm in explain(jax.value_and_grad(function), X, W)]
+    assert reasons == [choice.NOTHING_TO_FUSE] * 2
+
+
+def test_an_empty_product_runs_no_kernel():
+    (gemm,) = explain(cutlass_gemm, *halves((0, 8), (8, 8)))
+    assert (gemm.m, gemm.kernel, gemm.reason) == (0, "xla", "it is empty")
+
+
+def test_it_says_when_it_assumes_a_gpu(monkeypatch):
+    monkeypatch.setattr(report, "target_device", lambda: None)
+    assert str(explain(jnp.sin, X)) == "0 GEMMs for an assumed H100 (no GPU found)."
+
+
+def test_it_follows_the_target(monkeypatch):
+    monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm_80")
+    found = explain(layer, X, W, B)
+    assert (found.device, found[0].kernel) == ("A100 (sm_80)", "warp")
+
+
+def test_what_is_not_a_function_is_refused():
+    with pytest.raises(TypeError, match=r"f is a ShapeDtypeStruct.*explain\(f, x\)"):
+        explain(X, W)
