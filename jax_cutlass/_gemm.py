@@ -101,7 +101,8 @@ def cutlass_gemm(
         nonlocal laid_out
         inputs = [*factors, *fused.operands]
         spec = replace(bare, program=fused.program, operands=fused.operand_labels)
-        if out_layout is not None and fused.results == bare.results and min(matmul.shape[-2:]) > 1:
+        is_matrix = fused.results == bare.results and None not in axes[-2:]
+        if out_layout is not None and is_matrix:
             laid_out = True
             spec = replace(spec, results=(_layouts.stored_result(axes, matmul.shape, out_layout),))
         else:

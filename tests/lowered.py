@@ -38,7 +38,7 @@ def lower_for_cuda(function, *arguments):
         mock.patch.dict("os.environ", JAX_CUTLASS_ARCH="sm_90"),
         mock.patch.object(target, "cubin_for", lambda source, _: repr(source).encode()),
         mock.patch.object(target, "check_extension"),
-        mock.patch.object(custom_call, "choose", wraps=custom_call.choose) as choose,
+        mock.patch.object(custom_call, "recipe_for", wraps=custom_call.recipe_for) as recipe_for,
     ):
         traced = jax.jit(lambda *values: function(*values)).trace(*arguments)
         module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
@@ -47,7 +47,7 @@ def lower_for_cuda(function, *arguments):
         for function in module.body.operations
         if function.operation.name == "func.func"
     }
-    problems = [call.args[0] for call in choose.call_args_list]
+    problems = [call.args[0] for call in recipe_for.call_args_list]
     return Lowered(problems, list(_operations(functions["main"], functions)))
 
 

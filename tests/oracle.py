@@ -10,6 +10,8 @@ from jax_cutlass import ColumnMajor, cutlass_gemm
 
 # Errors as a share of an array's largest magnitude: a few roundings of the narrowest dtype.
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 2**-9, "bfloat16": 2**-6}
+# The oracle's arrays are tiny, so its time goes into compiling.
+_QUICK = {"xla_backend_optimization_level": 0}
 
 
 def arrays(*shapes, dtype=np.float32, seed=0):
@@ -54,7 +56,9 @@ def in_float64(function, *arguments):
         return value.astype(np.float64) if jnp.issubdtype(value.dtype, jnp.floating) else value
 
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        return jax.device_get(jax.jit(function)(*jax.tree.map(widen, arguments)))
+        return jax.device_get(
+            jax.jit(function, compiler_options=_QUICK)(*jax.tree.map(widen, arguments))
+        )
 
 
 def assert_close(actual, expected, tolerance=None):

@@ -155,6 +155,16 @@ def test_empty_sizes(a, b):
     check_with_gradients(layer, *arrays(a, b, b[-1:]))
 
 
+@pytest.mark.parametrize(("m", "k", "n"), [(0, 4, 4), (4, 0, 4), (4, 4, 0)])
+def test_empty_sizes_with_a_layout(m, k, n):
+    def layer(gemm, a, b):
+        if gemm is cutlass_gemm:
+            return gemm(a, b, bias=2, out_layout=ColumnMajorInterleaved(2))
+        return jnp.full((n // 2, m, 2), 2.0)
+
+    check_with_gradients(layer, *arrays((m, k), (k, n)))
+
+
 def test_an_empty_vmap():
     def mapped(gemm, a, b):
         return jax.vmap(lambda a: gemm(a, b, activation="gelu"))(a)

@@ -192,7 +192,8 @@ class _Flow:
                 )
             else:
                 raise errors.cannot_fuse(
-                    eqn, "only elementwise operations and a final sum, mean, max or min can be"
+                    eqn,
+                    "kernels have only common elementwise functions and a final sum, mean, max or min",
                 )
 
     def _add_reduction(self, eqn: JaxprEqn) -> None:

@@ -7,11 +7,16 @@ from typing import Any
 
 import jax
 
-from jax_cutlass._epilogue.dtypes import DType, computed_as, is_float
+from jax_cutlass._epilogue.dtypes import BOOL, DType, computed_as, is_float
 from jax_cutlass._epilogue.graph import bind
 from jax_cutlass._epilogue.operations import apply_in_jax, aval_of
 from jax_cutlass._epilogue.program import Builder, Node, Program, with_operands
 from jax_cutlass._epilogue.scalarize import Rule, UnfusableError, scalarize_whole
+
+# Their slopes may be infinite at finite arguments.
+_STEEP = """
+    acos acosh asin atan2 atanh cbrt custom div erf_inv integer_pow log log1p log2 pow rsqrt sqrt
+"""
 
 
 @dataclass(frozen=True)
@@ -20,10 +25,14 @@ class Partial:
 
     Many inputs share a core, so that few have to be saved: in gelu(alpha * z + bias) those of z
     and the bias differ by the scale alpha.
+
+    `gate` is false where a `select` cuts the input off. Reverse mode gives zero there whatever
+    follows, as in sqrt(relu(z)), while zero times an infinite slope would be NaN.
     """
 
     scale: int
     core: int
+    gate: int
 
 
 class Differentiator:
@@ -34,6 +43,7 @@ class Differentiator:
         self.outputs = self.builder.inline(program, lambda builder, node: None)
         self._count = len(self.builder.nodes)
         self._depends: list[bool] = []
+        self.open = self.builder.constant(True, BOOL)
 
     def depends_on_product(self, number: int) -> bool:
         for node in self.builder.nodes[len(self._depends) :]:
@@ -52,7 +62,7 @@ class Differentiator:
             active = {i: tangents[source] for i, source in enumerate(inputs) if source in tangents}
             if (node.operation, node.detail) == (kind, index):
                 one = self.builder.constant(1, computed_as(node.dtype))
-                tangents[number] = Partial(one, one)
+                tangents[number] = Partial(one, one, self.open)
             elif active and (partial := self._through(node, inputs, active)) is not None:
                 tangents[number] = partial
         return [tangents.get(output) for output in self.outputs]
@@ -72,8 +82,9 @@ class Differentiator:
             scale = one
             cores = [builder.apply("mul", part.scale, part.core) for part in active.values()]
 
+        gates = [partial.gate for partial in active.values()]
         if node.operation == "convert_element_type":
-            core = cores[0]
+            core, gate = cores[0], gates[0]
         else:
             dtypes = [builder.nodes[source].dtype for source in inputs]
             if node.operation == "custom":
@@ -84,14 +95,53 @@ class Differentiator:
                 template = _template(signature, tuple(dtypes), tuple(active))
             dtypes += [dtypes[position] for position in active]
             arguments = map(builder.convert, [*inputs, *cores], dtypes)
-            (core,) = builder.inline(template, with_operands(list(arguments)))
+            every_node = replace(template, outputs=tuple(range(len(template.nodes))))
+            numbers = builder.inline(every_node, with_operands(list(arguments)))
+            core = numbers[template.outputs[0]]
+            gate = self._gate(template, numbers, dict(enumerate(gates, len(inputs))))
 
         core = builder.convert(core, wide)
         if builder.constant_value(core) == 0:
             return None
+        if node.operation in _STEEP.split() and self.open not in gates:
+            core = self.gated(core, gate)
         if self.depends_on_product(core):
-            return Partial(scale, core)
-        return Partial(builder.apply("mul", scale, core), one)
+            return Partial(scale, core, gate)
+        return Partial(builder.apply("mul", scale, core), one, gate)
+
+    def gated(self, number: int, gate: int) -> int:
+        """The node where the gate is open, and zero elsewhere."""
+        if gate == self.open:
+            return number
+        zero = self.builder.constant(0, self.builder.nodes[number].dtype)
+        return self.builder.apply("select_n", gate, zero, number)
+
+    def _gate(self, template: Program, numbers: Sequence[int], incoming: dict[int, int]) -> int:
+        """Follows the gates of a template's tangent operands to its output."""
+        builder = self.builder
+        shut = builder.constant(False, BOOL)
+        gates: dict[int, int] = {}
+        for index, node in enumerate(template.nodes):
+            carried = list(dict.fromkeys(gates[i] for i in node.arguments if i in gates))
+            if node.operation == "operand" and node.detail in incoming:
+                gates[index] = incoming[node.detail]
+            elif carried and node.operation == "select_n":
+                which, *cases = node.arguments
+                own = [gates.get(case, shut) for case in cases]
+                differ = len(set(own)) > 1
+                gates[index] = builder.apply("select_n", numbers[which], *own) if differ else own[0]
+            elif self.open in carried:
+                gates[index] = self.open
+            elif carried:
+                gates[index] = functools.reduce(functools.partial(builder.apply, "or"), carried)
+        return gates.get(template.outputs[0], self.open)
+
+    def is_stepwise(self, number: int) -> bool:
+        """Whether a node only chooses between constants, as the slope of relu does."""
+        node = self.builder.nodes[number]
+        if node.operation == "select_n":
+            return all(map(self.is_stepwise, node.arguments[1:]))
+        return node.operation == "constant"
 
 
 def _trace_jvp(function: Callable[..., Any], avals: Sequence[Any], active: Sequence[int]) -> Any:
@@ -111,6 +161,9 @@ def _trace_jvp(function: Callable[..., Any], avals: Sequence[Any], active: Seque
 
 @functools.cache
 def _template(node: Node, dtypes: tuple[DType, ...], active: tuple[int, ...]) -> Program:
+    if node.operation == "reduce_precision":
+        # It rounds its tangent, which is not linear.
+        raise UnfusableError
     if node.operation == "bitcast_convert_type":
         builder = Builder()
         return builder.finish([builder.constant(0, node.dtype)])

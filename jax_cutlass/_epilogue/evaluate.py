@@ -1,15 +1,18 @@
 """Runs a scalar program on whole arrays, in JAX's own operations."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import NamedSharding
 
+from jax_cutlass._epilogue.capture import add_unit_axes, drop_unit_axes
 from jax_cutlass._epilogue.graph import bind
 from jax_cutlass._epilogue.operations import apply_in_jax, aval_of
-from jax_cutlass._epilogue.placement import conform
+from jax_cutlass._epilogue.placement import broadcast_sharded, conform
 from jax_cutlass._epilogue.program import Axes, Labels, Program, labels_of
 from jax_cutlass._epilogue.scalarize import Rule
 
@@ -28,7 +31,11 @@ def gather(array: jax.Array, space: Labels, labels: Labels) -> jax.Array:
 
 
 def evaluate(
-    program: Program, sizes: Mapping[int, Any], products: Sequence[Any], operands: Sequence[Any]
+    program: Program,
+    sizes: Mapping[int, Any],
+    products: Sequence[Any],
+    operands: Sequence[Any],
+    sharding: NamedSharding | None = None,
 ) -> list[jax.Array]:
     """Inputs and outputs are spread over the labels of `sizes`, and broadcast along them."""
     space = tuple(sizes)
@@ -47,6 +54,8 @@ def evaluate(
             value = _call(node.detail, arguments[1:], space)
         else:
             value = apply_in_jax(node, arguments)
+        if sharding is not None and (not arguments or node.operation == "custom"):
+            value = broadcast_sharded(value, value.shape, sharding)
         values.append(value)
     return [values[number] for number in program.outputs]
 
@@ -64,21 +73,23 @@ def _call(rule: Rule, arguments: Sequence[jax.Array], space: Labels) -> jax.Arra
             _as_traced(array, axes, aval_of(atom))
             for array, axes, atom in zip(arrays, rule.input_axes, rule.eqn.invars, strict=True)
         ]
-        output = bind(rule.eqn, inputs)[rule.output]
-        return lax.squeeze(output, [i for i, label in enumerate(rule.output_axes) if label is None])
+        return drop_unit_axes(bind(rule.eqn, inputs)[rule.output], rule.output_axes)
 
     arrays = [
         gather(array, space, mapped + labels_of(axes))
         for array, axes in zip(arguments, rule.input_axes, strict=True)
     ]
-    batch = jnp.broadcast_shapes(*(array.shape[: len(mapped)] for array in arrays))
-    arrays = [jnp.broadcast_to(array, batch + array.shape[len(mapped) :]) for array in arrays]
-    function = call
-    for _ in mapped:
-        function = jax.vmap(function)
-    return spread(function(*arrays), mapped + labels_of(rule.output_axes), space)
+
+    def over_mapped(depth: int, *arrays: jax.Array) -> jax.Array:
+        if depth == 0:
+            return call(*arrays)
+        axes = [None if array.shape[0] == 1 else 0 for array in arrays]
+        own = [array[0] if array.shape[0] == 1 else array for array in arrays]
+        return jax.vmap(functools.partial(over_mapped, depth - 1), tuple(axes))(*own)
+
+    return spread(over_mapped(len(mapped), *arrays), mapped + labels_of(rule.output_axes), space)
 
 
 def _as_traced(array: jax.Array, axes: Axes, aval: Any) -> jax.Array:
-    kept = [i for i, label in enumerate(axes) if label is not None]
-    return conform(lax.broadcast_in_dim(array.astype(aval.dtype), aval.shape, kept), aval)
+    ranked = add_unit_axes(array.astype(aval.dtype), axes)
+    return conform(broadcast_sharded(ranked, aval.shape, aval.sharding), aval)

@@ -1,10 +1,12 @@
 """The parts of an array's type that say where it lies: its sharding and its shard_map axes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
+from jax.sharding import NamedSharding
 
 
 def varying_axes(avals: Iterable[Any]) -> frozenset[str]:
@@ -21,6 +23,15 @@ def varying_over(value: Any, axes: frozenset[str]) -> Any:
     return lax.pcast(value, missing, to="varying") if missing else value
 
 
+def fully_summed(value: Any) -> Any:
+    """Drops a sharding's `reduced` and `unreduced` axes, so that JAX does any pending sum."""
+    sharding = jax.typeof(value).sharding
+    plain = jax.P(*sharding.spec.partitions)
+    if plain == sharding.spec:
+        return value
+    return jax.sharding.reshard(value, sharding.update(spec=plain))
+
+
 def conform(value: Any, aval: Any) -> Any:
     """Gives a value the sharding and the shard_map axes of a type."""
     if jax.typeof(value).sharding.spec != aval.sharding.spec:
@@ -29,12 +40,29 @@ def conform(value: Any, aval: Any) -> Any:
     return varying_over(value, varying_axes([aval]))
 
 
+def broadcast_sharded(
+    array: jax.Array, shape: Sequence[Any], sharding: NamedSharding | None
+) -> jax.Array:
+    """Broadcasts to a shape of the same rank, which is sharded along its axes longer than 1.
+
+    Resharding after a broadcast would be as right, but its transpose gathers the whole cotangent.
+    """
+    if sharding is None or not any(sharding.spec):
+        return jnp.broadcast_to(array, shape)
+
+    def along(sizes: Sequence[Any]) -> NamedSharding:
+        entries = zip(sizes, sharding.spec, strict=True)
+        return sharding.update(spec=jax.P(*(None if n == 1 else entry for n, entry in entries)))
+
+    array = jax.sharding.reshard(array, along(array.shape))
+    return lax.broadcast_in_dim(array, shape, range(len(shape)), out_sharding=along(shape))
+
+
 def broadcast_alike(*arrays: jax.Array) -> list[jax.Array]:
     """Gives arrays of one rank one shape and one sharding, as `select_n` demands."""
     shardings = [jax.typeof(array).sharding for array in arrays]
     entries = zip(*(sharding.spec for sharding in shardings), strict=True)
     spec = jax.P(*(next(filter(None, own), None) for own in entries))
+    common = next((own.update(spec=spec) for own in shardings if any(own.spec)), None)
     shape = lax.broadcast_shapes(*(array.shape for array in arrays))
-    whole = [lax.broadcast_in_dim(array, shape, range(len(shape))) for array in arrays]
-    sharded = next((sharding for sharding in shardings if any(sharding.spec)), None)
-    return whole if sharded is None else jax.sharding.reshard(whole, sharded.update(spec=spec))
+    return [broadcast_sharded(array, shape, common) for array in arrays]

@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import xla
 from jax.sharding import PartitionSpec
 
-from jax_cutlass._epilogue.placement import varying_axes, varying_over, varying_type
+from jax_cutlass._epilogue.placement import fully_summed, varying_axes, varying_over, varying_type
 from jax_cutlass._epilogue.program import Axes
 from jax_cutlass._primitive import partition
 from jax_cutlass._primitive.spec import Spec, result_shape
@@ -21,7 +21,7 @@ gemm_p.multiple_results = True
 def gemm(spec: Spec, *inputs: Any) -> Sequence[jax.Array]:
     """Binds the primitive, first making A and B vary over the shard_map axes of every input."""
     varying = varying_axes(map(jax.typeof, inputs))
-    a, matrices, operands = spec.split(inputs)
+    a, matrices, operands = spec.split(list(map(fully_summed, inputs)))
     return gemm_p.bind(*(varying_over(x, varying) for x in (a, *matrices)), *operands, spec=spec)
 
 

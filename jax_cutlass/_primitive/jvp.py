@@ -10,19 +10,19 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jax_cutlass._epilogue.capture import Result
 from jax_cutlass._epilogue.differentiate import Differentiator, Partial
-from jax_cutlass._epilogue.dtypes import HALVES, DType, computed_as, is_float, is_narrow_float
+from jax_cutlass._epilogue.dtypes import BOOL, HALVES, DType, computed_as, is_float, is_narrow_float
 from jax_cutlass._epilogue.errors import MAX_RESULTS
 from jax_cutlass._epilogue.evaluate import spread
-from jax_cutlass._epilogue.placement import conform
+from jax_cutlass._epilogue.placement import broadcast_sharded, conform
 from jax_cutlass._epilogue.program import Builder, Node, keep
 from jax_cutlass._epilogue.scalarize import UnfusableError
 from jax_cutlass._kernels.problem import accumulator_for
 from jax_cutlass._primitive.core import gemm, gemm_p
+from jax_cutlass._primitive.partition import space_sharding
 from jax_cutlass._primitive.reference import apply_epilogue
 from jax_cutlass._primitive.spec import Spec, product_dtype
 
@@ -81,9 +81,13 @@ def _carrier_dtype(spec: Spec, dtypes: tuple[DType, DType]) -> DType:
     )
 
 
-def _recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes reverse mode save the function's arguments, not their float32 or broadcast copies."""
-    return jax.checkpoint(function, prevent_cse=False)
+def _in_xla(spec: Spec, primals: Sequence[Any], rest: Spec) -> Callable[..., Any]:
+    """`rest`, which has no product, as a function of its operands over the space of `spec`."""
+    avals = list(map(jax.typeof, primals))
+    sizes = spec.sizes([aval.shape for aval in avals])
+    apply = functools.partial(apply_epilogue, rest, sizes, (), sharding=space_sharding(spec, avals))
+    # Reverse mode then saves the operands, not their float32 or broadcast copies.
+    return jax.checkpoint(apply, prevent_cse=False)
 
 
 def _with_saved(
@@ -135,7 +139,7 @@ def _from_partials(
         for i, dot in enumerate(moving.values())
     ]
     dtypes = spec.result_dtypes
-    sums = [_weighted_sum(builder, by_result[i], dots, stand_ins, dtypes[i]) for i in live]
+    sums = [_weighted_sum(differentiator, by_result[i], dots, stand_ins, dtypes[i]) for i in live]
     labels = [spec.product_labels if kind == "product" else spec.operands[i] for kind, i in moving]
     linear = replace(
         spec,
@@ -143,10 +147,8 @@ def _from_partials(
         operands=(*spec.operands, *[spec.space] * len(cores), *labels),
         results=tuple(spec.results[index] for index in live),
     )
-    sizes = spec.sizes([jax.typeof(primal).shape for primal in primals])
     inputs = [*spec.split(primals)[2], *arrays, *moving.values()]
-    apply = _recomputed(functools.partial(apply_epilogue, linear, sizes, ()))
-    result_dots = dict(zip(live, apply(inputs), strict=True))
+    result_dots = dict(zip(live, _in_xla(spec, primals, linear)(inputs), strict=True))
     return results, [
         conform(result_dots[i], jax.typeof(result)) if i in result_dots else _zero_like(result)
         for i, result in enumerate(results)
@@ -154,26 +156,32 @@ def _from_partials(
 
 
 def _weighted_sum(
-    builder: Builder,
+    differentiator: Differentiator,
     partials: Sequence[Partial | None],
     dots: Sequence[int],
     stand_ins: dict[int, int],
     dtype: DType,
 ) -> int:
     """Multiplies by each core once, so that its transpose is one pass over the cotangent."""
+    builder = differentiator.builder
     add = functools.partial(builder.apply, "add")
     wide = computed_as(dtype)
     by_core: dict[int, list[int]] = {}
     for partial, dot in zip(partials, dots, strict=True):
         if partial is not None:
+            if not differentiator.depends_on_product(partial.gate):
+                dot = differentiator.gated(dot, partial.gate)
             term = builder.apply("mul", partial.scale, builder.convert(dot, wide))
             by_core.setdefault(partial.core, []).append(term)
-    terms = [
-        builder.apply(
-            "mul", builder.convert(stand_ins.get(core, core), wide), functools.reduce(add, own)
-        )
-        for core, own in by_core.items()
-    ]
+    terms = []
+    for core, own in by_core.items():
+        slope = builder.convert(stand_ins.get(core, core), wide)
+        term = builder.apply("mul", slope, functools.reduce(add, own))
+        if core in stand_ins and differentiator.is_stepwise(core):
+            # Its zeros stand in for the gate, which is not saved.
+            gate = builder.add("ne", (slope, builder.constant(0, wide)), BOOL)
+            term = differentiator.gated(term, gate)
+        terms.append(term)
     return builder.convert(functools.reduce(add, terms), dtype)
 
 
@@ -197,14 +205,13 @@ def _from_products(
         program=spec.program.rewritten(as_operand),
         operands=(*spec.operands, *[spec.space] * spec.products),
     )
-    sizes = spec.sizes([jax.typeof(primal).shape for primal in primals])
     inputs = [*spec.split(primals)[2], *products]
     places = [index + (first if kind == "product" else 0) for kind, index in moving]
 
     def epilogue(*values: Any) -> list[jax.Array]:
         moved = dict(zip(places, values, strict=True))
         current = [moved.get(place, value) for place, value in enumerate(inputs)]
-        return _recomputed(functools.partial(apply_epilogue, rest, sizes, ()))(current)
+        return _in_xla(spec, primals, rest)(current)
 
     dots = [
         _widened(dot, spec, inputs[place]) if kind == "product" else dot
@@ -219,8 +226,9 @@ def _from_products(
 
 def _widened(dot: jax.Array, spec: Spec, product: jax.Array) -> jax.Array:
     """Gives a product's tangent the saved product's dtype and labels."""
-    dot = spread(dot.astype(product.dtype), spec.product_labels, spec.space)
-    return conform(jnp.broadcast_to(dot, product.shape), jax.typeof(product))
+    aval = jax.typeof(product)
+    dot = spread(dot.astype(aval.dtype), spec.product_labels, spec.space)
+    return conform(broadcast_sharded(dot, aval.shape, aval.sharding), aval)
 
 
 ad.primitive_jvps[gemm_p] = _jvp

@@ -105,3 +105,9 @@ def mesh_of(inputs: Sequence[Any]) -> Any:
 def result_shardings(spec: Spec, avals: Sequence[Any]) -> list[NamedSharding]:
     assignment = assign_space(spec, avals)
     return [NamedSharding(mesh_of(avals), result_spec(r, assignment)) for r in spec.results]
+
+
+def space_sharding(spec: Spec, avals: Sequence[Any]) -> NamedSharding | None:
+    """None where no Explicit axis shards it."""
+    assignment = assign_space(spec, avals)
+    return NamedSharding(mesh_of(avals), spec_for(spec.space, assignment)) if assignment else None

@@ -6,10 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import NamedSharding
 
 from jax_cutlass._epilogue.capture import Result
 from jax_cutlass._epilogue.dtypes import FLOAT8S
 from jax_cutlass._epilogue.evaluate import evaluate, gather, spread
+from jax_cutlass._epilogue.placement import broadcast_sharded
 from jax_cutlass._epilogue.program import Labels
 from jax_cutlass._kernels.problem import accumulator_for
 from jax_cutlass._primitive.spec import Spec, product_dtype
@@ -46,33 +48,26 @@ def product(spec: Spec, a: jax.Array, b: jax.Array, widens: bool) -> jax.Array:
     return gather(result, (*batch, *free), spec.product_labels)
 
 
-def lay_out(value: jax.Array, result: Result, sizes: Mapping[int, Any]) -> jax.Array:
-    """Turns a program's output, which is spread over the labels of `sizes`, into a result."""
-    space: Labels = tuple(sizes)
-    value = jnp.broadcast_to(value, tuple(sizes.values()))
+def _lay_out(value: jax.Array, result: Result, space: Labels) -> jax.Array:
+    """Turns a program's output, which has the labels `space`, into a result."""
     if result.reduction is not None:
         reduced = [axis for axis, label in enumerate(space) if label not in result.labels]
         value = reduce(value, result.reduction, reduced)
     value = gather(value, space, result.labels)
     if result.interleave:
-        value = _in_panels(value, result.interleave)
+        *batch, n, m = value.shape
+        value = value.reshape(*batch, n // result.interleave, result.interleave, m).swapaxes(-1, -2)
     return value
 
 
-def _in_panels(columns: jax.Array, width: int) -> jax.Array:
-    """From [..., N, M] to [..., N / width, M, width]."""
-    *batch, n, m = columns.shape
-    sharding = jax.typeof(columns).sharding
-    if sharding.spec[-2] and sharding.shard_shape(columns.shape)[-2] % width:
-        whole_rows = jax.P(*sharding.spec[:-2], None, sharding.spec[-1])
-        columns = jax.sharding.reshard(columns, sharding.update(spec=whole_rows))
-    return columns.reshape(*batch, n // width, width, m).swapaxes(-1, -2)
-
-
 def apply_epilogue(
-    spec: Spec, sizes: Mapping[int, Any], products: Sequence[Any], operands: Sequence[Any]
+    spec: Spec,
+    sizes: Mapping[int, Any],
+    products: Sequence[Any],
+    operands: Sequence[Any],
+    sharding: NamedSharding | None = None,
 ) -> list[jax.Array]:
-    """The products have the labels `spec.product_labels`."""
+    """The products have the labels `spec.product_labels`. `sharding` is that of `spec.space`."""
     space = {label: sizes[label] for label in spec.space}
     values = evaluate(
         spec.program,
@@ -82,8 +77,12 @@ def apply_epilogue(
             spread(array, own, spec.space)
             for array, own in zip(operands, spec.operands, strict=True)
         ],
+        sharding,
     )
-    return [lay_out(value, r, space) for value, r in zip(values, spec.results, strict=True)]
+    return [
+        _lay_out(broadcast_sharded(value, tuple(space.values()), sharding), result, spec.space)
+        for value, result in zip(values, spec.results, strict=True)
+    ]
 
 
 def reference(*inputs: jax.Array, spec: Spec, widens: bool = False) -> list[jax.Array]:

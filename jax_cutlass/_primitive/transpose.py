@@ -13,7 +13,7 @@ from jax_cutlass._epilogue.program import casts
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._kernels.problem import accumulator_for
 from jax_cutlass._primitive.core import gemm, gemm_p
-from jax_cutlass._primitive.partition import axes_by_label
+from jax_cutlass._primitive.partition import axes_by_label, space_sharding
 from jax_cutlass._primitive.reference import apply_epilogue
 from jax_cutlass._primitive.spec import Spec, product_dtype
 
@@ -66,7 +66,8 @@ def _transpose_linear_epilogue(
     def unfused(*values: jax.Array) -> list[jax.Array]:
         known = dict(zip(unknown, values, strict=True))
         a, matrices, operands = spec.split([known.get(i, v) for i, v in enumerate(inputs)])
-        return apply_epilogue(spec, sizes, [gemm(bare, a, b)[0] for b in matrices], operands)
+        products = [gemm(bare, a, b)[0] for b in matrices]
+        return apply_epilogue(spec, sizes, products, operands, space_sharding(spec, avals))
 
     # A linear function's derivative is the same everywhere, and its value here is dead code.
     outputs, pull_back = jax.vjp(unfused, *(ad.zeros_like_aval(avals[i]) for i in unknown))

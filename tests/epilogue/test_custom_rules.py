@@ -70,6 +70,7 @@ EPILOGUES = {
     "round": lambda z, y: jnp.round(z) * y,
     "straight_through": lambda z, y: straight_through(z) * y,
     "stop_gradient": lambda z, y: (z + lax.stop_gradient(jnp.round(z) - z)) * y,
+    "rounded_gradient": lambda z, y: z + lax.reduce_precision(z - lax.stop_gradient(z), 5, 2) * y,
     "two_arguments": lambda z, y: scaled_gradient(3.0, z, y),
     "on_an_operand": lambda z, y: z * straight_through(4 * y),
     "rule_across_elements": lambda z, y: jnp.sin(centred_gradient(z * y)),
@@ -136,3 +137,19 @@ def test_a_users_rule_may_call_a_linear_epilogue_on_tangents():
         return scaled(a, b, scales)
 
     check_with_gradients(layer, *arrays((6, 16), (16, 8), (8,)))
+
+
+def masked(z):
+    return jnp.where(jnp.arange(8) < 5, z * z, 0)
+
+
+@pytest.mark.parametrize("inside", [True, False], ids=["inside", "after"])
+@pytest.mark.parametrize("cut", [jax.nn.relu, masked])
+def test_a_select_keeps_a_later_infinite_slope_out_of_the_gradient(cut, inside):
+    def layer(gemm, a, b, bias):
+        if inside:
+            return gemm(a, b, bias=bias, epilogue=lambda z: jnp.sqrt(cut(z)) + z)
+        return jnp.sqrt(gemm(a, b, bias=bias, epilogue=cut))
+
+    _, gradients = check_with_gradients(layer, *arrays((6, 16), (16, 8), (8,)))
+    assert all(jnp.isfinite(gradient).all() for gradient in gradients)

@@ -57,6 +57,7 @@ FLOATING = {
     "integer_power": lambda z, y: z**3 + (jnp.abs(z) + 1) ** -2 + z**0,
     "select_n": lambda z, y: lax.select_n((z > 0) + 1 * (z > 1), z, 2 * z, 3 * z),
     "filled": lambda z, y: jnp.where(z < 0, jnp.zeros_like(z), jnp.full_like(z, 2) * z),
+    "rounded": lambda z, y: lax.reduce_precision(jnp.round(z), 5, 10),
     "ldexp": lambda z, y: jnp.ldexp(z, 3),
     "one_hot": lambda z, y: z * jax.nn.one_hot(jnp.arange(6) % 4, 8),
     "stop_gradient": lambda z, y: z * lax.stop_gradient(z * y),

@@ -1,7 +1,6 @@
 """Eight devices, each running the emulated kernels on its own shard."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -15,57 +14,20 @@ from jax_cutlass import ColumnMajor, ColumnMajorInterleaved, cutlass_gemm
 from tests.emulator import CALL_NAME
 from tests.lowered import collectives
 from tests.oracle import arrays, assert_close, in_float64, plain_gemm, with_gradients
+from tests.primitive.meshes import (
+    EVERY,
+    LAYER,
+    SPLITS,
+    check_sharded,
+    compile_on,
+    custom_layer,
+    has_spec,
+    layer,
+    make_mesh,
+    place,
+)
 
-pytestmark = pytest.mark.usefixtures("emulator")
-
-
-@pytest.fixture(autouse=True)
-def _float32():
-    with jax.default_matmul_precision("highest"):
-        yield
-
-
-def make_mesh(*kinds, shape=(2, 4)):
-    devices = jax.devices("cpu")[: np.prod(shape)]
-    return jax.make_mesh(shape, ("data", "model"), (kinds * 2)[:2], devices=devices)
-
-
-@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
-def mesh(request):
-    return make_mesh(request.param)
-
-
-def place(mesh, values, specs):
-    return jax.device_put(list(values), [NamedSharding(mesh, spec) for spec in specs])
-
-
-def compile_on(mesh, function, values, specs, **options):
-    with jax.set_mesh(mesh):
-        placed = place(mesh, values, specs)
-        compiled = jax.jit(function, **options).lower(*placed).compile()
-        return compiled, compiled(*placed)
-
-
-def check_sharded(mesh, function, values, specs, **options):
-    """Checks the values, and that our kernels computed them."""
-    ours = functools.partial(function, cutlass_gemm)
-    compiled, results = compile_on(mesh, ours, values, specs, **options)
-    assert_close(results, in_float64(functools.partial(function, plain_gemm), *values))
-    assert CALL_NAME in compiled.as_text()
-    assert not re.search(r" dot\(", compiled.as_text())
-    return compiled, results
-
-
-def has_spec(array, spec):
-    return array.sharding.is_equivalent_to(NamedSharding(array.sharding.mesh, spec), array.ndim)
-
-
-def layer(gemm, x, w, bias):
-    return gemm(x, w, bias=bias, activation="tanh")
-
-
-LAYER = [(16, 32), (32, 24), (24,)]
-EVERY = ("data", "model")
+pytestmark = pytest.mark.usefixtures("emulated_float32")
 
 
 @pytest.mark.parametrize(
@@ -110,9 +72,19 @@ def test_training_moves_no_more_than_in_plain_jax(mesh, specs):
     plain = compiled_with(
         auto, functools.partial(compile_on, auto, functools.partial(step, plain_gemm))
     )
-    print(collectives(ours), collectives(plain))
     assert collectives(ours).total() <= collectives(plain).total()
     assert collectives(ours).keys() <= {"reduce-scatter", *collectives(plain)}
+
+
+@pytest.mark.parametrize(
+    "epilogue", [lambda z: z, jnp.tril, lambda z: jax.nn.softplus(z).max(-1)], ids=range(3)
+)
+def test_the_gradient_of_a_bias_gathers_nothing(mesh, epilogue):
+    def gradient(gemm, x, w, bias):
+        return jax.grad(lambda bias: jnp.sin(gemm(x, w, bias=bias, epilogue=epilogue)).sum())(bias)
+
+    compiled, _ = check_sharded(mesh, gradient, arrays(*LAYER), [P(EVERY), P(), P()])
+    assert collectives(compiled) == {"all-reduce": 24}
 
 
 def test_a_sharded_k_is_summed_unrounded_and_before_the_epilogue(mesh):
@@ -123,14 +95,6 @@ def test_a_sharded_k_is_summed_unrounded_and_before_the_epilogue(mesh):
     b[:] = 0
     b[0], b[1], b[-1] = 4096, 1, -4096
     assert (np.asarray(compile_on(mesh, function, [a, b], specs)[1]) == 2).all()
-
-
-SPLITS = {
-    "space": [P("data"), P(None, "model")],
-    "k": [P(*EVERY), P("model")],
-    "k of one operand": [P(None, "data"), P(None, "model")],
-    "clashing": [P("model"), P(None, "model")],
-}
 
 
 @pytest.mark.parametrize("specs", SPLITS.values(), ids=SPLITS)
@@ -213,18 +177,6 @@ def test_scan_and_checkpoint(mesh):
     check_sharded(mesh, with_gradients(stack), values, [P("data"), P(None, "data")])
 
 
-@jax.custom_vjp
-def reversed_gradient(x, factor):
-    return x
-
-
-reversed_gradient.defvjp(lambda x, factor: (x, factor), lambda factor, g: (-factor * g, None))
-
-
-def custom_layer(gemm, x, w, bias):
-    return gemm(x, w, epilogue=lambda z: reversed_gradient(jax.nn.relu(z + bias), 2.0))
-
-
 def test_custom_rules(mesh):
     specs = [*SPLITS["space"], P("model")]
     check_sharded(mesh, with_gradients(custom_layer), arrays(*LAYER), specs)
@@ -286,88 +238,6 @@ def test_auto_axes_that_do_not_divide_a_size():
         return gemm(x, w, epilogue=lambda z: (z + 1).sum(0))
 
     check_sharded(mesh, function, arrays((5, 7), (7, 24)), [P(), P()])
-
-
-def in_shard_map(function, in_specs, out_specs, **options):
-    """Our side runs inside shard_map. The definition sees whole arrays."""
-
-    def mapped(gemm, *arguments):
-        own = functools.partial(function, gemm)
-        if gemm is cutlass_gemm:
-            own = jax.shard_map(own, in_specs=tuple(in_specs), out_specs=out_specs, **options)
-        return own(*arguments)
-
-    return mapped
-
-
-@pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.parametrize("function", [layer, custom_layer])
-def test_shard_map(mesh, function, check_vma):
-    specs = [*SPLITS["space"], P("model")]
-    mapped = in_shard_map(function, specs, P(*EVERY), check_vma=check_vma)
-    check_sharded(mesh, with_gradients(mapped), arrays(*LAYER), specs)
-
-
-@pytest.mark.parametrize("specs", [[P(), P(), P("model")], [P("model"), P(), P()]], ids=str)
-def test_shard_map_with_custom_rules_on_values_that_do_not_vary(mesh, specs):
-    def function(gemm, x, w, scales):
-        def epilogue(z):
-            return (jax.nn.softplus(z) * jax.nn.relu(scales)).max(-1)
-
-        return gemm(x, w, epilogue=epilogue)
-
-    # Whichever input is sharded has a first axis that only it has.
-    shapes = [(1, 16, 32), (32, 24), (1, 1, 24)]
-    shapes = [(4, *shape[1:]) if spec else shape for shape, spec in zip(shapes, specs, strict=True)]
-    values = arrays(*shapes)
-
-    def mapped(gemm, x, w, scales):
-        return jax.vmap(lambda x: jax.vmap(lambda s: function(gemm, x, w, s))(scales))(x).reshape(
-            -1, 16
-        )
-
-    check_sharded(mesh, with_gradients(in_shard_map(mapped, specs, P("model"))), values, specs)
-
-
-def test_replicated_weights_get_the_global_gradient_in_shard_map(mesh):
-    def total(x, w, bias):
-        return lax.psum(cutlass_gemm(x, w, bias=bias, epilogue=jnp.sum), "model")
-
-    specs = (P("model"), P(), P())
-    values = [np.repeat(np.float32([1, 2, 3, 4]), 32).reshape(16, 8), *arrays((8, 8), (8,))]
-    for gradients in (
-        jax.grad(jax.shard_map(total, mesh=mesh, in_specs=specs, out_specs=P()), (1, 2)),
-        jax.shard_map(jax.grad(total, (1, 2)), mesh=mesh, in_specs=specs, out_specs=P()),
-    ):
-        in_w, in_bias = jax.device_get(compile_on(mesh, gradients, values, specs)[1])
-        assert (in_w == 40).all() and (in_bias == 16).all()
-
-
-PARTLY_MANUAL = in_shard_map(layer, [P("data"), P(), P()], P("data"), axis_names={"data"})
-
-
-@pytest.mark.parametrize(
-    "mesh",
-    [(AxisType.Explicit, (2, 4)), (AxisType.Auto, (1, 4)), (AxisType.Auto, (4, 1))],
-    ids=["Explicit", "no real Manual", "no real Auto"],
-)
-def test_a_partly_manual_region(mesh):
-    mesh, specs = make_mesh(mesh[0], shape=mesh[1]), [*SPLITS["space"], P("model")]
-    compiled, _ = check_sharded(mesh, PARTLY_MANUAL, arrays(*LAYER), specs)
-    assert not collectives(compiled)
-
-
-@pytest.mark.parametrize(
-    ("kinds", "function"),
-    [([AxisType.Auto], PARTLY_MANUAL), ([AxisType.Explicit, AxisType.Auto], layer)],
-)
-def test_xla_takes_over_beside_auto_axes_and_says_so(kinds, function):
-    step, values = with_gradients(function), arrays(*LAYER)
-    with pytest.warns(UserWarning, match="XLA runs this product"):
-        _, results = compile_on(
-            make_mesh(*kinds), functools.partial(step, cutlass_gemm), values, [*SPLITS["k"], P()]
-        )
-    assert_close(results, in_float64(functools.partial(step, plain_gemm), *values))
 
 
 def test_one_device_needs_no_partitioning_callback():
