@@ -2,13 +2,11 @@
 //
 //   d = clamp(scale[n] * (a @ b^T), -6, 6) in float16, and the largest magnitude in each row,
 //
-// for an int8 `a` of M x K and an int8 `b` of N x K. K is a multiple of 16, and N of 8. Compile
-// with
+// for an int8 `a` of M x K and an int8 `b` of N x K. K is a multiple of 16, and N of 8.
 //
-//   nvcc -std=c++20 -arch=sm_80 -cubin -I cuda/include examples/custom_functor.cu
-//
-// and launch any number of blocks of Kernel::kThreads, with Kernel::kSharedBytes of dynamic shared
-// memory. tests/kernels/test_example.py fills in the Arguments and runs it.
+// Compile it as C++20 for sm_80 or later, with cuda/include on the include path. Launch a block of
+// Kernel::kThreads for each tile, with Kernel::kSharedBytes of dynamic shared memory.
+// tests/kernels/test_example.py fills in the Arguments and runs it.
 #include <jax_cutlass/core/math.h>
 #include <jax_cutlass/epilogue/epilogue.h>
 #include <jax_cutlass/epilogue/matrix_result.h>

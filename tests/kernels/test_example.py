@@ -25,7 +25,7 @@ def test_custom_functor():
     for buffer, strides in enumerate([(k, 1), (k, 1), (0, 1), (n, 1), (4, 1)]):
         fields += [Pointer(buffer), *strides, 0]
     fields += [6, 3, 2, 2, 0]
-    shape = {"blocks": 4, "threads": 128, "shared_bytes": 48 << 10}
+    shape = {"blocks": 6, "threads": 128, "shared_bytes": 48 << 10}
     clamped, partials = launch(EXAMPLE, [*product.stored(), scales], results, fields, **shape)
 
     expected = product.exact()[0] * scales

@@ -11,10 +11,10 @@ namespace jax_cutlass {
 template <class... Ports>
 struct EpilogueTraits {
   static JC_CONSTEXPR int shared_offset(int port, int warps) {
-    const int bytes[] = {Ports::kBufferBytes + Ports::kBarrierBytes...};
     int offset = 0;
-    for (int earlier = 0; earlier < port; ++earlier)
-      offset += round_up(warps * bytes[earlier], 1024);
+    ((offset +=
+      (port-- > 0) * round_up(warps * (Ports::kBufferBytes + Ports::kBarrierBytes), 1024)),
+     ...);
     return offset;
   }
 

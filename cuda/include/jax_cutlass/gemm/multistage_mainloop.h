@@ -51,24 +51,28 @@ class MultistageMainloop {
 
     SharedAddress reading = first;
     SharedAddress writing = first + (Stages - 1) * kStageBytes;
-    typename WarpProduct::Fragments fragments[2];
-    product.copy(reading, reading + kBytesA, 0, fragments[0]);
+    typename WarpProduct::Fragments even, odd;
+    product.copy(reading, reading + kBytesA, 0, even);
 
     // Past the end of K the streams deliver zeros, so the last rounds need no special case.
 #pragma unroll 1
     for (int round = divide_up(tile.k_end - tile.k_begin, TileShape::kK); round > 0; --round) {
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        if (step == kSteps - 1) {
-          streams.commit(writing);
-          wait_for_stage();
-          writing = reading;
-          reading = reading == first + (Stages - 1) * kStageBytes ? first : reading + kStageBytes;
-        }
-        product.copy(reading, reading + kBytesA, (step + 1) % kSteps, fragments[(step + 1) % 2]);
-        if (step == 0) streams.copy(writing);
-        product.multiply(fragments[step % 2], sums);
+      product.copy(reading, reading + kBytesA, 1, odd);
+      streams.copy(writing);
+      product.multiply(even, sums);
+#pragma unroll(WarpProduct::kUnrolls ? kSteps : 1)
+      for (int step = 2; step < kSteps; step += 2) {
+        product.copy(reading, reading + kBytesA, step, even);
+        product.multiply(odd, sums);
+        product.copy(reading, reading + kBytesA, step + 1, odd);
+        product.multiply(even, sums);
       }
+      streams.commit(writing);
+      wait_for_stage();
+      writing = reading;
+      reading = reading == first + (Stages - 1) * kStageBytes ? first : reading + kStageBytes;
+      product.copy(reading, reading + kBytesA, 0, even);
+      product.multiply(odd, sums);
     }
     arch::copy_async_wait<0>();
   }

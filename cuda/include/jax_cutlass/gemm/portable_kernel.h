@@ -5,7 +5,9 @@
 
 namespace jax_cutlass {
 
-// The main loop and the epilogue take turns with the same shared memory.
+// The main loop and the epilogue take turns with the same shared memory. The grid has one block for
+// each tile: a loop over tiles would keep the epilogue's addresses in registers through the main
+// loop.
 template <class Mainloop, class Epilogue>
 struct PortableKernel {
   static constexpr int kThreads = Mainloop::kWarps * kWarpSize;
@@ -17,17 +19,15 @@ struct PortableKernel {
     const int warp = arch::warp_index();
     const TileScheduler<typename Arguments::Desc, typename Mainloop::TileShape> scheduler(
         arguments.desc, arguments.scheduler);
-    for (const auto tile : scheduler) {
-      typename Mainloop::Accumulators sums;
-      Mainloop::multiply(arguments.desc, tile, warp, sums);
-      arch::sync_block();
+    const auto tile = *scheduler.begin();
+    typename Mainloop::Accumulators sums;
+    Mainloop::multiply(arguments.desc, tile, warp, sums);
+    arch::sync_block();
 
-      Epilogue epilogue(arguments, arch::shared_base(), Mainloop::kWarps, warp);
-      const auto place = Epilogue::place(arguments, tile, Mainloop::warp_origin(warp));
-      epilogue.prefetch(arguments, place);
-      epilogue.store(arguments, place, sums);
-      arch::sync_block();
-    }
+    Epilogue epilogue(arguments, arch::shared_base(), Mainloop::kWarps, warp);
+    const auto place = Epilogue::place(arguments, tile, Mainloop::warp_origin(warp));
+    epilogue.prefetch(arguments, place);
+    epilogue.store(arguments, place, sums);
   }
 };
 

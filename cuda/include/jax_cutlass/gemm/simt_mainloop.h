@@ -18,6 +18,9 @@ class FmaProduct {
 
  public:
   static constexpr int kDepth = 1;
+  // Given a whole round at once, ptxas reads shared memory so far ahead that registers run out, and
+  // then delays the loads from global memory until their data is needed.
+  static constexpr bool kUnrolls = false;
   using Accumulators =
       jax_cutlass::Accumulators<Sum, Products, Shape<kRows, kColumns>, Shape<kRun, kRun>>;
 

@@ -11,12 +11,13 @@ namespace jax_cutlass {
 // A warp's tile, multiplied on tensor cores. The instruction takes `InputA` and `InputB`.
 template <class SharedA, class SharedB, class InputA, class InputB, int Products, class WarpTile>
 class MmaProduct {
-  using StreamA = MmaFragmentStream<SharedA, InputA, WarpTile::kRows>;
-  using StreamB = MmaFragmentStream<SharedB, InputB, WarpTile::kColumns>;
+  using StreamA = MmaFragmentStream<SharedA, InputA, WarpTile::kRows, true>;
+  using StreamB = MmaFragmentStream<SharedB, InputB, WarpTile::kColumns, false>;
   static constexpr int kRunB = StreamB::kRun;
 
  public:
   static constexpr int kDepth = StreamA::kDepth;
+  static constexpr bool kUnrolls = true;
   using Accumulators = jax_cutlass::Accumulators<AccumulatorOf<InputA>, Products,
                                                  Shape<StreamA::kGroups, 2 * StreamB::kGroups>,
                                                  Shape<StreamA::kRun, 2 * kRunB>>;

@@ -13,7 +13,7 @@ namespace jax_cutlass {
 // ldmatrix transposes only 16-bit units, so narrower elements that are not K-major arrive kRun
 // neighbouring rows to a lane. They are left there: kRun groups then share 8 * kRun rows, and the
 // accumulators are permuted to match.
-template <class SharedLayout, class Input, int Rows>
+template <class SharedLayout, class Input, int Rows, bool IsA>
 class MmaFragmentStream {
   using Stored = typename SharedLayout::Element;
   static constexpr bool kKMajor = SharedLayout::kRowsContiguous;
@@ -55,17 +55,22 @@ class MmaFragmentStream {
  private:
   static constexpr bool kGathers = kKMajor ? kWidens || kBits<Stored> == 64 : kBits<Stored> > 16;
 
+  // ldmatrix fills consecutive registers, and mma wants those of A and of B in different orders.
+  // Any other order would cost a move for each register of each instruction.
+  static JC_CONSTEXPR int group_of(int matrix) { return IsA ? matrix % 2 : matrix / 2; }
+  static JC_CONSTEXPR int half_of(int matrix) { return IsA ? matrix / 2 : matrix % 2; }
+
   static JC_DEVICE Coord lane_origin(int lane) {
     const int matrix = lane / 8;
     const int line = lane % 8;
     if constexpr (kGathers) {
       return {lane / 4, lane % 4 * kPerRegister};
     } else if constexpr (kKMajor) {
-      return {matrix / 2 * 8 + line, matrix % 2 * kDepth / 2};
+      return {group_of(matrix) * 8 + line, half_of(matrix) * kDepth / 2};
     } else if constexpr (kWidens) {
       return {0, lane % 16};
     } else if constexpr (kRun == 1) {
-      return {matrix / 2 * 8, lane % 16};
+      return {group_of(matrix) * 8, half_of(matrix) * 8 + line};
     } else {
       // Two matrices together give a lane four consecutive values of K.
       return {0, matrix / 2 * 16 + line / 2 * 4 + matrix % 2 * 2 + line % 2};
@@ -85,15 +90,19 @@ class MmaFragmentStream {
       for (int index = 0; index < 2 * kRun; ++index) {
         group[index / 2][index % 2] = words.word[index % 2] >> index / 2 * kBits<Stored>;
       }
-    } else {
+    } else if constexpr (kRun == 1) {
       const auto words = arch::load_matrix<4, !kKMajor>(address);
+#pragma unroll
+      for (int matrix = 0; matrix < 4; ++matrix) {
+        group[group_of(matrix)][half_of(matrix)] = words.word[matrix];
+      }
+    } else {
+      const auto words = arch::load_matrix<4, true>(address);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const uint32* pair = words.word + 2 * half;
-        group[0][half] =
-            kRun == 1 ? words.word[half] : arch::permute_bytes(pair[0], pair[1], 0x6420);
-        group[1][half] =
-            kRun == 1 ? words.word[2 + half] : arch::permute_bytes(pair[0], pair[1], 0x7531);
+        group[0][half] = arch::permute_bytes(pair[0], pair[1], 0x6420);
+        group[1][half] = arch::permute_bytes(pair[0], pair[1], 0x7531);
       }
     }
   }
