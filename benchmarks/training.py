@@ -42,7 +42,9 @@ def _swiglu_row(target: float, tokens: int, width: int, hidden: int) -> Row:
     x, up = Normal((tokens, width)), weights(width, hidden)
     step = _step(lambda x, gate, up, down: x + swiglu(x @ gate, x @ up) @ down)
     data = drawing(x, x, up, up, weights(hidden, width))
-    return Row("train", f"SwiGLU MLP {tokens}x{width}x{hidden}, fuse", target, data, fuse(step), step)
+    return Row(
+        "train", f"SwiGLU MLP {tokens}x{width}x{hidden}, fuse", target, data, fuse(step), step
+    )
 
 
 def _gpt2_row(target: float, vocabulary: int) -> Row:
@@ -55,8 +57,7 @@ def _gpt2_row(target: float, vocabulary: int) -> Row:
         return [gpt2_model.random_parameters(exact, first), text[:, :-1], text[:, 1:]]
 
     step, in_float32 = (
-        jax.value_and_grad(functools.partial(gpt2_model.loss, each))
-        for each in (config, exact)
+        jax.value_and_grad(functools.partial(gpt2_model.loss, each)) for each in (config, exact)
     )
 
     def reference(parameters: Any, *text: Array) -> Any:

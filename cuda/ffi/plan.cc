@@ -1,5 +1,6 @@
 #include "plan.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <stdexcept>
@@ -64,9 +65,12 @@ TensorMapSlot read_tensor_map(Reader& reader, int64_t words,
   require(std::has_single_bit(uint64_t(map.swizzle_bytes)), "a swizzle is not a power of two");
 
   using Wide = unsigned __int128;
+  const Wide last_line = Wide(map.sizes[1] - 1) * map.stride_bytes[0];
+  const Wide last_plane = Wide(map.sizes[2] - 1) * map.stride_bytes[1];
+  // Where every line starts a plane, a kernel reads only lines that start one.
+  const bool overlaps = map.stride_bytes[0] == map.stride_bytes[1];
   const Wide end = Wide(map.sizes[0]) * map.element_bytes +
-                   Wide(map.sizes[1] - 1) * map.stride_bytes[0] +
-                   Wide(map.sizes[2] - 1) * map.stride_bytes[1];
+                   (overlaps ? std::max(last_line, last_plane) : last_line + last_plane);
   require(end <= Wide(buffers[map.buffer].bytes), "a tensor map reaches beyond its buffer");
   return map;
 }

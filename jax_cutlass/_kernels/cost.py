@@ -4,12 +4,14 @@ The constants are cycles, or bytes a cycle, of one multiprocessor of an H100 SXM
 """
 
 import math
+from dataclasses import replace
 
 from jax_cutlass._epilogue.dtypes import FLOAT8S, FLOAT64, bits
 from jax_cutlass._kernels import hopper, portable, ports
 from jax_cutlass._kernels.arithmetic import divide_up
 from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.device import Device
+from jax_cutlass._kernels.grid import grid_for
 from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
 from jax_cutlass._kernels.split import first_half
 
@@ -41,7 +43,7 @@ def seconds(problem: Problem, tiling: Tiling, device: Device) -> float:
 
 def needs_copy(tensor: Tensor) -> bool:
     """Whether the hopper kernel reads a padded or transposed copy."""
-    return not tensor.is_aligned or not (tensor.rows_contiguous or bits(tensor.dtype) == 16)
+    return not tensor.is_aligned or hopper.needs_transposing(tensor)
 
 
 def _overlap(*cycles: float) -> float:
@@ -55,14 +57,17 @@ def _epilogue_bytes(problem: Problem) -> float:
 
 
 def _tiles(problem: Problem, tiling: Tiling) -> int:
-    rows, columns = tiling.cluster
-    units = divide_up(problem.m, tiling.tile_m * rows) * divide_up(
-        problem.n, tiling.tile_n * columns
-    )
-    return units * rows * columns * math.prod(problem.batch)
+    grid = grid_for(problem, tiling)
+    if problem.grouped_axis == "m":
+        # On average, a group's last unit is half full.
+        groups = min(problem.m, problem.batch[-1])
+        grid = replace(grid, unit_rows=max(groups, round(problem.m / grid.height + groups / 2)))
+    return grid.units * math.prod(tiling.cluster)
 
 
-def _steps(problem: Problem, tiling: Tiling) -> int:
+def _steps(problem: Problem, tiling: Tiling) -> float:
+    if problem.grouped_axis == "k":
+        return max(1, problem.k / problem.batch[-1] / tiling.tile_k + 0.5)
     return divide_up(divide_up(problem.k, tiling.tile_k), tiling.split_k)
 
 

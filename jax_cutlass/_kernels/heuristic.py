@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 from jax_cutlass._kernels import cost, hopper, portable
 from jax_cutlass._kernels.arithmetic import divide_up
 from jax_cutlass._kernels.config import GemmConfig, Tiling, UnfitError, kernels_allowed
 from jax_cutlass._kernels.device import Device
-from jax_cutlass._kernels.problem import Problem, Tensor
+from jax_cutlass._kernels.grid import grid_for
+from jax_cutlass._kernels.problem import Problem, Reduction
 from jax_cutlass._kernels.split import first_half, split_length
 
 _INDEX_LIMIT = 2**31
@@ -56,21 +56,22 @@ def _tilings(problem: Problem, config: GemmConfig, device: Device) -> list[Tilin
     else:
         portable.check(problem, config.kernel)
         shapes, tiling_for = portable.shapes(config), portable.tiling_for
+    if problem.groups and config.split_k not in (None, 1):
+        raise UnfitError("a grouped product does not split K")
     # The first half of a split has the same epilogue, however many splits there are.
     halved = first_half(problem, 2)
     tilings, reasons = [], []
     for shape in shapes:
         try:
-            _check_indices(problem, shape)
-            if config.split_k in (None, 1):
-                tilings.append(tiling_for(problem, shape, device))
-            if config.split_k or _leaves_room(problem, shape, device):
-                tiling = tiling_for(halved, shape, device)
-                for splits in _splits(problem, tiling, config, device):
-                    if splits > 1:
-                        tilings.append(replace(tiling, split_k=splits))
-                    elif config.split_k not in (None, 1):
-                        tilings.append(tiling_for(problem, shape, device))
+            splits = {1}
+            if config.split_k != 1 and _may_split(problem, shape, device):
+                half = tiling_for(halved, shape, device)
+                splits = _splits(problem, half, config, device)
+                tilings += [
+                    _checked(problem, replace(half, split_k=s)) for s in sorted(splits - {1})
+                ]
+            if 1 in splits:
+                tilings.append(_checked(problem, tiling_for(problem, shape, device)))
         except UnfitError as error:
             reasons.append(error)
     if not tilings:
@@ -78,35 +79,33 @@ def _tilings(problem: Problem, config: GemmConfig, device: Device) -> list[Tilin
     return tilings
 
 
-def _tile_count(problem: Problem, tile_m: int, tile_n: int) -> int:
-    return divide_up(problem.m, tile_m) * divide_up(problem.n, tile_n) * math.prod(problem.batch)
-
-
-def _check_indices(problem: Problem, shape: GemmConfig) -> None:
-    assert shape.tile_m and shape.tile_n
-    rows, columns = shape.cluster or (1, 1)
-    for size, tile in [(problem.m, shape.tile_m * rows), (problem.n, shape.tile_n * columns)]:
-        if divide_up(size, tile) * tile > _INDEX_LIMIT:
-            raise UnfitError("its last tile would reach beyond index 2^31")
-    if _tile_count(problem, shape.tile_m, shape.tile_n) * (shape.split_k or 1) >= _INDEX_LIMIT:
+def _checked(problem: Problem, tiling: Tiling) -> Tiling:
+    grid = grid_for(problem, tiling)
+    if max(grid.unit_rows * grid.height, grid.unit_columns * grid.width) > _INDEX_LIMIT:
+        raise UnfitError("its last tile would reach beyond index 2^31")
+    if grid.units * math.prod(tiling.cluster) * tiling.split_k >= _INDEX_LIMIT:
         raise UnfitError("it would have 2^31 tiles or more")
+    return tiling
 
 
-def _leaves_room(problem: Problem, shape: GemmConfig, device: Device) -> bool:
+def _may_split(problem: Problem, shape: GemmConfig, device: Device) -> bool:
+    """Unless asked, only where the tiles leave multiprocessors idle."""
     assert shape.tile_m and shape.tile_n
-    return _tile_count(problem, shape.tile_m, shape.tile_n) < 2 * device.multiprocessors
+    tiles = divide_up(problem.m, shape.tile_m) * divide_up(problem.n, shape.tile_n)
+    leaves_room = tiles * math.prod(problem.batch) < 2 * device.multiprocessors
+    return not problem.groups and (shape.split_k is not None or leaves_room)
 
 
-def _splits(problem: Problem, tiling: Tiling, config: GemmConfig, device: Device) -> Iterator[int]:
+def _splits(problem: Problem, tiling: Tiling, config: GemmConfig, device: Device) -> set[int]:
     """Split counts that fill whole waves, each reduced until no split is empty."""
     if config.split_k:
         wanted = {config.split_k}
     else:
-        tiles = _tile_count(problem, tiling.tile_m, tiling.tile_n)
+        blocks = grid_for(problem, tiling).units * math.prod(tiling.cluster)
         most = problem.k // (_LEAST_STEPS_IN_A_SPLIT * tiling.tile_k)
-        wanted = {min(most, waves * device.multiprocessors // tiles) for waves in (1, 2, 3, 4)}
-    for splits in sorted(wanted - {0}):
-        yield divide_up(problem.k, split_length(problem.k, tiling.tile_k, splits))
+        wanted = {1, *(min(most, waves * device.multiprocessors // blocks) for waves in (1, 2, 3))}
+    lengths = (split_length(problem.k, tiling.tile_k, splits) for splits in wanted - {0})
+    return {divide_up(problem.k, length) for length in lengths}
 
 
 def _has_spare_registers(problem: Problem, tiling: Tiling) -> bool:
@@ -120,9 +119,13 @@ def _has_spare_registers(problem: Problem, tiling: Tiling) -> bool:
             return False
     if tiling.split_k > 1:
         return True
-    matrices = sum(
-        not isinstance(t, Tensor) or t.is_dense for t in (*problem.operands, *problem.results)
-    )
-    needed = 12 + 6 * matrices + 5 * len(problem.operands) + min(problem.epilogue_weight, 64)
+    needed = 8 + 5 * len(problem.operands) + 4 * len(problem.results)
+    needed += min(int(problem.epilogue_weight), 64)
+    for tensor in (*problem.operands, *problem.results):
+        if isinstance(tensor, Reduction):
+            needed += 14
+        elif tensor.is_dense:
+            # Each narrow access has an address and a predicate of its own.
+            needed += 6 if tensor.is_aligned else 30
     elements = tiling.share.rows * tiling.share.columns // 32
     return accumulators + needed <= 232 and elements * problem.epilogue_weight <= 6000

@@ -25,6 +25,15 @@ def check(problem: Problem, device: Device) -> None:
         raise UnfitError("wgmma has neither float64 nor true float32; the simt kernel has both")
     if problem.widens:
         raise UnfitError("the hopper kernel does not convert operands; the warp kernel does")
+    if problem.grouped_axis == "k" and any(
+        tensor.rows_contiguous or needs_transposing(tensor) for tensor in (problem.a, *problem.b)
+    ):
+        raise UnfitError("the hopper kernel sums over groups only of the rows of 16-bit matrices")
+
+
+def needs_transposing(factor: Tensor) -> bool:
+    """wgmma transposes only 16-bit elements, and TMA cannot start in the middle of a vector."""
+    return not factor.rows_contiguous and (bits(factor.dtype) != 16 or factor.has_ragged_lines)
 
 
 def shapes(problem: Problem, config: GemmConfig) -> Iterator[GemmConfig]:

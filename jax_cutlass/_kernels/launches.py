@@ -8,7 +8,15 @@ from jax_cutlass._kernels import hopper, portable, ports
 from jax_cutlass._kernels.arithmetic import divide_up, round_up
 from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.device import Device
-from jax_cutlass._kernels.plan import TENSOR_MAP_WORDS, Field, Launch, Pointer, TensorMap
+from jax_cutlass._kernels.grid import grid_for
+from jax_cutlass._kernels.plan import (
+    TENSOR_MAP_WORDS,
+    Field,
+    Launch,
+    Pointer,
+    TensorMap,
+    tensor_fields,
+)
 from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
 from jax_cutlass._kernels.source import Footprint, gemm_source, transpose_source
 from jax_cutlass._kernels.split import split_length
@@ -17,31 +25,33 @@ from jax_cutlass._kernels.split import split_length
 def partials_shape(problem: Problem, tiling: Tiling, result: Reduction) -> tuple[int, ...]:
     """Every warp writes its partials, even one whose tile lies beyond the edge."""
     along = int(result.per_row)
-    span = (tiling.tile_m, tiling.tile_n)[along] * tiling.cluster[along]
-    parts = divide_up((problem.m, problem.n)[along], span) * tiling.cluster[along]
-    return (*problem.batch, parts * tiling.warps[along], (problem.n, problem.m)[along])
+    grid = grid_for(problem, tiling)
+    parts = (grid.unit_rows, grid.unit_columns)[along] * tiling.cluster[along]
+    return (*grid.batch, parts * tiling.warps[along], (problem.n, problem.m)[along])
 
 
 def _partials(problem: Problem, tiling: Tiling, result: Reduction) -> Tensor:
     shape = partials_shape(problem, tiling, result)
     *batch_strides, length = (math.prod(shape[axis + 1 :]) for axis in range(len(shape) - 1))
+    if problem.grouped_axis == "m":
+        batch_strides[-1] = 0
     strides = (1, length) if result.per_row else (length, 1)
     return Tensor(result.buffer, result.dtype, problem.m, problem.n, *strides, tuple(batch_strides))
 
 
-def _desc(tensor: Tensor) -> list[Field]:
-    data = 0 if tensor.buffer is None else Pointer(tensor.buffer)
-    return [data, tensor.row_stride, tensor.column_stride, *tensor.batch_strides]
-
-
 def _mapped(
-    tensor: Tensor, batch: tuple[int, ...], box: tuple[int, int], rounds_to_tf32: bool = False
+    problem: Problem, tensor: Tensor, box: tuple[int, int], is_factor: bool
 ) -> tuple[TensorMap, Tensor]:
     """A tensor's map, and the tensor with its batch strides counted in the map's planes."""
     assert tensor.buffer is not None
-    plane = math.gcd(*tensor.batch_strides) or tensor.leading_dimension
+    # HopperMainloop starts a group along K at a plane of its own.
+    per_line = is_factor and problem.grouped_axis == "k"
+    plane = math.gcd(*tensor.batch_strides, per_line * tensor.leading_dimension)
+    plane = plane or tensor.leading_dimension
     steps = tuple(stride // plane for stride in tensor.batch_strides)
-    planes = 1 + sum(step * (size - 1) for step, size in zip(steps, batch, strict=True))
+    planes = problem.k if per_line else 1
+    planes += sum(step * (size - 1) for step, size in zip(steps, problem.batch, strict=True))
+    rounds_to_tf32 = is_factor and tensor.dtype == FLOAT32
     order = -1 if tensor.rows_contiguous else 1
     inner, outer = (tensor.rows, tensor.columns)[::order]
     box_inner, box_outer = box[::order]
@@ -60,16 +70,16 @@ def _band_rows(problem: Problem, tiling: Tiling, device: Device) -> int:
     return max(1, min(round(math.sqrt(area) / height), divide_up(problem.m, height)))
 
 
-def gemm_launch(problem: Problem, tiling: Tiling, device: Device) -> Launch:
+def gemm_launch(
+    problem: Problem, tiling: Tiling, device: Device, group_table: int | None = None
+) -> Launch:
     all_ports = ports.ports_for(problem, tiling)
     results = [
         _partials(problem, tiling, r) if isinstance(r, Reduction) else r for r in problem.results
     ]
     tensors = [problem.a, *problem.b, *problem.operands, *results]
     rows, columns = tiling.cluster
-    unit_rows = divide_up(problem.m, tiling.tile_m * rows)
-    unit_columns = divide_up(problem.n, tiling.tile_n * columns)
-    units = unit_rows * unit_columns * math.prod(problem.batch)
+    grid = grid_for(problem, tiling)
 
     maps: list[Field] = []
     if tiling.kernel == "hopper":
@@ -80,19 +90,22 @@ def gemm_launch(problem: Problem, tiling: Tiling, device: Device) -> Launch:
         boxes += [(16, tiling.slice_columns) if port.uses_tma else None for port in all_ports]
         for index, box in enumerate(boxes):
             if box is not None:
-                rounds = index <= problem.products and problem.a.dtype == FLOAT32
-                tensor_map, tensors[index] = _mapped(tensors[index], problem.batch, box, rounds)
+                is_factor = index <= problem.products
+                tensor_map, tensors[index] = _mapped(problem, tensors[index], box, is_factor)
                 maps.append(tensor_map)
         threads, shared = hopper.THREADS, hopper.shared_bytes(problem, tiling)
-        blocks = min(units, device.multiprocessors // (rows * columns)) * rows * columns
+        blocks = min(grid.units, device.multiprocessors // (rows * columns)) * rows * columns
     else:
         threads, shared = portable.threads(tiling), portable.shared_bytes(problem, tiling)
-        blocks = units
+        blocks = grid.units
 
     length = split_length(problem.k, tiling.tile_k, tiling.split_k) if tiling.split_k > 1 else 0
-    fields: list[Field] = [problem.m, problem.n, problem.k, *problem.batch]
-    fields += [field for tensor in tensors for field in _desc(tensor)]
-    fields += [units, unit_rows, unit_columns, _band_rows(problem, tiling, device), length]
+    fields: list[Field] = [problem.m, problem.n, problem.k, *grid.batch]
+    fields += [field for tensor in tensors for field in tensor_fields(tensor)]
+    band_rows = _band_rows(problem, tiling, device)
+    fields += [grid.units, grid.unit_rows, grid.unit_columns, band_rows, length]
+    if group_table is not None:
+        fields += [Pointer(group_table), problem.batch[-1]]
     if maps:
         # Tensor maps align the whole parameter to 64 bytes.
         fields += [0] * (round_up(len(fields), 8) - len(fields))
@@ -108,7 +121,7 @@ def transpose_launch(source: Tensor, destination: Tensor, batch: tuple[int, ...]
     unit_columns = divide_up(source.columns, 128)
     units = unit_rows * unit_columns * math.prod(sizes)
     fields: list[Field] = [source.rows, source.columns, 1, *sizes]
-    fields += _desc(source) + _desc(destination) + _desc(destination)
+    fields += tensor_fields(source) + tensor_fields(destination) + tensor_fields(destination)
     fields += [units, unit_rows, unit_columns, min(8, unit_rows), 0]
     footprint = Footprint(threads=256, shared_bytes=128 * 128, parameter_bytes=8 * len(fields))
     kernel = transpose_source(source, footprint)

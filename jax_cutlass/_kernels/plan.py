@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 from jax_cutlass._kernels.arithmetic import round_up
+from jax_cutlass._kernels.problem import Tensor
 from jax_cutlass._kernels.source import Source
 
 PLAN_VERSION = 1
@@ -31,6 +32,12 @@ class TensorMap:
 
 
 Field = int | Pointer | TensorMap
+
+
+def tensor_fields(tensor: Tensor) -> list[Field]:
+    """The C++ TensorDesc."""
+    data = 0 if tensor.buffer is None else Pointer(tensor.buffer)
+    return [data, tensor.row_stride, tensor.column_stride, *tensor.batch_strides]
 
 
 @dataclass(frozen=True)

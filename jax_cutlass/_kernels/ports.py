@@ -39,6 +39,11 @@ def _slice_bytes(tensor: Tensor, tiling: Tiling) -> int:
     return tiling.share.strip_rows * tiling.slice_columns * tensor.dtype.itemsize
 
 
+def stores_by_tma(problem: Problem, tiling: Tiling) -> bool:
+    """TMA cannot stop at the end of a group."""
+    return tiling.kernel == "hopper" and problem.grouped_axis != "m"
+
+
 def operand_port(tensor: Tensor, tiling: Tiling) -> Port:
     element = CPP_NAMES[tensor.dtype]
     if tensor.buffer is None:
@@ -54,13 +59,13 @@ def operand_port(tensor: Tensor, tiling: Tiling) -> Port:
     return Port("MatrixOperand", (element, layout_name(tensor), tensor.alignment))
 
 
-def result_port(result: Tensor | Reduction, tiling: Tiling) -> Port:
+def result_port(result: Tensor | Reduction, tiling: Tiling, by_tma: bool) -> Port:
     element = CPP_NAMES[result.dtype]
     if isinstance(result, Reduction):
         template = "PerRowReduction" if result.per_row else "PerColumnReduction"
         return Port(template, (f"{_OPERATIONS[result.operation]}<{element}>",))
     layout, size = layout_name(result), _slice_bytes(result, tiling)
-    if tiling.kernel == "hopper" and suits_tma(result):
+    if by_tma and suits_tma(result):
         return Port("TmaResult", (element, layout), 2 * size, True)
     return Port("MatrixResult", (element, layout, result.alignment), size)
 
@@ -68,7 +73,8 @@ def result_port(result: Tensor | Reduction, tiling: Tiling) -> Port:
 def ports_for(problem: Problem, tiling: Tiling) -> list[Port]:
     """The operands' ports, then the results'."""
     operands = [operand_port(tensor, tiling) for tensor in problem.operands]
-    return operands + [result_port(result, tiling) for result in problem.results]
+    by_tma = stores_by_tma(problem, tiling)
+    return operands + [result_port(result, tiling, by_tma) for result in problem.results]
 
 
 def shared_bytes(ports: Sequence[Port], warps: int) -> int:

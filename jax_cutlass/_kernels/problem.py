@@ -31,6 +31,8 @@ class Tensor:
     batch_strides: tuple[int, ...]
     # The width of column-major-interleaved panels, which are `column_stride` apart.
     interleave: int = 0
+    # Whether groups divide the contiguous axis, so that a tile may start at any element.
+    has_ragged_lines: bool = False
 
     @property
     def rows_contiguous(self) -> bool:
@@ -58,7 +60,7 @@ class Tensor:
     @property
     def alignment(self) -> int:
         """The most elements that every access can move."""
-        if not self.is_dense:
+        if not self.is_dense or self.has_ragged_lines:
             return 1
         return math.gcd(
             self.vector_length, self.line_length, self.leading_dimension, *self.batch_strides
@@ -91,6 +93,15 @@ class Reduction:
 
 
 @dataclass(frozen=True)
+class Groups:
+    """See `groups.with_groups`."""
+
+    # "m" or "k".
+    axis: str
+    sizes: Tensor
+
+
+@dataclass(frozen=True)
 class Problem:
     m: int
     n: int
@@ -106,6 +117,11 @@ class Problem:
     program: Program
     # Whether float32 operands may be rounded to TF32.
     allows_tf32: bool
+    groups: Groups | None = None
+
+    @property
+    def grouped_axis(self) -> str | None:
+        return self.groups.axis if self.groups else None
 
     @property
     def products(self) -> int:

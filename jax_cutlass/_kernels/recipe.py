@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from jax_cutlass._epilogue.dtypes import bits
-from jax_cutlass._kernels import split
+from jax_cutlass._kernels import groups, hopper, split
 from jax_cutlass._kernels.arithmetic import round_up
 from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.device import Device
+from jax_cutlass._kernels.grid import grid_for
 from jax_cutlass._kernels.launches import gemm_launch, partials_shape, transpose_launch
 from jax_cutlass._kernels.plan import Launch
 from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
@@ -34,7 +34,7 @@ def recipe_for(problem: Problem, tiling: Tiling, device: Device) -> Recipe:
 
     def for_tma(tensor: Tensor) -> Tensor:
         assert tensor.buffer is not None
-        if not tensor.rows_contiguous and bits(tensor.dtype) != 16:
+        if hopper.needs_transposing(tensor):
             copy = _k_major(tensor, problem.batch)
             elements = tensor.matrices(problem.batch) * copy.rows * copy.row_stride
             copy = replace(copy, buffer=allocate(elements * tensor.dtype.itemsize))
@@ -56,7 +56,12 @@ def recipe_for(problem: Problem, tiling: Tiling, device: Device) -> Recipe:
             gemm_launch(split.first_half(problem, splits, first), tiling, device)
         )
         problem, tiling = split.second_half(problem, splits, first)
-    recipe.launches.append(gemm_launch(problem, tiling, device))
+    table = None
+    if problem.groups:
+        table = allocate(groups.table_bytes(problem))
+        height = grid_for(problem, tiling).height
+        recipe.launches.append(groups.table_launch(problem, height, table))
+    recipe.launches.append(gemm_launch(problem, tiling, device, table))
     for result in problem.results:
         if isinstance(result, Reduction):
             recipe.partials_shapes[result.buffer] = partials_shape(problem, tiling, result)
@@ -69,7 +74,13 @@ def _k_major(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
     for size, step in zip(reversed(batch), reversed(tensor.batch_strides), strict=True):
         strides.append(stride if step else 0)
         stride *= size if step else 1
-    return replace(tensor, row_stride=pitch, column_stride=1, batch_strides=tuple(strides[::-1]))
+    return replace(
+        tensor,
+        row_stride=pitch,
+        column_stride=1,
+        batch_strides=tuple(strides[::-1]),
+        has_ragged_lines=False,
+    )
 
 
 def _with_line_pitch(tensor: Tensor, pitch: int) -> Tensor:

@@ -98,13 +98,17 @@ def gemm_source(problem: Problem, tiling: Tiling, device: Device, footprint: Foo
     results = ", ".join(map(str, all_ports[len(problem.operands) :]))
     kernel = "HopperKernel" if tiling.kernel == "hopper" else "PortableKernel"
     desc = f"GemmDesc<{len(problem.batch)}, {problem.products}, {len(all_ports)}>"
+    schedule = ""
+    if problem.groups:
+        headers.append("gemm/groups")
+        schedule = f", GroupsAlong{problem.groups.axis.upper()}"
     body = f"""{_functor(problem)}
 using Mainloop = {mainloop};
 using Fragments = FragmentIterator<Mainloop::Accumulators, {tiling.slice_columns}>;
 using Operands = List<{operands}>;
 using Results = List<{results}>;
 using Kernel = {kernel}<Mainloop, Epilogue<Fragments, Generated, Operands, Results>>;
-using Arguments = GemmArguments<{desc}, {maps}>;
+using Arguments = GemmArguments<{desc}, {maps}{schedule}>;
 """
     name = f"jax_cutlass_{tiling.kernel}_{tiling.tile_m}x{tiling.tile_n}"
     return Source(name, _kernel(name, headers, body, footprint), printed)
@@ -117,3 +121,11 @@ using Arguments = GemmArguments<GemmDesc<{len(tensor.batch_strides)}, 1, 1>>;
 """
     name = "jax_cutlass_transpose"
     return Source(name, _kernel(name, ["gemm/transpose_kernel"], body, footprint))
+
+
+def group_table_source(batch_rank: int, footprint: Footprint) -> Source:
+    body = f"""using Kernel = GroupTableKernel;
+using Arguments = GemmArguments<GemmDesc<{batch_rank}, 1, 1>>;
+"""
+    name = "jax_cutlass_group_table"
+    return Source(name, _kernel(name, ["gemm/group_table_kernel"], body, footprint))

@@ -67,7 +67,7 @@ JC_CONSTEXPR T larger(T a, T b) {
   return a < b ? b : a;
 }
 
-// For a positive value. It cannot overflow.
+// It cannot overflow, and 0 gives 1.
 JC_CONSTEXPR int divide_up(int value, int divisor) { return (value - 1) / divisor + 1; }
 JC_CONSTEXPR int round_up(int value, int unit) { return (value + unit - 1) / unit * unit; }
 

@@ -55,8 +55,10 @@ class Epilogue<Fragments, Functor, List<Operands...>, List<Results...>, Indices<
 
   template <class Arguments, class Tile>
   static JC_DEVICE auto place(const Arguments& arguments, const Tile& tile, Coord warp_origin) {
-    return Place<Arguments::Desc::kBatchRank>{tile.origin + warp_origin, arguments.desc.extent(),
-                                              tile.batch};
+    return Place<Arguments::Desc::kBatchRank>{tile.origin + warp_origin,
+                                              {tile.row_end, int(arguments.desc.n)},
+                                              tile.batch,
+                                              tile.regular_row + warp_origin.row};
   }
 
   JC_DEVICE void prefetch(const auto& arguments, const auto& place) {

@@ -12,6 +12,8 @@ struct Place {
   Coord origin;
   Coord extent;
   BatchCoord<BatchRank> batch;
+  // As in Tile. It numbers the partial results of a reduction along M.
+  int regular_row;
 
   // How far the matrix reaches beyond a position given from the warp's origin.
   JC_DEVICE Coord remaining(Coord from) const { return extent - origin - from; }

@@ -113,7 +113,7 @@ class PerColumnReduction : public Port {
     if (Fragments::strip(slice) < Fragments::kStrips - 1) return;
 
     const auto partials = access.template matrix<Value, Strided>();
-    const int row = Fragments::warp_row_index(access.origin.row);
+    const int row = Fragments::warp_row_index(access.regular_row);
     const bool leads = kColumns >= 8 || (lane & 4) == 0;
 #pragma unroll
     for (int index = 0; index < kKept; ++index) {

@@ -6,22 +6,27 @@
 
 namespace jax_cutlass {
 
-// The tensor maps are those of A, of each B, and of the epilogue's tensors that TMA moves.
-template <class Desc_, int Maps = 0>
-struct GemmArguments {
-  using Desc = Desc_;
-
-  TensorMap maps[Maps];
-  Desc desc;
-  SchedulerParams scheduler;
+// Those of A, of each B, and of the epilogue's tensors that TMA moves.
+template <int Count>
+struct TensorMaps {
+  TensorMap maps[Count];
 };
+template <>
+struct TensorMaps<0> {};
 
-template <class Desc_>
-struct GemmArguments<Desc_, 0> {
+template <class Desc_, int Maps = 0, class Schedule_ = SchedulerParams>
+struct GemmArguments : TensorMaps<Maps> {
   using Desc = Desc_;
+  using Schedule = Schedule_;
 
   Desc desc;
-  SchedulerParams scheduler;
+  Schedule scheduler;
+
+  // This block's tiles.
+  template <class TileShape, class Cluster = Shape<1, 1>>
+  JC_DEVICE TileScheduler<Desc, TileShape, Cluster, Schedule> tiles() const {
+    return {desc, scheduler};
+  }
 };
 
 }  // namespace jax_cutlass

@@ -37,8 +37,7 @@ class HopperKernel {
     arch::sync_block();
 
     Mainloop mainloop(arch::shared_base(), ring);
-    const TileScheduler<typename Arguments::Desc, typename Mainloop::TileShape, Cluster> scheduler(
-        arguments.desc, arguments.scheduler);
+    const auto scheduler = arguments.template tiles<typename Mainloop::TileShape, Cluster>();
     if (warp < 4) {
       arch::shrink_registers<40>();
       if (warp == 0 && arch::elect_one()) produce(arguments, scheduler, mainloop);

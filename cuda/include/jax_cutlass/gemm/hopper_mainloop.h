@@ -58,10 +58,16 @@ class HopperMainloop {
   template <class Arguments, class Tile>
   JC_DEVICE void load(const Arguments& arguments, const Tile& tile) {
     const auto& desc = arguments.desc;
-    const Coord origin_b{tile.origin.column, tile.k_begin};
-    StreamA a(arguments.maps[0], {desc.a, tile.batch, {tile.origin.row, tile.k_begin}});
-    StreamB b(arguments.maps[1], {desc.b[0], tile.batch, origin_b});
-    StreamB second_b(arguments.maps[Products], {desc.b[Products - 1], tile.batch, origin_b});
+    // TMA cannot stop at the end of a group. So each line of K also starts a plane of the map, and
+    // the steps end with the group: what the first holds before the plane's start reads as zero.
+    constexpr bool kFromEnd = Arguments::Schedule::kEndsInsideK;
+    const int k = kFromEnd ? tile.k_end - tile.k_begin - steps(tile) * TileShape::kK : tile.k_begin;
+    const int planes = kFromEnd ? tile.k_begin : 0;
+    const Coord origin_b{tile.origin.column, k};
+    StreamA a(arguments.maps[0], {desc.a, tile.batch, {tile.origin.row, k}, planes});
+    StreamB b(arguments.maps[1], {desc.b[0], tile.batch, origin_b, planes});
+    StreamB second_b(arguments.maps[Products],
+                     {desc.b[Products - 1], tile.batch, origin_b, planes});
     const uint32 rank = arch::block_index() % Cluster::kCount;
 
 #pragma unroll 1
@@ -99,6 +105,7 @@ class HopperMainloop {
   }
 
  private:
+  // An empty range of K takes one step, of zeros.
   template <class Tile>
   static JC_DEVICE int steps(const Tile& tile) {
     return divide_up(tile.k_end - tile.k_begin, TileShape::kK);

@@ -17,8 +17,7 @@ struct PortableKernel {
   template <class Arguments>
   static JC_DEVICE void run(const Arguments& arguments) {
     const int warp = arch::warp_index();
-    const TileScheduler<typename Arguments::Desc, typename Mainloop::TileShape> scheduler(
-        arguments.desc, arguments.scheduler);
+    const auto scheduler = arguments.template tiles<typename Mainloop::TileShape>();
     const auto tile = *scheduler.begin();
     typename Mainloop::Accumulators sums;
     Mainloop::multiply(arguments.desc, tile, warp, sums);

@@ -9,6 +9,10 @@ namespace jax_cutlass {
 template <int BatchRank>
 struct Tile {
   Coord origin;
+  // The rows from here on are not this tile's to store.
+  int row_end;
+  // Where it would start if the tiles lay end to end, as they do unless groups divide M.
+  int regular_row;
   int k_begin;
   int k_end;
   BatchCoord<BatchRank> batch;
@@ -22,12 +26,19 @@ struct SchedulerParams {
   int64 band_rows;
   // If not 0, the outermost batch axis splits K into ranges of this length.
   int64 split_length;
+
+  // Whether a range of K can stop at any index, with other data after it.
+  static constexpr bool kEndsInsideK = false;
+
+  // A derived schedule may move a tile here. `Unit` is the GemmShape of a cluster's tiles.
+  template <class Unit, int BatchRank>
+  JC_DEVICE void adjust(Tile<BatchRank>&, uint32 /*matrix*/) const {}
 };
 
 // Deals units out to clusters in turn, so a grid of any size covers any problem and no block waits
 // for another. Units run down bands of a few rows, and bands alternate in direction, so that the
 // tiles in flight share their operands in L2.
-template <class Desc, class TileShape, class Cluster = Shape<1, 1>>
+template <class Desc, class TileShape, class Cluster = Shape<1, 1>, class Params = SchedulerParams>
 class TileScheduler {
  public:
   using Tile = jax_cutlass::Tile<Desc::kBatchRank>;
@@ -45,8 +56,7 @@ class TileScheduler {
     uint32 unit_;
   };
 
-  JC_DEVICE TileScheduler(const Desc& desc, const SchedulerParams& params)
-      : desc_(desc), params_(params) {}
+  JC_DEVICE TileScheduler(const Desc& desc, const Params& params) : desc_(desc), params_(params) {}
 
   JC_DEVICE Iterator begin() const { return {*this, arch::block_index() / Cluster::kCount}; }
   JC_DEVICE uint32 end() const { return uint32(params_.units); }
@@ -58,14 +68,15 @@ class TileScheduler {
     const uint32 band_rows = params_.band_rows;
     Tile tile;
 
-    uint32 matrix = unit / (rows * columns);
+    const uint32 matrix = unit / (rows * columns);
     unit -= matrix * rows * columns;
+    uint32 outer = matrix;
 #pragma unroll
     for (int axis = Desc::kBatchRank - 1; axis > 0; --axis) {
-      tile.batch.index[axis] = matrix % uint32(desc_.batch_sizes[axis]);
-      matrix /= uint32(desc_.batch_sizes[axis]);
+      tile.batch.index[axis] = outer % uint32(desc_.batch_sizes[axis]);
+      outer /= uint32(desc_.batch_sizes[axis]);
     }
-    tile.batch.index[0] = matrix;
+    tile.batch.index[0] = outer;
 
     const uint32 band = unit / (band_rows * columns);
     unit -= band * band_rows * columns;
@@ -76,14 +87,20 @@ class TileScheduler {
     tile.origin = {int((row * Cluster::kRows + rank % Cluster::kRows) * TileShape::kM),
                    int((column * Cluster::kColumns + rank / Cluster::kRows) * TileShape::kN)};
 
+    tile.row_end = desc_.m;
+    tile.regular_row = tile.origin.row;
+
     const uint32 length = params_.split_length;
-    tile.k_begin = matrix * length;
+    tile.k_begin = outer * length;
     tile.k_end = length ? smaller(tile.k_begin + length, uint32(desc_.k)) : desc_.k;
+    using Unit =
+        GemmShape<Cluster::kRows * TileShape::kM, Cluster::kColumns * TileShape::kN, TileShape::kK>;
+    params_.template adjust<Unit>(tile, matrix);
     return tile;
   }
 
   const Desc& desc_;
-  const SchedulerParams& params_;
+  const Params& params_;
 };
 
 }  // namespace jax_cutlass

@@ -26,10 +26,7 @@ struct TransposeKernel {
     using Writer = PredicatedTileIterator<Element, RowMajor, Part, kThreads, kVector>;
     const auto& desc = arguments.desc;
     const int thread = arch::thread_index();
-    const TileScheduler<typename Arguments::Desc, GemmShape<Tile::kRows, Tile::kColumns, 1>>
-        scheduler(desc, arguments.scheduler);
-
-    for (const auto tile : scheduler) {
+    for (const auto tile : arguments.template tiles<GemmShape<Tile::kRows, Tile::kColumns, 1>>()) {
       const auto source = desc.a.template matrix<Element, ColumnMajor>(tile.batch);
       TileLoadStream<Reader, Shared> load({source, tile.origin, desc.extent(), thread}, thread);
       load.copy(arch::shared_base());

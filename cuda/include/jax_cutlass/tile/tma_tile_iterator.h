@@ -12,8 +12,8 @@ class TmaTileIterator {
 
   template <int BatchRank>
   JC_DEVICE TmaTileIterator(const TensorDesc<BatchRank>& tensor, const BatchCoord<BatchRank>& batch,
-                            Coord origin)
-      : origin_(origin), plane_(int(tensor.batch_offset(batch))) {}
+                            Coord origin, int planes_further = 0)
+      : origin_(origin), plane_(int(tensor.batch_offset(batch)) + planes_further) {}
 
   // The box that starts `step` from the tile's origin.
   JC_DEVICE TmaCoord box(Coord step) const {

@@ -1,0 +1,61 @@
+// Schedules for a grouped GEMM, in which groups of sizes that only the device knows divide M or K.
+// The last batch axis counts the groups.
+#pragma once
+
+#include <jax_cutlass/arch/memory.h>
+#include <jax_cutlass/gemm/tile_scheduler.h>
+
+namespace jax_cutlass {
+
+// Where a group starts: along its axis, and among the rows of units.
+struct GroupStart {
+  int index;
+  int unit_row;
+};
+
+// What GroupTableKernel writes for each matrix: the start of each group, of the rows that are left
+// over, and of nothing.
+struct GroupTable : SchedulerParams {
+  GlobalAddress starts;
+  int64 groups;
+
+  JC_DEVICE GroupStart start(uint32 matrix, int group) const {
+    const int64 entry = matrix * (groups + 2) + group;
+    return bit_cast<GroupStart>(arch::load_global<8>(starts + 8 * entry, true));
+  }
+};
+
+// Each group's tiles start at its own first row. The host allows for the most rows of units that
+// any sizes can need, and gives the last batch axis the size 1.
+struct GroupsAlongM : GroupTable {
+  template <class Unit, int BatchRank>
+  JC_DEVICE void adjust(Tile<BatchRank>& tile, uint32 matrix) const {
+    const int unit_row = uint32(tile.origin.row) / Unit::kM;
+    int group = 0;
+    for (int count = groups + 1; count > 1; count -= count / 2) {
+      if (start(matrix, group + count / 2).unit_row <= unit_row) group += count / 2;
+    }
+    const GroupStart first = start(matrix, group);
+    const GroupStart next = start(matrix, group + 1);
+    const bool is_spare = unit_row >= next.unit_row;
+    tile.batch.index[BatchRank - 1] = group;
+    tile.origin.row = is_spare ? 0 : tile.origin.row - first.unit_row * Unit::kM + first.index;
+    tile.row_end = is_spare ? 0 : next.index;
+    // One step that lies wholly outside the operands gives a product of zero.
+    if (group == groups) tile.k_begin = tile.k_end = -Unit::kK;
+  }
+};
+
+// Each group has a result of its own, and sums over its range of K.
+struct GroupsAlongK : GroupTable {
+  static constexpr bool kEndsInsideK = true;
+
+  template <class Unit, int BatchRank>
+  JC_DEVICE void adjust(Tile<BatchRank>& tile, uint32 matrix) const {
+    const int group = tile.batch.index[BatchRank - 1];
+    tile.k_begin = start(matrix / uint32(groups), group).index;
+    tile.k_end = start(matrix / uint32(groups), group + 1).index;
+  }
+};
+
+}  // namespace jax_cutlass

@@ -1,0 +1,31 @@
+"""How a tiling divides a problem into units, each of which is a tile for every block of a cluster."""
+
+import math
+from dataclasses import dataclass
+
+from jax_cutlass._kernels.arithmetic import divide_up
+from jax_cutlass._kernels.config import Tiling
+from jax_cutlass._kernels.problem import Problem
+
+
+@dataclass(frozen=True)
+class Grid:
+    # The rows and columns of the product that a unit covers.
+    height: int
+    width: int
+    unit_rows: int
+    unit_columns: int
+    batch: tuple[int, ...]
+
+    @property
+    def units(self) -> int:
+        return self.unit_rows * self.unit_columns * math.prod(self.batch)
+
+
+def grid_for(problem: Problem, tiling: Tiling) -> Grid:
+    height, width = tiling.tile_m * tiling.cluster[0], tiling.tile_n * tiling.cluster[1]
+    rows, batch = divide_up(problem.m, height), problem.batch
+    if problem.grouped_axis == "m":
+        # Each group can end in a partial unit, and the scheduler looks up a unit's group.
+        rows, batch = min(problem.m, rows + batch[-1]), (*batch[:-1], 1)
+    return Grid(height, width, rows, divide_up(problem.n, width), batch)
