@@ -14,7 +14,13 @@ from jax_cutlass._epilogue.graph import Atom, Graph, flatten, needed_for, read, 
 from jax_cutlass._epilogue.operations import aval_of
 from jax_cutlass._epilogue.placement import conform
 from jax_cutlass._epilogue.program import Axes, Labels, Program, labels_of
-from jax_cutlass._epilogue.scalarize import REDUCTIONS, Scalarizer, Step, unsharded_step_for
+from jax_cutlass._epilogue.scalarize import (
+    REDUCTIONS,
+    Scalarizer,
+    Step,
+    custom_body,
+    unsharded_step_for,
+)
 
 
 @dataclass(frozen=True)
@@ -180,21 +186,8 @@ class _Flow:
                 self.full[var] = self._output_axes(step, var)
             elif eqn.primitive.name in REDUCTIONS:
                 self._add_reduction(eqn)
-            elif unknown := [
-                str(aval_of(atom).dtype)
-                for atom in [*eqn.invars, var]
-                if aval_of(atom).dtype not in EPILOGUE_DTYPES
-            ]:
-                raise errors.cannot_fuse(eqn, f"kernels do not compute in {unknown[0]}")
-            elif "call_jaxpr" in eqn.params:
-                raise errors.cannot_fuse(
-                    eqn, "a function with a custom derivative must be elementwise"
-                )
             else:
-                raise errors.cannot_fuse(
-                    eqn,
-                    "kernels have only common elementwise functions and a final sum, mean, max or min",
-                )
+                raise errors.cannot_fuse(eqn, _why_unfusable(eqn))
 
     def _add_reduction(self, eqn: JaxprEqn) -> None:
         axes = self.full[variables(eqn.invars)[0]]
@@ -217,3 +210,17 @@ class _Flow:
         if any(label is None and size != 1 for label, size in zip(axes, shape, strict=True)):
             raise errors.cannot_fuse(step.eqn, f"it enlarges the product, to the shape {shape}")
         return axes
+
+
+def _why_unfusable(eqn: JaxprEqn) -> str:
+    for atom in [*eqn.invars, *eqn.outvars]:
+        if aval_of(atom).dtype not in EPILOGUE_DTYPES:
+            return f"kernels do not compute in {aval_of(atom).dtype}"
+    if (body := custom_body(eqn)) is None:
+        return "kernels have only common elementwise functions and a final sum, mean, max or min"
+    others = [
+        f", but this has `{inner.primitive.name}`"
+        for inner in flatten(body).equations
+        if any(unsharded_step_for(inner, var) is None for var in inner.outvars)
+    ]
+    return f"a function with its own derivative must be elementwise{''.join(others[:1])}"

@@ -21,7 +21,9 @@ class EpilogueError(ValueError):
 
 
 def cannot_fuse(eqn: JaxprEqn, reason: str) -> EpilogueError:
-    name = eqn.params.get("name") if "name" in eqn.params else eqn.primitive.name
+    name = eqn.primitive.name
+    if "call_jaxpr" in eqn.params:
+        name = eqn.params["call_jaxpr"].jaxpr.debug_info.func_name
     # One of JAX's own functions, passed as the epilogue, has no line but the call's.
     places = map(source_info_util.summarize, (eqn.source_info, source_info_util.current()))
     return EpilogueError(

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jax_cutlass._epilogue.dtypes import EPILOGUE_DTYPES, INT32
@@ -18,7 +20,8 @@ REDUCTIONS = {
     "reduce_or": "max",
     "reduce_and": "min",
 }
-_CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+# JAX 0.12 defines ldexp and frexp as high-level primitives, which also have rules of their own.
+_CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call", "call_hi_primitive")
 
 
 class UnfusableError(Exception):
@@ -62,7 +65,7 @@ def step_for(eqn: JaxprEqn, var: Var) -> Step | None:
     name = eqn.primitive.name
     if aval_of(var).dtype not in EPILOGUE_DTYPES:
         return None
-    if name in _CUSTOM_CALLS:
+    if name in _CUSTOM_CALLS and all(isinstance(x.aval, ShapedArray) for x in eqn.invars):
         return _custom_step(eqn, eqn.outvars.index(var))
     if is_elementwise(eqn) or (name == "iota" and not eqn.invars):
         return Step(eqn, tuple(own_axes(aval_of(atom).shape) for atom in eqn.invars))
@@ -92,10 +95,21 @@ def unsharded_step_for(eqn: JaxprEqn, var: Var) -> Step | None:
     return step_for(eqn, var)
 
 
+def custom_body(eqn: JaxprEqn) -> Any:
+    """The jaxpr of a function that has its own derivative. None for any other equation."""
+    if eqn.primitive.name not in _CUSTOM_CALLS:
+        return None
+    if "call_jaxpr" in eqn.params:
+        return eqn.params["call_jaxpr"]
+    primitive = eqn.params["_prim"]
+    arguments = primitive.in_tree.unflatten(map(aval_of, eqn.invars))
+    return jax.make_jaxpr(primitive.expand)(*arguments)
+
+
 def _custom_step(eqn: JaxprEqn, output: int) -> Step | None:
     shape = aval_of(eqn.outvars[output]).shape
     try:
-        body, used = scalarize_whole(eqn.params["call_jaxpr"], output, own_axes(shape))
+        body, used = scalarize_whole(custom_body(eqn), output, own_axes(shape))
     except UnfusableError:
         return None
     sources = []

@@ -59,6 +59,7 @@ FLOATING = {
     "filled": lambda z, y: jnp.where(z < 0, jnp.zeros_like(z), jnp.full_like(z, 2) * z),
     "rounded": lambda z, y: lax.reduce_precision(jnp.round(z), 5, 10),
     "ldexp": lambda z, y: jnp.ldexp(z, 3),
+    "frexp": lambda z, y: jnp.frexp(z)[0],
     "one_hot": lambda z, y: z * jax.nn.one_hot(jnp.arange(6) % 4, 8),
     "stop_gradient": lambda z, y: z * lax.stop_gradient(z * y),
     "mapped": lambda z, y: jax.vmap(lambda row: jnp.sin(row) * y)(z),
