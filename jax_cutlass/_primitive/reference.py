@@ -79,6 +79,12 @@ def apply_epilogue(
         ],
         sharding,
     )
+    # The derivative of a maximum finds it by equality. XLA may compute a value twice, rounding
+    # differently, and then nothing is equal and the gradient is NaN.
+    values = [
+        lax.optimization_barrier(value) if result.reduction in ("max", "min") else value
+        for value, result in zip(values, spec.results, strict=True)
+    ]
     return [
         _lay_out(broadcast_sharded(value, tuple(space.values()), sharding), result, spec.space)
         for value, result in zip(values, spec.results, strict=True)

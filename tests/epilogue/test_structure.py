@@ -1,5 +1,7 @@
 """Operands, indices, several results and reductions."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -118,6 +120,15 @@ def test_the_gradient_of_a_maximum_is_that_of_the_unrounded_product():
         return gemm(a, b, epilogue=lambda z: z.max(-1))
 
     check_with_gradients(layer, *arrays((32, 64), (64, 200), dtype=jnp.bfloat16))
+
+
+def test_the_gradient_of_a_maximum_survives_xlas_recomputation():
+    def layer(gemm, a, b, c):
+        return gemm(a, b, epilogue=lambda z: (jnp.tanh(z) / 3 + c).max(-2))
+
+    # At this level, two of XLA's CPU fusions round that expression differently.
+    wrap = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+    check_with_gradients(layer, *arrays((2, 2, 16), (16, 8), (2, 8)), wrap=wrap)
 
 
 def test_nan_and_infinity_reach_reductions():
