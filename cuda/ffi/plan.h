@@ -1,4 +1,4 @@
-// A launch plan, as jax_cutlass/_kernels/plan.py writes it. docs/architecture.md gives the format.
+// A launch plan, as jax_cutlass/_kernels/plan.py writes it. docs/formats.md gives the format.
 #pragma once
 
 #include <array>

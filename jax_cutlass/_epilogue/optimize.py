@@ -1,4 +1,4 @@
-"""Rewrites a program for speed, with cheap functions wherever the results are too narrow to tell."""
+"""Rewrites a program for speed, with cheap functions where results are too narrow to tell."""
 
 import math
 from collections.abc import Sequence
@@ -12,11 +12,9 @@ APPROXIMATE = "approximate"
 _APPROXIMATED = frozenset(
     ["tanh", "exp2", "log2", "sqrt", "rsqrt", "div", "logistic", "expm1", "log1p", "erfc"]
 )
+_COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 # The smallest error in an argument of these can change the result by a whole step.
-_DISCONTINUOUS = frozenset(
-    ["round", "floor", "ceil", "sign", "rem", "bitcast_convert_type"]
-    + ["eq", "ne", "lt", "le", "gt", "ge"]
-)
+_DISCONTINUOUS = _COMPARISONS | {"round", "floor", "ceil", "sign", "rem", "bitcast_convert_type"}
 
 
 def optimize(program: Program, narrow: Sequence[bool]) -> Program:
@@ -99,9 +97,9 @@ def _scale(builder: Builder, x: int, factor: float) -> int:
     if split := _split_constant(builder, node, "mul"):
         return builder.apply("mul", constant(factor * split[1]), split[0])
     if split := _split_constant(builder, node, "add"):
-        offset = factor * split[1]
+        offset = float(np.float32(factor)) * split[1]
         # An inexact offset would turn an exact zero into a small number.
-        if float(np.float32(offset)) == offset:
+        if _is_ordinary(offset) and float(np.float32(offset)) == offset:
             return builder.apply("add", _scale(builder, split[0], factor), constant(offset))
     if node.operation == "add":
         # The odd cubic of GELU: c * (y + k * y^3) is y * (c + c * k * y^2).

@@ -1,6 +1,7 @@
 """One device's share of the primitive, as a custom call to our kernels."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -56,24 +57,19 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: Spec) -> list[jax.Arra
 
     # Vectors and scalars are read an element at a time.
     loose = {tensor.buffer for tensor in problem.operands if not tensor.is_dense}
+    arrays: list[jax.Array | jax.ShapeDtypeStruct] = [*buffers, *shapes]
     needs = [
         (
             math.prod(array.shape) * array.dtype.itemsize,
             array.dtype.itemsize if index in loose else _VECTOR_BYTES,
         )
-        for index, array in enumerate([*buffers, *shapes])
+        for index, array in enumerate(arrays)
     ]
     steps, images = plan.encode(recipe.launches, needs, target.compile)
     call = jax.ffi.ffi_call(target.call_name, shapes)
     outputs = call(*buffers, plan=steps, images=images)
     return list(
-        map(
-            lambda *parts: _finish(flat, *parts),
-            outputs,
-            problem.results,
-            spec.results,
-            flat.result_orders,
-        )
+        map(partial(_finish, flat), outputs, problem.results, spec.results, flat.result_orders)
     )
 
 

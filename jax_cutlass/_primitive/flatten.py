@@ -17,7 +17,7 @@ _SIZE_LIMIT = 2**31
 
 @dataclass(frozen=True)
 class Flat:
-    """A problem, and how the primitive's arrays become its buffers. Labels of size 1 are left out."""
+    """A problem, and how the primitive's arrays become its buffers. No label has size 1."""
 
     problem: Problem
     sizes: dict[int, int]
@@ -67,7 +67,7 @@ class _Flattener:
         self.spec = spec
         self.dtypes: list[DType] = [aval.dtype for aval in avals]
         self.sizes = spec.sizes([aval.shape for aval in avals])
-        self.indices = [label for label in spec.program.inputs("index")]
+        self.indices = spec.program.inputs("index")
         self.space = self.real(spec.space)
         self.a, self.b = self.real(spec.a), self.real(spec.b)
 

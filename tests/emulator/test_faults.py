@@ -80,6 +80,11 @@ FAULTS = [
         "races with a wgmma",
     ),
     (f"float d[4]; if (!wrong) wgmma_fence(); {MULTIPLY} wgmma_wait<0>();", "needs a wgmma.fence"),
+    (
+        "if (thread == 0) barrier_init(barrier + 8, 1); if (!wrong) sync_warp();"
+        "if (thread == 1) barrier_wait(barrier + 8, 1);",
+        "races with the initialisation|is not initialised",
+    ),
     ("barrier_wait(barrier + 8 * wrong, 1);", "mbarrier 3080 of block 0 is not initialised"),
     (
         "if (thread == 0 && !wrong) barrier_arrive(barrier); barrier_wait(barrier, 0);",

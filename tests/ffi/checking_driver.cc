@@ -18,7 +18,11 @@ CUresult encode_tensor_map(CUtensorMap*, CUtensorMapDataType, cuuint32_t, void* 
                            const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t*,
                            const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle,
                            CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
-  const double end = sizes[0] + (sizes[1] - 1.0) * strides[0] + (sizes[2] - 1.0) * strides[1];
+  const double lines = (sizes[1] - 1.0) * strides[0];
+  const double planes = (sizes[2] - 1.0) * strides[1];
+  // With equal strides the planes are windows onto the lines, which grouped products slide along.
+  const double end =
+      sizes[0] + (strides[0] == strides[1] ? std::max(lines, planes) : lines + planes);
   escaped |= std::ranges::none_of(
       buffers, [&](const Buffer& buffer) { return buffer.data == data && end <= buffer.bytes; });
   return CUDA_SUCCESS;

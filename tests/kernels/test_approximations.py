@@ -130,3 +130,13 @@ def test_extreme_values_propagate_as_in_jax(dtype):
     for name, found in activated(a, b).items():
         expected = widen(jax.jit(ACTIVATIONS[name][0])(np.repeat(a[:, :1], 16, 1).astype("f4")))
         assert_matches({name: found}, {name: expected}, 2**-8 * abs(expected))
+
+
+def test_folding_constants_keeps_exact_zeros():
+    """In float32, 41 times the reciprocal of 41 is not 1."""
+
+    def centred(a, b):
+        return cutlass_gemm(a, b, epilogue=lambda z: (z + 41) / 41)
+
+    a = np.ones((16, 41), "bfloat16")
+    assert_matches(run(centred, a, -a.T), 0)

@@ -94,6 +94,8 @@ def test_families_compile_without_warnings(architecture, case):
         assert kernel.cubin.startswith(b"\x7fELF")
         assert f"for '{KNOWN_DEVICES[architecture].architecture}'" in kernel.log
         assert "warning" not in kernel.log.lower(), kernel.log
+        # With fewer registers in the block, its consumers would wait for theirs for ever.
+        assert "hopper" not in kernel.log or "Used 168 registers" in kernel.log, kernel.log
 
 
 def test_the_example_compiles():

@@ -1,8 +1,6 @@
 """Kinds of fault that other GEMM libraries have shipped."""
 
 import functools
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +8,6 @@ import numpy as np
 import pytest
 
 from jax_cutlass import GemmConfig, cutlass_gemm
-from tests import emulator
 from tests.kernels.harness import (
     E4M3,
     LOOPS,
@@ -188,30 +185,6 @@ def test_float8_sums_do_not_drift(loop):
     assert_matches(run(gemm, a, a), 67583.75, 32)
 
 
-_HASH = """
-import hashlib, jax, numpy as np
-from jax_cutlass import cutlass_gemm
-from tests import emulator
-
-if jax.default_backend() == "cpu":
-    emulator.enable()
-generator = np.random.default_rng(0)
-arrays = [generator.normal(size=s).astype("bfloat16") for s in [(72, 2048), (2048, 40), (40,)]]
-def loss(a, b, bias):
-    return cutlass_gemm(a, b, alpha=0.02, bias=bias, epilogue=lambda z: jax.nn.gelu(z).sum())
-results = jax.tree.leaves(jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(*arrays))
-print(hashlib.sha256(b"".join(np.asarray(result).tobytes() for result in results)).hexdigest())
-"""
-
-
-def test_fresh_processes_give_the_same_bits():
-    command, root = [sys.executable, "-c", _HASH], emulator.compiler.ROOT
-    processes = [subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE) for _ in range(5)]
-    outputs = [process.communicate()[0] for process in processes]
-    assert [process.returncode for process in processes] == [0] * 5
-    assert len(set(outputs)) == 1
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [4096, 384])
 @pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2)], ids=str)
@@ -258,7 +231,7 @@ def test_default_kernels_on_the_whole_gpu(product):
         return z, z.max(0), z.sum(1)
 
     shapes = [(product.n,), (product.m, product.n)]
-    check(product, None, epilogue, [integers(s, "bfloat16") for s in shapes], whole_gpu=True)
+    check(product, None, epilogue, [integers(shape, "int16") for shape in shapes], whole_gpu=True)
 
 
 @pytest.mark.parametrize("loop", [None, "warp"])

@@ -1,5 +1,6 @@
 #include <jax_cutlass/arch/barrier.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "machine.h"
@@ -35,7 +36,15 @@ MemoryBarrier& find_barrier(Block& block, SharedAddress address) {
   if (found == block.barriers.end()) {
     fault("mbarrier %u of block %u is not initialised", address, block.index);
   }
-  return found->second;
+  MemoryBarrier& barrier = found->second;
+  const int creating_warp = barrier.creator->warp->index_in_cluster;
+  const bool visible =
+      &block != self->block
+          ? self->cluster_waits >= barrier.published_after
+          : barrier.creator == self || barrier.created_at < self->warp->clocks[creating_warp];
+  if (!visible)
+    fault("it races with the initialisation of mbarrier %u of block %u", address, block.index);
+  return barrier;
 }
 
 void deliver_bytes(MemoryBarrier& barrier, int bytes) {
@@ -52,10 +61,18 @@ using namespace emulator;
 void barrier_init(SharedAddress barrier, int arrivals) {
   if (arrivals < 1 || arrivals >= kCountLimit) fault("an mbarrier cannot count %d", arrivals);
   self->block->shared.reserve_for_barrier(barrier);
-  self->block->barriers[barrier].expected = arrivals;
+  MemoryBarrier& state = self->block->barriers[barrier] = {};
+  state.expected = arrivals;
+  state.creator = self;
+  state.created_at = self->clock();
 }
 
-void fence_barrier_init() {}
+void fence_barrier_init() {
+  for (auto& [address, barrier] : self->block->barriers) {
+    if (barrier.creator != self) continue;
+    barrier.published_after = std::min(barrier.published_after, self->cluster_arrivals + 1);
+  }
+}
 
 void barrier_arrive(SharedAddress barrier) { arrive_expecting(*self->block, barrier, 0); }
 void barrier_arrive_at(SharedAddress barrier, int rank) {

@@ -74,6 +74,11 @@ struct CountingBarrier : Phases {
 
 struct MemoryBarrier : CountingBarrier {
   int pending_bytes = 0;
+  // Who initialised it, and at what clock.
+  const Thread* creator = nullptr;
+  uint32 created_at = 0;
+  // How many cluster barriers a thread of another block must have passed to use it.
+  uint32 published_after = ~0u;
   // TMA loads that signal this barrier. They land only when every thread is stuck.
   std::vector<std::function<void()>> loads;
 };
@@ -109,7 +114,8 @@ struct Thread {
   // What it is suspended in, for the report of a deadlock.
   const char* waits_in = nullptr;
   int waits_for = -1;
-  uint32 cluster_phase = 0;
+  uint32 cluster_arrivals = 0;
+  uint32 cluster_waits = 0;
   // Its warp's clock at its last fence.proxy.async.
   uint32 fenced_before = 0;
   AsyncGroups copies;

@@ -101,11 +101,12 @@ bool elect_one() {
 
 // It is relaxed, so it orders no accesses.
 void cluster_arrive() {
+  ++self->cluster_arrivals;
   if (converge("barrier.cluster.arrive")) arrive(cluster->barrier, cluster->threads.size());
 }
 
 void cluster_wait() {
-  cluster->barrier.wait(self->cluster_phase++ % 2, "barrier.cluster.wait", -1);
+  cluster->barrier.wait(self->cluster_waits++ % 2, "barrier.cluster.wait", -1);
 }
 
 }  // namespace jax_cutlass::arch
