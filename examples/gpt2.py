@@ -3,7 +3,8 @@
     python examples/gpt2.py            # downloads the published weights, about 550 MB
     python examples/gpt2.py --random   # offline, with random weights and tokens
 
-It needs flax and optax. The published weights also need huggingface_hub, safetensors and tokenizers.
+It needs flax and optax, and for the published weights huggingface_hub, safetensors and
+tokenizers>=1.
 """
 
 import argparse
@@ -61,7 +62,7 @@ def published_model(config: Config) -> tuple[Any, Any]:
         "final_norm": part("ln_f"),
         **blocks,
     }
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     return {"params": parameters}, tokenizer
 
 

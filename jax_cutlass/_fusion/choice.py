@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._epilogue import errors
-from jax_cutlass._epilogue.dtypes import FLOAT8S, HALVES, INT4, INT8, is_float
+from jax_cutlass._epilogue.dtypes import is_float
 from jax_cutlass._epilogue.graph import variables
 from jax_cutlass._epilogue.operations import aval_of
 from jax_cutlass._fusion import xla
 from jax_cutlass._fusion.cut import cheapest_cut
 from jax_cutlass._fusion.dataflow import Dataflow, Region
 from jax_cutlass._fusion.equations import is_move, size_in_bytes
+from jax_cutlass._fusion.factors import narrow_factors
 from jax_cutlass._fusion.gain import Appraiser
 from jax_cutlass._fusion.kernel import Kernel, bare_kernel, epilogue_of, kernel_of
 from jax_cutlass._fusion.memory import Memory
-from jax_cutlass._fusion.sites import Input
 from jax_cutlass._kernels.device import Device
 
 NOTHING_TO_FUSE = "nothing follows that XLA does not fuse itself"
@@ -57,8 +57,8 @@ def choose_kernel(flow: Dataflow, memory: Memory, region: Region, device: Device
     if problem.k == 1:
         return Choice(None, "it sums nothing", kept)
 
-    narrow = None if site.is_ours else _narrow_factors(appraiser, region)
-    wins_alone = not site.is_ours and (xla.has_odd_width(problem) or narrow is not None)
+    narrow = narrow_factors(flow, memory, site)
+    wins_alone = not site.is_ours and (xla.misalignment(problem) > 1 or narrow is not None)
     reason, candidates = NOTHING_TO_FUSE, []
     for selection in _selections(flow, region):
         epilogue = epilogue_of(flow, memory, region, selection.stored, selection.reductions)
@@ -97,23 +97,6 @@ def _check_limits(kernel: Kernel) -> None:
     errors.check_limit("operations", len(spec.program.nodes), errors.MAX_OPERATIONS)
     errors.check_limit("array operands", len(spec.operands), errors.MAX_OPERANDS)
     errors.check_limit("results", len(spec.results), errors.MAX_RESULTS)
-
-
-def _narrow_factors(appraiser: Appraiser, region: Region) -> tuple[Input, ...] | None:
-    """The factors with one side's widening cast left to the main loop, as for quantized weights."""
-    a, *matrices = region.site.inputs
-    if a.dtype not in HALVES or matrices[0].dtype != a.dtype:
-        return None
-
-    def narrow(side: Sequence[Input]) -> list[Input]:
-        sources = [source for factor in side if (source := appraiser.cast_source(factor))]
-        dtypes = {source.dtype for source in sources}
-        fits = len(sources) == len(side) and len(dtypes) == 1 and dtypes <= {INT8, INT4, *FLOAT8S}
-        return sources if fits else []
-
-    if sources := narrow(matrices):
-        return (a, *sources)
-    return (*sources, *matrices) if (sources := narrow([a])) else None
 
 
 def _selections(flow: Dataflow, region: Region) -> Iterator[_Selection]:

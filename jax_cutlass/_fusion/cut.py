@@ -7,7 +7,8 @@ from typing import TypeVar
 
 T = TypeVar("T", bound=Hashable)
 
-_SOURCE, _SINK = "source", "sink"
+_SOURCE: Hashable = "source"
+_SINK: Hashable = "sink"
 
 
 def cheapest_cut(
@@ -27,8 +28,10 @@ def cheapest_cut(
         connect(_SOURCE, (value, "used"), math.inf)
     for value, sources in inputs.items():
         connect((value, "used"), (value, "computed"), prices[value])
-        for end in [(source, "used") for source in sources] or [_SINK]:
-            connect((value, "computed"), end, math.inf)
+        for source in sources:
+            connect((value, "computed"), (source, "used"), math.inf)
+        if not sources:
+            connect((value, "computed"), _SINK, math.inf)
 
     while _SINK in (previous := _reachable(room)):
         path, end = [], _SINK

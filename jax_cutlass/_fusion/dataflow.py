@@ -15,7 +15,7 @@ from jax_cutlass._epilogue.graph import Atom, variables
 from jax_cutlass._epilogue.operations import aval_of
 from jax_cutlass._epilogue.program import Axes
 from jax_cutlass._epilogue.scalarize import REDUCTIONS, Step
-from jax_cutlass._fusion.equations import TRANSPARENT, XLA_LOOPS, is_ordinary, step_of
+from jax_cutlass._fusion.equations import TRANSPARENT, is_ordinary, needed_in_memory, step_of
 from jax_cutlass._fusion.sites import LeftToXlaError, Site, is_product, paired, site_of
 
 _BEFORE_ANY_SITE = -1
@@ -32,7 +32,11 @@ class Region:
 
 
 class Dataflow:
-    def __init__(self, equations: Sequence[JaxprEqn], outputs: Sequence[Atom]) -> None:
+    def __init__(
+        self, equations: Sequence[JaxprEqn], outputs: Sequence[Atom], slices: frozenset[Var]
+    ) -> None:
+        # The inputs that a loop cuts from larger arrays.
+        self.slices = slices
         self.equations = equations
         self.results = outputs
         self.outputs = set(variables(outputs))
@@ -78,8 +82,8 @@ class Dataflow:
             is_step = any(var in self.steps for var in eqn.outvars)
             if name in TRANSPARENT and not is_step:
                 self.roots.update(inputs if eqn.outvars[0] in self.roots else ())
-            elif not is_step and name not in XLA_LOOPS:
-                self.roots.update(inputs)
+            elif not is_step:
+                self.roots.update(inputs if eqn in self._sites else needed_in_memory(eqn))
             if not is_ordinary(eqn) or (
                 name != "stop_gradient"
                 and any(

@@ -4,9 +4,10 @@ import functools
 from typing import Any
 
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._epilogue.operations import aval_of
+from jax_cutlass._epilogue.graph import variables
+from jax_cutlass._epilogue.operations import aval_of, is_elementwise
 from jax_cutlass._epilogue.scalarize import REDUCTIONS, Step, unsharded_step_for
 
 MOVES = frozenset(["broadcast_in_dim", "transpose", "squeeze", "reshape"])
@@ -20,6 +21,39 @@ _LOOPS = """
     rev slice split stack tile unstack
 """
 XLA_LOOPS = frozenset([*_LOOPS.split(), *REDUCTIONS])
+
+
+# Calls that fuse keeps whole, but that XLA inlines.
+_XLA_INLINES = {
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+}
+
+
+def needed_in_memory(eqn: JaxprEqn) -> list[Var]:
+    """The inputs that XLA must write before an equation, and cannot compute in its kernel."""
+    name = eqn.primitive.name
+    if name in XLA_LOOPS or name in MOVES or (is_ordinary(eqn) and is_elementwise(eqn)):
+        return []
+    has_barrier = name == "remat2" and eqn.params["differentiated"] and eqn.params["prevent_cse"]
+    if name not in _XLA_INLINES or has_barrier:
+        return variables(eqn.invars)
+    body = open_jaxpr(eqn.params[_XLA_INLINES[name]])
+    needed = set(variables(body.outvars))
+    for inner in reversed(body.eqns):
+        passes_on = inner.primitive.name in TRANSPARENT
+        if passes_on and inner.outvars[0] in needed:
+            needed.update(variables(inner.invars))
+        elif not passes_on:
+            needed.update(needed_in_memory(inner))
+    return variables(a for a, var in zip(eqn.invars, body.invars, strict=True) if var in needed)
+
+
+def open_jaxpr(jaxpr: Any) -> Any:
+    """JAX 0.10 wraps a jaxpr that has constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
 
 
 def is_ordinary(eqn: JaxprEqn) -> bool:

@@ -1,8 +1,8 @@
 """Estimates how much time a kernel saves over what XLA would run in its place."""
 
+import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from jax.extend.core import Var
@@ -15,6 +15,7 @@ from jax_cutlass._epilogue.program import labels_of
 from jax_cutlass._fusion import xla
 from jax_cutlass._fusion.dataflow import Dataflow, Region
 from jax_cutlass._fusion.equations import size_in_bytes
+from jax_cutlass._fusion.factors import source_bits
 from jax_cutlass._fusion.kernel import Epilogue, Kernel
 from jax_cutlass._fusion.memory import Memory
 from jax_cutlass._fusion.shards import Shard, shard_of
@@ -24,6 +25,9 @@ from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.heuristic import choose
 from jax_cutlass._kernels.problem import Reduction, Tensor
 from jax_cutlass._kernels.recipe import recipe_for
+
+# NVLink's rate in one direction, on an H100 SXM.
+_NETWORK_BYTES_PER_SECOND = 450e9
 
 
 def _aval(source: Input) -> Any:
@@ -69,47 +73,53 @@ class Appraiser:
 
     def lost_seconds(self, kernel: Kernel) -> float:
         """How much longer the kernel takes than the site's own equations."""
-        site, problem = self._site, self.plain.flat.problem
         shard = shard_of(kernel.spec, [_aval(source) for source in kernel.inputs])
         ours = self._kernel_seconds(shard) + self._copy_seconds(shard, kernel.inputs)
+        read = [source.atom for source in kernel.inputs]
+        for factor, width in self._prepared:
+            if any(factor.atom is atom for atom in read):
+                ours += self._preparing_seconds(factor, width)
+        return ours + self._wider_sum_seconds() - self._own_seconds
+
+    def _wider_sum_seconds(self) -> float:
+        """Auto axes may turn out to shard a long K. We then sum accumulators, and XLA 16 bits."""
+        site, problem = self._site, self.plain.flat.problem
+        product = aval_of(site.outputs[0])
+        mesh = product.sharding.mesh
+        is_auto = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+        if site.is_ours or not is_auto or problem.k <= min(problem.m, problem.n):
+            return 0.0
+        extra = problem.accumulator.itemsize - product.dtype.itemsize
+        return site.spec.products * site.elements * extra / _NETWORK_BYTES_PER_SECOND
+
+    @functools.cached_property
+    def _prepared(self) -> list[tuple[Input, int]]:
+        """The factors that XLA can make as it loads, and the bits that it reads for an element."""
+        factors = () if self._site.is_ours else self._site.inputs
+        widths = ((f, source_bits(self._flow, self._memory, self._site, f)) for f in factors)
+        return [(factor, width) for factor, width in widths if width is not None]
+
+    @functools.cached_property
+    def _own_seconds(self) -> float:
+        site, problem, device = self._site, self.plain.flat.problem, self._device
         plain, copies = (
             self._kernel_seconds(self.plain),
             self._copy_seconds(self.plain, site.inputs),
         )
         if site.is_ours:
-            return ours - plain - copies
-
+            return plain + copies
         count = site.spec.products
-        theirs = count * xla.dot_seconds(problem, plain, self._device)
-        if casts := [(s, source) for s in site.inputs if (source := self.cast_source(s))]:
-            # XLA either runs the casts first, as we must, or does them in the dot.
-            sizes = [(self._factor_bytes(s), self._factor_bytes(source)) for s, source in casts]
-            seconds = [self._side_seconds(after + before) for after, before in sizes]
-            extra = sum(before - after for after, before in sizes) / count
-            converting = count * xla.converting_dot_seconds(problem, extra, self._device)
-            theirs = min(
-                theirs + sum(seconds), max(converting, theirs) if extra > 0 else converting
-            )
-            read = [source.atom for source in kernel.inputs]
-            ours += sum(
-                time
-                for (source, _), time in zip(casts, seconds, strict=True)
-                if any(source.atom is atom for atom in read)
-            )
-        return ours - theirs - copies
+        dots = count * xla.dot_seconds(problem, plain, device)
+        if not self._prepared:
+            return dots + copies
+        # XLA either prepares the factors first, as we must, or does so in the dot.
+        before = sum(self._preparing_seconds(factor, width) for factor, width in self._prepared)
+        extra = sum(self._elements(f) * (width - bits(f.dtype)) / 8 for f, width in self._prepared)
+        inside = count * xla.converting_dot_seconds(problem, extra / count, device)
+        return copies + min(dots + before, inside if extra < 0 else max(inside, dots))
 
-    def cast_source(self, factor: Input) -> Input | None:
-        """The stored array that a factor is a cast of, if nothing but this site wants the cast."""
-        flow, var = self._flow, factor.atom
-        if not isinstance(var, Var) or var not in flow.steps or var in flow.outputs:
-            return None
-        eqn = flow.steps[var].eqn
-        source = eqn.invars[0] if eqn.primitive.name == "convert_element_type" else None
-        if not isinstance(source, Var) or not self._memory.holds(source):
-            return None
-        if any(user not in self._site.equations for user in flow.users[var]):
-            return None
-        return replace(factor, atom=source, dtype=aval_of(source).dtype)
+    def _preparing_seconds(self, factor: Input, width: int) -> float:
+        return self._side_seconds(self._elements(factor) * (width + bits(factor.dtype)) / 8)
 
     def _kernel_seconds(self, shard: Shard) -> float:
         problem = shard.flat.problem
@@ -124,7 +134,7 @@ class Appraiser:
     def _copy_seconds(self, shard: Shard, inputs: Sequence[Input]) -> float:
         """For the arrays that a kernel cannot read or write as they lie."""
         flat, problem = shard.flat, shard.flat.problem
-        copied = [
+        copied: list[float] = [
             math.prod(flat.sizes[label] for label in order) * source.dtype.itemsize
             for source, order in zip(inputs, flat.input_orders, strict=False)
             if order != tuple(label for label in labels_of(source.axes) if label in order)
@@ -158,9 +168,8 @@ class Appraiser:
             for var in updated[: len(given)]
         )
 
-    def _factor_bytes(self, factor: Input) -> float:
-        sizes = self.plain.flat.sizes
-        return math.prod(sizes[label] for label in labels_of(factor.axes)) * bits(factor.dtype) / 8
+    def _elements(self, factor: Input) -> int:
+        return math.prod(self.plain.flat.sizes[label] for label in labels_of(factor.axes))
 
     def _side_seconds(self, traffic: float) -> float:
         """A kernel that waits for nothing. XLA merges or overlaps those, which hides the launch."""

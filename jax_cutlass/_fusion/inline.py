@@ -9,12 +9,7 @@ from jax.extend.core import DropVar, JaxprEqn, Literal, Var
 
 from jax_cutlass._epilogue.graph import Atom, needed_for
 from jax_cutlass._epilogue.operations import aval_of, is_elementwise
-from jax_cutlass._fusion.equations import MOVES, is_on_host, is_ordinary
-
-
-def open_jaxpr(jaxpr: Any) -> Any:
-    """JAX 0.10 wraps a jaxpr that has constants."""
-    return getattr(jaxpr, "jaxpr", jaxpr)
+from jax_cutlass._fusion.equations import MOVES, is_on_host, is_ordinary, open_jaxpr
 
 
 def with_body(jaxpr: Any, equations: Sequence[JaxprEqn], outputs: Sequence[Atom]) -> Any:

@@ -1,7 +1,7 @@
 """Tracks which arrays exist, and which of the others an epilogue can recompute from them."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from jax.extend.core import Var
@@ -11,7 +11,7 @@ from jax_cutlass._epilogue.graph import variables
 from jax_cutlass._epilogue.operations import aval_of
 from jax_cutlass._epilogue.scalarize import Step
 from jax_cutlass._fusion.dataflow import Dataflow
-from jax_cutlass._fusion.equations import MOVES, TRANSPARENT, XLA_LOOPS, is_move, size_in_bytes
+from jax_cutlass._fusion.equations import MOVES, TRANSPARENT, XLA_LOOPS, is_move
 
 # These keep a residual stream from being summed up again in every layer.
 _MOST_ARRAYS = 2
@@ -32,6 +32,7 @@ class Memory:
     def __init__(self, flow: Dataflow) -> None:
         self._flow = flow
         self._stored: set[Var] = set()
+        self._results: set[Var] = set()
         self._recipes: dict[Var, _Recipe] = {}
         self._by_stage: dict[int, list[Var]] = defaultdict(list)
         for var in flow.definitions:
@@ -41,6 +42,9 @@ class Memory:
     def holds(self, var: Var) -> bool:
         """Whether the array is written even if no epilogue reads it."""
         return var in self._stored or var not in self._flow.definitions
+
+    def is_result(self, var: Var) -> bool:
+        return var in self._results
 
     def step(self, var: Var, elements: int) -> Step | None:
         """How an epilogue over this many elements computes a value. None means that it reads it."""
@@ -53,9 +57,11 @@ class Memory:
         name = step.eqn.primitive.name
         return step if name in MOVES or name in ("iota", "pvary", "reshard") else None
 
-    def finish_stage(self, stage: int, stored: Iterable[Var]) -> None:
+    def finish_stage(self, stage: int, results: Collection[Var]) -> None:
+        """`results` are what the stage's GEMM writes, whether we run it or XLA does."""
         flow = self._flow
-        self._stored.update(stored)
+        self._results.update(results)
+        self._stored.update(results)
         for var in self._by_stage[stage]:
             eqn = flow.definitions[var]
             name = eqn.primitive.name
@@ -82,9 +88,8 @@ class Memory:
         if len(arrays) > _MOST_ARRAYS or depth > _MOST_DEPTH:
             return None
         # If XLA must run a kernel for this value anyway, it may as well finish the job.
-        if not all(map(self.holds, arrays)) and sum(map(size_in_bytes, arrays)) >= size_in_bytes(
-            var
-        ):
+        width = sum(aval_of(array).dtype.itemsize for array in arrays)
+        if width >= aval_of(var).dtype.itemsize and not all(map(self.holds, arrays)):
             return None
         # A maximum's gradient finds it by equality, among values that XLA rounded its own way.
         compares = step.eqn.primitive.name in _COMPARISONS

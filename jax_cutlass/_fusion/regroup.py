@@ -40,9 +40,12 @@ def regroupings(flow: Dataflow) -> Iterator[Regrouping]:
         last = chain[-1].outvars[0]
         users = flow.users[last]
         outputs = [var for eqn in users for var in eqn.outvars]
-        if last in flow.outputs or not users or not all(_goes_on(flow, var) for var in outputs):
+        if last in flow.outputs or not outputs or not all(_goes_on(flow, var) for var in outputs):
             continue
-        if any(len(eqn.invars) != 1 or _is_sharded(eqn) for eqn in users):
+        if (
+            any(len(eqn.invars) != 1 or _is_sharded(eqn) for eqn in users)
+            or outputs[0] in flow.steps
+        ):
             continue
         if found := _reshaping(chain, users) or _halving(chain, users):
             yield found

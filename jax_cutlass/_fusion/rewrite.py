@@ -1,17 +1,17 @@
 """Rewrites a jaxpr, and those inside it, with the kernels that were chosen."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._epilogue.graph import needed_for, variables
+from jax_cutlass._epilogue.graph import Atom, needed_for, variables
 from jax_cutlass._fusion.choice import Choice, choose_kernel
 from jax_cutlass._fusion.dataflow import Dataflow
-from jax_cutlass._fusion.equations import is_on_host
-from jax_cutlass._fusion.inline import Inliner, open_jaxpr, with_body
+from jax_cutlass._fusion.equations import is_on_host, open_jaxpr
+from jax_cutlass._fusion.inline import Inliner, with_body
 from jax_cutlass._fusion.memory import Memory
 from jax_cutlass._fusion.reasons import with_reason
 from jax_cutlass._fusion.regroup import Regrouping, regroupings
@@ -36,7 +36,7 @@ _BODIES = {
 }
 
 # JAX compiles a jitted function once for each jaxpr, so one jaxpr must always become the same one.
-_REWRITTEN: weakref.WeakKeyDictionary[Any, dict[Device | None, Any]] = weakref.WeakKeyDictionary()
+_REWRITTEN: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
 
 def tuned_device() -> Device | None:
@@ -47,16 +47,17 @@ def tuned_device() -> Device | None:
     return device if device.capability == H100.capability else None
 
 
-def rewrite(jaxpr: Any, device: Device | None) -> Any:
+def rewrite(jaxpr: Any, device: Device | None, slices: frozenset[Var] = frozenset()) -> Any:
+    """`slices` are the inputs that a loop cuts from larger arrays."""
     if not any(map(is_product, equations_in(jaxpr))):
         return jaxpr
     known = _REWRITTEN.setdefault(jaxpr, {})
-    if device not in known:
-        known[device] = _rewritten(jaxpr, device)
-    return known[device]
+    if (device, slices) not in known:
+        known[device, slices] = _rewritten(jaxpr, device, slices)
+    return known[device, slices]
 
 
-def _rewritten(jaxpr: Any, device: Device | None) -> Any:
+def _rewritten(jaxpr: Any, device: Device | None, slices: frozenset[Var]) -> Any:
     inner = open_jaxpr(jaxpr)
     equations, outputs = inner.eqns, inner.outvars
     # A lone jitted call stays one, so that it is still compiled as a whole when called eagerly.
@@ -71,7 +72,7 @@ def _rewritten(jaxpr: Any, device: Device | None) -> Any:
         reasons = dict.fromkeys(filter(is_product, equations), "fuse is tuned only for sm_90")
         return with_body(jaxpr, _with_reasons(equations, reasons), outputs)
 
-    flow, choices = _decide_regrouped(Dataflow(equations, outputs), device)
+    flow, choices = _decide_regrouped(Dataflow(equations, outputs, slices), device)
     reasons, replacements = dict(flow.refusals), []
     for region, choice in zip(flow.regions, choices, strict=True):
         if (kernel := choice.kernel) is None:
@@ -91,8 +92,19 @@ def _with_bodies_rewritten(eqn: JaxprEqn, device: Device | None) -> JaxprEqn:
         if isinstance(params[name], tuple):
             params[name] = tuple(rewrite(body, device) for body in params[name])
         else:
-            params[name] = rewrite(params[name], device)
+            params[name] = rewrite(params[name], device, _slices(eqn))
     return eqn.replace(params=params)
+
+
+def _slices(eqn: JaxprEqn) -> frozenset[Var]:
+    if eqn.primitive.name != "scan":
+        return frozenset()
+    pairs = zip(open_jaxpr(eqn.params["jaxpr"]).invars, eqn.invars, strict=True)
+    return frozenset(var for var, whole in pairs if _rank(var) < _rank(whole))
+
+
+def _rank(atom: Atom) -> int:
+    return getattr(atom.aval, "ndim", 0)
 
 
 def _with_reasons(equations: Sequence[JaxprEqn], reasons: dict[JaxprEqn, str]) -> list[JaxprEqn]:
@@ -119,7 +131,7 @@ def _decide_regrouped(original: Dataflow, device: Device) -> tuple[Dataflow, lis
         if not tried:
             return original, _decide(original, device), []
         spliced = splice(original.equations, original.results, [new.replacement for new in tried])
-        flow = Dataflow(spliced.equations, spliced.renamed(original.results))
+        flow = Dataflow(spliced.equations, spliced.renamed(original.results), original.slices)
         choices = _decide(flow, device)
 
         def pays(new: Regrouping) -> bool:

@@ -28,7 +28,7 @@ def _separate(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
 
     def rebuild(values: Sequence[Any]) -> Any:
         given = dict(zip(places, values, strict=True))
-        return structure.unflatten(given.get(index, leaf) for index, leaf in enumerate(others))
+        return jax.tree.unflatten(structure, [given.get(i, leaf) for i, leaf in enumerate(others)])
 
     return list(arrays.values()), rebuild
 

@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.interpreters import partial_eval as pe
 
 from jax_cutlass._epilogue.operations import aval_of
-from jax_cutlass._fusion.inline import open_jaxpr
+from jax_cutlass._fusion.equations import open_jaxpr
 from jax_cutlass._fusion.shards import Shard, shard_of
 from jax_cutlass._fusion.sites import LeftToXlaError, is_product, site_of
 from jax_cutlass._primitive.core import gemm_p

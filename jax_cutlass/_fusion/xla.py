@@ -1,6 +1,6 @@
 """What XLA does with a product and the work that follows it, and how long that takes.
 
-The constants come from JAX 0.11.2 on an H100 SXM.
+The constants fit kernel times of JAX 0.11.2 on an H100 SXM, unless they say that they are assumed.
 """
 
 import math
@@ -28,12 +28,16 @@ _OPERATIONS = 835e12 / 132
 _INSTRUCTIONS = 128 * 1.7e9
 # XLA rounds after every operation, and always uses accurate functions.
 _INSTRUCTIONS_FOR_EACH_OF_OURS = 1.5
-# Where rows are not aligned, its tensor cores run this many times slower.
-_ODD_WIDTH_FACTOR = 3.0
-# A dot that converts a factor as it loads reaches this share of the memory's rate, and of the
-# tensor cores'.
-_CONVERTING_EFFICIENCY = (0.65, 0.75)
-# It normalizes a row of up to this length in one pass, reductions and all.
+# The most that a small dot takes.
+_LATENCY_SECONDS = 4.5e-6
+_ODD_WIDTH_FACTOR = 3.1
+# Assumed: rows on 4 or 8 bytes allow asynchronous copies, though not TMA.
+_EVEN_WIDTH_FACTOR = 1.5
+# A dot that widens quantized weights reaches this share of the memory's rate.
+_WIDENING_EFFICIENCY = 0.7
+# Assumed: the share of the tensor cores' rate for any dot that computes its factors.
+_CONVERTING_EFFICIENCY = 0.75
+# Assumed: it normalizes a row of up to this length in one pass, reductions and all.
 _LONGEST_ROW = 16384
 
 
@@ -58,9 +62,13 @@ def _bounds(problem: Problem, device: Device) -> tuple[float, float]:
     return memory_seconds(traffic, device), operations / rate
 
 
-def has_odd_width(problem: Problem) -> bool:
+def misalignment(problem: Problem) -> float:
+    """How many times slower XLA's tensor cores run, because rows do not start on 16 bytes."""
+    if bits(problem.a.dtype) > 16:
+        return 1.0
     tensors = [t for t in (problem.a, *problem.b, *problem.results) if isinstance(t, Tensor)]
-    return bits(problem.a.dtype) <= 16 and not all(tensor.is_aligned for tensor in tensors)
+    least = min(tensor.alignment * bits(tensor.dtype) // 8 for tensor in tensors)
+    return _ODD_WIDTH_FACTOR if least < 4 else _EVEN_WIDTH_FACTOR if least < 16 else 1.0
 
 
 def dot_seconds(problem: Problem, ours: float, device: Device) -> float:
@@ -72,17 +80,16 @@ def dot_seconds(problem: Problem, ours: float, device: Device) -> float:
     traffic, arithmetic = _bounds(problem, device)
     dtype = problem.a.dtype
     parity = 0.97 if dtype in HALVES else 0.85 if dtype in (FLOAT32, FLOAT64) else 0.92
-    least = 1.5 * _LAUNCH_SECONDS + max(traffic, arithmetic)
-    seconds = min(parity * ours, 1.3 * least)
-    return max(seconds, _ODD_WIDTH_FACTOR * arithmetic) if has_odd_width(problem) else seconds
+    efficient = _LATENCY_SECONDS + 1.08 * max(traffic, arithmetic)
+    return max(min(parity * ours, efficient), misalignment(problem) * arithmetic * parity)
 
 
 def converting_dot_seconds(problem: Problem, extra_bytes: float, device: Device) -> float:
-    """A bare product that reads this many more bytes, because it casts its factors itself."""
+    """A bare product that reads this many more bytes, because it computes its factors itself."""
     traffic, arithmetic = _bounds(problem, device)
     traffic += memory_seconds(extra_bytes, device)
-    for_memory, for_arithmetic = _CONVERTING_EFFICIENCY if extra_bytes < 0 else (1, 0.75)
-    return _LAUNCH_SECONDS + max(traffic / for_memory, arithmetic / for_arithmetic)
+    traffic /= _WIDENING_EFFICIENCY if extra_bytes < 0 else 1
+    return _LAUNCH_SECONDS + max(traffic, arithmetic / _CONVERTING_EFFICIENCY)
 
 
 @dataclass(frozen=True)
@@ -177,10 +184,10 @@ def epilogue_seconds(
         shape = aval_of(eqn.invars[0]).shape
         is_row = tuple(eqn.params["axes"]) == (len(shape) - 1,) and shape[-1] <= _LONGEST_ROW
         if is_row and is_reread:
-            # Softmax always takes one pass. A layer norm sometimes does.
+            # Assumed: softmax always takes one pass, and a layer norm half the time.
             share = 0.5 if eqn.primitive.name == "reduce_sum" else 0.0
         else:
-            # A reduction sometimes shares the kernel that writes its input.
+            # Assumed: half the time, a reduction shares the kernel that writes its input.
             share = 0.5 if roots else 1.0
         total += share * seconds([len(epilogue.stored) + index for index in indices], ())
     return total

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import io_callback
+from jax.experimental.compute_on import compute_on
 
 from jax_cutlass import cutlass_gemm, explain, fuse
 from tests.fusion.checks import check_fused, halves, ours
@@ -70,6 +71,14 @@ def test_constants_inputs_and_repeats_can_be_results():
 def test_a_weakly_typed_result_stays_so():
     result = check_fused(lambda x: jnp.where(x @ W > 0, 1.0, 0.0), X, kernels=1)
     assert result.weak_type
+
+
+def test_integer_and_boolean_reductions():
+    def function(x):
+        positive = x @ W > 0
+        return positive.any(-1), positive.all(0), positive.sum(), (x @ W.T).argmax(-1)
+
+    check_fused(function, X, kernels=2)
 
 
 def test_random_bits_stay():
@@ -209,9 +218,18 @@ def test_an_eager_call_of_a_jitted_function_compiles_once(caplog):
     assert not any("Compiling" in message for message in caplog.messages)
 
 
+def test_work_that_is_pinned_to_the_host_stays_there():
+    if jax.__version_info__ < (0, 11):
+        pin = compute_on("device_host")
+    else:
+        pin = compute_on(compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
+    on_host = pin(jax.jit(layer))
+    assert not ours(fuse(lambda x: on_host(x) + 1), X)
+
+
 def test_symbolic_shapes_are_left_to_xla():
     (x,) = halves(jax.export.symbolic_shape("rows, 8"))
-    (gemm,) = explain(fuse(layer), x)
+    (gemm,) = explain(fuse(lambda x: layer(jnp.sin(x[::-1]) + x)), x)
     assert (gemm.kernel, gemm.reason) == ("xla", "its shape is symbolic")
 
 

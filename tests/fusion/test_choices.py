@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax.sharding import AxisType
 
 from jax_cutlass import explain, fuse
 from jax_cutlass._fusion import choice
@@ -115,21 +116,42 @@ def test_an_odd_width_is_no_reason_where_memory_is_the_limit():
     assert not ours(fuse(jnp.matmul), *halves((4, 4096), (4096, 14337)))
 
 
+def test_a_cast_is_not_stored_for_a_call_that_xla_inlines():
+    @jax.custom_jvp
+    def centered(z):
+        return z - z.mean(-1, keepdims=True)
+
+    centered.defjvp(lambda z, dz: (centered(*z), centered(*dz)))
+    assert not ours(fuse(lambda x, w: centered((x @ w).astype(jnp.float32))), X, UP)
+
+
 def test_long_rows_get_their_maximum_from_the_kernel_and_stay_in_16_bits():
     def function(x, w):
-        return jax.nn.logsumexp((x @ w).astype(jnp.float32), axis=-1)
+        logits = (x @ w).astype(jnp.float32)
+        return jnp.exp(logits - logits.max(-1, keepdims=True)).sum(-1)
 
     (gemm,) = ours(fuse(function), X, *halves((WIDTH, 50304)))
     assert (gemm.operations, gemm.result_dtypes) == (("reduce_max",), ("bfloat16", "float32"))
 
 
-def test_quantized_weights_are_never_widened_in_memory_for_a_few_rows():
+@pytest.mark.parametrize("dtype", ["int8", "int4", "float32"])
+@pytest.mark.parametrize("scales", ["product", "weights"])
+def test_for_a_few_rows_weights_are_never_converted_in_memory(dtype, scales):
     def function(x, w, scale):
-        return (x @ w.astype(jnp.bfloat16)) * scale
+        w = w.astype(jnp.bfloat16)
+        return jax.nn.gelu((x @ w) * scale if scales == "product" else x @ (w * scale))
 
     x, scale = halves((16, 4096), (14336,))
-    (gemm,) = explain(fuse(function), x, jax.ShapeDtypeStruct((4096, 14336), jnp.int8), scale)
-    assert gemm.kernel == "xla" or gemm.operand_dtypes == ("bfloat16", "int8")
+    (gemm,) = explain(fuse(function), x, jax.ShapeDtypeStruct((4096, 14336), dtype), scale)
+    assert gemm.kernel == "xla" or gemm.operand_dtypes == ("bfloat16", dtype)
+
+
+@pytest.mark.parametrize(("rows", "kernels"), [(16, 0), (TOKENS, 1)])
+def test_stacked_weights_are_copied_only_where_it_pays(rows, kernels):
+    def function(x, stack):
+        return lax.scan(lambda x, w: (jax.nn.gelu(x @ w), None), x, stack)[0]
+
+    assert len(ours(fuse(function), *halves((rows, 4096), (8, 4096, 4096)))) == kernels
 
 
 def test_an_optimizers_state_is_left_for_xla_to_update_in_place():
@@ -139,6 +161,17 @@ def test_an_optimizers_state_is_left_for_xla_to_update_in_place():
 
     state = jax.ShapeDtypeStruct((4096, 4096), jnp.float32)
     assert not ours(fuse(update), *halves((8192, 4096), (8192, 4096)), state, state)
+
+
+def test_a_sum_that_auto_axes_may_shard_is_not_widened():
+    def gradient(x, cotangent):
+        return (x.T @ cotangent).astype(jnp.float32)
+
+    arguments = halves((4096, 2048), (4096, 2048))
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,), devices=jax.devices("cpu")[:4])
+    sharded = [x.update(sharding=jax.NamedSharding(mesh, jax.P("data"))) for x in arguments]
+    assert ours(fuse(gradient), *arguments)
+    assert not ours(fuse(gradient), *sharded)
 
 
 def test_a_residual_stream_is_not_summed_again_in_every_layer():

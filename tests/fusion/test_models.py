@@ -143,7 +143,7 @@ def test_nnx_training_updates_the_model_and_the_optimizer(stateful, always):
         outcomes.append((losses, numbers(model)))
     assert_close(outcomes[1], outcomes[0], 1e-4)
     assert optimizer.step[...] == 2
-    assert sum("tanh" in gemm.operations for gemm in ours(fuse(step), model, optimizer, X)) == 2
+    assert {"tanh", "select_n"} <= set(ours(fuse(step), model, optimizer, X)[0].operations)
 
 
 @pytest.mark.parametrize(

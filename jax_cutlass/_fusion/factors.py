@@ -1,0 +1,82 @@
+"""The work before a dot. XLA can do some as it loads a factor, but our kernels need an array."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jax.extend.core import JaxprEqn, Var
+
+from jax_cutlass._epilogue.dtypes import FLOAT8S, HALVES, INT4, INT8, bits
+from jax_cutlass._epilogue.graph import variables
+from jax_cutlass._epilogue.operations import aval_of
+from jax_cutlass._fusion.dataflow import Dataflow
+from jax_cutlass._fusion.equations import MOVES
+from jax_cutlass._fusion.memory import Memory
+from jax_cutlass._fusion.sites import Input, Site
+
+_SLICES = frozenset(["slice", "dynamic_slice"])
+_DONE_WHILE_LOADING = MOVES | {"convert_element_type", "add", "sub", "mul", "div"}
+_MOST_EQUATIONS = 16
+
+
+def _private_definition(flow: Dataflow, site: Site, factor: Input) -> JaxprEqn | None:
+    """The equation of a factor that nothing but this site wants."""
+    var = factor.atom
+    if not isinstance(var, Var) or var in flow.outputs:
+        return None
+    return flow.definitions.get(var) if set(flow.users[var]) <= set(site.equations) else None
+
+
+def source_bits(flow: Dataflow, memory: Memory, site: Site, factor: Input) -> int | None:
+    """How many bits XLA's dot would read for each element of a factor that it makes as it loads.
+
+    None if the factor is in memory either way.
+    """
+    root = factor.atom
+    if not isinstance(root, Var):
+        return None
+    if root not in flow.slices and _private_definition(flow, site, factor) is None:
+        return None
+    pending, is_copied = [root], False
+    widths: dict[Var, int] = {}
+    for _ in range(_MOST_EQUATIONS):
+        var = pending.pop()
+        eqn = flow.definitions.get(var)
+        if eqn is None or memory.is_result(var) or (var is not root and memory.holds(var)):
+            widths[var] = bits(aval_of(var).dtype)
+            is_copied |= var in flow.slices
+        elif eqn.primitive.name in _SLICES:
+            pending += variables(eqn.invars[:1])
+            is_copied = True
+        elif eqn.primitive.name in _DONE_WHILE_LOADING:
+            pending += [v for v in variables(eqn.invars) if aval_of(v).size == aval_of(var).size]
+            is_copied |= eqn.primitive.name not in MOVES
+        else:
+            return None
+        if not pending:
+            return sum(widths.values()) if is_copied else None
+    return None
+
+
+def narrow_factors(flow: Dataflow, memory: Memory, site: Site) -> tuple[Input, ...] | None:
+    """The factors with one side's widening cast left to the main loop, as for quantized weights."""
+    a, *matrices = site.inputs
+    if site.is_ours or a.dtype not in HALVES or matrices[0].dtype != a.dtype:
+        return None
+
+    def before_cast(factor: Input) -> Input:
+        eqn = _private_definition(flow, site, factor)
+        if eqn is None or eqn.primitive.name != "convert_element_type":
+            return factor
+        (source,) = eqn.invars
+        if not isinstance(source, Var) or not memory.holds(source):
+            return factor
+        return replace(factor, atom=source, dtype=aval_of(source).dtype)
+
+    def narrow(side: Sequence[Input]) -> list[Input]:
+        sources = list(map(before_cast, side))
+        dtype, *others = {source.dtype for source in sources}
+        return sources if dtype in (INT8, INT4, *FLOAT8S) and not others else []
+
+    if sources := narrow(matrices):
+        return (a, *sources)
+    return (*sources, *matrices) if (sources := narrow([a])) else None
