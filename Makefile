@@ -14,7 +14,7 @@ endif
 BIN := $(VENV)/bin
 CUDA_SOURCES = $(shell find cuda examples tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
-.PHONY: example test lint benchmark
+.PHONY: example test lint benchmark sanitize
 
 example: $(VENV)/installed
 	$(BIN)/python examples/digits.py
@@ -30,6 +30,14 @@ lint: $(VENV)/installed
 
 benchmark: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Needs a GPU, and compute-sanitizer from the CUDA toolkit.
+sanitize: $(VENV)/installed
+	for tool in memcheck racecheck synccheck; do \
+		XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$tool --error-exitcode 1 \
+			--kernel-name kernel_substring=jax_cutlass --report-api-errors no \
+			$(BIN)/python -m pytest -q tests/kernels/test_families.py || exit; \
+	done
 
 $(VENV)/installed: pyproject.toml $(wildcard build/*.* cuda/ffi/*)
 	$(PYTHON) -m venv $(VENV)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import timing
-from benchmarks.row import Row
+from benchmarks.row import Row, key
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,6 @@ class Comparison:
     greatest: float
 
 
-def _key() -> jax.Array:
-    # This generator compiles far sooner than the default.
-    return jax.random.key(0, impl="rbg")
-
-
 def _widened(array: jax.Array) -> jax.Array:
     is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
     return array.astype(jnp.float32) if is_narrow else array
@@ -67,11 +62,11 @@ def _errors(row: Row, arguments: Any, *candidates: Any) -> list[jax.Array]:
 
 def compile_row(row: Row) -> Compiled:
     with jax.enable_x64(row.x64):
-        shapes = jax.eval_shape(row.arguments, _key())
+        shapes = jax.eval_shape(row.arguments, key())
         ours, xla = (jax.jit(program).lower(*shapes).compile() for program in (row.ours, row.xla))
         errors = jax.jit(_errors, static_argnums=0).lower(row, shapes, ours.out_info, xla.out_info)
         untuned: dict[str, str | bool] = {"xla_gpu_autotune_level": 0}  # type: ignore[dict-item]
-        draw = jax.jit(row.arguments).lower(_key())
+        draw = jax.jit(row.arguments).lower(key())
         return Compiled(row, draw.compile(untuned), ours, xla, errors.compile(untuned))
 
 
@@ -83,7 +78,7 @@ def _side(program: jax.stages.Compiled, seconds: list[float], errors: jax.Array)
 def compare(compiled: Compiled, rounds: int) -> Comparison:
     row = compiled.row
     with jax.enable_x64(row.x64):
-        arguments = compiled.arguments(_key())
+        arguments = compiled.arguments(key())
         results = compiled.ours(*arguments), compiled.xla(*arguments)
         our_errors, xla_errors = jax.device_get(compiled.errors(arguments, *results))
         del results

@@ -10,6 +10,11 @@ import jax.numpy as jnp
 Program = Callable[..., Any]
 
 
+def key() -> jax.Array:
+    # This generator compiles far sooner than the default.
+    return jax.random.key(0, impl="rbg")
+
+
 @dataclass(frozen=True)
 class Normal:
     """A random array. Integers are rounded from a normal that spans their range."""

@@ -58,7 +58,7 @@ def with_rotated_weights(arguments: Sequence[Any]) -> list[Sequence[Any]]:
 def alternate(
     programs: Sequence[jax.stages.Compiled], arguments: Sequence[Any], rounds: int
 ) -> tuple[str, list[list[float]]]:
-    """The method, and each program's seconds in each round. The first program decides the method."""
+    """The method, which the first program decides, and each program's seconds in each round."""
     estimates = [min(wall_seconds(p, arguments, calls) for calls in (1, 4)) for p in programs]
     if estimates[0] < 4 * _SHORT_SECONDS:
         sets = with_rotated_weights(arguments)

@@ -35,8 +35,8 @@ def _gpu() -> str:
     device = attached_device()
     if device is None:
         raise RuntimeError(
-            "JAX finds no NVIDIA GPU. If there is one, install jax_cutlass with its cuda13 or cuda12 "
-            "extra, and check CUDA_VISIBLE_DEVICES and JAX_PLATFORMS."
+            "JAX finds no NVIDIA GPU. If there is one, install jax_cutlass with its cuda13 or "
+            "cuda12 extra, and check CUDA_VISIBLE_DEVICES and JAX_PLATFORMS."
         )
     return f"{device.name}, {device.architecture}, {device.multiprocessors} multiprocessors"
 

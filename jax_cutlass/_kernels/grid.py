@@ -1,4 +1,4 @@
-"""How a tiling divides a problem into units, each of which is a tile for every block of a cluster."""
+"""How a tiling divides a problem into units: one tile for each block of a cluster."""
 
 import math
 from dataclasses import dataclass

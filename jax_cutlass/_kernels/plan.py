@@ -1,4 +1,4 @@
-"""A launch plan, and its bytes. cuda/ffi/plan.cc reads them, and docs/architecture.md lists them."""
+"""A launch plan, and its bytes. cuda/ffi/plan.cc reads them, and docs/formats.md lists them."""
 
 import struct
 import zlib

@@ -1,4 +1,4 @@
-"""Chooses the C++ port that moves each of the epilogue's tensors, and adds up their shared memory."""
+"""Chooses the C++ port for each of the epilogue's tensors, and adds up their shared memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

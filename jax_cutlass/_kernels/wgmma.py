@@ -19,7 +19,7 @@ _PTX_TYPES = {
 def print_header(a: Tensor, b: Tensor, n: int) -> str:
     transposes = [not tensor.rows_contiguous for tensor in (a, b)]
     integer = a.dtype == INT8
-    count = n // 2
+    sums, count = "int32" if integer else "float", n // 2
     # Floats take a sign for each operand, and 16-bit ones a transpose flag as well.
     flags = [] if integer else [1, 1, *(map(int, transposes) if bits(a.dtype) == 16 else [])]
     instruction = (
@@ -39,7 +39,7 @@ namespace jax_cutlass::arch {{
 
 template <>
 struct Wgmma<{key}> {{
-  static JC_DEVICE void multiply({"int32" if integer else "float"} (&d)[{count}], uint64 a, uint64 b, bool accumulate) {{
+  static JC_DEVICE void multiply({sums} (&d)[{count}], uint64 a, uint64 b, bool accumulate) {{
     asm volatile("{{ .reg .pred p; setp.ne.u32 p, %{count + 2}, 0; {instruction} {operands}; }}"
                  : {outputs}
                  : "l"(a), "l"(b), "r"(uint32(accumulate)));

@@ -1,0 +1,36 @@
+"""The benchmark's programs and checks, without their timing."""
+
+import json
+from dataclasses import replace
+
+import jax
+import pytest
+
+from benchmarks import comparison, report, timing
+from benchmarks.__main__ import ROWS
+from benchmarks.products import product
+from benchmarks.row import key
+
+
+@pytest.mark.parametrize("row", [r for r in ROWS if r.group != "model"], ids=lambda row: row.name)
+def test_both_sides_return_the_same_types(row):
+    with jax.enable_x64(row.x64):
+        shapes = jax.eval_shape(row.arguments, key())
+        assert jax.eval_shape(row.ours, *shapes) == jax.eval_shape(row.xla, *shapes)
+
+
+def test_the_speed_up_is_the_median_ratio(monkeypatch, tmp_path):
+    rounds = [[2.0, 6.0, 3.0], [1.0, 1.0, 2.0]]
+    monkeypatch.setattr(timing, "alternate", lambda *_: ("wall", rounds))
+    compiled = comparison.compile_row(product("plain", 2.5, (24, 32, 40), "TN"))
+    report.write(tmp_path, [comparison.compare(compiled, 3)])
+    (row,) = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert (row["speedup"], row["least"], row["greatest"]) == (2, 1.5, 6)
+    assert "| 2.000 (short) | 1.50 to 6.00 |" in (tmp_path / "results.md").read_text()
+
+
+def test_one_wrong_element_stops_it():
+    row = product("plain", 1, (24, 32, 40))
+    wrong = replace(row, ours=lambda a, b: row.ours(a, b).at[3, 5].add(0.25))
+    with pytest.raises(ArithmeticError, match="our errors"):
+        comparison.compare(comparison.compile_row(wrong), 5)
