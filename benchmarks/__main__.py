@@ -1,15 +1,17 @@
 """Times jax_cutlass against XLA on the attached GPU, and writes a table and JSON."""
 
 import argparse
+import importlib.util
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
 
-from benchmarks import epilogues, products, report, training
+from benchmarks import epilogues, grouped, products, report, training
 from benchmarks.comparison import compare, compile_row
 
-ROWS = [*products.ROWS, *epilogues.ROWS, *training.ROWS]
+ROWS = [*products.ROWS, *epilogues.ROWS, *training.ROWS, *grouped.ROWS]
 GROUPS = list(dict.fromkeys(row.group for row in ROWS))
 
 
@@ -23,6 +25,9 @@ def main() -> None:
         parser.error(f"--rounds is {options.rounds}, but must be at least 5")
     if jax.default_backend() != "gpu":
         parser.error(f"it needs a GPU, and JAX's backend is {jax.default_backend()}")
+    if "grouped" in options.groups and not importlib.util.find_spec("torch"):
+        print("The group `grouped` is left out, as it needs PyTorch.", file=sys.stderr)
+        options.groups.remove("grouped")
 
     with ThreadPoolExecutor(8) as pool:
         programs = list(pool.map(compile_row, (r for r in ROWS if r.group in options.groups)))

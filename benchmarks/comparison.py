@@ -35,6 +35,7 @@ class Comparison:
     target: float
     method: str
     ours: Side
+    # For a row with a peer, only the time is the peer's.
     xla: Side
     # XLA's time over ours: the median, least and greatest of the rounds.
     speedup: float
@@ -86,7 +87,8 @@ def compare(compiled: Compiled, rounds: int) -> Comparison:
         reordering = 1e-13 if row.x64 else 1e-5
         if not (our_errors <= 2 * xla_errors + reordering).all():
             raise ArithmeticError(f"{row.name}: our errors are {our_errors}, XLA's {xla_errors}.")
-        method, (xla, ours) = timing.alternate([compiled.xla, compiled.ours], arguments, rounds)
+        baseline = row.peer(*arguments) if row.peer else compiled.xla
+        method, (xla, ours) = timing.alternate([baseline, compiled.ours], arguments, rounds)
     ratios = [theirs / own for theirs, own in zip(xla, ours, strict=True)]
     return Comparison(
         row.group,

@@ -12,7 +12,7 @@ import jax_cutlass
 from benchmarks.comparison import Comparison
 
 HEADER = """\
-| Group | Work | XLA, µs | Ours, µs | Speed-up | Range | Target | Timed by |
+| Group | Work | Baseline, µs | Ours, µs | Speed-up | Range | Target | Timed by |
 |---|---|--:|--:|--:|--:|--:|---|"""
 
 

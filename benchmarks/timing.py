@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.mosaic.gpu import profiler
 
+from benchmarks.row import Program
+
 # Below this, launching from Python takes about as long as the kernels do.
 _SHORT_SECONDS = 100e-6
 _ROUND_SECONDS = 0.1
@@ -26,7 +28,7 @@ class _Rotation:
 
     trace = lower = NotImplemented
 
-    def __init__(self, program: jax.stages.Compiled, sets: Sequence[Sequence[Any]]) -> None:
+    def __init__(self, program: Program, sets: Sequence[Sequence[Any]]) -> None:
         self._program = program
         self._sets = itertools.cycle(sets)
 
@@ -34,14 +36,14 @@ class _Rotation:
         return self._program(*next(self._sets))
 
 
-def kernel_seconds(program: jax.stages.Compiled, sets: Sequence[Sequence[Any]]) -> float:
+def kernel_seconds(program: Program, sets: Sequence[Sequence[Any]]) -> float:
     """The median time of a call's kernels, added up."""
     launches = max(len(sets), _LEAST_LAUNCHES)
     measure = profiler.Cupti().measure(_Rotation(program, sets), iterations=launches)
     return statistics.median(measure()[1]) / 1000
 
 
-def wall_seconds(program: jax.stages.Compiled, arguments: Sequence[Any], calls: int) -> float:
+def wall_seconds(program: Program, arguments: Sequence[Any], calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls - 1):
         program(*arguments)
@@ -56,11 +58,11 @@ def with_rotated_weights(arguments: Sequence[Any]) -> list[Sequence[Any]]:
 
 
 def alternate(
-    programs: Sequence[jax.stages.Compiled], arguments: Sequence[Any], rounds: int
+    programs: Sequence[Program], arguments: Sequence[Any], rounds: int
 ) -> tuple[str, list[list[float]]]:
     """The method, which the first program decides, and each program's seconds in each round."""
     estimates = [min(wall_seconds(p, arguments, calls) for calls in (1, 4)) for p in programs]
-    if estimates[0] < 4 * _SHORT_SECONDS:
+    if estimates[0] < 3 * _SHORT_SECONDS:
         sets = with_rotated_weights(arguments)
         if kernel_seconds(programs[0], sets) < _SHORT_SECONDS:
             times = [[kernel_seconds(p, sets) for p in programs] for _ in range(rounds)]

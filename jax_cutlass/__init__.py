@@ -8,6 +8,7 @@ from jax_cutlass._fuse import fuse
 from jax_cutlass._gemm import cutlass_gemm
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._layouts import ColumnMajor, ColumnMajorInterleaved
+from jax_cutlass._ragged_dot import ragged_dot
 
 __version__ = "0.1.0"
 
@@ -21,4 +22,5 @@ __all__ = [
     "dot_general",
     "explain",
     "fuse",
+    "ragged_dot",
 ]

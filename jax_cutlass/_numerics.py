@@ -8,6 +8,7 @@ from jax import lax
 
 from jax_cutlass._epilogue.dtypes import (
     BFLOAT16,
+    EPILOGUE_DTYPES,
     FLOAT8S,
     FLOAT16,
     FLOAT32,
@@ -16,7 +17,9 @@ from jax_cutlass._epilogue.dtypes import (
     INT4,
     INT8,
     DType,
+    is_float,
 )
+from jax_cutlass._kernels.problem import accumulator_for
 
 _PROMOTED = (*HALVES, FLOAT32, FLOAT64, INT8, *FLOAT8S)
 _WIDENED = (INT8, INT4, *FLOAT8S)
@@ -49,6 +52,22 @@ def operand_dtypes(a: Any, b: Any) -> tuple[DType, DType]:
             "and float16 or bfloat16 may meet int8, int4 or float8."
         )
     return common, common
+
+
+def lax_operand_dtypes(a: DType, b: DType, result: DType) -> tuple[DType, DType]:
+    """The same for a product in `lax`, if a kernel can give its result."""
+    refusal = TypeError(f"no kernel multiplies {a} by {b} into {result}")
+    try:
+        dtypes = operand_dtypes(jax.ShapeDtypeStruct((), a), jax.ShapeDtypeStruct((), b))
+    except TypeError:
+        raise refusal from None
+    accumulator = accumulator_for(*dtypes)
+    # Where the dtypes differ, lax casts the factors to the result's dtype and not to a common one.
+    promotes_as_lax = dtypes == (a, b) or dtypes[0] == result
+    holds_result = result.itemsize <= accumulator.itemsize and result in EPILOGUE_DTYPES
+    if not (promotes_as_lax and holds_result) or (is_float(accumulator) and not is_float(result)):
+        raise refusal
+    return dtypes
 
 
 def allows_tf32(precision: Any, a: DType, b: DType) -> bool:

@@ -112,3 +112,14 @@ def with_gradients(function):
 
 def check_with_gradients(function, *arguments, **options):
     return check(with_gradients(function), *arguments, **options)
+
+
+def plain_ragged_dot(lhs, rhs, group_sizes, *, bias=None, epilogue=None):
+    rows = jnp.arange(len(lhs))[:, None]
+    ends = jnp.cumsum(group_sizes.clip(0, len(lhs)))
+    members = (rows < ends) & (rows >= ends - group_sizes.clip(0, len(lhs)))
+    matrices = rhs if isinstance(rhs, tuple) else [rhs]
+    values = [jnp.einsum("mg,mk,gkn->mn", members.astype(lhs.dtype), lhs, b) for b in matrices]
+    if bias is not None:
+        values[0] += members.astype(bias.dtype) @ bias
+    return (epilogue or (lambda z: z))(*values)

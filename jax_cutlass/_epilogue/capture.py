@@ -72,7 +72,7 @@ def run_epilogue(
 
     def leaf(atom: Atom, wanted: Axes) -> int:
         dtype = aval_of(atom).dtype
-        if any(atom is product for product in products):
+        if isinstance(atom, Var) and atom in products:
             return builder.add("product", (), dtype, products.index(atom))
         _, index = operands.setdefault((id(atom), wanted), (atom, len(operands)))
         return builder.add("operand", (), dtype, index)

@@ -58,7 +58,8 @@ def choose_kernel(flow: Dataflow, memory: Memory, region: Region, device: Device
         return Choice(None, "it sums nothing", kept)
 
     narrow = narrow_factors(flow, memory, site)
-    wins_alone = not site.is_ours and (xla.misalignment(problem) > 1 or narrow is not None)
+    is_slow_in_xla = xla.misalignment(problem) > 1 or problem.groups is not None
+    wins_alone = not site.is_ours and (is_slow_in_xla or narrow is not None)
     reason, candidates = NOTHING_TO_FUSE, []
     for selection in _selections(flow, region):
         epilogue = epilogue_of(flow, memory, region, selection.stored, selection.reductions)

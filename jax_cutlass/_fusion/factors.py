@@ -59,7 +59,7 @@ def source_bits(flow: Dataflow, memory: Memory, site: Site, factor: Input) -> in
 
 def narrow_factors(flow: Dataflow, memory: Memory, site: Site) -> tuple[Input, ...] | None:
     """The factors with one side's widening cast left to the main loop, as for quantized weights."""
-    a, *matrices = site.inputs
+    a, matrices, _ = site.spec.split(site.inputs)
     if site.is_ours or a.dtype not in HALVES or matrices[0].dtype != a.dtype:
         return None
 

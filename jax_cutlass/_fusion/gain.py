@@ -53,7 +53,7 @@ class Appraiser:
         if not site.is_ours:
             spec, inputs = (
                 spec.bare((inputs[0].dtype, inputs[1].dtype), spec.result_dtypes[:1]),
-                inputs[:2],
+                (*inputs[:2], *spec.grouping(inputs)),
             )
         # The existing kernel, or one bare product.
         self.plain = shard_of(spec, [_aval(source) for source in inputs])
@@ -95,7 +95,7 @@ class Appraiser:
     @functools.cached_property
     def _prepared(self) -> list[tuple[Input, int]]:
         """The factors that XLA can make as it loads, and the bits that it reads for an element."""
-        factors = () if self._site.is_ours else self._site.inputs
+        factors = () if self._site.is_ours else self._site.inputs[: 1 + self._site.spec.products]
         widths = ((f, source_bits(self._flow, self._memory, self._site, f)) for f in factors)
         return [(factor, width) for factor, width in widths if width is not None]
 

@@ -34,7 +34,7 @@ class Regrouping:
 def regroupings(flow: Dataflow) -> Iterator[Regrouping]:
     for region in flow.regions:
         dot, *others = region.site.equations
-        if region.site.is_ours or others or _is_sharded(dot):
+        if dot.primitive is not lax.dot_general_p or others or _is_sharded(dot):
             continue
         chain = _chain(flow, region)
         last = chain[-1].outvars[0]

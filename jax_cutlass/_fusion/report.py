@@ -11,8 +11,9 @@ from jax.extend.core import JaxprEqn
 
 from jax_cutlass._epilogue.operations import aval_of
 from jax_cutlass._epilogue.program import Labels, Program, labels_of
+from jax_cutlass._fusion.dots import input_axes
 from jax_cutlass._fusion.reasons import reason_of
-from jax_cutlass._fusion.sites import LeftToXlaError, factor_axes
+from jax_cutlass._fusion.sites import LeftToXlaError
 from jax_cutlass._fusion.walk import launched_shard, live_products
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._kernels.device import H100, Device, target_device
@@ -37,6 +38,7 @@ class Gemm:
 
     Attributes:
         m, n, k, batch: Its sizes, on one device where the sharding is known.
+        groups: How many groups divide the rows or the sum of a ragged product, or None.
         operand_dtypes: Of A and each B.
         result_dtypes: Of everything that it writes.
         source: The line that it came from.
@@ -50,6 +52,7 @@ class Gemm:
     n: int
     k: int
     batch: int
+    groups: int | None = None
     operand_dtypes: tuple[str, ...]
     result_dtypes: tuple[str, ...]
     source: str = field(compare=False)
@@ -102,6 +105,7 @@ def _cells(gemm: Gemm) -> tuple[str, str, str, str]:
         return text
 
     shape = f"{gemm.batch} of " * (gemm.batch != 1) + f"{gemm.m}x{gemm.n}x{gemm.k}"
+    shape += f" in {gemm.groups} groups" * (gemm.groups is not None)
     counts = Counter(gemm.operations).items()
     operations = ", ".join(name + f" x{count}" * (count > 1) for name, count in counts)
     dtypes = f"{short(gemm.operand_dtypes)} -> {short(gemm.result_dtypes)}"
@@ -116,29 +120,35 @@ def report_on(jaxpr: Any) -> Report:
 
 def _describe(eqn: JaxprEqn, device: Device) -> Gemm:
     if eqn.primitive is not gemm_p:
-        a, b = factor_axes(eqn)
+        a, b, *grouping = input_axes(eqn)
         sizes = {
             label: size
-            for axes, atom in zip((a, b), eqn.invars, strict=True)
+            for axes, atom in zip((a, b), eqn.invars, strict=False)
             for label, size in zip(axes, aval_of(atom).shape, strict=True)
             if label is not None
         }
         space = tuple(range(aval_of(eqn.outvars[0]).ndim))
         plain = _plain(eqn, labels_of(a), labels_of(b), space, sizes, 1)
-        return replace(plain, reason=reason_of(eqn) or _NOT_UNDER_FUSE)
+        groups = aval_of(eqn.invars[2]).shape[-1] if grouping else None
+        return replace(plain, groups=groups, reason=reason_of(eqn) or _NOT_UNDER_FUSE)
 
     spec: Spec = eqn.params["spec"]
     sizes = spec.sizes([aval_of(atom).shape for atom in eqn.invars])
+    groups = sizes[spec.ragged.groups] if spec.ragged else None
+    space = tuple(x for x in spec.space if not spec.ragged or x != spec.ragged.groups)
     try:
         shard = launched_shard(eqn)
     except LeftToXlaError as error:
         return replace(
-            _plain(eqn, spec.a, spec.b, spec.space, sizes, spec.products), reason=str(error)
+            _plain(eqn, spec.a, spec.b, space, sizes, spec.products),
+            groups=groups,
+            reason=str(error),
         )
     tiling = select(shard.flat.problem, spec.config, device)
     reductions = [result.reduction for result in shard.spec.results if result.reduction]
     return replace(
-        _plain(eqn, spec.a, spec.b, spec.space, sizes | shard.flat.sizes, spec.products),
+        _plain(eqn, spec.a, spec.b, space, sizes | shard.flat.sizes, spec.products),
+        groups=groups,
         config=tiling.as_config(),
         tiling=str(tiling),
         operations=(*_operations(shard.spec.program), *(f"reduce_{name}" for name in reductions)),

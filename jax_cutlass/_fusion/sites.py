@@ -9,17 +9,18 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass import _numerics
 from jax_cutlass._epilogue.capture import Result
-from jax_cutlass._epilogue.dtypes import EPILOGUE_DTYPES, DType, is_float
+from jax_cutlass._epilogue.dtypes import INT32, DType
 from jax_cutlass._epilogue.graph import Atom
 from jax_cutlass._epilogue.operations import aval_of
 from jax_cutlass._epilogue.program import Axes, casts, labels_of
 from jax_cutlass._epilogue.scalarize import Step, own_axes
+from jax_cutlass._fusion.dots import input_axes, is_ragged
 from jax_cutlass._fusion.equations import has_pending_sum, is_move, is_on_host
 from jax_cutlass._kernels.problem import accumulator_for
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.partition import axes_by_label
 from jax_cutlass._primitive.sharding import is_left_to_xla
-from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._primitive.spec import Ragged, Spec
 
 MIXED_MESH = "its mesh has Auto axes beside Manual or Explicit ones"
 SYMBOLIC = "its shape is symbolic"
@@ -72,7 +73,7 @@ class Site:
 
 
 def is_product(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is lax.dot_general_p or eqn.primitive is gemm_p
+    return eqn.primitive is lax.dot_general_p or is_ragged(eqn) or eqn.primitive is gemm_p
 
 
 def site_of(eqn: JaxprEqn, steps: Mapping[Var, Step]) -> Site:
@@ -108,9 +109,14 @@ def _call_site(eqn: JaxprEqn) -> Site:
 def _dot_site(eqn: JaxprEqn, steps: Mapping[Var, Step]) -> Site:
     if eqn.params.get("reduction_order") is not None:
         raise LeftToXlaError("it fixes the order of its sums")
+    ragged = _ragged(eqn) if is_ragged(eqn) else None
     (var,) = eqn.outvars
     product = aval_of(var)
-    dtypes = _factor_dtypes(eqn)
+    try:
+        lhs, rhs = (aval_of(atom).dtype for atom in eqn.invars[:2])
+        dtypes = _numerics.lax_operand_dtypes(lhs, rhs, product.dtype)
+    except TypeError as error:
+        raise LeftToXlaError(str(error)) from None
     try:
         precision = eqn.params["precision"] or lax.Precision.DEFAULT
         allows_tf32 = _numerics.allows_tf32(precision, *dtypes)
@@ -118,9 +124,9 @@ def _dot_site(eqn: JaxprEqn, steps: Mapping[Var, Step]) -> Site:
         raise LeftToXlaError("no kernel implements its algorithm") from None
 
     axes = own_axes(product.shape)
-    a, b = (
-        _behind_moves(Input(atom, own, dtype), steps)
-        for atom, own, dtype in zip(eqn.invars, factor_axes(eqn), dtypes, strict=True)
+    a, b, *grouping = (
+        _behind_moves(Input(atom, own, dtype), steps if dtype != INT32 else {})
+        for atom, own, dtype in zip(eqn.invars, input_axes(eqn), (*dtypes, INT32), strict=False)
     )
     sharded = axes_by_label(tuple(range(product.ndim)), product.sharding.spec)
     spec = Spec(
@@ -131,42 +137,24 @@ def _dot_site(eqn: JaxprEqn, steps: Mapping[Var, Step]) -> Site:
         results=(Result(labels_of(axes)),),
         allows_tf32=allows_tf32,
         partition=None if product.sharding.mesh.empty else tuple(sharded.items()),
+        ragged=ragged,
     )
-    return Site((eqn,), spec, (a, b), {var: axes})
+    return Site((eqn,), spec, (a, b, *grouping), {var: axes})
 
 
-def _factor_dtypes(eqn: JaxprEqn) -> tuple[DType, DType]:
-    a, b = (aval_of(atom).update(weak_type=False) for atom in eqn.invars)
-    result = aval_of(eqn.outvars[0]).dtype
-    refusal = LeftToXlaError(f"no kernel multiplies {a.dtype} by {b.dtype} into {result}")
-    try:
-        dtypes = _numerics.operand_dtypes(a, b)
-    except TypeError:
-        raise refusal from None
-    accumulator = accumulator_for(*dtypes)
-    # Where the dtypes differ, lax casts the factors to the result's dtype and not to a common one.
-    promotes_as_lax = dtypes == (a.dtype, b.dtype) or dtypes[0] == result
-    holds_result = result.itemsize <= accumulator.itemsize and result in EPILOGUE_DTYPES
-    if not (promotes_as_lax and holds_result) or (is_float(accumulator) and not is_float(result)):
-        raise refusal
-    return dtypes
-
-
-def factor_axes(eqn: JaxprEqn) -> list[Axes]:
-    """Labels a dot's factors. The product's labels are its positions, and summed ones follow."""
-    rank = aval_of(eqn.outvars[0]).ndim
-    all_summed, all_batch = eqn.params["dimension_numbers"]
-    free = iter(range(len(all_batch[0]), rank))
-    labelled = []
-    for atom, summed, batch in zip(eqn.invars, all_summed, all_batch, strict=True):
-        shared = {axis: label for label, axis in enumerate(batch)}
-        shared |= {axis: label for label, axis in enumerate(summed, start=rank)}
-        shape = aval_of(atom).shape
-        labels = [shared[axis] if axis in shared else next(free) for axis in range(len(shape))]
-        labelled.append(
-            tuple(None if size == 1 else label for label, size in zip(labels, shape, strict=True))
-        )
-    return labelled
+def _ragged(eqn: JaxprEqn) -> Ragged:
+    numbers = eqn.params["ragged_dot_dimension_numbers"]
+    (summed, _), (batch, _) = numbers.dot_dimension_numbers
+    (axis,) = numbers.lhs_ragged_dimensions
+    if eqn.params["group_offset"] is not None:
+        raise LeftToXlaError("it has a group_offset")
+    if axis in batch or (axis in summed and len(summed) > 1):
+        raise LeftToXlaError("its groups divide neither rows nor the only summed axis")
+    a, _, sizes = input_axes(eqn)
+    rows, groups = a[axis], sizes[-1]
+    if rows is None or groups is None:
+        raise LeftToXlaError("it has one row or one group")
+    return Ragged(rows, groups, labels_of(sizes))
 
 
 def _behind_moves(source: Input, steps: Mapping[Var, Step]) -> Input:
@@ -179,7 +167,10 @@ def paired(first: Site, second: Site) -> Site | None:
     """One site for two dots that share a factor, if a kernel can compute both."""
     if first.is_ours or second.is_ours or first.spec != second.spec:
         return None
-    for shared, other in [(0, 1), (1, 0)]:
+    grouping = first.inputs[2:]
+    if any(one.atom is not two.atom for one, two in zip(grouping, second.inputs[2:], strict=True)):
+        return None
+    for shared, other in [(0, 1)] + [(1, 0)] * (not grouping):
         a, b, b_too = first.inputs[shared], first.inputs[other], second.inputs[other]
         if a.atom is second.inputs[shared].atom and aval_of(b.atom) == aval_of(b_too.atom):
             spec = replace(
@@ -191,5 +182,5 @@ def paired(first: Site, second: Site) -> Site | None:
                 results=first.spec.results * 2,
             )
             equations = first.equations + second.equations
-            return Site(equations, spec, (a, b, b_too), {**first.seeds, **second.seeds})
+            return Site(equations, spec, (a, b, b_too, *grouping), {**first.seeds, **second.seeds})
     return None

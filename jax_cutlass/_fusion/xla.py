@@ -78,6 +78,9 @@ def dot_seconds(problem: Problem, ours: float, device: Device) -> float:
     estimate from passing for a gain.
     """
     traffic, arithmetic = _bounds(problem, device)
+    if problem.groups:
+        # It multiplies every row by every group's matrix, and masks the rest.
+        return _LATENCY_SECONDS + max(traffic, arithmetic)
     dtype = problem.a.dtype
     parity = 0.97 if dtype in HALVES else 0.85 if dtype in (FLOAT32, FLOAT64) else 0.92
     efficient = _LATENCY_SECONDS + 1.08 * max(traffic, arithmetic)

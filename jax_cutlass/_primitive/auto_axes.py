@@ -90,6 +90,7 @@ def _sharding_rule(spec: Spec) -> SdyShardingRule:
         tuple(ArrayMapping(*factors(labels)) for labels in spec.inputs),
         tuple(ArrayMapping(*result_factors(result)) for result in spec.results),
         reduction_factors=tuple(f"label{label}" for label in spec.contracted),
+        need_replication_factors=(f"label{spec.ragged.groups}",) if spec.ragged else (),
     )
 
 

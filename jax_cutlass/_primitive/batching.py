@@ -31,7 +31,8 @@ def _batch(
     def inserted(labels: Labels, axis: int | None) -> Labels:
         return labels if axis is None else (*labels[:axis], new, *labels[axis:])
 
-    a, (b, *_), operands = spec.split(list(map(inserted, spec.inputs, axes)))
+    labels = list(map(inserted, spec.inputs, axes))
+    a, (b, *_), operands = spec.split(labels)
     partition = spec.partition
     if partition is not None and axis_data.explicit_mesh_axis:
         partition += ((new, tuple(axis_data.explicit_mesh_axis)),)
@@ -43,6 +44,7 @@ def _batch(
         space=(new, *spec.space),
         results=tuple(replace(result, labels=(new, *result.labels)) for result in spec.results),
         partition=partition,
+        ragged=spec.ragged and replace(spec.ragged, sizes=spec.grouping(labels)[0]),
     )
     return gemm(batched, *inputs), [0] * len(spec.results)
 
@@ -56,8 +58,8 @@ def _batch_half_of_pair(
     accumulator = accumulator_for(*dtypes)
     (product,), (axis,) = _batch(
         axis_data,
-        [inputs[0], inputs[shared]],
-        [axes[0], None],
+        [inputs[0], inputs[shared], *spec.grouping(inputs)],
+        [axes[0], None, *spec.grouping(axes)],
         spec=spec.bare(dtypes, [accumulator]),
     )
 

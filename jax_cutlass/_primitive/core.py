@@ -21,8 +21,9 @@ gemm_p.multiple_results = True
 def gemm(spec: Spec, *inputs: Any) -> Sequence[jax.Array]:
     """Binds the primitive, first making A and B vary over the shard_map axes of every input."""
     varying = varying_axes(map(jax.typeof, inputs))
-    a, matrices, operands = spec.split(list(map(fully_summed, inputs)))
-    return gemm_p.bind(*(varying_over(x, varying) for x in (a, *matrices)), *operands, spec=spec)
+    summed, count = list(map(fully_summed, inputs)), 1 + spec.products
+    factors = [varying_over(factor, varying) for factor in summed[:count]]
+    return gemm_p.bind(*factors, *summed[count:], spec=spec)
 
 
 def abstract_results(*avals: ShapedArray, spec: Spec) -> list[ShapedArray]:

@@ -18,6 +18,7 @@ from jax_cutlass._kernels.recipe import recipe_for
 from jax_cutlass._kernels.target import Target
 from jax_cutlass._kernels.tuning import select
 from jax_cutlass._primitive.flatten import Flat, flatten
+from jax_cutlass._primitive.ragged import grouped_operands, with_zero_group
 from jax_cutlass._primitive.reference import reduce, reference
 from jax_cutlass._primitive.spec import Spec, result_shape
 
@@ -39,6 +40,10 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: Spec) -> list[jax.Arra
     recipe = recipe_for(problem, select(problem, spec.config, target.device), target.device)
 
     buffers = list(map(_in_order, inputs, spec.inputs, flat.input_orders))
+    for index in grouped_operands(spec):
+        assert spec.ragged
+        buffer = spec.first_operand + index
+        buffers[buffer] = with_zero_group(spec.ragged, buffers[buffer], flat.input_orders[buffer])
     for buffer, (length, padded) in recipe.paddings.items():
         # XLA does this for nothing inside the producer's kernel, and once for all consumers.
         buffers[buffer] = jnp.pad(
@@ -57,7 +62,8 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: Spec) -> list[jax.Arra
 
     # Vectors and scalars are read an element at a time.
     loose = {tensor.buffer for tensor in problem.operands if not tensor.is_dense}
-    arrays: list[jax.Array | jax.ShapeDtypeStruct] = [*buffers, *shapes]
+    loose.update(spec.grouping(range(len(inputs))))
+    arrays: list[Any] = [*buffers, *shapes]
     needs = [
         (
             math.prod(array.shape) * array.dtype.itemsize,

@@ -28,7 +28,7 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     # An operand that alone has a label also gives its size.
     sized = {
         label
-        for labels in (spec.a, spec.b, *(spec.operands[i] for i in operands))
+        for labels in (*spec.inputs[: spec.first_operand], *(spec.operands[i] for i in operands))
         for label in labels
     }
     operands = [
@@ -46,7 +46,7 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
         operands=tuple(spec.operands[index] for index in operands),
         results=tuple(spec.results[index] for index in kept),
     )
-    needed = [True] * (1 + spec.products) + [i in operands for i in range(len(spec.operands))]
+    needed = [True] * spec.first_operand + [i in operands for i in range(len(spec.operands))]
     return needed, eqn.replace(
         invars=[var for var, flag in zip(eqn.invars, needed, strict=True) if flag],
         outvars=[eqn.outvars[index] for index in kept],

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jax_cutlass._epilogue.capture import Result
 from jax_cutlass._epilogue.dtypes import INT32, DType, is_narrow_float
 from jax_cutlass._epilogue.optimize import optimize
 from jax_cutlass._epilogue.program import Builder, Labels, Node
+from jax_cutlass._kernels.groups import with_groups
 from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
 from jax_cutlass._primitive.spec import Spec
 
@@ -17,7 +18,10 @@ _SIZE_LIMIT = 2**31
 
 @dataclass(frozen=True)
 class Flat:
-    """A problem, and how the primitive's arrays become its buffers. No label has size 1."""
+    """A problem, and how the primitive's arrays become its buffers.
+
+    Only the labels of a ragged product's rows and groups may have size 1.
+    """
 
     problem: Problem
     sizes: dict[int, int]
@@ -33,10 +37,8 @@ class _Groups:
     m: Labels
     n: Labels
     batch: tuple[Labels, ...]
-
-    @property
-    def outer(self) -> Labels:
-        return sum(self.batch, ())
+    # The batch labels that results have.
+    outer: Labels
 
 
 def _holds_run(labels: Labels, run: Labels) -> bool:
@@ -68,7 +70,11 @@ class _Flattener:
         self.dtypes: list[DType] = [aval.dtype for aval in avals]
         self.sizes = spec.sizes([aval.shape for aval in avals])
         self.indices = spec.program.inputs("index")
-        self.space = self.real(spec.space)
+        self.ragged: Labels = (spec.ragged.rows, spec.ragged.groups) if spec.ragged else ()
+        self.group_sizes = self.real(spec.ragged.sizes) if spec.ragged else ()
+        # A kernel counts groups along its last batch axis.
+        others = tuple(label for label in spec.space if label not in self.ragged[1:])
+        self.space = self.real(others) + self.ragged[1:]
         self.a, self.b = self.real(spec.a), self.real(spec.b)
 
         contracted = self.real(spec.contracted)
@@ -80,7 +86,7 @@ class _Flattener:
         self.k = as_in_b if b_decides else contracted
 
     def real(self, labels: Labels) -> Labels:
-        return tuple(label for label in labels if self.sizes[label] != 1)
+        return tuple(label for label in labels if self.sizes[label] != 1 or label in self.ragged)
 
     def size(self, labels: Labels) -> int:
         return math.prod(self.sizes[label] for label in labels)
@@ -93,15 +99,18 @@ class _Flattener:
         fixed = [
             label for result in spec.results if result.interleave for label in result.labels[-2:]
         ]
-        orders += [(label,) for label in fixed]
+        orders += [self.group_sizes, *((label,) for label in (*fixed, *self.ragged))]
         groups = _merge(self.space, orders, [result.labels for result in spec.results])
 
         def side(own: Labels, other: Labels) -> Labels:
-            free = [group for group in groups if group[0] in own and group[0] not in other]
+            free = [g for g in groups if g[0] in own and g[0] not in other + self.group_sizes]
+            if self.ragged[:1] in free:
+                return self.ragged[:1]
             return max((g for g in free if not fixed or g[0] in fixed), key=self.size, default=())
 
         m, n = side(self.a, self.b), side(self.b, self.a)
-        return _Groups(m, n, tuple(group for group in groups if group not in (m, n)))
+        batch = tuple(group for group in groups if group not in (m, n))
+        return _Groups(m, n, batch, tuple(x for x in sum(batch, ()) if x in spec.space))
 
     def readable(self, order: Labels, rows: Labels) -> Labels:
         """An operand's own order, if a kernel can read it. Otherwise the order to copy it to."""
@@ -120,11 +129,14 @@ class _Flattener:
         columns: Labels,
         *,
         dense: bool,
+        extra_group: bool = False,
     ) -> Tensor:
+        sizes = self.sizes | {x: self.sizes[x] + extra_group for x in self.ragged[1:]}
+
         def stride(group: Labels) -> int:
             if not group or group[-1] not in order:
                 return 0
-            return self.size(order[order.index(group[-1]) + 1 :])
+            return math.prod(sizes[label] for label in order[order.index(group[-1]) + 1 :])
 
         row_stride, column_stride = stride(rows), stride(columns)
         if dense:
@@ -181,9 +193,10 @@ def flatten(spec: Spec, avals: Sequence[Any]) -> Flat:
     # Kernels store fastest along N, and the product is symmetric.
     stored = next((state.real(r.labels) for r in spec.results if not r.reduction), ())
     swaps = spec.products == 1 and not any(result.interleave for result in spec.results)
-    if swaps and stored and stored[-1] in groups.m and groups.n:
+    along_m = spec.ragged is not None and spec.ragged.rows in spec.space
+    if swaps and not along_m and stored and stored[-1] in groups.m and groups.n:
         factors.reverse()
-        groups = _Groups(groups.n, groups.m, groups.batch)
+        groups = replace(groups, m=groups.n, n=groups.m)
     for name, group in [("M", groups.m), ("N", groups.n), ("K", state.k)]:
         if state.size(group) >= _SIZE_LIMIT:
             raise ValueError(f"{name} is {state.size(group)}, but must be below 2^31.")
@@ -194,8 +207,17 @@ def flatten(spec: Spec, avals: Sequence[Any]) -> Flat:
     )
     operand_orders = [state.real(labels) for labels in spec.operands]
     operands = [
-        state.tensor(buffer, dtypes[buffer], order, groups, groups.m, groups.n, dense=False)
-        for buffer, order in enumerate(operand_orders, start=len(factors))
+        state.tensor(
+            buffer,
+            dtypes[buffer],
+            order,
+            groups,
+            groups.m,
+            groups.n,
+            dense=False,
+            extra_group=along_m,
+        )
+        for buffer, order in enumerate(operand_orders, start=spec.first_operand)
     ]
     operands += [
         state.tensor(None, INT32, state.real((label,)), groups, groups.m, groups.n, dense=False)
@@ -234,5 +256,9 @@ def flatten(spec: Spec, avals: Sequence[Any]) -> Flat:
         program=optimize(spec.program.without_rules().rewritten(index_as_operand), narrow),
         allows_tf32=spec.allows_tf32,
     )
-    input_orders = (state.a, *[state.b] * spec.products, *operand_orders)
+    grouping = [state.group_sizes] if spec.ragged else []
+    for order in grouping:
+        sizes = state.tensor(len(factors), INT32, order, groups, (), state.ragged[1:], dense=False)
+        problem = with_groups(problem, "m" if along_m else "k", sizes)
+    input_orders = (state.a, *[state.b] * spec.products, *grouping, *operand_orders)
     return Flat(problem, state.sizes, input_orders, result_orders)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jax_cutlass._epilogue.capture import Result
@@ -18,11 +19,12 @@ from jax_cutlass._epilogue.dtypes import BOOL, HALVES, DType, computed_as, is_fl
 from jax_cutlass._epilogue.errors import MAX_RESULTS
 from jax_cutlass._epilogue.evaluate import spread
 from jax_cutlass._epilogue.placement import broadcast_sharded, conform
-from jax_cutlass._epilogue.program import Builder, Node, keep
+from jax_cutlass._epilogue.program import Builder, Node, casts, keep
 from jax_cutlass._epilogue.scalarize import UnfusableError
 from jax_cutlass._kernels.problem import accumulator_for
 from jax_cutlass._primitive.core import gemm, gemm_p
-from jax_cutlass._primitive.partition import space_sharding
+from jax_cutlass._primitive.partition import assign_space, space_sharding
+from jax_cutlass._primitive.ragged import by_row, grouped_operands, labels_by_row
 from jax_cutlass._primitive.reference import apply_epilogue
 from jax_cutlass._primitive.spec import Spec, product_dtype
 
@@ -50,7 +52,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Spec) -> tupl
         found = {}
         for index, (b, b_dot) in enumerate(zip(matrices, matrix_dots, strict=True)):
             pairs = [(a_dot, b)] * (not _is_zero(a_dot)) + [(a, b_dot)] * (not _is_zero(b_dot))
-            if terms := [gemm(bare, *pair)[0] for pair in pairs]:
+            if terms := [gemm(bare, *pair, *spec.grouping(primals))[0] for pair in pairs]:
                 found["product", index] = sum(terms[1:], terms[0])
         return found
 
@@ -60,10 +62,35 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Spec) -> tupl
 
     moving = product_tangents(spec.bare(dtypes, [carrier]))
     moving |= {("operand", i): dot for i, dot in enumerate(operand_dots) if not _is_zero(dot)}
+    for index in grouped_operands(spec):
+        if ("operand", index) in moving:
+            moving["operand", index] = _by_row_tangent(
+                spec, primals, index, operand_dots[index], carrier
+            )
     try:
         return _from_partials(spec, primals, moving, carrier)
     except UnfusableError:
         return _from_products(spec, primals, moving, accumulator_for(*dtypes))
+
+
+def _by_row_tangent(
+    spec: Spec, primals: Sequence[Any], index: int, dot: Any, carrier: DType
+) -> jax.Array:
+    """A ragged product with ones. Its transpose, unlike a gather's, sums in a fixed order."""
+    assert spec.ragged
+    rows, labels = spec.ragged.rows, labels_by_row(spec, spec.operands[index])
+    ones = jnp.ones(jax.typeof(primals[0]).shape[spec.a.index(rows)], carrier)
+    repeat = Spec(
+        a=(rows,),
+        b=spec.operands[index],
+        space=labels,
+        program=casts(accumulator_for(carrier, carrier), [carrier]),
+        results=(Result(labels),),
+        allows_tf32=carrier in HALVES,
+        partition=tuple(assign_space(spec, list(map(jax.typeof, primals))).items()) or None,
+        ragged=spec.ragged,
+    )
+    return gemm(repeat, ones, dot.astype(carrier), *spec.grouping(primals))[0]
 
 
 def _carrier_dtype(spec: Spec, dtypes: tuple[DType, DType]) -> DType:
@@ -129,6 +156,7 @@ def _from_partials(
         raise UnfusableError
     results, arrays = _with_saved(spec, primals, builder, differentiator.outputs, saved)
 
+    spec, primals = by_row(spec, primals)
     # The tangents are a second program, of the operands, the saved arrays and the inputs' tangents.
     first_saved = len(spec.operands)
     stand_ins = {
@@ -194,6 +222,7 @@ def _from_products(
     saved = [builder.add("product", (), accumulator, index) for index in range(spec.products)]
     results, products = _with_saved(spec, primals, builder, outputs, saved)
 
+    spec, primals = by_row(spec, primals)
     first = len(spec.operands)
 
     def as_operand(builder: Builder, node: Node) -> int | None:
@@ -214,7 +243,7 @@ def _from_products(
         return _in_xla(spec, primals, rest)(current)
 
     dots = [
-        _widened(dot, spec, inputs[place]) if kind == "product" else dot
+        _widened(dot, spec, inputs[place]) if kind == "product" else _typed_as(dot, inputs[place])
         for ((kind, _), dot), place in zip(moving.items(), places, strict=True)
     ]
     _, result_dots = jax.jvp(epilogue, [inputs[place] for place in places], dots)
@@ -222,6 +251,11 @@ def _from_products(
         _zero_like(result) if _is_zero(dot) else conform(dot, jax.typeof(result))
         for result, dot in zip(results, result_dots, strict=True)
     ]
+
+
+def _typed_as(dot: Any, primal: Any) -> jax.Array:
+    aval = jax.typeof(primal)
+    return conform(jnp.asarray(dot, aval.dtype), aval)
 
 
 def _widened(dot: jax.Array, spec: Spec, product: jax.Array) -> jax.Array:

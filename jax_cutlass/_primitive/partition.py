@@ -59,6 +59,8 @@ def assign_space(
     """How the results are sharded. The inputs need only a shape and a NamedSharding."""
     sizes = spec.sizes([value.shape for value in inputs])
     units = {label: sizes[label] for label in spec.space}
+    if spec.ragged:
+        units.pop(spec.ragged.groups, None)
     for result in spec.results:
         if result.interleave:
             units[result.labels[-2]] //= result.interleave

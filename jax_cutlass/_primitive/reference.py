@@ -1,6 +1,6 @@
 """The primitive's definition in XLA's own operations, which other backends run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,9 +14,10 @@ from jax_cutlass._epilogue.evaluate import evaluate, gather, spread
 from jax_cutlass._epilogue.placement import broadcast_sharded
 from jax_cutlass._epilogue.program import Labels
 from jax_cutlass._kernels.problem import accumulator_for
+from jax_cutlass._primitive.ragged import by_row, ragged_product
 from jax_cutlass._primitive.spec import Spec, product_dtype
 
-REDUCERS = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
+REDUCERS: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
 
 
 def reduce(array: jax.Array, operation: str, axes: Sequence[int]) -> jax.Array:
@@ -35,13 +36,17 @@ def dimension_numbers(spec: Spec) -> lax.DotDimensionNumbers:
     return axes(spec.contracted), axes(_batch_labels(spec))
 
 
-def product(spec: Spec, a: jax.Array, b: jax.Array, widens: bool) -> jax.Array:
+def product(
+    spec: Spec, a: jax.Array, b: jax.Array, *grouping: jax.Array, widens: bool
+) -> jax.Array:
     """With the labels `spec.product_labels`."""
     accumulator = accumulator_for(a.dtype, b.dtype)
     if widens or a.dtype != b.dtype or a.dtype in FLOAT8S:
         common = accumulator if widens else product_dtype(a.dtype, b.dtype)
         a, b = a.astype(common), b.astype(common)
     precision = lax.Precision.DEFAULT if spec.allows_tf32 else lax.Precision.HIGHEST
+    if grouping:
+        return ragged_product(spec, a, b, grouping[0], precision, accumulator)
     result = lax.dot_general(a, b, dimension_numbers(spec), precision, accumulator)
     batch = _batch_labels(spec)
     free = [label for label in spec.a + spec.b if label not in (*batch, *spec.contracted)]
@@ -93,7 +98,8 @@ def apply_epilogue(
 
 def reference(*inputs: jax.Array, spec: Spec, widens: bool = False) -> list[jax.Array]:
     """`widens` first casts A and B to the accumulator's dtype, which changes no value."""
-    a, matrices, operands = spec.split(inputs)
-    products = [product(spec, a, b, widens) for b in matrices]
-    sizes = spec.sizes([array.shape for array in inputs])
+    spec, arrays = by_row(spec, inputs)
+    a, matrices, operands = spec.split(arrays)
+    products = [product(spec, a, b, *spec.grouping(arrays), widens=widens) for b in matrices]
+    sizes = spec.sizes([array.shape for array in arrays])
     return apply_epilogue(spec.without_rules(), sizes, products, operands)

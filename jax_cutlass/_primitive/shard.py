@@ -14,6 +14,7 @@ from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._kernels.problem import accumulator_for
 from jax_cutlass._primitive import partition
 from jax_cutlass._primitive.partition import Assignment, MeshAxes
+from jax_cutlass._primitive.ragged import by_row, grouped_operands, sizes_within
 from jax_cutlass._primitive.reference import apply_epilogue
 from jax_cutlass._primitive.spec import Spec
 
@@ -45,10 +46,10 @@ class Split:
 
     @property
     def input_specs(self) -> tuple[PartitionSpec, ...]:
-        a, matrices, operands = self.spec.split(self.spec.inputs)
+        factors = self.spec.inputs[: self.spec.first_operand]
         return (
-            *(partition.spec_for(labels, self.factors) for labels in (a, *matrices)),
-            *(partition.spec_for(labels, self.space) for labels in operands),
+            *(partition.spec_for(labels, self.factors) for labels in factors),
+            *(partition.spec_for(labels, self.space) for labels in self.spec.operands),
         )
 
     @property
@@ -61,16 +62,23 @@ def run_shard(split: Split, run: Run, *inputs: jax.Array) -> list[jax.Array]:
     spec = replace(split.spec, partition=None)
     a, matrices, operands = spec.split(inputs)
     sizes = spec.sizes([array.shape for array in inputs])
+    grouping = _local_grouping(spec, inputs, split.factors, sizes)
     if split.contracted:
         dtypes = (a.dtype, matrices[0].dtype)
         bare = spec.bare(dtypes, [accumulator_for(*dtypes)] * spec.products)
-        products = [_sum_over_devices(split, part) for part in run(a, *matrices, spec=bare)]
+        products = [
+            _sum_over_devices(split, part) for part in run(a, *matrices, *grouping, spec=bare)
+        ]
         sizes |= dict(zip(spec.product_labels, products[0].shape, strict=True))
+        if spec.ragged and grouped_operands(spec):
+            factors = [a, *matrices, *_local_grouping(spec, inputs, split.space, sizes)]
+            spec, arrays = by_row(spec, [*factors, *operands], sizes[spec.ragged.rows])
+            operands = spec.split(arrays)[2]
         spec, starts = _with_global_indices(spec, split.space, sizes)
         results: Sequence[jax.Array] = apply_epilogue(spec, sizes, products, [*operands, *starts])
     else:
         spec, starts = _with_global_indices(spec, split.space, sizes)
-        results = run(*inputs, *starts, spec=spec)
+        results = run(a, *matrices, *grouping, *operands, *starts, spec=spec)
 
     finished = []
     for array, result in zip(results, spec.results, strict=True):
@@ -79,6 +87,18 @@ def run_shard(split: Split, run: Run, *inputs: jax.Array) -> list[jax.Array]:
             array = _ALL_REDUCERS[result.reduction](array, partition.mesh_axes(reduced))
         finished.append(array)
     return finished
+
+
+def _local_grouping(
+    spec: Spec, inputs: Sequence[jax.Array], assignment: Assignment, sizes: dict[int, int]
+) -> Sequence[jax.Array]:
+    """The sizes of the groups' parts among this device's rows."""
+    grouping = spec.grouping(inputs)
+    if spec.ragged is None or not (axes := assignment.get(spec.ragged.rows)):
+        return grouping
+    rows = sizes[spec.ragged.rows]
+    start, total = lax.axis_index(axes) * rows, lax.axis_size(axes) * rows
+    return [sizes_within(spec.ragged, grouping[0], start, rows, total)]
 
 
 def _sum_over_devices(split: Split, product: jax.Array) -> jax.Array:

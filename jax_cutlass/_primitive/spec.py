@@ -23,11 +23,26 @@ def product_dtype(a: DType, b: DType) -> DType:
     return a if a in HALVES else b if b in HALVES else BFLOAT16
 
 
+@dataclass(frozen=True)
+class Ragged:
+    """Groups divide A's label `rows`, and an int32 input with the labels `sizes` says how.
+
+    If `rows` is in the space, only B and operands have the label `groups`, and each row takes its
+    group's part of them. Otherwise `rows` is all that is summed over, `groups` is in the space, and
+    each group has a sum of its own.
+    """
+
+    rows: int
+    groups: int
+    sizes: Labels
+
+
 @dataclass(frozen=True, repr=False)
 class Spec:
     """Describes `gemm(a, *b, *operands)` with labels, so that no rule has to move data.
 
-    The products have the labels `space`. Any other label of A is also B's, and is summed over.
+    The products have the labels `space`. Any other label of A is also B's, and is summed over. A
+    ragged product has its group sizes before the operands.
     """
 
     a: Labels
@@ -41,10 +56,17 @@ class Spec:
     config: GemmConfig = GemmConfig()  # noqa: RUF009
     # Fixes how the space is sharded. None lets it follow from the inputs.
     partition: Partition | None = None
+    ragged: Ragged | None = None
 
     @property
     def inputs(self) -> tuple[Labels, ...]:
-        return (self.a, *[self.b] * self.products, *self.operands)
+        sizes = [self.ragged.sizes] if self.ragged else []
+        return (self.a, *[self.b] * self.products, *sizes, *self.operands)
+
+    @property
+    def first_operand(self) -> int:
+        """How many inputs make the products."""
+        return 1 + self.products + (self.ragged is not None)
 
     @property
     def contracted(self) -> Labels:
@@ -53,7 +75,8 @@ class Spec:
     @property
     def product_labels(self) -> Labels:
         """The part of the space that the products vary along."""
-        return tuple(label for label in self.space if label in self.a + self.b)
+        own = sum(self.inputs[: self.first_operand], ())
+        return tuple(label for label in self.space if label in own)
 
     @property
     def result_dtypes(self) -> list[DType]:
@@ -70,7 +93,11 @@ class Spec:
 
     def split(self, inputs: Sequence[T]) -> tuple[T, Sequence[T], Sequence[T]]:
         """A, the Bs and the operands."""
-        return inputs[0], inputs[1 : 1 + self.products], inputs[1 + self.products :]
+        return inputs[0], inputs[1 : 1 + self.products], inputs[self.first_operand :]
+
+    def grouping(self, inputs: Sequence[T]) -> Sequence[T]:
+        """The group sizes, if there are any."""
+        return inputs[1 + self.products : self.first_operand]
 
     def sizes(self, shapes: Sequence[Sequence[Any]]) -> dict[int, Any]:
         return {

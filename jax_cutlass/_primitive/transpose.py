@@ -9,11 +9,12 @@ from jax.interpreters import ad
 
 from jax_cutlass._epilogue.capture import Result
 from jax_cutlass._epilogue.placement import conform
-from jax_cutlass._epilogue.program import casts
+from jax_cutlass._epilogue.program import Labels, casts
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._kernels.problem import accumulator_for
 from jax_cutlass._primitive.core import gemm, gemm_p
 from jax_cutlass._primitive.partition import axes_by_label, space_sharding
+from jax_cutlass._primitive.ragged import by_row
 from jax_cutlass._primitive.reference import apply_epilogue
 from jax_cutlass._primitive.spec import Spec, product_dtype
 
@@ -25,9 +26,9 @@ def _aval(value: Any) -> Any:
 def _transpose(cotangents: Sequence[Any], *inputs: Any, spec: Spec) -> list[Any]:
     if not spec.is_plain:
         return _transpose_linear_epilogue(cotangents, inputs, spec)
-    (cotangent,), (a, b) = cotangents, inputs
+    (cotangent,), (a, b, *grouping) = cotangents, inputs
     if isinstance(cotangent, ad.Zero):
-        return [None, None]
+        return [None] * len(inputs)
 
     dtypes = (_aval(a).dtype, _aval(b).dtype)
     rounded = cotangent.astype(product_dtype(*dtypes))
@@ -36,21 +37,38 @@ def _transpose(cotangents: Sequence[Any], *inputs: Any, spec: Spec) -> list[Any]
         wanted, labels, factors = a.aval, spec.a, ((rounded, given), (b, spec.b))
     else:
         wanted, labels, factors = b.aval, spec.b, ((a, spec.a), (rounded, given))
+    if spec.ragged and spec.ragged.rows not in factors[0][1]:
+        factors = factors[::-1]
     (left, left_labels), (right, right_labels) = factors
+    later = _summed_later(spec, labels)
     new_dtypes = (jax.typeof(left).dtype, jax.typeof(right).dtype)
+    accumulator = accumulator_for(*new_dtypes)
     backward = replace(
         spec,
         a=left_labels,
         b=right_labels,
-        space=labels,
-        program=casts(accumulator_for(*new_dtypes), [wanted.dtype]),
-        results=(Result(labels),),
+        space=later + labels,
+        program=casts(accumulator, [accumulator if later else wanted.dtype]),
+        results=(Result(later + labels),),
         # A kernel that was asked for may not take a cotangent's dtype.
         config=spec.config if new_dtypes == dtypes else GemmConfig(),
         partition=tuple(axes_by_label(labels, wanted.sharding.spec).items()),
     )
-    (gradient,) = gemm(backward, left, right)
+    (gradient,) = gemm(backward, left, right, *grouping)
+    if later:
+        gradient = gradient.sum(range(len(later))).astype(wanted.dtype)
+    if grouping:
+        # The kernel cannot shard the groups.
+        gradient = conform(gradient, wanted)
     return [gradient if ad.is_undefined_primal(value) else None for value in inputs]
+
+
+def _summed_later(spec: Spec, wanted: Labels) -> Labels:
+    """The labels that a gradient sums over, but that a ragged kernel cannot."""
+    if (ragged := spec.ragged) is None:
+        return ()
+    summed = [x for x in spec.space if x not in (*wanted, ragged.rows, ragged.groups)]
+    return tuple(x for x in summed if x in ragged.sizes or ragged.groups in wanted)
 
 
 def _transpose_linear_epilogue(
@@ -65,9 +83,10 @@ def _transpose_linear_epilogue(
 
     def unfused(*values: jax.Array) -> list[jax.Array]:
         known = dict(zip(unknown, values, strict=True))
-        a, matrices, operands = spec.split([known.get(i, v) for i, v in enumerate(inputs)])
-        products = [gemm(bare, a, b)[0] for b in matrices]
-        return apply_epilogue(spec, sizes, products, operands, space_sharding(spec, avals))
+        dense, arrays = by_row(spec, [known.get(i, v) for i, v in enumerate(inputs)])
+        a, matrices, operands = spec.split(arrays)
+        products = [gemm(bare, a, b, *spec.grouping(arrays))[0] for b in matrices]
+        return apply_epilogue(dense, sizes, products, operands, space_sharding(spec, avals))
 
     # A linear function's derivative is the same everywhere, and its value here is dead code.
     outputs, pull_back = jax.vjp(unfused, *(ad.zeros_like_aval(avals[i]) for i in unknown))

@@ -30,6 +30,10 @@ class Trial:
         self._calls = 1 + int(_ROUND_SECONDS / (count * expected_seconds))
         keys = jax.random.split(jax.random.key(0, impl="rbg"), len(avals))
         inputs = [_normal(key, aval) for key, aval in zip(keys, avals, strict=True)]
+        if spec.ragged:
+            sizes = spec.sizes([aval.shape for aval in avals])
+            even = sizes[spec.ragged.rows] // sizes[spec.ragged.groups]
+            inputs[1 + spec.products] = jnp.full_like(inputs[1 + spec.products], max(1, even))
         self._sets = [list(map(jnp.copy, inputs)) for _ in range(count)]
         # Sums of -1, 0 and 1 are exact in any order, so every kernel's epilogue sees one product.
         factors = 1 + spec.products

@@ -1,0 +1,40 @@
+"""Labels the inputs of lax's dots, plain and ragged."""
+
+import itertools
+
+from jax.extend.core import JaxprEqn
+
+from jax_cutlass._epilogue.operations import aval_of
+from jax_cutlass._epilogue.program import Axes
+
+
+def is_ragged(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "ragged_dot_general"
+
+
+def input_axes(eqn: JaxprEqn) -> list[Axes]:
+    """Of the factors, and any group sizes. The product's labels are its positions."""
+    shapes = [aval_of(atom).shape for atom in eqn.invars]
+    rank = aval_of(eqn.outvars[0]).ndim
+    numbers = eqn.params.get("ragged_dot_dimension_numbers")
+    all_summed, all_batch = (
+        numbers.dot_dimension_numbers if numbers else eqn.params["dimension_numbers"]
+    )
+    # Groups that divide a sum come first in the product.
+    first = int(bool(numbers) and numbers.lhs_ragged_dimensions[0] in all_summed[0])
+    groups = 0 if first else rank + len(all_summed[0])
+    grouped = [(), numbers.rhs_group_dimensions if numbers else ()]
+
+    free = itertools.count(first + len(all_batch[0]))
+    labelled = []
+    for shape, summed, batch, own in zip(shapes, all_summed, all_batch, grouped, strict=False):
+        known = {axis: label for label, axis in enumerate(batch, start=first)}
+        known |= {axis: label for label, axis in enumerate(summed, start=rank)}
+        known |= dict.fromkeys(own, groups)
+        labelled.append([known[i] if i in known else next(free) for i in range(len(shape))])
+    if numbers:
+        labelled.append([*range(first, first + len(shapes[2]) - 1), groups])
+    return [
+        tuple(None if size == 1 else label for label, size in zip(labels, shape, strict=True))
+        for labels, shape in zip(labelled, shapes, strict=True)
+    ]

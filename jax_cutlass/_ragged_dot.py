@@ -1,0 +1,194 @@
+"""`ragged_dot`: a grouped product and whatever follows it, as one kernel."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_cutlass import _arguments, _numerics
+from jax_cutlass._epilogue.capture import Fused, Result, drop_unit_axes, run_epilogue
+from jax_cutlass._epilogue.dtypes import FLOAT32, DType, is_float
+from jax_cutlass._epilogue.placement import conform
+from jax_cutlass._epilogue.program import Builder, Node, Program, casts, labels_of
+from jax_cutlass._epilogue.scalarize import own_axes
+from jax_cutlass._epilogue.trace import trace_epilogue
+from jax_cutlass._fusion.reasons import scope_name
+from jax_cutlass._kernels.config import GemmConfig
+from jax_cutlass._kernels.problem import accumulator_for
+from jax_cutlass._primitive.core import gemm, product_type
+from jax_cutlass._primitive.partition import axes_by_label, pinned
+from jax_cutlass._primitive.preview import check_config
+from jax_cutlass._primitive.spec import Ragged, Spec, product_dtype
+
+_M, _N, _K, _GROUPS = range(4)
+
+
+def ragged_dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike | tuple[ArrayLike, ArrayLike],
+    group_sizes: ArrayLike,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    group_offset: jax.Array | None = None,
+    out_sharding: jax.NamedSharding | jax.P | None = None,
+    *,
+    bias: ArrayLike | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    config: GemmConfig | None = None,
+    **options: Any,
+) -> Any:
+    """Multiplies each group of rows by its own matrix, as `jax.lax.ragged_dot` does.
+
+    It returns `epilogue(product + bias)`, and works under `jit`, `vmap` and `grad`.
+
+        h = ragged_dot(x, (gate, up), sizes, epilogue=lambda g, u: jax.nn.silu(g) * u)
+
+    Args:
+        lhs: `[M, K]`, with each group's rows next to each other.
+        rhs: `[groups, K, N]`. A pair of one shape and dtype gives `epilogue` two products.
+        group_sizes: `[groups]` integers, which stay on the device. Negative sizes count as zero,
+            and groups are clipped at M. Beyond the last group the product and the bias are zero.
+        precision: As in `cutlass_gemm`.
+        preferred_element_type: The product's dtype.
+        group_offset: Only `lax` implements this, so a call that has it goes there.
+        out_sharding: How a single result of shape `[M, N]` is sharded over Explicit axes.
+        bias: `[groups, N]`. Each row gets its group's.
+        epilogue: As in `cutlass_gemm`.
+        config: Overrides the choice of kernel.
+
+    Without `bias`, `epilogue` and `config`, what no kernel can run goes to `lax`.
+    """
+    a = _arguments.as_array("lhs", lhs)
+    matrices = _arguments.as_matrices(rhs, epilogue, name="rhs", bias=bias)
+    sizes = _as_sizes(group_sizes)
+    _check_shapes(a.shape, matrices[0].shape, sizes.shape)
+    is_drop_in = bias is None and epilogue is None and config is None
+    try:
+        for name, value in {"group_offset": group_offset, **options}.items():
+            if value is not None:
+                raise TypeError(f"jax_cutlass's kernels take no {name}.")
+        dtypes, nominal = _dtypes(a, matrices[0], precision, preferred_element_type, is_drop_in)
+        allows_tf32 = _numerics.allows_tf32(precision, *dtypes)
+    except (TypeError, ValueError) as error:
+        if not is_drop_in:
+            raise
+        rest = (precision, preferred_element_type, group_offset, out_sharding)
+        with jax.named_scope(scope_name(str(error).partition(". ")[0].rstrip("."))):
+            return lax.ragged_dot(a, matrices[0], sizes, *rest, **options)
+
+    groups, _, n = matrices[0].shape
+    # The rows keep their label even if there is one, as it may lie beyond the last group.
+    axes = own_axes((a.shape[0], n))
+    columns = labels_of(axes[1:])
+    accumulator = wide = accumulator_for(*dtypes)
+    inputs = [a.astype(dtypes[0])]
+    inputs += [drop_unit_axes(b.astype(dtypes[1]), (_GROUPS, _K, axes[1])) for b in matrices]
+    inputs.append(sizes)
+    if bias is not None:
+        inputs.append(drop_unit_axes(_as_bias(bias, groups, n), (_GROUPS, axes[1])))
+        if is_float(inputs[-1].dtype) and not is_float(wide):
+            wide = nominal = FLOAT32
+    bare = Spec(
+        a=(_M, _K),
+        b=(_GROUPS, _K, *columns),
+        space=(_M, *columns),
+        program=casts(accumulator, [accumulator]),
+        results=(Result((_M, *columns)),),
+        operands=((_GROUPS, *columns),) * (bias is not None),
+        products=len(matrices),
+        allows_tf32=allows_tf32,
+        config=_arguments.as_config(config),
+        ragged=Ragged(_M, _GROUPS, (_GROUPS,)),
+    )
+    products = [product_type(bare, inputs, (_M, axes[1])).update(dtype=wide)] * len(matrices)
+    traced = trace_epilogue(_arguments.as_function(None, epilogue), products, {}, nominal)
+    _arguments.check_single(traced.shapes, products[0].shape, out_sharding=out_sharding)
+
+    def kernel(fused: Fused) -> Sequence[jax.Array]:
+        arrays = [*inputs, *fused.operands]
+        row = (_M,) * (axes[0] is None)
+        spec = replace(
+            bare,
+            program=fused.program
+            if bias is None
+            else _biased(fused, accumulator, inputs[-1].dtype),
+            operands=bare.operands + fused.operand_labels,
+            results=tuple(replace(result, labels=row + result.labels) for result in fused.results),
+        )
+        wishes = [axes_by_label(own, aval.sharding.spec) for own, aval in fused.types]
+        if out_sharding is not None:
+            wishes.insert(0, axes_by_label(axes, getattr(out_sharding, "spec", out_sharding)))
+        spec = pinned(spec, list(map(jax.typeof, arrays)), wishes)
+        if config is not None:
+            check_config(spec, arrays)
+        return [result[0] if row else result for result in gemm(spec, *arrays)]
+
+    result_dtypes = [nominal] if epilogue is None else traced.dtypes
+    outputs = run_epilogue(traced.jaxpr, axes, [], result_dtypes, kernel)
+    if out_sharding is not None:
+        return jax.sharding.reshard(outputs[0], out_sharding)
+    placed = map(conform, outputs, traced.jaxpr.out_avals)
+    return jax.tree.unflatten(jax.tree.structure(traced.shapes), placed)
+
+
+def _as_sizes(group_sizes: Any) -> jax.Array:
+    is_list = isinstance(group_sizes, list | tuple)
+    sizes = _arguments.as_array("group_sizes", jnp.asarray(group_sizes) if is_list else group_sizes)
+    if not jnp.issubdtype(sizes.dtype, jnp.integer):
+        raise TypeError(f"group_sizes is {sizes.dtype}, but must hold integers.")
+    largest = jnp.iinfo(jnp.int32).max
+    if jnp.iinfo(sizes.dtype).max > largest:
+        sizes = sizes.clip(0, largest)
+    return sizes.astype(jnp.int32)
+
+
+def _check_shapes(lhs: tuple[Any, ...], rhs: tuple[Any, ...], sizes: tuple[Any, ...]) -> None:
+    if (len(lhs), len(rhs)) != (2, 3) or lhs[1] != rhs[1] or sizes != rhs[:1]:
+        raise TypeError(
+            f"lhs, rhs and group_sizes have the shapes {lhs}, {rhs} and {sizes}, but must be "
+            "[M, K], [groups, K, N] and [groups]. For batches, use jax.vmap."
+        )
+
+
+def _as_bias(bias: Any, groups: int, n: int) -> jax.Array:
+    array = _arguments.as_array("bias", bias)
+    if array.shape != (groups, n):
+        raise ValueError(
+            f"bias has shape {array.shape}, but must be [groups, N], which is {(groups, n)}. Add "
+            "any other in the epilogue."
+        )
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        raise TypeError(f"bias is {array.dtype}, but must be real.")
+    return array
+
+
+def _dtypes(
+    a: jax.Array, b: jax.Array, precision: Any, preferred: DTypeLike | None, is_drop_in: bool
+) -> tuple[tuple[DType, DType], DType]:
+    """The dtypes to multiply in, and the product's. Before an epilogue, that is cutlass_gemm's."""
+    if preferred is None and not is_drop_in:
+        dtypes = _numerics.operand_dtypes(a, b)
+        return dtypes, product_dtype(*dtypes)
+    result = jax.eval_shape(
+        lambda x, y: lax.dot(x, y, precision=precision, preferred_element_type=preferred),
+        *(jax.ShapeDtypeStruct((1, 1), array.dtype) for array in (a, b)),
+    )
+    return _numerics.lax_operand_dtypes(a.dtype, b.dtype, result.dtype), result.dtype
+
+
+def _biased(fused: Fused, accumulator: DType, dtype: DType) -> Program:
+    """Makes the bias the first operand, and adds it to the product."""
+
+    def rewrite(builder: Builder, node: Node) -> int | None:
+        if node.operation == "operand":
+            return builder.add("operand", (), node.dtype, node.detail + 1)
+        if node.operation != "product":
+            return None
+        terms = builder.add("product", (), accumulator, 0), builder.add("operand", (), dtype, 0)
+        return builder.apply("add", *(builder.convert(term, node.dtype) for term in terms))
+
+    return fused.program.rewritten(rewrite)
