@@ -15,6 +15,7 @@ from jax_cutlass._fusion.inline import Inliner, with_body
 from jax_cutlass._fusion.memory import Memory
 from jax_cutlass._fusion.reasons import with_reason
 from jax_cutlass._fusion.regroup import Regrouping, regroupings
+from jax_cutlass._fusion.reuse import with_reuse
 from jax_cutlass._fusion.sites import is_product
 from jax_cutlass._fusion.splice import Replacement, splice
 from jax_cutlass._fusion.walk import equations_in
@@ -81,7 +82,8 @@ def _rewritten(jaxpr: Any, device: Device | None, slices: frozenset[Var]) -> Any
             inputs, results = [s.atom for s in kernel.inputs], [o.var for o in kernel.outputs]
             replacements.append(Replacement(region.site.equations[0], kernel.call, inputs, results))
     spliced = splice(_with_reasons(flow.equations, reasons), flow.results, replacements)
-    return with_body(jaxpr, spliced.equations, spliced.renamed(flow.results))
+    outputs = spliced.renamed(flow.results)
+    return with_body(jaxpr, with_reuse(spliced.equations, outputs), outputs)
 
 
 def _with_bodies_rewritten(eqn: JaxprEqn, device: Device | None) -> JaxprEqn:

@@ -23,8 +23,9 @@ from jax_cutlass._kernels.problem import Problem, Tensor
 
 _LAUNCH_SECONDS = 2e-6
 _MEMORY_EFFICIENCY = 0.88
-# For one multiprocessor, each second: 16-bit tensor operations, and elementwise instructions.
-_OPERATIONS = 835e12 / 132
+# For one multiprocessor, each second: 16-bit tensor operations at the power limit, and elementwise
+# instructions.
+_OPERATIONS = 740e12 / 132
 _INSTRUCTIONS = 128 * 1.7e9
 # XLA rounds after every operation, and always uses accurate functions.
 _INSTRUCTIONS_FOR_EACH_OF_OURS = 1.5

@@ -1,10 +1,11 @@
 """Predicts a kernel's time from its waves, its traffic and its epilogue's weight.
 
-The constants are cycles, or bytes a cycle, of one multiprocessor of an H100 SXM.
+The constants are cycles of one multiprocessor, unless they say otherwise. They are a least-squares
+fit to kernel times on an H100 SXM, of the benchmark's rows and of random shapes.
 """
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from jax_cutlass._epilogue.dtypes import FLOAT8S, FLOAT64, bits
 from jax_cutlass._kernels import hopper, portable, ports
@@ -16,9 +17,62 @@ from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
 from jax_cutlass._kernels.split import first_half
 
 _CLOCK = 1.7e9
-_LAUNCH = 4000
-_L2_RATE = 44
-_MEMORY_EFFICIENCY = 0.88
+_LINE_BYTES = 128
+# The share of the memory's peak rate that a kernel reaches.
+_MEMORY_EFFICIENCY = 0.837
+
+# What each kind of launch costs before it does any work.
+_HOPPER_LAUNCH = 2800
+_CLUSTER_LAUNCH = 920
+_PORTABLE_LAUNCH = 2300
+_SUM_LAUNCH = 3700
+# Partial sums move this many times faster than memory does, as they stay in L2.
+_PARTIALS_SPEED = 1.11
+
+# For each line of 128 bytes: the TMA unit's time to ask for it, L2's to serve it while every
+# multiprocessor asks, and the time to receive it.
+_ASK = 1.8
+_SERVE = 2.3
+_RECEIVE = 2.1
+# TMA fills a line that lies outside the matrix with zeros, and that is slower than loading it.
+_FILL = 7.2
+# How many more lines a line costs if it straddles two, or if its boxes are half as wide.
+_STRADDLE = 0.971
+_NARROW = 0.46
+_LOAD_LATENCY = 2000
+_STEP = 4.4
+# At its power limit the card slows down for every line that it moves.
+_SERVE_ENERGY = 0.027
+_READ_ENERGY = 0.29
+# fp8 waits for each step's sums, which another warpgroup cannot hide in ping-pong.
+_PROMOTION = 1.06
+_PINGPONG_PROMOTION = 2.0
+
+# For each of an epilogue's instructions, and for each tile.
+_COOPERATIVE_INSTRUCTION = 3.3
+_PINGPONG_INSTRUCTION = 3.2
+_INSTRUCTION_ENERGY = 0.48
+_TILE = 940
+# Instructions: for each byte of an element, for each slice of a row, and for a store without TMA.
+_BYTE = 0.18
+_SLICE = 120
+_NARROW_ACCESS = 13
+_REDUCTION = 4.9
+
+# The portable loops: 16-bit products a cycle, bytes a cycle from L2, and latencies.
+_MMA_RATE = 1400
+_COPY_RATE = 28
+_COPY_LATENCY = 380
+_PORTABLE_STEP = 130
+_PORTABLE_TILE = 770
+
+
+@dataclass(frozen=True)
+class _Work:
+    tiles: int
+    steps: float
+    # Of the operands and the results, each counted once.
+    bytes: float
 
 
 def seconds(problem: Problem, tiling: Tiling, device: Device) -> float:
@@ -26,19 +80,17 @@ def seconds(problem: Problem, tiling: Tiling, device: Device) -> float:
     cycles = 0.0
     if tiling.kernel == "hopper":
         copied = [t.bytes(problem.batch) for t in (problem.a, *problem.b) if needs_copy(t)]
-        cycles += sum(_LAUNCH + 3 * size / memory_rate for size in copied)
+        cycles += sum(_SUM_LAUNCH + 2 * size / memory_rate for size in copied)
     if tiling.split_k > 1:
         partials = tiling.split_k * problem.products * problem.accumulator.itemsize
         elements = math.prod(problem.batch) * problem.m * problem.n
-        cycles += _LAUNCH + (elements * partials + _epilogue_bytes(problem)) / memory_rate
+        traffic = elements * partials / _PARTIALS_SPEED + _epilogue_bytes(problem)
+        cycles += _SUM_LAUNCH + traffic / memory_rate
         problem = first_half(problem, tiling.split_k)
 
+    work = _work(problem, tiling, device)
     model = _hopper_cycles if tiling.kernel == "hopper" else _portable_cycles
-    traffic = sum(t.bytes(problem.batch) for t in (problem.a, *problem.b)) + _epilogue_bytes(
-        problem
-    )
-    cycles += _LAUNCH + _overlap(model(problem, tiling, device), traffic / memory_rate)
-    return cycles / _CLOCK
+    return (cycles + model(problem, tiling, device, work, work.bytes / memory_rate)) / _CLOCK
 
 
 def needs_copy(tensor: Tensor) -> bool:
@@ -48,7 +100,7 @@ def needs_copy(tensor: Tensor) -> bool:
 
 def _overlap(*cycles: float) -> float:
     """Work that runs at the same time takes a little longer than its slowest part."""
-    return float(sum(part**4 for part in cycles) ** 0.25)
+    return float(sum(part**6 for part in cycles) ** (1 / 6))
 
 
 def _epilogue_bytes(problem: Problem) -> float:
@@ -56,19 +108,17 @@ def _epilogue_bytes(problem: Problem) -> float:
     return sum(tensor.bytes(problem.batch) for tensor in tensors)
 
 
-def _tiles(problem: Problem, tiling: Tiling) -> int:
+def _work(problem: Problem, tiling: Tiling, device: Device) -> _Work:
     grid = grid_for(problem, tiling)
+    steps: float = divide_up(divide_up(problem.k, tiling.tile_k), tiling.split_k)
+    # On average, a group's last unit or step is half full.
     if problem.grouped_axis == "m":
-        # On average, a group's last unit is half full.
         groups = min(problem.m, problem.batch[-1])
         grid = replace(grid, unit_rows=max(groups, round(problem.m / grid.height + groups / 2)))
-    return grid.units * math.prod(tiling.cluster)
-
-
-def _steps(problem: Problem, tiling: Tiling) -> float:
-    if problem.grouped_axis == "k":
-        return max(1, problem.k / problem.batch[-1] / tiling.tile_k + 0.5)
-    return divide_up(divide_up(problem.k, tiling.tile_k), tiling.split_k)
+    elif problem.grouped_axis == "k":
+        steps = max(1, problem.k / problem.batch[-1] / tiling.tile_k + 0.5)
+    factors = sum(tensor.bytes(problem.batch) for tensor in (problem.a, *problem.b))
+    return _Work(grid.units * math.prod(tiling.cluster), steps, factors + _epilogue_bytes(problem))
 
 
 def _epilogue_instructions(problem: Problem, tiling: Tiling) -> float:
@@ -76,47 +126,74 @@ def _epilogue_instructions(problem: Problem, tiling: Tiling) -> float:
     moves = 0.0
     for tensor in (*problem.operands, *problem.results):
         if isinstance(tensor, Reduction):
-            moves += 3
+            moves += _REDUCTION
         elif tensor.is_dense:
-            by_tma = tiling.kernel == "hopper" and ports.suits_tma(tensor)
-            moves += tensor.dtype.itemsize * 0.75 + (0 if by_tma else 1 + 6 / tensor.alignment)
-    return problem.epilogue_weight + moves + 100 / tiling.slice_columns
+            by_tma = ports.stores_by_tma(problem, tiling) and ports.suits_tma(tensor)
+            moves += _BYTE * tensor.dtype.itemsize
+            moves += 0 if by_tma else _NARROW_ACCESS * (1 / tensor.alignment + 1 / 8)
+    return problem.epilogue_weight + moves + _SLICE / tiling.slice_columns
 
 
-def _hopper_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
-    width = tiling.tile_n * problem.products
-    rows, columns = tiling.cluster
-    tensor_cores = tiling.tile_m * (width + 24) / 32
-    if problem.a.dtype in FLOAT8S and tiling.schedule == "pingpong":
-        tensor_cores *= 1.5
-    loaded_m = min(tiling.tile_m, problem.m) / columns
-    loaded_n = min(tiling.tile_n, problem.n) * problem.products / rows
-    narrow = (
-        not problem.b[0].rows_contiguous
-        and hopper.box(problem.b[0], tiling, tiling.tile_n, 1)[0] < 32
-    )
-    loads = 128 * (loaded_m + loaded_n * (2 if narrow else 1)) / _L2_RATE
-    main = _steps(problem, tiling) * _overlap(tensor_cores, 0.8 * loads, 1000 / tiling.stages)
+def _lines(tensor: Tensor, tiling: Tiling, rows: int, span: int) -> tuple[float, float]:
+    """How many lines a step loads of a tile's `rows`, and how many it fills, on average."""
+    inside = min(1, tensor.rows / (divide_up(tensor.rows, span) * span))
+    pitch = _LINE_BYTES if needs_copy(tensor) else tensor.leading_dimension * tensor.dtype.itemsize
+    lines = rows * inside
+    if not tensor.rows_contiguous and not hopper.needs_transposing(tensor):
+        lines *= 1 + _NARROW * (64 / hopper.box(tensor, tiling, rows, 1)[0] - 1)
+    lines *= 1 + _STRADDLE * (1 - math.gcd(pitch, _LINE_BYTES) / _LINE_BYTES)
+    return lines, rows * (1 - inside)
 
+
+def _hopper_cycles(
+    problem: Problem, tiling: Tiling, device: Device, work: _Work, memory: float
+) -> float:
+    width, (rows, columns) = tiling.tile_n * problem.products, tiling.cluster
+    height, is_pingpong = hopper.loaded_rows(problem, tiling), tiling.schedule == "pingpong"
+    loaded_a, filled_a = _lines(problem.a, tiling, height, height * rows)
+    loaded_b, filled_b = _lines(problem.b[0], tiling, tiling.tile_n, tiling.tile_n * columns)
+    loaded = loaded_a / columns + problem.products * loaded_b / rows
+    filled = filled_a / columns + problem.products * filled_b / rows
+    # Each instruction reads its 64 rows of A and all of B from shared memory.
+    reads = tiling.tile_m / 64 * (64 + width)
+    tensor_cores = max(tiling.tile_m * width / 32, reads) + _STEP
+    if problem.a.dtype in FLOAT8S:
+        tensor_cores *= _PINGPONG_PROMOTION if is_pingpong else _PROMOTION
     elements = tiling.share.rows * tiling.share.columns / 32
     instructions = elements * _epilogue_instructions(problem, tiling)
-    waves = divide_up(
-        _tiles(problem, tiling), device.multiprocessors // (rows * columns) * rows * columns
-    )
-    start = 500 * (rows * columns > 1)
-    if tiling.schedule == "cooperative":
-        return start + waves * (main + 2 * instructions + 300)
-    epilogue = 1.6 * instructions + 300
-    return start + main + epilogue + (waves - 1) * _overlap(main, (main + epilogue) / 2) / 1.015
+    slots = device.multiprocessors // (rows * columns) * rows * columns
+
+    def wave(tiles: int, is_last: bool) -> float:
+        busy = tiles / slots
+        step = _overlap(
+            tensor_cores + busy * (_SERVE_ENERGY * loaded + _READ_ENERGY * reads),
+            _ASK * loaded + _FILL * busy * filled,
+            _SERVE * busy * loaded,
+            _RECEIVE * (height + width),
+            _LOAD_LATENCY / tiling.stages,
+        )
+        main, traffic = work.steps * step, memory * tiles / work.tiles
+        if not is_pingpong:
+            return _overlap(main + _COOPERATIVE_INSTRUCTION * instructions + _TILE, traffic)
+        both = main + _PINGPONG_INSTRUCTION * instructions + _TILE
+        if is_last:
+            return _overlap(both, traffic)
+        return _overlap(main + _INSTRUCTION_ENERGY * instructions, both / 2, traffic)
+
+    full, rest = divmod(work.tiles - 1, slots)
+    start = _HOPPER_LAUNCH + _CLUSTER_LAUNCH * (rows * columns > 1)
+    return start + full * wave(slots, is_last=False) + wave(rest + 1, is_last=True)
 
 
-def _portable_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
+def _portable_cycles(
+    problem: Problem, tiling: Tiling, device: Device, work: _Work, memory: float
+) -> float:
     share = tiling.share
     if tiling.kernel == "simt":
         rate = 128.0 / (2 if problem.accumulator == FLOAT64 else 1)
     else:
         width = bits(portable.inputs(problem, device)[0])
-        rate = 128.0 if width == 64 else 1400 * 16 / width
+        rate = 128.0 if width == 64 else _MMA_RATE * 16 / width
         if width == 64 and device.capability not in (80, 90):
             rate = 16.0
     # A warp's loads from shared memory go with the perimeter of its tile.
@@ -125,13 +202,14 @@ def _portable_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
     loads = 0.0
     for tensor, rows in [(problem.a, tiling.tile_m)] + [(b, tiling.tile_n) for b in problem.b]:
         elements = min(rows, tensor.rows) * tiling.tile_k
-        loads += elements * max(bits(tensor.dtype) / 8 / _L2_RATE, 1 / 12 / tensor.alignment)
+        loads += elements * max(bits(tensor.dtype) / 8 / _COPY_RATE, 1 / 12 / tensor.alignment)
 
-    tiles = divide_up(_tiles(problem, tiling), device.multiprocessors)
+    tiles = divide_up(work.tiles, device.multiprocessors)
     registers = portable.threads(tiling) * (portable.accumulator_registers(problem, share) + 96)
     room = min(65536 // registers, device.shared_bytes // portable.shared_bytes(problem, tiling))
     resident = max(1, min(tiles, room))
-    latency = 1000 / (tiling.stages - 1) / resident
-    main = _steps(problem, tiling) * _overlap(arithmetic, loads, latency)
+    latency = _COPY_LATENCY / (tiling.stages - 1) / resident
+    main = work.steps * (_overlap(arithmetic, loads, latency) + _PORTABLE_STEP)
     epilogue = tiling.tile_m * tiling.tile_n * _epilogue_instructions(problem, tiling) / 100
-    return tiles * (main + epilogue + 2000 / resident)
+    busy = tiles * (main + epilogue + _PORTABLE_TILE / resident)
+    return _PORTABLE_LAUNCH + _overlap(busy, memory)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from jax_cutlass._epilogue.dtypes import CPP_NAMES, FLOAT8S, FLOAT32, FLOAT64, bits
 from jax_cutlass._kernels import ports
+from jax_cutlass._kernels.arithmetic import round_up
 from jax_cutlass._kernels.config import CLUSTERS, SCHEDULES, GemmConfig, Share, Tiling, UnfitError
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.problem import Problem, Tensor
@@ -13,7 +14,8 @@ from jax_cutlass._kernels.problem import Problem, Tensor
 THREADS = 384
 _CONSUMER_WARPS = 8
 _STAGE_DEPTH_BYTES = 128
-_MOST_ACCUMULATORS = 208
+# With more, the assembler spills, and the kernel is four times slower.
+_MOST_ACCUMULATORS = 192
 _MOST_STAGES = 12
 _TILES_N = (16, 32, 48, 64, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
 
@@ -36,6 +38,12 @@ def needs_transposing(factor: Tensor) -> bool:
     return not factor.rows_contiguous and (bits(factor.dtype) != 16 or factor.has_ragged_lines)
 
 
+def copy_pitch(tensor: Tensor, length: int) -> int:
+    """For a padded or transposed copy. A line that straddles two of L2's takes twice as long."""
+    line = 8 * tensor.vector_length
+    return round_up(length, line if length > 4 * line else tensor.vector_length)
+
+
 def shapes(problem: Problem, config: GemmConfig) -> Iterator[GemmConfig]:
     """Fills in the tile, the schedule and the cluster in every way that is worth a look."""
     for schedule, tile_m, tile_n, cluster in itertools.product(
@@ -51,6 +59,13 @@ def accumulator_registers(problem: Problem, share: Share) -> int:
     """fp8 needs a second set, for one strip at a time."""
     rows = share.rows + 16 * (problem.a.dtype in FLOAT8S)
     return rows * share.columns * problem.products // 32
+
+
+def loaded_rows(problem: Problem, tiling: Tiling) -> int:
+    """How many rows of A's tile are loaded. TMA is slow to fill those beyond a small M."""
+    if not (problem.a.rows_contiguous or needs_transposing(problem.a)):
+        return tiling.tile_m
+    return min(tiling.tile_m, round_up(problem.m, 8 * tiling.cluster[1]))
 
 
 def stage_bytes(problem: Problem, tiling: Tiling) -> int:
@@ -137,7 +152,8 @@ def mainloop_type(problem: Problem, tiling: Tiling) -> str:
     return (
         f"HopperMainloop<{a}, {b}, {problem.products}, "
         f"GemmShape<{tiling.tile_m}, {tiling.tile_n}, {tiling.tile_k}>, {tiling.warps[0] // 4}, "
-        f"Shape<{tiling.cluster[0]}, {tiling.cluster[1]}>, {tiling.stages}>"
+        f"Shape<{tiling.cluster[0]}, {tiling.cluster[1]}>, {tiling.stages}, "
+        f"{loaded_rows(problem, tiling)}>"
     )
 
 

@@ -84,7 +84,7 @@ def gemm_launch(
     maps: list[Field] = []
     if tiling.kernel == "hopper":
         boxes: list[tuple[int, int] | None] = [
-            hopper.box(problem.a, tiling, tiling.tile_m, columns)
+            hopper.box(problem.a, tiling, hopper.loaded_rows(problem, tiling), columns)
         ]
         boxes += [hopper.box(tensor, tiling, tiling.tile_n, rows) for tensor in problem.b]
         boxes += [(16, tiling.slice_columns) if port.uses_tma else None for port in all_ports]

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field, replace
 
 from jax_cutlass._kernels import groups, hopper, split
-from jax_cutlass._kernels.arithmetic import round_up
 from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.grid import grid_for
@@ -41,7 +40,7 @@ def recipe_for(problem: Problem, tiling: Tiling, device: Device) -> Recipe:
             recipe.launches.append(transpose_launch(tensor, copy, problem.batch))
             return copy
         if not tensor.is_aligned:
-            padded = round_up(tensor.line_length, tensor.vector_length)
+            padded = hopper.copy_pitch(tensor, tensor.line_length)
             recipe.paddings[tensor.buffer] = (tensor.line_length, padded)
             return _with_line_pitch(tensor, padded)
         return tensor
@@ -69,7 +68,7 @@ def recipe_for(problem: Problem, tiling: Tiling, device: Device) -> Recipe:
 
 
 def _k_major(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
-    pitch = round_up(tensor.columns, tensor.vector_length)
+    pitch = hopper.copy_pitch(tensor, tensor.columns)
     stride, strides = tensor.rows * pitch, []
     for size, step in zip(reversed(batch), reversed(tensor.batch_strides), strict=True):
         strides.append(stride if step else 0)

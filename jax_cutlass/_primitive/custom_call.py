@@ -1,6 +1,7 @@
 """One device's share of the primitive, as a custom call to our kernels."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,8 +13,9 @@ from jax import lax
 from jax_cutlass._epilogue.capture import Result
 from jax_cutlass._epilogue.evaluate import gather, spread
 from jax_cutlass._epilogue.program import Labels
-from jax_cutlass._kernels import plan
-from jax_cutlass._kernels.problem import Reduction, Tensor
+from jax_cutlass._kernels import plan, ports
+from jax_cutlass._kernels.config import Tiling
+from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
 from jax_cutlass._kernels.recipe import recipe_for
 from jax_cutlass._kernels.target import Target
 from jax_cutlass._kernels.tuning import select
@@ -37,7 +39,8 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: Spec) -> list[jax.Arra
 
     flat = flatten(spec, inputs)
     problem = flat.problem
-    recipe = recipe_for(problem, select(problem, spec.config, target.device), target.device)
+    tiling = select(problem, spec.config, target.device)
+    recipe = recipe_for(problem, tiling, target.device)
 
     buffers = list(map(_in_order, inputs, spec.inputs, flat.input_orders))
     for index in grouped_operands(spec):
@@ -72,11 +75,31 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: Spec) -> list[jax.Arra
         for index, array in enumerate(arrays)
     ]
     steps, images = plan.encode(recipe.launches, needs, target.compile)
-    call = jax.ffi.ffi_call(target.call_name, shapes)
+    aliases = _aliases(spec, problem, tiling, arrays)
+    call = jax.ffi.ffi_call(target.call_name, shapes, input_output_aliases=aliases)
     outputs = call(*buffers, plan=steps, images=images)
     return list(
         map(partial(_finish, flat), outputs, problem.results, spec.results, flat.result_orders)
     )
+
+
+def _aliases(spec: Spec, problem: Problem, tiling: Tiling, arrays: list[Any]) -> dict[int, int]:
+    """Pairs spent operands with results that lie as they do.
+
+    A warp waits for TMA to load a slice before it stores that slice, and no other warp touches it.
+    """
+    aliases: dict[int, int] = {}
+    for operand in (problem.operands[index] for index in spec.spent):
+        if tiling.split_k > 1 or not ports.operand_port(operand, tiling).uses_tma:
+            continue
+        assert operand.buffer is not None
+        for number, result in enumerate(problem.results):
+            same = result == replace(operand, buffer=result.buffer)
+            same = same and arrays[operand.buffer].shape == arrays[result.buffer or 0].shape
+            if same and not problem.groups and number not in aliases.values():
+                aliases[operand.buffer] = number
+                break
+    return aliases
 
 
 def _in_order(array: jax.Array, labels: Labels, order: Labels) -> jax.Array:

@@ -44,6 +44,7 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
         pinned(spec, list(map(aval_of, eqn.invars))),
         program=program.rewritten(renumber),
         operands=tuple(spec.operands[index] for index in operands),
+        spent=tuple(new for new, old in enumerate(operands) if old in spec.spent),
         results=tuple(spec.results[index] for index in kept),
     )
     needed = [True] * spec.first_operand + [i in operands for i in range(len(spec.operands))]

@@ -41,6 +41,7 @@ def _zero_like(value: Any) -> ad.Zero:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Spec) -> tuple[Any, Any]:
+    spec = replace(spec, spent=())
     a, matrices, _ = spec.split(primals)
     a_dot, matrix_dots, operand_dots = spec.split(tangents)
     dtypes = (jax.typeof(a).dtype, jax.typeof(matrices[0]).dtype)

@@ -57,6 +57,9 @@ class Spec:
     # Fixes how the space is sharded. None lets it follow from the inputs.
     partition: Partition | None = None
     ragged: Ragged | None = None
+    # Operands that nothing reads afterwards, so that results may take their memory. If one is read
+    # after all, XLA copies it.
+    spent: tuple[int, ...] = ()
 
     @property
     def inputs(self) -> tuple[Labels, ...]:
@@ -114,6 +117,7 @@ class Spec:
             program=casts(accumulator_for(*operand_dtypes), dtypes),
             results=(Result(self.product_labels),) * len(dtypes),
             operands=(),
+            spent=(),
             products=len(dtypes),
         )
 

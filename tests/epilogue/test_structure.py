@@ -122,6 +122,9 @@ def test_the_gradient_of_a_maximum_is_that_of_the_unrounded_product():
     check_with_gradients(layer, *arrays((32, 64), (64, 200), dtype=jnp.bfloat16))
 
 
+@pytest.mark.skipif(
+    jax.__version_info__ < (0, 11), reason="its XLA fuses across barriers on the CPU"
+)
 def test_the_gradient_of_a_maximum_survives_xlas_recomputation():
     def layer(gemm, a, b, c):
         return gemm(a, b, epilogue=lambda z: (jnp.tanh(z) / 3 + c).max(-2))

@@ -9,9 +9,10 @@
 
 namespace jax_cutlass {
 
-// `Warpgroups` of them share the rows of each tile.
+// `Warpgroups` of them share the rows of each tile. If M is small, only `LoadedRows` of A are
+// loaded. The other rows of a stage hold anything, and reach only sums that the epilogue drops.
 template <class A, class B, int Products, class TileShape_, int Warpgroups, class Cluster_,
-          int Stages>
+          int Stages, int LoadedRows = TileShape_::kM>
 class HopperMainloop {
  public:
   using TileShape = TileShape_;
@@ -20,7 +21,7 @@ class HopperMainloop {
 
  private:
   using StreamA =
-      TmaLoadStream<typename A::Element, typename A::Layout, TileShape::kM, Cluster::kColumns>;
+      TmaLoadStream<typename A::Element, typename A::Layout, LoadedRows, Cluster::kColumns>;
   using StreamB =
       TmaLoadStream<typename B::Element, typename B::Layout, TileShape::kN, Cluster::kRows>;
   using Instruction = arch::Wgmma<typename A::Element, typename B::Element,
@@ -30,7 +31,8 @@ class HopperMainloop {
   static constexpr int kWarpgroupRows = TileShape::kM / Warpgroups;
   static constexpr int kStrips = kWarpgroupRows / 64;
   static constexpr int kStripRegisters = Products * TileShape::kN / 2;
-  static constexpr int kStageBytes = StreamA::kBytes + Products * StreamB::kBytes;
+  static constexpr int kBytesA = TileShape::kM * 128;
+  static constexpr int kStageBytes = kBytesA + Products * StreamB::kBytes;
   static_assert(TileShape::kK == StreamA::kDepth);
   static_assert(Cluster::kRows == 1 || Cluster::kColumns == 1);
 
@@ -72,12 +74,12 @@ class HopperMainloop {
 
 #pragma unroll 1
     for (int step = steps(tile); step > 0; --step) {
-      const SharedAddress barrier = ring_.acquire(kStageBytes);
+      const SharedAddress barrier = ring_.acquire(StreamA::kBytes + Products * StreamB::kBytes);
       const SharedAddress stage = stages_ + ring_.stage() * kStageBytes;
       a.copy(stage, barrier, rank);
-      b.copy(stage + StreamA::kBytes, barrier, rank);
+      b.copy(stage + kBytesA, barrier, rank);
       if constexpr (Products == 2) {
-        second_b.copy(stage + StreamA::kBytes + StreamB::kBytes, barrier, rank + 1);
+        second_b.copy(stage + kBytesA + StreamB::kBytes, barrier, rank + 1);
       }
       ring_.advance();
     }
@@ -95,7 +97,7 @@ class HopperMainloop {
   template <class Tile, class Callback>
   JC_DEVICE void multiply(const Tile& tile, int warpgroup, Accumulators& sums, Callback issued) {
     const uint64 a = StreamA::descriptor(stages_ + warpgroup * kWarpgroupRows * 128);
-    const uint64 b = StreamB::descriptor(stages_ + StreamA::kBytes);
+    const uint64 b = StreamB::descriptor(stages_ + kBytesA);
     if constexpr (kIsFloat8<typename A::Element>) {
       multiply_promoting(steps(tile), a, b, sums);
       issued();
