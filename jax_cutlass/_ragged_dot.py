@@ -121,7 +121,8 @@ def ragged_dot(
         )
         wishes = [axes_by_label(own, aval.sharding.spec) for own, aval in fused.types]
         if out_sharding is not None:
-            wishes.insert(0, axes_by_label(axes, getattr(out_sharding, "spec", out_sharding)))
+            wanted = out_sharding if isinstance(out_sharding, jax.P) else out_sharding.spec
+            wishes.insert(0, axes_by_label(axes, wanted))
         spec = pinned(spec, list(map(jax.typeof, arrays)), wishes)
         if config is not None:
             check_config(spec, arrays)

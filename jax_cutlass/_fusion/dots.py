@@ -21,7 +21,7 @@ def input_axes(eqn: JaxprEqn) -> list[Axes]:
         numbers.dot_dimension_numbers if numbers else eqn.params["dimension_numbers"]
     )
     # Groups that divide a sum come first in the product.
-    first = int(bool(numbers) and numbers.lhs_ragged_dimensions[0] in all_summed[0])
+    first = int(numbers is not None and numbers.lhs_ragged_dimensions[0] in all_summed[0])
     groups = 0 if first else rank + len(all_summed[0])
     grouped = [(), numbers.rhs_group_dimensions if numbers else ()]
 

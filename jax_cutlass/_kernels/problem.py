@@ -38,7 +38,7 @@ class Tensor:
     def rows_contiguous(self) -> bool:
         return self.column_stride == 1 or self.interleave > 0
 
-    @property
+    @functools.cached_property
     def is_dense(self) -> bool:
         """Whether it varies along both axes, and is contiguous along one."""
         strides = (self.row_stride, self.column_stride)
@@ -57,7 +57,7 @@ class Tensor:
     def vector_length(self) -> int:
         return VECTOR_BITS // bits(self.dtype)
 
-    @property
+    @functools.cached_property
     def alignment(self) -> int:
         """The most elements that every access can move."""
         if not self.is_dense or self.has_ragged_lines:

@@ -1,6 +1,7 @@
 // The CPU's custom call: the product's own handler and launcher, on the emulator's driver.
 #include <ffi/handler.h>
 
+#include <algorithm>
 #include <ffi/launcher.cc>
 #include <ffi/plan.cc>
 
@@ -30,8 +31,14 @@ xla::ffi::Error call(int32_t device, std::string_view plan, std::string_view ima
     stream.buffers.push_back(describe(*operands.get<AnyBuffer>(index), false));
   }
   for (size_t index = 0; index < results.size(); ++index) {
-    stream.buffers.push_back(describe(**results.get<AnyBuffer>(index), true));
-    poison(stream.buffers.back().data, stream.buffers.back().bytes);
+    const GlobalBuffer result = describe(**results.get<AnyBuffer>(index), true);
+    const auto alias = std::ranges::find(stream.buffers, result.data, &GlobalBuffer::data);
+    if (alias == stream.buffers.end()) {
+      poison(result.data, result.bytes);
+    } else {
+      alias->writable = true;
+    }
+    stream.buffers.push_back(result);
   }
   return ffi::handle_call(emulated_launcher, reinterpret_cast<CUstream>(&stream), device, plan,
                           images, operands, results);

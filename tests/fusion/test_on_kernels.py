@@ -43,3 +43,14 @@ def test_dot_general_with_scattered_axes():
     halves = (jnp.asarray(x, jnp.bfloat16) for x in (a, b))
     actual = dot_general(*halves, (((0, 3), (3, 1)), ((2,), (0,))), None, jnp.float32)
     np.testing.assert_array_equal(actual, np.einsum("imbj,bjni->bmn", a, b))
+
+
+def test_gradients_take_the_place_of_the_saved_products(always):
+    shapes = [(256, 64), (256, 64), (64, 512), (64, 512), (512, 64)]
+    cotangent, x, *weights = arrays(*shapes, dtype=jnp.bfloat16)
+    step, arguments = with_pullback(swiglu_mlp), (cotangent, x, *(w / 4 for w in weights))
+    if tuned_device() is None:
+        pytest.skip("fuse is not tuned for this GPU")
+    lowered = jax.jit(fuse(step)).lower(*arguments)
+    assert lowered.as_text().count("#stablehlo.output_operand_alias") >= 2
+    assert_close(lowered.compile()(*arguments), in_float64(step, *arguments))

@@ -1,9 +1,10 @@
-"""Every main loop, stream and port in about twenty small kernels, for compute-sanitizer."""
+"""Every main loop, stream and port in a few small kernels, for compute-sanitizer."""
 
 import pytest
 
 from jax_cutlass import ColumnMajorInterleaved, GemmConfig
 from tests.kernels.harness import E4M3, E5M2, LOOPS, Product, check, integers
+from tests.kernels.test_groups import SIZES, check_step, data
 
 
 def hopper(schedule, cluster, **fields):
@@ -46,3 +47,8 @@ def test_ports(loop):
 def test_pair_into_interleaved_layout():
     product = Product(70, 40, 48, count=2)
     check(product, "hopper", lambda g, u: g - 2 * u, out_layout=ColumnMajorInterleaved(8))
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_groups(loop):
+    check_step(GemmConfig(kernel=loop), data(150, 40, 72), SIZES[[1, 6]])

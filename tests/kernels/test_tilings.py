@@ -26,7 +26,7 @@ def test_schedules_and_clusters(schedule, cluster, transposes):
 HOPPER_TILES = [("cooperative", 128, n) for n in (16, 48, 112, 160, 208, 256)]
 HOPPER_TILES += [("cooperative", 256, n) for n in (32, 128, 176)]
 HOPPER_TILES += [("pingpong", 64, n) for n in (16, 80, 224, 256)]
-HOPPER_TILES += [("pingpong", 128, n) for n in (144, 192, 208)]
+HOPPER_TILES += [("pingpong", 128, n) for n in (144, 176, 192)]
 HOPPER_TILES += [("pingpong", 192, 128), ("pingpong", 256, 96)]
 
 

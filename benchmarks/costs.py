@@ -1,0 +1,79 @@
+"""Measures what it costs to use the library: importing, compiling, loading and fuse's tracing."""
+
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.epilogues import ROWS
+from benchmarks.row import key
+from examples import gpt2_model
+from jax_cutlass import fuse
+from jax_cutlass._fusion.walk import shards_in
+from jax_cutlass._kernels.cache import cubin_for
+from jax_cutlass._kernels.device import H100
+from jax_cutlass._kernels.heuristic import choose
+from jax_cutlass._kernels.recipe import recipe_for
+from jax_cutlass._kernels.storage import CACHE_VARIABLE
+
+_IMPORT = """
+import time, jax
+start = time.perf_counter()
+import jax_cutlass
+print(time.perf_counter() - start)
+"""
+
+
+def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
+def _kernel_seconds() -> tuple[float, float]:
+    """The slowest of the epilogue rows' kernels: cold, and then from the disk."""
+    sources = []
+    for row in ROWS:
+        (shard,) = shards_in(jax.make_jaxpr(row.ours)(*jax.eval_shape(row.arguments, key())))
+        problem = shard.flat.problem
+        recipe = recipe_for(problem, choose(problem, shard.spec.config, H100), H100)
+        sources.append(recipe.launches[-1].source)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ[CACHE_VARIABLE] = folder
+        cold, cached = (
+            max(_seconds(cubin_for.__wrapped__, source, H100.architecture) for source in sources)
+            for _ in range(2)
+        )
+    return cold, cached
+
+
+def _tracing_seconds(layers: int) -> float:
+    config = gpt2_model.Config(layers=layers, attention="xla")
+    parameters = jax.eval_shape(functools.partial(gpt2_model.random_parameters, config), key())
+    tokens = jax.ShapeDtypeStruct((16, config.context), jnp.int32)
+    step = jax.value_and_grad(functools.partial(gpt2_model.loss, config))
+    _, plain, fused = (
+        _seconds(jax.jit(functools.partial(f)).trace, parameters, tokens, tokens)
+        for f in (step, step, fuse(step))
+    )
+    return fused - plain
+
+
+def main() -> None:
+    imports = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in range(3)]
+    print(f"import jax_cutlass, after JAX: {sorted(imports)[1]:.2f} s")
+    for layers in (12, 120):
+        print(f"fuse adds to tracing GPT-2 with {layers} layers: {_tracing_seconds(layers):.1f} s")
+    cold, cached = _kernel_seconds()
+    print(f"A cold kernel: {cold:.2f} s. A cached one: {1e3 * cached:.1f} ms.")
+
+
+if __name__ == "__main__":
+    main()
