@@ -18,6 +18,8 @@ from jax_cutlass._kernels.split import first_half
 
 _CLOCK = 1.7e9
 _LINE_BYTES = 128
+# What a block moves in its life, where blocks are not persistent.
+_BLOCK_BYTES = 200_000
 # The share of the memory's peak rate that a kernel reaches.
 _MEMORY_EFFICIENCY = 0.837
 
@@ -41,6 +43,9 @@ _STRADDLE = 0.971
 _NARROW = 0.46
 _LOAD_LATENCY = 2000
 _STEP = 4.4
+_IMBALANCE = 0.5
+# What a step loses to late loads, for a ring of two stages.
+_STALL = 0.1
 # At its power limit the card slows down for every line that it moves.
 _SERVE_ENERGY = 0.027
 _READ_ENERGY = 0.29
@@ -52,7 +57,9 @@ _PINGPONG_PROMOTION = 2.0
 _COOPERATIVE_INSTRUCTION = 3.3
 _PINGPONG_INSTRUCTION = 3.2
 _INSTRUCTION_ENERGY = 0.48
-_TILE = 940
+_COOPERATIVE_TILE = 700
+_PINGPONG_TILE = 900
+_BURST = 0.1
 # Instructions: for each byte of an element, for each slice of a row, and for a store without TMA.
 _BYTE = 0.18
 _SLICE = 120
@@ -73,11 +80,12 @@ class _Work:
     steps: float
     # Of the operands and the results, each counted once.
     bytes: float
+    # The epilogue's share of them.
+    burst: float
 
 
 def seconds(problem: Problem, tiling: Tiling, device: Device) -> float:
-    memory_rate = _MEMORY_EFFICIENCY * device.memory_bytes_per_second / _CLOCK
-    cycles = 0.0
+    memory_rate, cycles = _memory_rate(device), 0.0
     if tiling.kernel == "hopper":
         copied = [t.bytes(problem.batch) for t in (problem.a, *problem.b) if needs_copy(t)]
         cycles += sum(_SUM_LAUNCH + 2 * size / memory_rate for size in copied)
@@ -88,9 +96,26 @@ def seconds(problem: Problem, tiling: Tiling, device: Device) -> float:
         cycles += _SUM_LAUNCH + traffic / memory_rate
         problem = first_half(problem, tiling.split_k)
 
-    work = _work(problem, tiling, device)
+    work = _work(problem, tiling)
     model = _hopper_cycles if tiling.kernel == "hopper" else _portable_cycles
     return (cycles + model(problem, tiling, device, work, work.bytes / memory_rate)) / _CLOCK
+
+
+def hopper_blocks(problem: Problem, tiling: Tiling, device: Device) -> int:
+    """One for each multiprocessor, unless memory alone sets the pace.
+
+    Multiprocessors get unequal shares of its bandwidth, so the GPU then deals out short blocks.
+    """
+    size, work = math.prod(tiling.cluster), _work(problem, tiling)
+    clusters = device.multiprocessors // size
+    if work.bytes / _memory_rate(device) > 1.5 * _hopper_cycles(problem, tiling, device, work, 0):
+        wanted = min(work.tiles // 4, int(work.bytes) // _BLOCK_BYTES) // size
+        clusters = wanted if wanted > 4 * clusters else clusters
+    return min(grid_for(problem, tiling).units, clusters) * size
+
+
+def _memory_rate(device: Device) -> float:
+    return _MEMORY_EFFICIENCY * device.memory_bytes_per_second / _CLOCK
 
 
 def needs_copy(tensor: Tensor) -> bool:
@@ -108,7 +133,7 @@ def _epilogue_bytes(problem: Problem) -> float:
     return sum(tensor.bytes(problem.batch) for tensor in tensors)
 
 
-def _work(problem: Problem, tiling: Tiling, device: Device) -> _Work:
+def _work(problem: Problem, tiling: Tiling) -> _Work:
     grid = grid_for(problem, tiling)
     steps: float = divide_up(divide_up(problem.k, tiling.tile_k), tiling.split_k)
     # On average, a group's last unit or step is half full.
@@ -118,7 +143,8 @@ def _work(problem: Problem, tiling: Tiling, device: Device) -> _Work:
     elif problem.grouped_axis == "k":
         steps = max(1, problem.k / problem.batch[-1] / tiling.tile_k + 0.5)
     factors = sum(tensor.bytes(problem.batch) for tensor in (problem.a, *problem.b))
-    return _Work(grid.units * math.prod(tiling.cluster), steps, factors + _epilogue_bytes(problem))
+    total = factors + _epilogue_bytes(problem)
+    return _Work(grid.units * math.prod(tiling.cluster), steps, total, 1 - factors / total)
 
 
 def _epilogue_instructions(problem: Problem, tiling: Tiling) -> float:
@@ -157,6 +183,7 @@ def _hopper_cycles(
     # Each instruction reads its 64 rows of A and all of B from shared memory.
     reads = tiling.tile_m / 64 * (64 + width)
     tensor_cores = max(tiling.tile_m * width / 32, reads) + _STEP
+    tensor_cores *= 1 + _STALL / (tiling.stages - 1) ** 2
     if problem.a.dtype in FLOAT8S:
         tensor_cores *= _PINGPONG_PROMOTION if is_pingpong else _PROMOTION
     elements = tiling.share.rows * tiling.share.columns / 32
@@ -174,13 +201,19 @@ def _hopper_cycles(
         )
         main, traffic = work.steps * step, memory * tiles / work.tiles
         if not is_pingpong:
-            return _overlap(main + _COOPERATIVE_INSTRUCTION * instructions + _TILE, traffic)
-        both = main + _PINGPONG_INSTRUCTION * instructions + _TILE
+            # All blocks reach their epilogues together, and then wait for memory.
+            epilogue = _COOPERATIVE_INSTRUCTION * instructions + _BURST * work.burst * traffic
+            return _overlap(main + epilogue + _COOPERATIVE_TILE, traffic)
+        both = main + _PINGPONG_INSTRUCTION * instructions + _PINGPONG_TILE
         if is_last:
             return _overlap(both, traffic)
         return _overlap(main + _INSTRUCTION_ENERGY * instructions, both / 2, traffic)
 
     full, rest = divmod(work.tiles - 1, slots)
+    if full > 2 and not problem.groups:
+        # Tiles that an edge cuts short leave their blocks with less to move than others.
+        covered = work.tiles * height * tiling.tile_n / math.prod(problem.batch)
+        memory *= (covered / (problem.m * problem.n)) ** _IMBALANCE
     start = _HOPPER_LAUNCH + _CLUSTER_LAUNCH * (rows * columns > 1)
     return start + full * wave(slots, is_last=False) + wave(rest + 1, is_last=True)
 

@@ -1,6 +1,7 @@
 """The `hopper` main loop: what it can run, its tilings, and its C++ type."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from jax_cutlass._kernels import ports
 from jax_cutlass._kernels.arithmetic import round_up
 from jax_cutlass._kernels.config import CLUSTERS, SCHEDULES, GemmConfig, Share, Tiling, UnfitError
 from jax_cutlass._kernels.device import Device
+from jax_cutlass._kernels.grid import grid_for
 from jax_cutlass._kernels.problem import Problem, Tensor
 
 THREADS = 384
@@ -17,6 +19,8 @@ _STAGE_DEPTH_BYTES = 128
 # With more, the assembler spills, and the kernel is four times slower.
 _MOST_ACCUMULATORS = 192
 _MOST_STAGES = 12
+# On an H100, 1x14336x4096 and 128x14336x4096 stream more slowly with more than this on its way.
+_BYTES_IN_FLIGHT = 11e6
 _TILES_N = (16, 32, 48, 64, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
 
 
@@ -105,12 +109,12 @@ def tiling_for(problem: Problem, config: GemmConfig, device: Device) -> Tiling:
         config.cluster,
         config.schedule,
     )
-    wanted = config.stages or 4
+    wanted, most = config.stages or 4, config.stages or _most_stages(problem, base, device)
     fallback = None
     for columns, lookahead in _epilogue_shapes(problem, share):
         tiling = replace(base, slice_columns=columns, lookahead=lookahead)
         room = device.shared_bytes - shared_bytes(problem, tiling)
-        stages = min(room // (stage_bytes(problem, tiling) + 16), config.stages or _MOST_STAGES)
+        stages = min(room // (stage_bytes(problem, tiling) + 16), most)
         if stages >= wanted:
             return replace(tiling, stages=stages)
         if stages > (fallback.stages if fallback else 1):
@@ -121,6 +125,36 @@ def tiling_for(problem: Problem, config: GemmConfig, device: Device) -> Tiling:
             f"epilogue do not fit into {device.shared_bytes} bytes of shared memory"
         )
     return fallback
+
+
+def _most_stages(problem: Problem, tiling: Tiling, device: Device) -> int:
+    if not any(tensor.is_transient for tensor in _transient_factors(problem, tiling, device)):
+        return _MOST_STAGES
+    rows, columns = tiling.cluster
+    lines = loaded_rows(problem, tiling) / columns + problem.products * tiling.tile_n / rows
+    blocks = min(grid_for(problem, tiling).units * rows * columns, device.multiprocessors)
+    return min(max(4, int(_BYTES_IN_FLIGHT / (blocks * lines * _STAGE_DEPTH_BYTES))), _MOST_STAGES)
+
+
+def _transient_factors(problem: Problem, tiling: Tiling, device: Device) -> list[Tensor]:
+    grid = grid_for(problem, tiling)
+
+    def marked(tensor: Tensor, readers: int) -> Tensor:
+        once = readers == 1 and tensor.matrices(problem.batch) == math.prod(problem.batch)
+        return replace(tensor, is_transient=once and tensor.bytes(problem.batch) > device.l2_bytes)
+
+    return [marked(problem.a, grid.unit_columns), *(marked(b, grid.unit_rows) for b in problem.b)]
+
+
+def with_transients(problem: Problem, tiling: Tiling, device: Device) -> Problem:
+    a, *b = _transient_factors(problem, tiling, device)
+    results = tuple(
+        replace(result, is_transient=result.bytes(problem.batch) > device.l2_bytes)
+        if isinstance(result, Tensor)
+        else result
+        for result in problem.results
+    )
+    return replace(problem, a=a, b=tuple(b), results=results)
 
 
 def _epilogue_shapes(problem: Problem, share: Share) -> Iterator[tuple[int, int]]:
@@ -146,7 +180,8 @@ def element_name(tensor: Tensor) -> str:
 
 def mainloop_type(problem: Problem, tiling: Tiling) -> str:
     a, b = (
-        f"Factor<{element_name(tensor)}, {ports.layout_name(tensor)}>"
+        f"Factor<{element_name(tensor)}, {ports.layout_name(tensor)}, {tensor.vector_length}, "
+        f"{ports.eviction_name(tensor)}>"
         for tensor in (problem.a, problem.b[0])
     )
     return (

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from jax_cutlass._epilogue.dtypes import FLOAT32, bits
-from jax_cutlass._kernels import hopper, portable, ports
+from jax_cutlass._kernels import cost, hopper, portable, ports
 from jax_cutlass._kernels.arithmetic import divide_up, round_up
 from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.device import Device
@@ -73,6 +73,8 @@ def _band_rows(problem: Problem, tiling: Tiling, device: Device) -> int:
 def gemm_launch(
     problem: Problem, tiling: Tiling, device: Device, group_table: int | None = None
 ) -> Launch:
+    if tiling.kernel == "hopper":
+        problem = hopper.with_transients(problem, tiling, device)
     all_ports = ports.ports_for(problem, tiling)
     results = [
         _partials(problem, tiling, r) if isinstance(r, Reduction) else r for r in problem.results
@@ -94,7 +96,7 @@ def gemm_launch(
                 tensor_map, tensors[index] = _mapped(problem, tensors[index], box, is_factor)
                 maps.append(tensor_map)
         threads, shared = hopper.THREADS, hopper.shared_bytes(problem, tiling)
-        blocks = min(grid.units, device.multiprocessors // (rows * columns)) * rows * columns
+        blocks = cost.hopper_blocks(problem, tiling, device)
     else:
         threads, shared = portable.threads(tiling), portable.shared_bytes(problem, tiling)
         blocks = grid.units

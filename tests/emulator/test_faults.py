@@ -71,6 +71,11 @@ FAULTS = [
         "no fence.proxy.async",
     ),
     (
+        "if (thread == 0) { load_shared<4>(tile); if (!wrong) fence_async_proxy();"
+        f"{LOAD} barrier_wait(barrier, 0); }}",
+        "no fence.proxy.async since reading",
+    ),
+    (
         f"if (thread == 0) {{ {STORE} if (!wrong) tma_store_wait<0>();store_shared(tile, word); }}",
         "TMA store that still reads it",
     ),

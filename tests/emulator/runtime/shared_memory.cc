@@ -97,6 +97,19 @@ void SharedMemory::begin_async_write(const char* instruction, SharedAddress addr
   for (Word& word : words_to_write(instruction, address, bytes)) word.async_write = true;
 }
 
+void SharedMemory::begin_tma_write(SharedAddress address, int bytes) {
+  begin_async_write("a TMA load", address, bytes);
+  for (const Word& word : words("", address, bytes)) {
+    const Thread& reader = cluster->threads[word.read.thread];
+    if (word.read.clock != 0 && word.read.clock >= reader.fenced_before) {
+      fault(
+          "a TMA load overwrites shared address %u, but thread %d has run no fence.proxy.async "
+          "since reading it",
+          address, reader.index);
+    }
+  }
+}
+
 char* SharedMemory::end_async_write(SharedAddress address, int bytes, bool by_this_thread) {
   for (Word& word : words("", address, bytes)) word = {by_this_thread ? now() : Access{}, {}};
   return &data_[address - kBase];

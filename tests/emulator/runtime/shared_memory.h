@@ -23,6 +23,7 @@ class SharedMemory {
   const char* begin_async_read(const char* instruction, SharedAddress address, int bytes);
   void end_async_read(SharedAddress address, int bytes);
   void begin_async_write(const char* instruction, SharedAddress address, int bytes);
+  void begin_tma_write(SharedAddress address, int bytes);
   // cp.async counts as a write by the thread that waits for it, and TMA as nobody's.
   char* end_async_write(SharedAddress address, int bytes, bool by_this_thread);
 

@@ -58,7 +58,7 @@ void load_into(Block& block, SharedAddress destination, const TensorMap& map, Tm
                SharedAddress barrier_address) {
   const EncodedMap encoded = read_map(map);
   auto chunks = chunks_of(encoded, at, destination, false);
-  for (const Chunk& chunk : chunks) block.shared.begin_async_write("a TMA load", chunk.shared, 16);
+  for (const Chunk& chunk : chunks) block.shared.begin_tma_write(chunk.shared, 16);
   MemoryBarrier& barrier = find_barrier(block, barrier_address);
   barrier.loads.push_back([&, chunks = std::move(chunks), rounds = encoded.rounds_to_tf32] {
     for (const Chunk& chunk : chunks) {
@@ -87,18 +87,19 @@ using namespace emulator;
 void tma_prefetch_map(const TensorMap& map) { read_map(map); }
 void tma_prefetch(const TensorMap& map, TmaCoord at) { chunks_of(read_map(map), at, 0, false); }
 
-void tma_load(SharedAddress destination, const TensorMap& map, TmaCoord at, SharedAddress barrier) {
+void tma_load(SharedAddress destination, const TensorMap& map, TmaCoord at, SharedAddress barrier,
+              Eviction) {
   load_into(*self->block, destination, map, at, barrier);
 }
 
 void tma_load_multicast(SharedAddress destination, const TensorMap& map, TmaCoord at,
-                        SharedAddress barrier, uint16 blocks) {
+                        SharedAddress barrier, uint16 blocks, Eviction) {
   for (int rank = 0; rank < 16; ++rank) {
     if (blocks >> rank & 1) load_into(peer(rank), destination, map, at, barrier);
   }
 }
 
-void tma_store(const TensorMap& map, TmaCoord at, SharedAddress source) {
+void tma_store(const TensorMap& map, TmaCoord at, SharedAddress source, Eviction) {
   auto chunks = chunks_of(read_map(map), at, source, true);
   for (const Chunk& chunk : chunks) {
     const char* data = self->block->shared.begin_async_read("a TMA store", chunk.shared, 16);

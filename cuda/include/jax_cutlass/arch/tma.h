@@ -16,31 +16,47 @@ JC_DEVICE void tma_prefetch(const TensorMap& map, TmaCoord at) {
                "r"(at.inner), "r"(at.outer), "r"(at.plane));
 }
 
+JC_DEVICE uint64 evict_first_policy() {
+  uint64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// An instruction, with or without the hint that its lines should leave L2 first.
+#define JC_TMA(eviction, name, operands, ...)                                           \
+  if (eviction == Eviction::kFirst) {                                                   \
+    asm volatile("cp.async.bulk.tensor.3d." name ".L2::cache_hint " operands            \
+                 ", %0;" ::"l"(evict_first_policy()),                                   \
+                 __VA_ARGS__                                                            \
+                 : "memory");                                                           \
+  } else {                                                                              \
+    asm volatile("cp.async.bulk.tensor.3d." name " " operands ";" ::"n"(0), __VA_ARGS__ \
+                 : "memory");                                                           \
+  }
+
 JC_DEVICE void tma_load(SharedAddress destination, const TensorMap& map, TmaCoord at,
-                        SharedAddress barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(destination),
-      "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.plane), "r"(barrier)
-      : "memory");
+                        SharedAddress barrier, Eviction eviction = Eviction::kNormal) {
+  JC_TMA(eviction, "shared::cluster.global.mbarrier::complete_tx::bytes",
+         "[%1], [%2, {%3, %4, %5}], [%6]", "r"(destination), "l"(&map), "r"(at.inner),
+         "r"(at.outer), "r"(at.plane), "r"(barrier));
 }
 
 // Loads into, and signals, the same addresses in every block of the mask.
 JC_DEVICE void tma_load_multicast(SharedAddress destination, const TensorMap& map, TmaCoord at,
-                                  SharedAddress barrier, uint16 blocks) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
-      "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.plane), "r"(barrier), "h"(blocks)
-      : "memory");
+                                  SharedAddress barrier, uint16 blocks,
+                                  Eviction eviction = Eviction::kNormal) {
+  JC_TMA(eviction, "shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster",
+         "[%1], [%2, {%3, %4, %5}], [%6], %7", "r"(destination), "l"(&map), "r"(at.inner),
+         "r"(at.outer), "r"(at.plane), "r"(barrier), "h"(blocks));
 }
 
-JC_DEVICE void tma_store(const TensorMap& map, TmaCoord at, SharedAddress source) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
-      "r"(at.inner), "r"(at.outer), "r"(at.plane), "r"(source)
-      : "memory");
+JC_DEVICE void tma_store(const TensorMap& map, TmaCoord at, SharedAddress source,
+                         Eviction eviction = Eviction::kNormal) {
+  JC_TMA(eviction, "global.shared::cta.bulk_group", "[%1, {%2, %3, %4}], [%5]", "l"(&map),
+         "r"(at.inner), "r"(at.outer), "r"(at.plane), "r"(source));
 }
+
+#undef JC_TMA
 
 JC_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;"); }
 
@@ -50,7 +66,7 @@ JC_DEVICE void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
-// Makes this thread's writes to shared memory visible to TMA and wgmma.
+// Orders this thread's reads and writes of shared memory before those of TMA and wgmma.
 JC_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace jax_cutlass::arch

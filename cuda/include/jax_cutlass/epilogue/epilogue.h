@@ -38,6 +38,7 @@ class Epilogue<Fragments, Functor, List<Operands...>, List<Results...>, Indices<
   using Accumulators = typename Fragments::Accumulators;
   static constexpr int kOperands = sizeof...(Operands);
   static constexpr bool kStoresByTma = (Results::kUsesTma || ...);
+  static constexpr bool kLoadsByTma = (Operands::kUsesTma || ...);
 
   // A few operands can ride out the main loop in registers, which hides their latency.
   static constexpr bool kBeginsLate = (0 + ... + Operands::kPrefetchRegisters) <= 20;
@@ -139,7 +140,8 @@ class Epilogue<Fragments, Functor, List<Operands...>, List<Results...>, Indices<
     (get<R>(results_).write(access<kOperands + R, Results>(arguments, place), slice,
                             get<R>(outputs)),
      ...);
-    if constexpr (kStoresByTma) arch::fence_async_proxy();
+    // TMA is about to read the results' slices, and to overwrite those of the operands.
+    if constexpr (kStoresByTma || kLoadsByTma) arch::fence_async_proxy();
     arch::sync_warp();
 
     if constexpr (kStoresByTma) {

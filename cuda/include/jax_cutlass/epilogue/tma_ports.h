@@ -85,7 +85,7 @@ class TmaOperand : public Port {
 
 // Writes through two slices in turn. The epilogue fences, commits and waits for all such ports
 // together.
-template <class Fragments, class Element, class Layout>
+template <class Fragments, class Element, class Layout, Eviction Evicts = Eviction::kNormal>
 class TmaResult : public Port {
   using Buffer = SliceBuffer<Fragments, Element, Layout>;
 
@@ -108,7 +108,8 @@ class TmaResult : public Port {
   // For the warp's elected lane.
   JC_DEVICE void flush(const auto& access, int slice) const {
     const TmaTileIterator<Layout> destination(access.tensor, access.batch, access.origin);
-    arch::tma_store(*access.map, destination.box(Fragments::slice_origin(slice)), buffer(slice));
+    arch::tma_store(*access.map, destination.box(Fragments::slice_origin(slice)), buffer(slice),
+                    Evicts);
   }
 
  private:

@@ -27,7 +27,8 @@ class HopperKernel {
     const int warp = arch::warp_index();
     const Ring ring(arch::shared_base() + kBarriersAt);
     if (warp == 0 && arch::elect_one()) {
-      Mainloop::prefetch_maps(arguments);
+#pragma unroll
+      for (const TensorMap& map : arguments.maps) arch::tma_prefetch_map(map);
       ring.initialize(kTileWarps);
     }
     if constexpr (Cluster::kCount > 1) {

@@ -20,10 +20,10 @@ class HopperMainloop {
   static constexpr int kWarpgroups = Warpgroups;
 
  private:
-  using StreamA =
-      TmaLoadStream<typename A::Element, typename A::Layout, LoadedRows, Cluster::kColumns>;
-  using StreamB =
-      TmaLoadStream<typename B::Element, typename B::Layout, TileShape::kN, Cluster::kRows>;
+  using StreamA = TmaLoadStream<typename A::Element, typename A::Layout, LoadedRows,
+                                Cluster::kColumns, A::kEviction>;
+  using StreamB = TmaLoadStream<typename B::Element, typename B::Layout, TileShape::kN,
+                                Cluster::kRows, B::kEviction>;
   using Instruction = arch::Wgmma<typename A::Element, typename B::Element,
                                   Products * TileShape::kN, !StreamA::kKMajor, !StreamB::kKMajor>;
   using Sum = AccumulatorOf<typename A::Element>;
@@ -48,12 +48,6 @@ class HopperMainloop {
   // Where the rows of a warp start. Warps count from the first one that works on the tile.
   static JC_DEVICE Coord warp_origin(int warp) {
     return {warp / 4 * kWarpgroupRows + warp % 4 * 16, 0};
-  }
-
-  template <class Arguments>
-  static JC_DEVICE void prefetch_maps(const Arguments& arguments) {
-#pragma unroll
-    for (int map = 0; map <= Products; ++map) arch::tma_prefetch_map(arguments.maps[map]);
   }
 
   // For the producer's one thread.
