@@ -1,7 +1,7 @@
 """A mutated plan is refused, or stays inside its buffers. It never ends the process."""
 
 import collections
-import ctypes
+import functools
 import random
 import struct
 from unittest import mock
@@ -11,10 +11,9 @@ import pytest
 
 from jax_cutlass import GemmConfig, cutlass_gemm
 from jax_cutlass._kernels import plan
-from tests.emulator import compiler, emulating
+from tests.emulator import emulating
+from tests.ffi.checking_driver import ACCEPTED, REFUSED, try_plan
 from tests.ffi.test_handler import with_checksum
-
-ACCEPTED, REFUSED = 0, 1
 
 
 @pytest.fixture(scope="module")
@@ -31,19 +30,8 @@ def real_plan():
 
 @pytest.fixture(scope="module")
 def attempt(real_plan):
-    # The assertions make an index beyond a vector, a span or a view fatal.
-    files = ["../ffi/checking_driver.cc"]
-    library = ctypes.CDLL(compiler.host_library("checking_driver", files, "-D_GLIBCXX_ASSERTIONS"))
     _, images, sizes = real_plan
-
-    def attempt(steps, first_address=4096):
-        arguments = [steps, len(steps), images, len(images)]
-        arguments += [(ctypes.c_int64 * len(sizes))(*sizes), len(sizes), first_address]
-        return library.try_plan(
-            *(ctypes.c_size_t(x) if isinstance(x, int) else x for x in arguments)
-        )
-
-    return attempt
+    return functools.partial(try_plan, images=images, sizes=sizes)
 
 
 def test_buffers_must_be_aligned(real_plan, attempt):
