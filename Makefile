@@ -31,10 +31,12 @@ lint: $(VENV)/installed
 benchmark: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Needs a GPU, and compute-sanitizer from the CUDA toolkit.
+# Needs a GPU, and compute-sanitizer from the CUDA toolkit, which crashes in XLA's CUDA graphs.
+sanitize: export XLA_FLAGS = --xla_gpu_enable_command_buffer=
+sanitize: export XLA_PYTHON_CLIENT_ALLOCATOR = platform
 sanitize: $(VENV)/installed
 	for tool in memcheck racecheck synccheck; do \
-		XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$tool --error-exitcode 1 \
+		compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--kernel-name kernel_substring=jax_cutlass --report-api-errors no \
 			$(BIN)/python -m pytest -q tests/kernels/test_families.py || exit; \
 	done

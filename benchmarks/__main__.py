@@ -29,11 +29,13 @@ def main() -> None:
         print("The group `grouped` is left out, as it needs PyTorch.", file=sys.stderr)
         options.groups.remove("grouped")
 
+    # The last rows take the longest to compile, so they start first.
+    rows = [row for row in reversed(ROWS) if row.group in options.groups]
     with ThreadPoolExecutor(8) as pool:
-        programs = list(pool.map(compile_row, (r for r in ROWS if r.group in options.groups)))
+        programs = list(pool.map(compile_row, rows))
     print(report.HEADER)
     comparisons = []
-    for compiled in programs:
+    for compiled in reversed(programs):
         comparisons.append(compare(compiled, options.rounds))
         print(report.table_line(comparisons[-1]), flush=True)
         report.write(options.output, comparisons)

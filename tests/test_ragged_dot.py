@@ -42,7 +42,9 @@ def test_results_and_dtypes_are_those_of_lax(dtype, preferred):
     assert (
         actual.dtype == jax.eval_shape(lambda: lax.ragged_dot(x, w, SIZES, None, preferred)).dtype
     )
-    np.testing.assert_array_equal(actual, in_float64(plain_ragged_dot, x, w, SIZES))
+    each_row = np.repeat(w, SIZES, axis=0).astype(complex)
+    exact = np.einsum("mk,mkn->mn", x[: len(each_row)].astype(complex), each_row)
+    np.testing.assert_array_equal(actual, np.pad(exact, [(0, len(x) - len(exact)), (0, 0)]))
 
 
 def test_explain_names_the_groups_and_what_went_to_lax():
