@@ -1,7 +1,7 @@
 """Predicts a kernel's time from its waves, its traffic and its epilogue's weight.
 
-The constants are cycles of one multiprocessor, unless they say otherwise. They are a least-squares
-fit to kernel times on an H100 SXM, of the benchmark's rows and of random shapes.
+The constants are cycles of one multiprocessor, unless they say otherwise. They are fitted to kernel
+times on an H100 SXM, of the benchmark's rows and of random shapes.
 """
 
 import math
@@ -72,6 +72,8 @@ _COPY_RATE = 28
 _COPY_LATENCY = 380
 _PORTABLE_STEP = 130
 _PORTABLE_TILE = 770
+# cp.async streams a little more slowly than TMA.
+_PORTABLE_MEMORY = 1.02
 
 
 @dataclass(frozen=True)
@@ -245,4 +247,4 @@ def _portable_cycles(
     main = work.steps * (_overlap(arithmetic, loads, latency) + _PORTABLE_STEP)
     epilogue = tiling.tile_m * tiling.tile_n * _epilogue_instructions(problem, tiling) / 100
     busy = tiles * (main + epilogue + _PORTABLE_TILE / resident)
-    return _PORTABLE_LAUNCH + _overlap(busy, memory)
+    return _PORTABLE_LAUNCH + _overlap(busy, _PORTABLE_MEMORY * memory)
