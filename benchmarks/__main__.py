@@ -29,13 +29,14 @@ def main() -> None:
         print("The group `grouped` is left out, as it needs PyTorch.", file=sys.stderr)
         options.groups.remove("grouped")
 
+    rows = [row for row in ROWS if row.group in options.groups]
     # The last rows take the longest to compile, so they start first.
-    rows = [row for row in reversed(ROWS) if row.group in options.groups]
     with ThreadPoolExecutor(8) as pool:
-        programs = list(pool.map(compile_row, rows))
+        pending = {row: pool.submit(compile_row, row) for row in rows[::-1] if not row.is_brief}
+    programs = [compile_row(row) if row.is_brief else pending[row].result() for row in rows]
     print(report.HEADER)
     comparisons = []
-    for compiled in reversed(programs):
+    for compiled in programs:
         comparisons.append(compare(compiled, options.rounds))
         print(report.table_line(comparisons[-1]), flush=True)
         report.write(options.output, comparisons)

@@ -85,7 +85,8 @@ def compare(compiled: Compiled, rounds: int) -> Comparison:
         del results
         # Where XLA is its own reference, only the order of the sums separates the two.
         reordering = 1e-13 if row.x64 else 1e-5
-        if not (our_errors <= 2 * xla_errors + reordering).all():
+        # If even XLA is far off, the reference is wrong and the comparison would mean nothing.
+        if not (our_errors <= 2 * xla_errors + reordering).all() or xla_errors[:, 0].max() > 0.1:
             raise ArithmeticError(f"{row.name}: our errors are {our_errors}, XLA's {xla_errors}.")
         baseline = row.peer(*arguments) if row.peer else compiled.xla
         method, (xla, ours) = timing.alternate([baseline, compiled.ours], arguments, rounds)

@@ -44,7 +44,9 @@ def product(
     name = " ".join(word for word in words if word and word not in ("NN", "bfloat16"))
     a = Normal((k, m) if transpose_a else (m, k), dtype)
     data = drawing(a, weights(k, n, dtype, transposed=transpose_b))
-    return Row(group, name, target, data, ours, xla, x64=dtype == "float64")
+    # Sums of int8 products are exact in float32 at these sizes.
+    exact = None if dtype != "int8" else lambda *x: xla(*(a.astype(jnp.float32) for a in x))
+    return Row(group, name, target, data, ours, xla, exact, dtype == "float64", m * n * k < 3e10)
 
 
 def _batched(count: int, m: int, n: int, k: int) -> Row:

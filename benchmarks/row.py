@@ -52,5 +52,7 @@ class Row:
     # Run in true float32, it gives the right answer. By default it is `xla`.
     reference: Program | None = None
     x64: bool = False
+    # Whether it takes so little time that a busy host would mislead XLA's autotuner.
+    is_brief: bool = False
     # Given the arguments, makes the program to time in place of `xla`.
     peer: Callable[..., Program] | None = None

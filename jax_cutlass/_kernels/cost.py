@@ -158,7 +158,9 @@ def _epilogue_instructions(problem: Problem, tiling: Tiling) -> float:
         elif tensor.is_dense:
             by_tma = ports.stores_by_tma(problem, tiling) and ports.suits_tma(tensor)
             moves += _BYTE * tensor.dtype.itemsize
-            moves += 0 if by_tma else _NARROW_ACCESS * (1 / tensor.alignment + 1 / 8)
+            moves += (
+                0 if by_tma else _NARROW_ACCESS * (1 / tensor.alignment + 8 / tiling.slice_columns)
+            )
     return problem.epilogue_weight + moves + _SLICE / tiling.slice_columns
 
 

@@ -119,13 +119,15 @@ def _has_spare_registers(problem: Problem, tiling: Tiling) -> bool:
             return False
     if tiling.split_k > 1:
         return True
-    needed = 8 + 5 * len(problem.operands) + 4 * len(problem.results)
-    needed += min(int(problem.epilogue_weight), 64)
+    for_ports = 5 * len(problem.operands) + 4 * len(problem.results)
     for tensor in (*problem.operands, *problem.results):
         if isinstance(tensor, Reduction):
-            needed += 14
+            for_ports += 14
         elif tensor.is_dense:
             # Each narrow access has an address and a predicate of its own.
-            needed += 6 if tensor.is_aligned else 30
+            for_ports += 6 if tensor.is_aligned else 30
+    # Each element of a pair frees two accumulators, which leaves more room for its results.
+    for_ports -= 3 * len(problem.results) * (problem.products - 1)
+    needed = 8 + for_ports + min(int(problem.epilogue_weight), 64)
     elements = tiling.share.rows * tiling.share.columns // 32
     return accumulators + needed <= 232 and elements * problem.epilogue_weight <= 6000

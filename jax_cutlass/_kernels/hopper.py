@@ -128,7 +128,8 @@ def tiling_for(problem: Problem, config: GemmConfig, device: Device) -> Tiling:
 
 
 def _most_stages(problem: Problem, tiling: Tiling, device: Device) -> int:
-    if not any(tensor.is_transient for tensor in _transient_factors(problem, tiling, device)):
+    marked = with_transients(problem, tiling, device)
+    if not any(tensor.is_transient for tensor in (marked.a, *marked.b)):
         return _MOST_STAGES
     rows, columns = tiling.cluster
     lines = loaded_rows(problem, tiling) / columns + problem.products * tiling.tile_n / rows
@@ -136,25 +137,16 @@ def _most_stages(problem: Problem, tiling: Tiling, device: Device) -> int:
     return min(max(4, int(_BYTES_IN_FLIGHT / (blocks * lines * _STAGE_DEPTH_BYTES))), _MOST_STAGES)
 
 
-def _transient_factors(problem: Problem, tiling: Tiling, device: Device) -> list[Tensor]:
+def with_transients(problem: Problem, tiling: Tiling, device: Device) -> Problem:
+    """Marks the factors that L2 should give up first. For results, that hint costs about 3%."""
     grid = grid_for(problem, tiling)
 
     def marked(tensor: Tensor, readers: int) -> Tensor:
         once = readers == 1 and tensor.matrices(problem.batch) == math.prod(problem.batch)
         return replace(tensor, is_transient=once and tensor.bytes(problem.batch) > device.l2_bytes)
 
-    return [marked(problem.a, grid.unit_columns), *(marked(b, grid.unit_rows) for b in problem.b)]
-
-
-def with_transients(problem: Problem, tiling: Tiling, device: Device) -> Problem:
-    a, *b = _transient_factors(problem, tiling, device)
-    results = tuple(
-        replace(result, is_transient=result.bytes(problem.batch) > device.l2_bytes)
-        if isinstance(result, Tensor)
-        else result
-        for result in problem.results
-    )
-    return replace(problem, a=a, b=tuple(b), results=results)
+    b = tuple(marked(tensor, grid.unit_rows) for tensor in problem.b)
+    return replace(problem, a=marked(problem.a, grid.unit_columns), b=b)
 
 
 def _epilogue_shapes(problem: Problem, share: Share) -> Iterator[tuple[int, int]]:
@@ -181,7 +173,7 @@ def element_name(tensor: Tensor) -> str:
 def mainloop_type(problem: Problem, tiling: Tiling) -> str:
     a, b = (
         f"Factor<{element_name(tensor)}, {ports.layout_name(tensor)}, {tensor.vector_length}, "
-        f"{ports.eviction_name(tensor)}>"
+        f"Eviction::{'kFirst' if tensor.is_transient else 'kNormal'}>"
         for tensor in (problem.a, problem.b[0])
     )
     return (

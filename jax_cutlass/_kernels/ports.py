@@ -31,10 +31,6 @@ def layout_name(tensor: Tensor) -> str:
     return "RowMajor" if tensor.rows_contiguous else "ColumnMajor"
 
 
-def eviction_name(tensor: Tensor) -> str:
-    return "Eviction::kFirst" if tensor.is_transient else "Eviction::kNormal"
-
-
 def suits_tma(tensor: Tensor | Reduction) -> bool:
     return isinstance(tensor, Tensor) and tensor.is_aligned and not tensor.interleave
 
@@ -70,7 +66,7 @@ def result_port(result: Tensor | Reduction, tiling: Tiling, by_tma: bool) -> Por
         return Port(template, (f"{_OPERATIONS[result.operation]}<{element}>",))
     layout, size = layout_name(result), _slice_bytes(result, tiling)
     if by_tma and suits_tma(result):
-        return Port("TmaResult", (element, layout, eviction_name(result)), 2 * size, True)
+        return Port("TmaResult", (element, layout), 2 * size, True)
     return Port("MatrixResult", (element, layout, result.alignment), size)
 
 

@@ -127,6 +127,7 @@ REALISTIC = {
     "gelu-training": (gradient(with_bias("gelu")), *LAYER),
     "residual": (cutlass_gemm, *factors(16384, 768, 3072), shaped(16384, 768)),
     "gated": (gated, *factors(8192, 14336, 4096), shaped(4096, 14336)),
+    "gated-training": (gradient(gated), *factors(16384, 2816, 1024), shaped(1024, 2816)),
     "statistics": (with_statistics, *factors(16384, 2816, 1024)),
     "vocabulary": (cutlass_gemm, *factors(8192, 50257, 768)),
     "long-k": (cutlass_gemm, *factors(256, 256, 65536)),

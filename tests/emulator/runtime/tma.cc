@@ -99,7 +99,7 @@ void tma_load_multicast(SharedAddress destination, const TensorMap& map, TmaCoor
   }
 }
 
-void tma_store(const TensorMap& map, TmaCoord at, SharedAddress source, Eviction) {
+void tma_store(const TensorMap& map, TmaCoord at, SharedAddress source) {
   auto chunks = chunks_of(read_map(map), at, source, true);
   for (const Chunk& chunk : chunks) {
     const char* data = self->block->shared.begin_async_read("a TMA store", chunk.shared, 16);

@@ -22,7 +22,7 @@ JC_DEVICE uint64 evict_first_policy() {
   return policy;
 }
 
-// An instruction, with or without the hint that its lines should leave L2 first.
+// A load, with or without the hint that its lines should leave L2 first.
 #define JC_TMA(eviction, name, operands, ...)                                           \
   if (eviction == Eviction::kFirst) {                                                   \
     asm volatile("cp.async.bulk.tensor.3d." name ".L2::cache_hint " operands            \
@@ -50,13 +50,14 @@ JC_DEVICE void tma_load_multicast(SharedAddress destination, const TensorMap& ma
          "r"(at.outer), "r"(at.plane), "r"(barrier), "h"(blocks));
 }
 
-JC_DEVICE void tma_store(const TensorMap& map, TmaCoord at, SharedAddress source,
-                         Eviction eviction = Eviction::kNormal) {
-  JC_TMA(eviction, "global.shared::cta.bulk_group", "[%1, {%2, %3, %4}], [%5]", "l"(&map),
-         "r"(at.inner), "r"(at.outer), "r"(at.plane), "r"(source));
-}
-
 #undef JC_TMA
+
+JC_DEVICE void tma_store(const TensorMap& map, TmaCoord at, SharedAddress source) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+      "r"(at.inner), "r"(at.outer), "r"(at.plane), "r"(source)
+      : "memory");
+}
 
 JC_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;"); }
 

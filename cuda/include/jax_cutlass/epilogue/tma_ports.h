@@ -85,7 +85,7 @@ class TmaOperand : public Port {
 
 // Writes through two slices in turn. The epilogue fences, commits and waits for all such ports
 // together.
-template <class Fragments, class Element, class Layout, Eviction Evicts = Eviction::kNormal>
+template <class Fragments, class Element, class Layout>
 class TmaResult : public Port {
   using Buffer = SliceBuffer<Fragments, Element, Layout>;
 
@@ -108,8 +108,7 @@ class TmaResult : public Port {
   // For the warp's elected lane.
   JC_DEVICE void flush(const auto& access, int slice) const {
     const TmaTileIterator<Layout> destination(access.tensor, access.batch, access.origin);
-    arch::tma_store(*access.map, destination.box(Fragments::slice_origin(slice)), buffer(slice),
-                    Evicts);
+    arch::tma_store(*access.map, destination.box(Fragments::slice_origin(slice)), buffer(slice));
   }
 
  private:

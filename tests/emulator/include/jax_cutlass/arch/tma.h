@@ -17,8 +17,7 @@ void tma_load(SharedAddress destination, const TensorMap& map, TmaCoord at, Shar
               Eviction = Eviction::kNormal);
 void tma_load_multicast(SharedAddress destination, const TensorMap& map, TmaCoord at,
                         SharedAddress barrier, uint16 blocks, Eviction = Eviction::kNormal);
-void tma_store(const TensorMap& map, TmaCoord at, SharedAddress source,
-               Eviction = Eviction::kNormal);
+void tma_store(const TensorMap& map, TmaCoord at, SharedAddress source);
 void tma_store_commit();
 
 template <int Pending>
