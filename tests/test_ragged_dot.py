@@ -38,7 +38,9 @@ def test_takes_the_arguments_of_lax_by_position():
 )
 def test_results_and_dtypes_are_those_of_lax(dtype, preferred):
     x, w = (np.round(3 * array).astype(dtype) for array in (X, W))
-    actual = ragged_dot(x, w, SIZES, "highest", preferred)
+    # XLA's GPU compiler aborts on lax's own complex ragged_dot.
+    with jax.default_device(jax.devices("cpu" if dtype == "complex64" else None)[0]):
+        actual = ragged_dot(x, w, SIZES, "highest", preferred)
     assert (
         actual.dtype == jax.eval_shape(lambda: lax.ragged_dot(x, w, SIZES, None, preferred)).dtype
     )
