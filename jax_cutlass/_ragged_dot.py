@@ -54,7 +54,7 @@ def ragged_dot(
             and groups are clipped at M. Beyond the last group the product and the bias are zero.
         precision: As in `cutlass_gemm`.
         preferred_element_type: The product's dtype.
-        group_offset: Only `lax` implements this, so a call that has it goes there.
+        group_offset: No kernel takes this, so a call that has it is left to `lax`.
         out_sharding: How a single result of shape `[M, N]` is sharded over Explicit axes.
         bias: `[groups, N]`. Each row gets its group's.
         epilogue: As in `cutlass_gemm`.

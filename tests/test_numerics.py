@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax_cutlass import cutlass_gemm
+from jax_cutlass import cutlass_gemm, ragged_dot
 from tests.oracle import arrays, assert_close, check, check_with_gradients
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
@@ -205,3 +205,19 @@ def test_a_second_derivative():
 
     x = jnp.float32(0.5)
     assert_close([jax.grad(value)(x), jax.grad(jax.grad(value))(x)], [0.786448, -0.726862])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("argnums", [(0,), (0, 1)])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_float32_bias_gets_an_unrounded_gradient(kernels, dtype, argnums, grouped):
+    """Neither 16-bit dtype holds 257 * 256."""
+
+    def scaled_loss(bias, x):
+        w = jnp.ones((2, 8, 8), dtype)
+        if grouped:
+            return 256 * ragged_dot(x, w, [257, 0], bias=bias).astype(jnp.float32).sum()
+        return 256 * cutlass_gemm(x, w[0], bias=bias[0]).astype(jnp.float32).sum()
+
+    gradients = jax.grad(scaled_loss, argnums)(jnp.zeros((2, 8)), jnp.ones((257, 8), dtype))
+    np.testing.assert_array_equal(gradients[0], np.outer([257 * 256, 0], np.ones(8)))

@@ -79,6 +79,8 @@ def _by_row_tangent(
 ) -> jax.Array:
     """A ragged product with ones. Its transpose, unlike a gather's, sums in a fixed order."""
     assert spec.ragged
+    # A float32 operand's gradient must not pass through 16 bits.
+    carrier = max(carrier, jax.typeof(dot).dtype, key=lambda dtype: dtype.itemsize)
     rows, labels = spec.ragged.rows, labels_by_row(spec, spec.operands[index])
     ones = jnp.ones(jax.typeof(primals[0]).shape[spec.a.index(rows)], carrier)
     repeat = Spec(
@@ -167,8 +169,13 @@ def _from_partials(
         builder.add("operand", (), jax.typeof(dot).dtype, first_saved + len(cores) + i)
         for i, dot in enumerate(moving.values())
     ]
-    dtypes = spec.result_dtypes
-    sums = [_weighted_sum(differentiator, by_result[i], dots, stand_ins, dtypes[i]) for i in live]
+    sums = []
+    for index in live:
+        column, dtype = by_result[index], spec.result_dtypes[index]
+        # A sum that is still to be broadcast stays wide, as its transpose adds up the copies.
+        if not any(p and kind == "product" for p, (kind, _) in zip(column, moving, strict=True)):
+            dtype = computed_as(dtype)
+        sums.append(_weighted_sum(differentiator, column, dots, stand_ins, dtype))
     labels = [spec.product_labels if kind == "product" else spec.operands[i] for kind, i in moving]
     linear = replace(
         spec,
@@ -179,7 +186,7 @@ def _from_partials(
     inputs = [*spec.split(primals)[2], *arrays, *moving.values()]
     result_dots = dict(zip(live, _in_xla(spec, primals, linear)(inputs), strict=True))
     return results, [
-        conform(result_dots[i], jax.typeof(result)) if i in result_dots else _zero_like(result)
+        _typed_as(result_dots[i], result) if i in result_dots else _zero_like(result)
         for i, result in enumerate(results)
     ]
 
