@@ -50,7 +50,7 @@ def choose_kernel(flow: Dataflow, memory: Memory, region: Region, device: Device
         appraiser = Appraiser(flow, memory, region, device)
     except ValueError:
         return Choice(None, "it is too large for our kernels", site.outputs)
-    kept = list(appraiser.library.results)
+    kept = list(appraiser.xla_dot.results)
     if appraiser.plain.is_partial_sum:
         return Choice(None, SHARDED_SUM, kept)
     problem = appraiser.plain.flat.problem
@@ -69,7 +69,7 @@ def choose_kernel(flow: Dataflow, memory: Memory, region: Region, device: Device
             candidates.append((kernel_of(epilogue), saved))
     if wins_alone and all(kernel.spec != site.spec for kernel, _ in candidates):
         # XLA's own call would have added the bias, which now takes a pass.
-        left = appraiser.library.results - set(site.seeds)
+        left = appraiser.xla_dot.results - set(site.seeds)
         lost = sum(xla.pass_seconds(2 * size_in_bytes(var), device) for var in left)
         candidates.append((bare_kernel(site), -lost))
     if narrow is not None:

@@ -48,7 +48,7 @@ class Appraiser:
     def __init__(self, flow: Dataflow, memory: Memory, region: Region, device: Device) -> None:
         self._flow, self._memory, self._device = flow, memory, device
         self._site = site = region.site
-        self.library = xla.library_call(flow, memory, region)
+        self.xla_dot = xla.dot_call(flow, memory, region)
         spec, inputs = site.spec, site.inputs
         if not site.is_ours:
             spec, inputs = (
@@ -63,7 +63,7 @@ class Appraiser:
     def saved_seconds(self, epilogue: Epilogue, is_reread: bool) -> float:
         """What XLA no longer runs after the product, less what it runs only for this epilogue."""
         saved = xla.epilogue_seconds(
-            self._flow, epilogue, self.library, is_reread, self._shards, self._device
+            self._flow, epilogue, self.xla_dot, is_reread, self._shards, self._device
         )
         arrays = [s.atom for s in epilogue.operands if aval_of(s.atom).size == self._site.elements]
         for atom in arrays:

@@ -97,7 +97,7 @@ def converting_dot_seconds(problem: Problem, extra_bytes: float, device: Device)
 
 
 @dataclass(frozen=True)
-class Library:
+class DotCall:
     """What XLA's own GEMM call does of a region: a scale, a bias, a residual and a ReLU."""
 
     # The values that it writes.
@@ -106,10 +106,10 @@ class Library:
     residuals: int = 0
 
 
-def library_call(flow: Dataflow, memory: Memory, region: Region) -> Library:
+def dot_call(flow: Dataflow, memory: Memory, region: Region) -> DotCall:
     site = region.site
     if site.is_ours:
-        return Library(frozenset(site.seeds))
+        return DotCall(frozenset(site.seeds))
     results, residuals = set(), 0
     for var in site.seeds:
         done: set[str] = set()
@@ -124,7 +124,7 @@ def library_call(flow: Dataflow, memory: Memory, region: Region) -> Library:
             var = eqn.outvars[0]
         results.add(var)
         residuals += "residual" in done
-    return Library(frozenset(results), residuals)
+    return DotCall(frozenset(results), residuals)
 
 
 def _role(flow: Dataflow, memory: Memory, eqn: JaxprEqn, var: Var) -> str | None:
@@ -155,7 +155,7 @@ def _role(flow: Dataflow, memory: Memory, eqn: JaxprEqn, var: Var) -> str | None
 def epilogue_seconds(
     flow: Dataflow,
     epilogue: Epilogue,
-    library: Library,
+    xla_dot: DotCall,
     is_reread: bool,
     shards: int,
     device: Device,
@@ -172,12 +172,12 @@ def epilogue_seconds(
         part = program.rewritten(keep, outputs).without_rules()
         operands = [epilogue.operands[i - first_operand] for i in part.inputs("operand")]
         arrays = [s.atom for s in operands if aval_of(s.atom).size == region.site.elements]
-        moved = [*library.results, *arrays[library.residuals :], *written]
+        moved = [*xla_dot.results, *arrays[xla_dot.residuals :], *written]
         width = sum(aval_of(atom).dtype.itemsize for atom in moved)
         instructions = _INSTRUCTIONS_FOR_EACH_OF_OURS * weight(part)
         return pass_seconds(elements * width, device, elements * instructions)
 
-    roots = [var for var in epilogue.stored if var in flow.roots and var not in library.results]
+    roots = [var for var in epilogue.stored if var in flow.roots and var not in xla_dot.results]
     total = seconds([epilogue.stored.index(var) for var in roots], roots) if roots else 0.0
 
     passes: dict[frozenset[int | None], list[int]] = {}

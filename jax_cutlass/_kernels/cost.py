@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from jax_cutlass._epilogue.dtypes import FLOAT8S, FLOAT64, bits
 from jax_cutlass._kernels import hopper, portable, ports
-from jax_cutlass._kernels.arithmetic import divide_up
+from jax_cutlass._kernels.arithmetic import divide_up, round_up
 from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.grid import grid_for
@@ -151,22 +151,20 @@ def _work(problem: Problem, tiling: Tiling) -> _Work:
 
 def _epilogue_instructions(problem: Problem, tiling: Tiling) -> float:
     """For each element of a thread."""
-    moves = 0.0
+    moves, by_tma = 0.0, ports.stores_by_tma(problem, tiling)
     for tensor in (*problem.operands, *problem.results):
         if isinstance(tensor, Reduction):
             moves += _REDUCTION
         elif tensor.is_dense:
-            by_tma = ports.stores_by_tma(problem, tiling) and ports.suits_tma(tensor)
             moves += _BYTE * tensor.dtype.itemsize
-            moves += (
-                0 if by_tma else _NARROW_ACCESS * (1 / tensor.alignment + 8 / tiling.slice_columns)
-            )
+            if not (by_tma and ports.suits_tma(tensor)):
+                moves += _NARROW_ACCESS * (1 / tensor.alignment + 8 / tiling.slice_columns)
     return problem.epilogue_weight + moves + _SLICE / tiling.slice_columns
 
 
 def _lines(tensor: Tensor, tiling: Tiling, rows: int, span: int) -> tuple[float, float]:
     """How many lines a step loads of a tile's `rows`, and how many it fills, on average."""
-    inside = min(1, tensor.rows / (divide_up(tensor.rows, span) * span))
+    inside = min(1, tensor.rows / round_up(tensor.rows, span))
     pitch = _LINE_BYTES if needs_copy(tensor) else tensor.leading_dimension * tensor.dtype.itemsize
     lines = rows * inside
     if not tensor.rows_contiguous and not hopper.needs_transposing(tensor):

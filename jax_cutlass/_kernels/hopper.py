@@ -128,8 +128,7 @@ def tiling_for(problem: Problem, config: GemmConfig, device: Device) -> Tiling:
 
 
 def _most_stages(problem: Problem, tiling: Tiling, device: Device) -> int:
-    marked = with_transients(problem, tiling, device)
-    if not any(tensor.is_transient for tensor in (marked.a, *marked.b)):
+    if not any(_transients(problem, tiling, device)):
         return _MOST_STAGES
     rows, columns = tiling.cluster
     lines = loaded_rows(problem, tiling) / columns + problem.products * tiling.tile_n / rows
@@ -137,16 +136,15 @@ def _most_stages(problem: Problem, tiling: Tiling, device: Device) -> int:
     return min(max(4, int(_BYTES_IN_FLIGHT / (blocks * lines * _STAGE_DEPTH_BYTES))), _MOST_STAGES)
 
 
-def with_transients(problem: Problem, tiling: Tiling, device: Device) -> Problem:
-    """Marks the factors that L2 should give up first. For results, that hint costs about 3%."""
+def _transients(problem: Problem, tiling: Tiling, device: Device) -> list[bool]:
+    """For A and B, whether it passes through L2 only once and is too large to stay there."""
     grid = grid_for(problem, tiling)
-
-    def marked(tensor: Tensor, readers: int) -> Tensor:
-        once = readers == 1 and tensor.matrices(problem.batch) == math.prod(problem.batch)
-        return replace(tensor, is_transient=once and tensor.bytes(problem.batch) > device.l2_bytes)
-
-    b = tuple(marked(tensor, grid.unit_rows) for tensor in problem.b)
-    return replace(problem, a=marked(problem.a, grid.unit_columns), b=b)
+    return [
+        readers == 1
+        and tensor.matrices(problem.batch) == math.prod(problem.batch)
+        and tensor.bytes(problem.batch) > device.l2_bytes
+        for tensor, readers in [(problem.a, grid.unit_columns), (problem.b[0], grid.unit_rows)]
+    ]
 
 
 def _epilogue_shapes(problem: Problem, share: Share) -> Iterator[tuple[int, int]]:
@@ -170,11 +168,12 @@ def element_name(tensor: Tensor) -> str:
     return "TFloat32" if tensor.dtype == FLOAT32 else CPP_NAMES[tensor.dtype]
 
 
-def mainloop_type(problem: Problem, tiling: Tiling) -> str:
+def mainloop_type(problem: Problem, tiling: Tiling, device: Device) -> str:
+    factors = zip((problem.a, problem.b[0]), _transients(problem, tiling, device), strict=True)
     a, b = (
         f"Factor<{element_name(tensor)}, {ports.layout_name(tensor)}, {tensor.vector_length}, "
-        f"Eviction::{'kFirst' if tensor.is_transient else 'kNormal'}>"
-        for tensor in (problem.a, problem.b[0])
+        f"Eviction::{'kFirst' if is_transient else 'kNormal'}>"
+        for tensor, is_transient in factors
     )
     return (
         f"HopperMainloop<{a}, {b}, {problem.products}, "

@@ -73,8 +73,6 @@ def _band_rows(problem: Problem, tiling: Tiling, device: Device) -> int:
 def gemm_launch(
     problem: Problem, tiling: Tiling, device: Device, group_table: int | None = None
 ) -> Launch:
-    if tiling.kernel == "hopper":
-        problem = hopper.with_transients(problem, tiling, device)
     all_ports = ports.ports_for(problem, tiling)
     results = [
         _partials(problem, tiling, r) if isinstance(r, Reduction) else r for r in problem.results

@@ -33,8 +33,6 @@ class Tensor:
     interleave: int = 0
     # Whether groups divide the contiguous axis, so that a tile may start at any element.
     has_ragged_lines: bool = False
-    # Whether it passes through L2 only once, and is too large to stay there.
-    is_transient: bool = False
 
     @property
     def rows_contiguous(self) -> bool:

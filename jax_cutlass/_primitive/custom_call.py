@@ -88,15 +88,17 @@ def _aliases(spec: Spec, problem: Problem, tiling: Tiling, arrays: list[Any]) ->
 
     A warp waits for TMA to load a slice before it stores that slice, and no other warp touches it.
     """
+    if tiling.split_k > 1 or problem.groups:
+        return {}
     aliases: dict[int, int] = {}
     for operand in (problem.operands[index] for index in spec.spent):
-        if tiling.split_k > 1 or not ports.operand_port(operand, tiling).uses_tma:
+        if not ports.operand_port(operand, tiling).uses_tma:
             continue
         assert operand.buffer is not None
         for number, result in enumerate(problem.results):
             same = result == replace(operand, buffer=result.buffer)
             same = same and arrays[operand.buffer].shape == arrays[result.buffer or 0].shape
-            if same and not problem.groups and number not in aliases.values():
+            if same and number not in aliases.values():
                 aliases[operand.buffer] = number
                 break
     return aliases

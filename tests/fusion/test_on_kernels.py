@@ -12,6 +12,7 @@ from jax_cutlass import dot_general, fuse
 from jax_cutlass._fusion.rewrite import tuned_device
 from jax_cutlass._kernels import target
 from jax_cutlass._kernels.device import attached_device
+from tests.emulator import MULTIPROCESSORS
 from tests.fusion.checks import gelu_mlp, ours, swiglu_mlp, with_pullback
 from tests.oracle import arrays, assert_close, in_float64
 
@@ -52,7 +53,8 @@ def test_dot_general_with_scattered_axes():
 def test_gradients_take_the_place_of_the_saved_products(always, monkeypatch):
     if device := attached_device():
         # The emulator's kernels, which at this size are those that can.
-        monkeypatch.setattr(target, "target_device", lambda: replace(device, multiprocessors=4))
+        small = replace(device, multiprocessors=MULTIPROCESSORS)
+        monkeypatch.setattr(target, "target_device", lambda: small)
     shapes = [(256, 64), (256, 64), (64, 512), (64, 512), (512, 64)]
     cotangent, x, *weights = arrays(*shapes, dtype=jnp.bfloat16)
     step, arguments = with_pullback(swiglu_mlp), (cotangent, x, *(w / 4 for w in weights))
