@@ -33,10 +33,11 @@ def main() -> None:
     rows = [
         row.under_fuse() if options.fuse else row for row in ROWS if row.group in options.groups
     ]
+    # One at a time, as a busy host misleads XLA's autotuner into picking slower kernels.
+    baselines = [row.compile(row.xla) for row in rows]
     # The last rows take the longest to compile, so they start first.
     with ThreadPoolExecutor(8) as pool:
-        pending = {row: pool.submit(compile_row, row) for row in rows[::-1] if not row.is_brief}
-    programs = [compile_row(row) if row.is_brief else pending[row].result() for row in rows]
+        programs = list(pool.map(compile_row, rows[::-1], baselines[::-1]))[::-1]
     print(report.HEADER)
     comparisons = []
     for compiled in programs:

@@ -61,10 +61,10 @@ def _errors(row: Row, arguments: Any, *candidates: Any) -> list[jax.Array]:
     return [jnp.array(list(map(errors, jax.tree.leaves(each), right))) for each in candidates]
 
 
-def compile_row(row: Row) -> Compiled:
+def compile_row(row: Row, xla: jax.stages.Compiled) -> Compiled:
+    ours = row.compile(row.ours)
     with jax.enable_x64(row.x64):
         shapes = jax.eval_shape(row.arguments, key())
-        ours, xla = (jax.jit(program).lower(*shapes).compile() for program in (row.ours, row.xla))
         errors = jax.jit(_errors, static_argnums=0).lower(row, shapes, ours.out_info, xla.out_info)
         untuned: dict[str, str | bool] = {"xla_gpu_autotune_level": 0}  # type: ignore[dict-item]
         draw = jax.jit(row.arguments).lower(key())

@@ -101,7 +101,6 @@ def _weight_only(dtype: str, target: float, m: int, n: int, k: int) -> Row:
         drawing(Normal((m, k)), weights(k, n, dtype), Normal((n,), scale=k**-0.5)),
         lambda x, w, scales: cutlass_gemm(x, w, epilogue=lambda z: z * scales),
         lambda x, w, scales: (x @ w.astype(x.dtype)) * scales,
-        is_brief=True,
     )
 
 

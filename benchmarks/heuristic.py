@@ -32,9 +32,8 @@ def _rows(generator: random.Random, candidates: int) -> list[Row]:
 
 def _compile(rows: list[Row]) -> list[jax.stages.Compiled]:
     """The data's program, and then each of ours."""
-    shapes = jax.eval_shape(rows[0].arguments, key())
     draw = jax.jit(rows[0].arguments).lower(key()).compile()
-    return [draw, *(jax.jit(row.ours).lower(*shapes).compile() for row in rows)]
+    return [draw, *(row.compile(row.ours) for row in rows)]
 
 
 def main() -> None:
@@ -55,7 +54,7 @@ def main() -> None:
     for rows, (draw, *programs) in zip(shapes, compiled, strict=True):
         sets = timing.with_rotated_weights(draw(key()))
         # Only now, as a busy host would mislead XLA's autotuner.
-        baseline = jax.jit(rows[0].xla).lower(*sets[0]).compile()
+        baseline = rows[0].compile(rows[0].xla)
         xla, *ours = (1e6 * timing.kernel_seconds(p, sets) for p in (baseline, *programs))
         print(f"| {rows[0].name} | {xla:.1f} | {ours[0]:.1f} | {min(ours):.1f} |", flush=True)
         of_best.append(min(ours) / ours[0])

@@ -46,7 +46,7 @@ def product(
     data = drawing(a, weights(k, n, dtype, transposed=transpose_b))
     # Sums of int8 products are exact in float32 at these sizes.
     exact = None if dtype != "int8" else lambda *x: xla(*(a.astype(jnp.float32) for a in x))
-    return Row(group, name, target, data, ours, xla, exact, dtype == "float64", m * n * k < 3e10)
+    return Row(group, name, target, data, ours, xla, exact, dtype == "float64")
 
 
 def _batched(count: int, m: int, n: int, k: int) -> Row:

@@ -54,10 +54,12 @@ class Row:
     # Run in true float32, it gives the right answer. By default it is `xla`.
     reference: Program | None = None
     x64: bool = False
-    # Whether it takes so little time that a busy host would mislead XLA's autotuner.
-    is_brief: bool = False
     # Given the arguments, makes the program to time in place of `xla`.
     peer: Callable[..., Program] | None = None
+
+    def compile(self, program: Program) -> jax.stages.Compiled:
+        with jax.enable_x64(self.x64):
+            return jax.jit(program).lower(*jax.eval_shape(self.arguments, key())).compile()
 
     def under_fuse(self) -> "Row":
         """XLA's own program with and without `fuse`, which may slow it by 2% at most."""

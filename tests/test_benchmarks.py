@@ -36,7 +36,8 @@ def test_under_fuse_our_side_is_xlas_program_rewritten():
 def test_the_speed_up_is_the_median_ratio(monkeypatch, tmp_path):
     rounds = [[2.0, 6.0, 3.0], [1.0, 1.0, 2.0]]
     monkeypatch.setattr(timing, "alternate", lambda *_: ("wall", rounds))
-    compiled = comparison.compile_row(product("plain", 2.5, (24, 32, 40), "TN"))
+    plain = product("plain", 2.5, (24, 32, 40), "TN")
+    compiled = comparison.compile_row(plain, plain.compile(plain.xla))
     report.write(tmp_path, [comparison.compare(compiled, 3)])
     (row,) = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert (row["speedup"], row["least"], row["greatest"]) == (2, 1.5, 6)
@@ -47,4 +48,4 @@ def test_one_wrong_element_stops_it():
     row = product("plain", 1, (24, 32, 40))
     wrong = replace(row, ours=lambda a, b: row.ours(a, b).at[3, 5].add(0.25))
     with pytest.raises(ArithmeticError, match="our errors"):
-        comparison.compare(comparison.compile_row(wrong), 5)
+        comparison.compare(comparison.compile_row(wrong, row.compile(row.xla)), 5)
