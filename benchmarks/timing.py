@@ -61,16 +61,21 @@ def alternate(
     programs: Sequence[Program], arguments: Sequence[Any], rounds: int
 ) -> tuple[str, list[list[float]]]:
     """The method, which the first program decides, and each program's seconds in each round."""
-    estimates = [min(wall_seconds(p, arguments, calls) for calls in (1, 4)) for p in programs]
-    if estimates[0] < 3 * _SHORT_SECONDS:
+
+    def wall_round(estimates: Sequence[float]) -> list[float]:
+        calls = [max(3, round(_ROUND_SECONDS / seconds)) for seconds in estimates]
+        return list(map(wall_seconds, programs, itertools.repeat(arguments), calls))
+
+    # The first round is not counted. It brings the card to its power limit and sizes the others,
+    # and is long enough that a pause of the host does not decide the method.
+    times = [wall_round([min(wall_seconds(p, arguments, n) for n in (1, 4)) for p in programs])]
+    if times[0][0] < 3 * _SHORT_SECONDS:
         sets = with_rotated_weights(arguments)
         if kernel_seconds(programs[0], sets) < _SHORT_SECONDS:
             times = [[kernel_seconds(p, sets) for p in programs] for _ in range(rounds)]
             return "kernel", list(map(list, zip(*times, strict=True)))
-
-    # The first round brings the card to its power limit and sizes the others, and is not counted.
-    times = [estimates]
-    for _ in range(1 + rounds):
-        calls = [max(3, round(_ROUND_SECONDS / seconds)) for seconds in times[-1]]
-        times.append(list(map(wall_seconds, programs, itertools.repeat(arguments), calls)))
-    return "wall", list(map(list, zip(*times[2:], strict=True)))
+        # The card has cooled meanwhile.
+        wall_round(times[0])
+    for _ in range(rounds):
+        times.append(wall_round(times[-1]))
+    return "wall", list(map(list, zip(*times[1:], strict=True)))

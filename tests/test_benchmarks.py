@@ -49,3 +49,13 @@ def test_one_wrong_element_stops_it():
     wrong = replace(row, ours=lambda a, b: row.ours(a, b).at[3, 5].add(0.25))
     with pytest.raises(ArithmeticError, match="our errors"):
         comparison.compare(comparison.compile_row(wrong, row.compile(row.xla)), 5)
+
+
+@pytest.mark.parametrize(("seconds", "method"), [(40e-6, "kernel"), (150e-6, "wall")])
+def test_a_pause_of_the_host_does_not_decide_the_method(monkeypatch, seconds, method):
+    monkeypatch.setattr(timing, "wall_seconds", lambda _, __, calls: seconds + 2e-3 / calls)
+    monkeypatch.setattr(timing, "kernel_seconds", lambda *_: seconds)
+    monkeypatch.setattr(timing, "with_rotated_weights", lambda arguments: [arguments])
+    chosen, times = timing.alternate([abs, abs], [], 5)
+    assert chosen == method
+    assert times == [pytest.approx([seconds] * 5, rel=0.03)] * 2
