@@ -11,6 +11,8 @@ from tests.emulator import emulating
 
 # Many workers and their subprocesses share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# What NVRTC finds in the driver's cache comes without the assembler's report, which tests read.
+os.environ["CUDA_CACHE_DISABLE"] = "1"
 jax.config.update("jax_num_cpu_devices", 8)
 
 settings.register_profile(
