@@ -17,8 +17,8 @@ if(NOT status EQUAL 0)
 endif()
 
 set(cuda "${CMAKE_CURRENT_SOURCE_DIR}/../cuda")
-nanobind_add_module(_ffi NOMINSIZE
-  "${cuda}/ffi/driver.cc" "${cuda}/ffi/launcher.cc" "${cuda}/ffi/module.cc" "${cuda}/ffi/plan.cc")
+file(GLOB sources CONFIGURE_DEPENDS "${cuda}/ffi/*.cc")
+nanobind_add_module(_ffi NOMINSIZE ${sources})
 target_include_directories(_ffi SYSTEM PRIVATE ${include_folders})
 target_compile_options(_ffi PRIVATE -Wall -Wextra)
 target_link_libraries(_ffi PRIVATE ${CMAKE_DL_LIBS})

@@ -21,9 +21,13 @@ Driver open_driver() {
   };
   Driver driver;
   find(driver.get_error_string, "cuGetErrorString");
+  find(driver.get_stream_context, "cuStreamGetCtx");
+  find(driver.push_context, "cuCtxPushCurrent_v2");
+  find(driver.pop_context, "cuCtxPopCurrent_v2");
   find(driver.get_device, "cuDeviceGet");
   find(driver.load_library, "cuLibraryLoadData");
   find(driver.get_kernel, "cuLibraryGetKernel");
+  find(driver.get_function, "cuKernelGetFunction");
   find(driver.set_kernel_attribute, "cuKernelSetAttribute");
   find(driver.encode_tensor_map, "cuTensorMapEncodeTiled");
   find(driver.launch_kernel, "cuLaunchKernelEx");

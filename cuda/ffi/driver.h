@@ -7,9 +7,13 @@ namespace jax_cutlass::ffi {
 
 struct Driver {
   decltype(&cuGetErrorString) get_error_string;
+  decltype(&cuStreamGetCtx) get_stream_context;
+  decltype(&cuCtxPushCurrent) push_context;
+  decltype(&cuCtxPopCurrent) pop_context;
   decltype(&cuDeviceGet) get_device;
   decltype(&cuLibraryLoadData) load_library;
   decltype(&cuLibraryGetKernel) get_kernel;
+  decltype(&cuKernelGetFunction) get_function;
   decltype(&cuKernelSetAttribute) set_kernel_attribute;
   decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
   decltype(&cuLaunchKernelEx) launch_kernel;

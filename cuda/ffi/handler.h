@@ -8,32 +8,47 @@
 
 namespace jax_cutlass::ffi {
 
-// Runs one custom call, whose buffers are its operands and then its results. No exception leaves.
-inline xla::ffi::Error handle_call(Launcher& (*launcher)(), CUstream stream, int device_ordinal,
-                                   std::string_view plan, std::string_view images,
-                                   xla::ffi::RemainingArgs operands,
-                                   xla::ffi::RemainingRets results) {
-  using xla::ffi::AnyBuffer;
+// XLA packs 4-bit elements. Its own size_bytes() allows for that in some versions only.
+inline Buffer describe(const xla::ffi::AnyBuffer& buffer, bool is_result) {
+  using xla::ffi::DataType;
+  const DataType type = buffer.element_type();
+  const bool is_packed = type == DataType::S4 || type == DataType::U4;
+  const int bits = is_packed ? 4 : 8 * xla::ffi::ByteWidth(type);
+  return {buffer.untyped_data(), int64_t(buffer.element_count()), bits, is_result};
+}
+
+// No exception may leave a handler.
+inline xla::ffi::Error error_from(const auto& action) {
   using xla::ffi::Error;
-  std::vector<Buffer> buffers;
-  for (size_t index = 0; index < operands.size(); ++index) {
-    auto operand = operands.get<AnyBuffer>(index);
-    if (operand.has_error()) return operand.error();
-    buffers.push_back({operand->untyped_data(), int64_t(operand->size_bytes())});
-  }
-  for (size_t index = 0; index < results.size(); ++index) {
-    auto result = results.get<AnyBuffer>(index);
-    if (result.has_error()) return result.error();
-    buffers.push_back({(*result)->untyped_data(), int64_t((*result)->size_bytes())});
-  }
   try {
-    launcher().run(parse_plan(plan, images), buffers, device_ordinal, stream);
+    action();
     return Error::Success();
   } catch (const std::invalid_argument& error) {
     return Error::InvalidArgument(std::string("jax_cutlass: ") + error.what());
   } catch (const std::exception& error) {
     return Error::Internal(std::string("jax_cutlass: ") + error.what());
   }
+}
+
+// Runs one custom call, whose buffers are its operands and then its results.
+inline xla::ffi::Error handle_call(Launcher& (*launcher)(), CUstream stream, int device_ordinal,
+                                   std::string_view plan, std::string_view images,
+                                   xla::ffi::RemainingArgs operands,
+                                   xla::ffi::RemainingRets results) {
+  using xla::ffi::AnyBuffer;
+  std::vector<Buffer> buffers;
+  for (size_t index = 0; index < operands.size(); ++index) {
+    auto operand = operands.get<AnyBuffer>(index);
+    if (operand.has_error()) return operand.error();
+    buffers.push_back(describe(*operand, false));
+  }
+  for (size_t index = 0; index < results.size(); ++index) {
+    auto result = results.get<AnyBuffer>(index);
+    if (result.has_error()) return result.error();
+    buffers.push_back(describe(**result, true));
+  }
+  return error_from(
+      [&] { launcher().run(parse_plan(plan, images), buffers, device_ordinal, stream); });
 }
 
 }  // namespace jax_cutlass::ffi

@@ -5,29 +5,27 @@
 #include <stdexcept>
 
 namespace jax_cutlass::ffi {
-namespace {
 
-void check_buffers(const Plan& plan, std::span<const Buffer> buffers) {
-  using std::to_string;
-  if (buffers.size() != plan.buffers.size()) {
-    throw std::invalid_argument("the launch plan is for " + to_string(plan.buffers.size()) +
-                                " buffers, but the call has " + to_string(buffers.size()));
+void Launcher::load(std::string_view plan, std::string_view images, int device_ordinal,
+                    CUstream stream) {
+  const std::pair key(std::hash<std::string_view>()(plan), device_ordinal);
+  if (const std::lock_guard lock(mutex_); loaded_plans_.contains(key)) return;
+
+  const Plan parsed = parse_plan(plan, images);
+  CUcontext context;
+  check(driver_.get_stream_context(stream, &context), "finding the stream's context");
+  for (const KernelLaunch& launch : parsed.steps) {
+    const CUkernel kernel = prepare(launch, device_ordinal);
+    // The driver puts off loading a kernel into a context until someone asks for its function.
+    CUfunction function;
+    check(driver_.push_context(context), "entering the stream's context");
+    const CUresult result = driver_.get_function(&function, kernel);
+    check(driver_.pop_context(&context), "leaving the stream's context");
+    check(result, "loading a kernel");
   }
-  for (size_t index = 0; index < buffers.size(); ++index) {
-    const BufferNeed& need = plan.buffers[index];
-    if (buffers[index].bytes != need.bytes) {
-      throw std::invalid_argument("the launch plan needs " + to_string(need.bytes) +
-                                  " bytes in buffer " + to_string(index) + ", which has " +
-                                  to_string(buffers[index].bytes));
-    }
-    if (reinterpret_cast<uintptr_t>(buffers[index].data) % need.alignment != 0) {
-      throw std::invalid_argument("the launch plan needs buffer " + to_string(index) +
-                                  " aligned to " + to_string(need.alignment) + " bytes");
-    }
-  }
+  const std::lock_guard lock(mutex_);
+  loaded_plans_.insert(key);
 }
-
-}  // namespace
 
 void Launcher::run(const Plan& plan, std::span<const Buffer> buffers, int device_ordinal,
                    CUstream stream) {

@@ -3,17 +3,12 @@
 
 #include <map>
 #include <mutex>
-#include <span>
+#include <set>
 
+#include "buffers.h"
 #include "driver.h"
-#include "plan.h"
 
 namespace jax_cutlass::ffi {
-
-struct Buffer {
-  void* data;
-  int64_t bytes;
-};
 
 // Safe to call from several threads and for several devices. It neither allocates on the device nor
 // synchronises, so a stream may be under graph capture.
@@ -21,7 +16,14 @@ class Launcher {
  public:
   explicit Launcher(const Driver& driver) : driver_(driver) {}
 
-  // Throws std::invalid_argument if the plan does not fit, and std::runtime_error if CUDA fails.
+  // Both throw std::invalid_argument if the plan does not fit, and std::runtime_error if CUDA
+  // fails.
+
+  // Puts a plan's kernels on the stream's device. Loading can wait for running kernels, and so hang
+  // beside a collective: call this before the program starts. A second call returns at once.
+  void load(std::string_view plan, std::string_view images, int device_ordinal, CUstream stream);
+
+  // Also loads what `load` has not.
   void run(const Plan& plan, std::span<const Buffer> buffers, int device_ordinal, CUstream stream);
 
  private:
@@ -40,6 +42,8 @@ class Launcher {
   const Driver driver_;
   std::mutex mutex_;
   std::map<std::string, LoadedKernel, std::less<>> kernels_by_digest_;
+  // Each plan's hash, and a device that it is loaded on.
+  std::set<std::pair<size_t, int>> loaded_plans_;
 };
 
 }  // namespace jax_cutlass::ffi

@@ -1,4 +1,4 @@
-// The Python extension, which hands XLA the custom call's handler.
+// The Python extension, which hands XLA the custom call's handlers.
 #include <nanobind/nanobind.h>
 
 #include "handler.h"
@@ -12,26 +12,41 @@ Launcher& cuda_launcher() {
   return *launcher;
 }
 
+xla::ffi::Error load(CUstream stream, int32_t device_ordinal, std::string_view plan,
+                     std::string_view images, xla::ffi::RemainingArgs, xla::ffi::RemainingRets) {
+  return error_from([&] { cuda_launcher().load(plan, images, device_ordinal, stream); });
+}
+
 xla::ffi::Error launch(CUstream stream, int32_t device_ordinal, std::string_view plan,
                        std::string_view images, xla::ffi::RemainingArgs operands,
                        xla::ffi::RemainingRets results) {
   return handle_call(cuda_launcher, stream, device_ordinal, plan, images, operands, results);
 }
 
-XLA_FFI_DEFINE_HANDLER(kLaunch, launch,
-                       xla::ffi::Ffi::Bind()
-                           .Ctx<xla::ffi::PlatformStream<CUstream>>()
-                           .Ctx<xla::ffi::DeviceOrdinal>()
-                           .Attr<std::string_view>("plan")
-                           .Attr<std::string_view>("images")
-                           .RemainingArgs()
-                           .RemainingRets(),
+template <xla::ffi::ExecutionStage Stage>
+auto signature() {
+  return xla::ffi::Ffi::Bind<Stage>()
+      .template Ctx<xla::ffi::PlatformStream<CUstream>>()
+      .template Ctx<xla::ffi::DeviceOrdinal>()
+      .template Attr<std::string_view>("plan")
+      .template Attr<std::string_view>("images")
+      .RemainingArgs()
+      .RemainingRets();
+}
+
+// XLA initializes every call of a program before it executes the first.
+XLA_FFI_DEFINE_HANDLER(kLoad, load, signature<xla::ffi::ExecutionStage::kInitialize>());
+XLA_FFI_DEFINE_HANDLER(kLaunch, launch, signature<xla::ffi::ExecutionStage::kExecute>(),
                        {xla::ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace
 }  // namespace jax_cutlass::ffi
 
 NB_MODULE(_ffi, module) {
-  module.def("handler",
-             [] { return nanobind::capsule(reinterpret_cast<void*>(jax_cutlass::ffi::kLaunch)); });
+  module.def("handlers", [] {
+    nanobind::dict stages;
+    stages["initialize"] = nanobind::capsule(reinterpret_cast<void*>(jax_cutlass::ffi::kLoad));
+    stages["execute"] = nanobind::capsule(reinterpret_cast<void*>(jax_cutlass::ffi::kLaunch));
+    return stages;
+  });
 }

@@ -5,6 +5,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "migration.h"
+
 namespace jax_cutlass::ffi {
 namespace {
 
@@ -122,10 +124,11 @@ uint32_t checksum(std::string_view bytes) {
 
 Plan parse_plan(std::string_view bytes, std::string_view images) {
   Reader reader(bytes);
-  if (const int64_t version = reader.number("", INT64_MIN, kLargest); version != kPlanVersion) {
+  const int64_t version = reader.number("", INT64_MIN, kLargest);
+  if (version < 1 || version > kPlanVersion) {
     throw std::invalid_argument(
         "this launch plan has version " + std::to_string(version) +
-        ", but this installation reads " + "version " + std::to_string(kPlanVersion) +
+        ", but this installation reads versions 1 to " + std::to_string(kPlanVersion) +
         ". Upgrade jax_cutlass, or export the function again with this installation");
   }
   const int64_t expected = reader.number("the checksum", 0, UINT32_MAX);
@@ -137,9 +140,17 @@ Plan parse_plan(std::string_view bytes, std::string_view images) {
     buffer.bytes = reader.number("a buffer's size", 1, kLargest);
     buffer.alignment = reader.number("a buffer's alignment", 1, 256);
   }
+  if (version > 1) {
+    plan.in_place.resize(reader.number("the count of in-place pairs", 0, kMostItems));
+    for (InPlacePair& pair : plan.in_place) {
+      pair.operand = reader.number("an in-place operand", 0, std::ssize(plan.buffers) - 1);
+      pair.result = reader.number("an in-place result", 0, std::ssize(plan.buffers) - 1);
+    }
+  }
   plan.steps.resize(reader.number("the count of steps", 1, 16));
   for (KernelLaunch& step : plan.steps) step = read_launch(reader, images, plan.buffers);
   require(reader.rest().empty(), "it goes on after its last step");
+  if (version == 1) migrate_version_1(plan);
   return plan;
 }
 

@@ -9,11 +9,19 @@
 
 namespace jax_cutlass::ffi {
 
-inline constexpr int64_t kPlanVersion = 1;
+inline constexpr int64_t kPlanVersion = 2;
 
 struct BufferNeed {
   int64_t bytes;
   int64_t alignment;
+};
+
+// A result that may lie exactly over an operand, as each element is read before it is written.
+struct InPlacePair {
+  int64_t operand;
+  int64_t result;
+
+  bool operator==(const InPlacePair&) const = default;
 };
 
 // A word of the kernel's parameter that receives a buffer's address.
@@ -51,6 +59,9 @@ struct KernelLaunch {
 // Its views point into the two attributes that it was parsed from.
 struct Plan {
   std::vector<BufferNeed> buffers;
+  // Whether `buffers` gives a 4-bit element a whole byte.
+  bool counts_nibbles_as_bytes = false;
+  std::vector<InPlacePair> in_place;
   std::vector<KernelLaunch> steps;
 };
 

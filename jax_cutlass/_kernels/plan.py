@@ -10,7 +10,7 @@ from jax_cutlass._kernels.arithmetic import round_up
 from jax_cutlass._kernels.problem import Tensor
 from jax_cutlass._kernels.source import Source
 
-PLAN_VERSION = 1
+PLAN_VERSION = 2
 _LAUNCH_STEP = 1
 TENSOR_MAP_WORDS = 16
 
@@ -59,6 +59,10 @@ def _text(data: bytes) -> bytes:
     return _words(len(data)) + data.ljust(round_up(len(data), 8), b"\0")
 
 
+def _pairs(pairs: Sequence[tuple[int, int]]) -> bytes:
+    return _words(len(pairs), *(value for pair in pairs for value in pair))
+
+
 def _parameter(fields: Sequence[Field]) -> bytes:
     words: list[int] = []
     pointers, maps = [], []
@@ -84,9 +88,14 @@ def encode(
     launches: Sequence[Launch],
     buffers: Sequence[tuple[int, int]],
     compile_source: Callable[[Source], bytes],
+    in_place: Sequence[tuple[int, int]] = (),
 ) -> tuple[bytes, bytes]:
-    """The plan, and the kernels that it points into. A buffer is its size and its alignment."""
-    parts = [_words(len(buffers)), *(_words(*buffer) for buffer in buffers), _words(len(launches))]
+    """The plan, and the kernels that it points into.
+
+    Each of `buffers` is a size and an alignment in bytes. Each of `in_place` is an operand's
+    buffer, and that of a result which may lie exactly over it.
+    """
+    parts = [_pairs(buffers), _pairs(in_place), _words(len(launches))]
     images = b""
     for launch in launches:
         image = compile_source(launch.source)

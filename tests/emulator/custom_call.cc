@@ -2,7 +2,9 @@
 #include <ffi/handler.h>
 
 #include <algorithm>
+#include <ffi/buffers.cc>
 #include <ffi/launcher.cc>
+#include <ffi/migration.cc>
 #include <ffi/plan.cc>
 
 #include "runtime/driver.h"
@@ -18,10 +20,8 @@ ffi::Launcher& emulated_launcher() {
 }
 
 GlobalBuffer describe(const AnyBuffer& buffer, bool writable) {
-  // XLA packs int4, but counts a byte for each element.
-  const bool packed = buffer.element_type() == xla::ffi::DataType::S4;
-  return {static_cast<char*>(buffer.untyped_data()),
-          packed ? (buffer.element_count() + 1) / 2 : buffer.size_bytes(), writable};
+  const size_t bytes = ffi::describe(buffer, writable).bytes();
+  return {static_cast<char*>(buffer.untyped_data()), bytes, writable};
 }
 
 xla::ffi::Error call(int32_t device, std::string_view plan, std::string_view images,

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from typing import NamedTuple
 
 from tests.emulator import compiler
 
@@ -15,9 +16,34 @@ def _library():
     return ctypes.CDLL(compiler.host_library("checking_driver", files, "-D_GLIBCXX_ASSERTIONS"))
 
 
-def try_plan(steps, images, sizes, first_address=4096):
-    arguments = [steps, len(steps), images, len(images)]
-    arguments += [(ctypes.c_int64 * len(sizes))(*sizes), len(sizes), first_address]
+class Buffer(NamedTuple):
+    address: int
+    elements: int
+    bits: int = 8
+    is_result: bool = False
+
+
+def apart(sizes, operands=2, first_address=4096):
+    """Buffers of these many bytes, at made-up addresses far from each other."""
+    return [
+        Buffer(first_address + (index << 40), size, is_result=index >= operands)
+        for index, size in enumerate(sizes)
+    ]
+
+
+def try_plan(steps, images, buffers, loads=0):
+    fields = (ctypes.c_int64 * 4 * len(buffers))(*map(tuple, buffers))
+    arguments = [steps, len(steps), images, len(images), fields, len(buffers), loads]
     return _library().try_plan(
         *(ctypes.c_size_t(x) if isinstance(x, int) else x for x in arguments)
     )
+
+
+def driver_calls():
+    """What the last `try_plan` asked of the driver, with a bar between loading and running.
+
+    L loads a library, A sets an attribute, F gets a function and K launches a kernel. Brackets
+    enter and leave a context.
+    """
+    _library().driver_calls.restype = ctypes.c_char_p
+    return _library().driver_calls().decode()

@@ -12,7 +12,7 @@ import pytest
 from jax_cutlass import GemmConfig, cutlass_gemm
 from jax_cutlass._kernels import plan
 from tests.emulator import emulating
-from tests.ffi.checking_driver import ACCEPTED, REFUSED, try_plan
+from tests.ffi.checking_driver import ACCEPTED, REFUSED, apart, driver_calls, try_plan
 from tests.ffi.test_handler import with_checksum
 
 
@@ -23,7 +23,7 @@ def real_plan():
     function = jax.jit(lambda a, b: cutlass_gemm(a, b, config=config))
     with emulating(), mock.patch.object(plan, "encode", wraps=plan.encode) as encode:
         function.lower(*(jax.ShapeDtypeStruct(shape, "int8") for shape in [(48, 512), (512, 80)]))
-    launches, buffers, _ = encode.call_args.args
+    launches, buffers, *_ = encode.call_args.args
     steps, images = plan.encode(launches, buffers, lambda source: source.kernel_name.encode())
     return steps, images, [size for size, _ in buffers]
 
@@ -31,12 +31,17 @@ def real_plan():
 @pytest.fixture(scope="module")
 def attempt(real_plan):
     _, images, sizes = real_plan
-    return functools.partial(try_plan, images=images, sizes=sizes)
+    return functools.partial(try_plan, images=images, buffers=apart(sizes))
 
 
 def test_buffers_must_be_aligned(real_plan, attempt):
     assert attempt(real_plan[0]) == ACCEPTED
-    assert attempt(real_plan[0], first_address=4096 + 8) == REFUSED
+    assert attempt(real_plan[0], buffers=apart(real_plan[2], first_address=4096 + 8)) == REFUSED
+
+
+def test_all_loading_comes_before_the_first_launch(real_plan, attempt):
+    assert attempt(real_plan[0], loads=2) == ACCEPTED
+    assert driver_calls() == "LA(F)LA(F)LA(F)|KKK"
 
 
 def test_every_flipped_bit_is_noticed(real_plan, attempt):

@@ -145,8 +145,14 @@ CUresult launch_kernel(const CUlaunchConfig* config, CUfunction function, void**
 }  // namespace
 
 ffi::Driver emulated_driver() {
-  return {get_error_string,     get_device,        load_library, get_kernel,
-          set_kernel_attribute, encode_tensor_map, launch_kernel};
+  // XLA's CPU runtime has no stage before execution, so nothing asks for a context or a function.
+  return {.get_error_string = get_error_string,
+          .get_device = get_device,
+          .load_library = load_library,
+          .get_kernel = get_kernel,
+          .set_kernel_attribute = set_kernel_attribute,
+          .encode_tensor_map = encode_tensor_map,
+          .launch_kernel = launch_kernel};
 }
 
 }  // namespace jax_cutlass::emulator
