@@ -13,7 +13,7 @@ import numpy as np
 
 import jax_cutlass
 from jax_cutlass._kernels import nvrtc
-from jax_cutlass._kernels.device import attached_device
+from jax_cutlass._kernels.device import TOO_OLD, attached_device
 from jax_cutlass._kernels.storage import cache_folder
 from jax_cutlass._kernels.target import check_extension
 
@@ -38,6 +38,8 @@ def _gpu() -> str:
             "JAX finds no NVIDIA GPU. If there is one, install jax_cutlass with its cuda13 or "
             "cuda12 extra, and check CUDA_VISIBLE_DEVICES and JAX_PLATFORMS."
         )
+    if not device.has_kernels:
+        raise RuntimeError(f"{device.name} is {device.architecture}, and {TOO_OLD}.")
     return f"{device.name}, {device.architecture}, {device.multiprocessors} multiprocessors"
 
 
@@ -56,7 +58,8 @@ def _gemm() -> str:
     result = jax_cutlass.cutlass_gemm(*factors, bias=1, activation="relu", out_dtype=jnp.float32)
     if not np.array_equal(result, np.maximum(a @ b + 1, 0)):
         raise RuntimeError("the result is wrong. Please report this, with the lines above.")
-    runner = "our kernel" if attached_device() else "XLA's own operations"
+    device = attached_device()
+    runner = "our kernel" if device and device.has_kernels else "XLA's own operations"
     return f"right, by {runner} on {result.device}"
 
 

@@ -12,7 +12,7 @@ from jax_cutlass._fusion.tracing import trace
 from jax_cutlass._fusion.walk import shards_in
 from jax_cutlass._kernels import cost, heuristic, tuning
 from jax_cutlass._kernels.config import GemmConfig
-from jax_cutlass._kernels.device import Device, attached_device, target_device
+from jax_cutlass._kernels.device import TOO_OLD, Device, attached_device, target_device
 from jax_cutlass._primitive.trial import Trial, agree
 
 _CANDIDATES = 16
@@ -53,6 +53,8 @@ def autotune(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Tuned]
     device = target_device()
     if device is None or attached_device() is None:
         raise RuntimeError("autotune times kernels, so it needs an NVIDIA GPU, and JAX finds none.")
+    if not device.has_kernels:
+        raise RuntimeError(f"autotune has nothing to time on {device.name}: {TOO_OLD}.")
     found = shards_in(trace(f, args, kwargs).jaxpr)
     shards = {(shard.flat.problem, shard.spec.config): shard for shard in found}
     try:

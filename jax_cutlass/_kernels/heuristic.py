@@ -29,10 +29,6 @@ def choose(problem: Problem, config: GemmConfig, device: Device) -> Tiling:
 
 def ranked(problem: Problem, config: GemmConfig, device: Device) -> list[Tiling]:
     """Every tiling that agrees with the config, the most promising first."""
-    if device.capability < 80:
-        raise ValueError(
-            f"jax_cutlass needs sm_80 or later, and {device.name} is {device.architecture}."
-        )
     tilings: list[Tiling] = []
     reasons: dict[str, str] = {}
     for kernel in kernels_allowed(config):
@@ -52,7 +48,9 @@ def ranked(problem: Problem, config: GemmConfig, device: Device) -> list[Tiling]
             f"product of {problem.a.dtype} and {problem.b[0].dtype}: "
             f"{'; '.join(dict.fromkeys(reasons.values()))}."
         )
-    roomy = [tiling for tiling in tilings if _has_spare_registers(problem, tiling)] or tilings
+    roomy = [
+        tiling for tiling in tilings if _has_spare_registers(problem, tiling, device)
+    ] or tilings
     return sorted(roomy, key=lambda tiling: cost.seconds(problem, tiling, device))
 
 
@@ -116,11 +114,13 @@ def _splits(problem: Problem, tiling: Tiling, config: GemmConfig, device: Device
     return {divide_up(problem.k, length) for length in lengths}
 
 
-def _has_spare_registers(problem: Problem, tiling: Tiling) -> bool:
+def _has_spare_registers(problem: Problem, tiling: Tiling, device: Device) -> bool:
     """Whether the accumulators leave the epilogue enough registers, and its code stays small."""
     # This leaves out the second set that fp8 needs on Hopper, which is free by then.
     accumulators = problem.accumulator_registers(tiling.share)
     if tiling.kernel != "hopper":
+        if accumulators > portable.accumulators_without_spills(problem, tiling.kernel, device):
+            return False
         unaligned = any(map(portable.goes_through_registers, (problem.a, problem.b[0])))
         fetched = (tiling.tile_m + problem.products * tiling.tile_n) * tiling.tile_k
         if unaligned and accumulators + 2 * fetched // portable.threads(tiling) > 160:

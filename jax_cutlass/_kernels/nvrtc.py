@@ -1,7 +1,9 @@
 """Compiles CUDA C++ to a cubin with NVRTC."""
 
+import ctypes
 import functools
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from jax_cutlass._kernels.source import INCLUDE_FOLDER, Source
@@ -23,10 +25,21 @@ def _library() -> Any:
     try:
         from cuda.bindings import nvrtc
 
-        nvrtc.nvrtcVersion()
+        _, *found = nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
         raise RuntimeError(f"jax_cutlass cannot load NVRTC ({error}). {_CURE}") from error
+    if found == [13, 0]:
+        _load_builtins("13.0")
     return nvrtc
+
+
+def _load_builtins(version: str) -> None:
+    """NVRTC 13.0 does not look beside itself for them, and JAX's plugin loads only NVRTC."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    folder = Path(load_nvidia_dynamic_lib("nvrtc").abs_path).parent
+    for path in folder.glob(f"libnvrtc-builtins.so.{version}"):
+        ctypes.CDLL(str(path))
 
 
 def version() -> tuple[int, int]:

@@ -84,7 +84,20 @@ def shared_bytes(problem: Problem, tiling: Tiling) -> int:
     return max(tiling.stages * stage_bytes(problem, tiling), epilogue)
 
 
-def _share(problem: Problem, config: GemmConfig) -> Share:
+def accumulators_without_spills(problem: Problem, kernel: str, device: Device) -> int:
+    """How many registers of sums a thread can hold, going by the reports of NVRTC 13."""
+    if kernel == "simt":
+        is_tight = device.capability >= 100
+    elif problem.a.dtype == FLOAT64:
+        is_k_major = problem.a.rows_contiguous and problem.b[0].rows_contiguous
+        is_tight = is_k_major and device.capability < 90
+    else:
+        # Each fp8 instruction has sums of its own, which are then added to the accumulators.
+        is_tight = inputs(problem, device)[0] in FLOAT8S
+    return _MOST_ACCUMULATOR_REGISTERS // (1 + is_tight)
+
+
+def _share(problem: Problem, config: GemmConfig, device: Device) -> Share:
     """Halves the tile until there are four warps, or eight if registers are short."""
     assert config.kernel and config.tile_m and config.tile_n
     run_a, run_b = (_run(problem, config.kernel, tensor) for tensor in (problem.a, problem.b[0]))
@@ -96,11 +109,12 @@ def _share(problem: Problem, config: GemmConfig) -> Share:
         raise UnfitError(f"for these operands the tile is at least {least_rows}x{least_columns}")
 
     unaligned = goes_through_registers(problem.a) or goes_through_registers(problem.b[0])
+    wanted = min(
+        _MOST_ACCUMULATOR_REGISTERS // (1 + unaligned),
+        accumulators_without_spills(problem, config.kernel, device),
+    )
     warps = 1
-    while warps < 4 or (
-        warps < _MOST_WARPS
-        and problem.accumulator_registers(share) > _MOST_ACCUMULATOR_REGISTERS // (1 + unaligned)
-    ):
+    while warps < 4 or (warps < _MOST_WARPS and problem.accumulator_registers(share) > wanted):
         can_halve_columns = share.columns > least_columns
         if share.rows > least_rows and (
             share.rows > share.columns * problem.products or not can_halve_columns
@@ -124,7 +138,7 @@ def tiling_for(problem: Problem, config: GemmConfig, device: Device) -> Tiling:
         raise UnfitError(f"the {config.kernel} kernel's tile_m and tile_n are powers of two")
     if config.kernel == "simt" and config.stages not in (None, 2):
         raise UnfitError("the simt kernel has 2 stages")
-    share = _share(problem, config)
+    share = _share(problem, config, device)
     few_ports = len(problem.operands) + len(problem.results) <= 2 and share.row_run == 1
     columns = max(4 * share.column_run, min(share.columns, 32 if few_ports else 16))
 

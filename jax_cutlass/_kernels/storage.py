@@ -13,7 +13,8 @@ _unwritable: set[Path] = set()
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("jax_cutlass"))
+    folder = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("jax_cutlass")
+    return Path(os.path.expanduser(folder))
 
 
 def publish(path: Path, data: bytes) -> None:

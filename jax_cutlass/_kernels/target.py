@@ -25,7 +25,7 @@ def _register_handler() -> ImportError | None:
         extension = importlib.import_module("jax_cutlass._ffi")
     except ImportError as error:
         return error
-    jax.ffi.register_ffi_target(CUDA_CALL_NAME, extension.handler(), platform="CUDA")
+    jax.ffi.register_ffi_target(CUDA_CALL_NAME, extension.handlers(), platform="CUDA")
     return None
 
 
@@ -42,12 +42,15 @@ def check_extension() -> None:
         )
 
 
-def cuda_target() -> Target:
+def cuda_target() -> Target | None:
+    """None for a GPU that is too old for our kernels."""
     device = target_device()
     if device is None:
         raise RuntimeError(
             f"Lowering jax_cutlass for CUDA needs a GPU, or {ARCH_VARIABLE} set to one of "
             f"{', '.join(KNOWN_DEVICES)}."
         )
+    if not device.has_kernels:
+        return None
     check_extension()
     return Target(device, lambda source: cubin_for(source, device.architecture), CUDA_CALL_NAME)

@@ -1,5 +1,6 @@
 """NVRTC compiles every kernel family for every GPU, and default kernels come out well."""
 
+import ctypes
 import functools
 import importlib.util
 import re
@@ -14,6 +15,7 @@ from jax_cutlass._kernels import nvrtc, target
 from jax_cutlass._kernels.device import ARCH_VARIABLE, KNOWN_DEVICES
 from tests.kernels.harness import E4M3, E5M2
 from tests.kernels.test_example import EXAMPLE
+from tests.processes import call_in_fresh_process
 
 needs_nvrtc = pytest.mark.skipif(
     not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")),
@@ -137,6 +139,7 @@ REALISTIC = {
     "tf32": (cutlass_gemm, *LARGE("float32")),
     "float32": (functools.partial(cutlass_gemm, precision="highest"), *LARGE("float32")),
     "float64": (cutlass_gemm, *LARGE("float64")),
+    "float64-nt": (functools.partial(cutlass_gemm, transpose_b=True), *LARGE("float64")),
     "int8": (cutlass_gemm, *LARGE("int8")),
     "float8": (cutlass_gemm, *LARGE(E4M3)),
 }
@@ -144,10 +147,25 @@ REALISTIC = {
 
 @pytest.mark.parametrize(
     ("architecture", "name"),
-    [("sm_90", name) for name in REALISTIC] + [("sm_80", "gelu"), ("sm_120", "residual")],
+    [("sm_90", name) for name in REALISTIC]
+    + [("sm_80", "gelu"), ("sm_86", "gated"), ("sm_121", "residual"), ("sm_80", "float64-nt")]
+    + [(a, "float8") for a in ("sm_89", "sm_100", "sm_120")]
+    + [(a, "float32") for a in ("sm_100", "sm_120")],
 )
 def test_default_kernels_neither_spill_nor_serialise(architecture, name):
     for kernel in compiled_for(architecture, *REALISTIC[name]):
         in_local_memory = re.findall(r"(\d+) bytes (?:stack frame|spill)", kernel.log)
         assert set(in_local_memory) == {"0"}, kernel.log
         assert not re.search("Performance Loss|serialized|setmaxnreg", kernel.log), kernel.log
+
+
+def test_nvrtc_that_something_else_loaded_first():
+    """As JAX's CUDA plugin does. NVRTC 13.0 then misses its builtins, unless we load them."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    assert call_in_fresh_process(compile_after_loading, load_nvidia_dynamic_lib("nvrtc").abs_path)
+
+
+def compile_after_loading(library):
+    ctypes.CDLL(library)
+    return len(nvrtc.compile_source(EXAMPLE, "sm_80").cubin)

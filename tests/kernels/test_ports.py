@@ -14,6 +14,7 @@ from tests.kernels.harness import (
     assert_matches,
     check,
     integers,
+    recording,
     run,
 )
 
@@ -115,11 +116,14 @@ def test_linear_scaling(loop, terms):
         "c": integers((136, 200), "bfloat16"),
     }
     given = {name: values[name] for name in terms.split()}
-    actual = run(
-        lambda a, b, given: cutlass_gemm(a, b, **given, config=GemmConfig(kernel=loop)),
-        *product.factors(),
-        given,
-    )
+    with recording() as launches:
+        actual = run(
+            lambda a, b, given: cutlass_gemm(a, b, **given, config=GemmConfig(kernel=loop)),
+            *product.factors(),
+            given,
+        )
+    flags = ", ".join(str(name in given).lower() for name in ("alpha", "c"))
+    assert f"LinearScaling<float, {flags}>" in launches[-1].source.text
     source = -2 * values["c"].astype(float) if "c" in given else 0
     assert_matches(actual, given.get("alpha", 1) * product.exact()[0] + source)
 

@@ -57,6 +57,10 @@ JC_DEVICE uint32 mask_and_flip(uint32 value, uint32 mask, uint32 flip) {
 JC_DEVICE int population_count(uint64 bits) { return __popcll(bits); }
 JC_DEVICE int leading_zeros(uint64 bits) { return __clzll(bits); }
 
+// The compiler never merges these with an addition, which would skip their rounding.
+JC_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+JC_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+
 // These two return NaN if either argument is NaN.
 JC_DEVICE float maximum(float a, float b) {
   float result;

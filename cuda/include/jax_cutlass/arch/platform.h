@@ -18,4 +18,12 @@ inline constexpr bool kHasStoreMatrix = true;
 inline constexpr bool kHasStoreMatrix = false;
 #endif
 
+// Before CUDA 12.9, the assembler serialises a loop of wgmma whose accumulators start undefined,
+// even though the first instruction ignores them.
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+inline constexpr bool kWgmmaNeedsClearing = true;
+#else
+inline constexpr bool kWgmmaNeedsClearing = false;
+#endif
+
 }  // namespace jax_cutlass::arch

@@ -119,6 +119,7 @@ class HopperMainloop {
   // the first two of a stage's instructions, which keep them busy meanwhile.
   JC_DEVICE void multiply_in_place(int steps, uint64 a, uint64 b, Accumulators& sums, auto started,
                                    auto issued) {
+    if constexpr (arch::kWgmmaNeedsClearing) sums.clear();
     int previous = 0;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {

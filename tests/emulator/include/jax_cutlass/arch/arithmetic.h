@@ -28,6 +28,8 @@ uint32 permute_bytes(uint32 low, uint32 high, uint32 selector);
 uint32 mask_and_flip(uint32 value, uint32 mask, uint32 flip);
 int population_count(uint64 bits);
 int leading_zeros(uint64 bits);
+inline float rounded_product(float a, float b) { return a * b; }
+inline double rounded_product(double a, double b) { return a * b; }
 float maximum(float a, float b);
 float minimum(float a, float b);
 
