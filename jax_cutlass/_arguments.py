@@ -73,11 +73,15 @@ def as_terms(shape: tuple[Any, ...], **terms: Any) -> dict[str, jax.Array]:
     """Those of alpha, beta, c and bias that are given."""
     if terms["beta"] is not None and terms["c"] is None:
         raise ValueError("beta is given without c, which it multiplies. Pass c, or leave beta out.")
-    return {
+    arrays = {
         name: _as_term(name, value, shape if name in ("c", "bias") else None)
         for name, value in terms.items()
         if value is not None
     }
+    if isinstance(terms["beta"], int | float | np.generic | np.ndarray) and terms["beta"] == 0:
+        # Nothing reads c, but its dtype still counts.
+        arrays["c"] = jnp.zeros((), arrays["c"].dtype)
+    return arrays
 
 
 def _as_term(name: str, value: Any, shape: tuple[Any, ...] | None) -> jax.Array:

@@ -28,7 +28,7 @@ class Lowered:
 
     def others_with(self, elements):
         """The operations of XLA's own that write this many elements or more."""
-        free = (target.CUDA_CALL_NAME, "reshape")
+        free = (target.CUDA_CALL_NAME, "reshape", "optimization_barrier")
         return [name for name, size in self.operations if size >= elements and name not in free]
 
 

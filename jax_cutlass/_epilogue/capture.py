@@ -34,6 +34,8 @@ class Result:
     ends_narrow: bool = False
     # With a width k, the last two labels are N and M, and are stored as [N / k, M, k].
     interleave: int = 0
+    # Whether it goes only into a `scan`'s stacked output, in which no operand can lie.
+    is_stacked: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Partial derivatives of a scalar program, from JAX's own rule for each operation."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -135,6 +135,32 @@ class Differentiator:
             elif carried:
                 gates[index] = functools.reduce(functools.partial(builder.apply, "or"), carried)
         return gates.get(template.outputs[0], self.open)
+
+    def conditions(self, number: int) -> set[int] | None:
+        """The booleans through which a node depends on the product, or None if there is more."""
+        found, pending, seen = set(), [number], set()
+        while pending:
+            current = pending.pop()
+            node = self.builder.nodes[current]
+            if current in seen or not self.depends_on_product(current):
+                continue
+            seen.add(current)
+            if node.dtype == BOOL:
+                found.add(current)
+            elif node.operation == "product":
+                return None
+            else:
+                pending += node.arguments
+        return found
+
+    def substituted(self, number: int, stand_ins: Mapping[int, int]) -> int:
+        """A copy of a node that reads `stand_ins` in place of the nodes that are their keys."""
+        copies = dict(stand_ins)
+        for old, node in enumerate(self.builder.nodes[: number + 1]):
+            arguments = tuple(copies.get(source, source) for source in node.arguments)
+            if old not in copies and arguments != node.arguments:
+                copies[old] = self.builder.add(node.operation, arguments, node.dtype, node.detail)
+        return copies[number]
 
     def is_stepwise(self, number: int) -> bool:
         """Whether a node only chooses between constants, as the slope of relu does."""

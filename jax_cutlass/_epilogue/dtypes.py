@@ -1,7 +1,10 @@
 """The dtypes that kernels know, and their C++ names."""
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,6 +23,7 @@ FLOAT64: DType = np.dtype(np.float64)
 
 HALVES = (FLOAT16, BFLOAT16)
 FLOAT8S = (E4M3, E5M2)
+_WIDE = frozenset([FLOAT64, np.dtype(np.int64), np.dtype(np.uint64)])
 
 CPP_NAMES: dict[DType, str] = {
     BOOL: "bool",
@@ -50,3 +54,13 @@ def is_narrow_float(dtype: DType) -> bool:
 def computed_as(dtype: DType) -> DType:
     """The dtype of the registers that hold a value."""
     return FLOAT32 if is_narrow_float(dtype) else dtype
+
+
+def allowing(dtypes: Iterable[Any]) -> AbstractContextManager[Any]:
+    """Enables 64-bit types if any of these is one.
+
+    A program may have made them inside `with jax.enable_x64()`, which has ended by the time that
+    it is transformed or lowered.
+    """
+    is_needed = not _WIDE.isdisjoint(dtypes)
+    return jax.enable_x64(True) if is_needed else nullcontext()

@@ -1,6 +1,7 @@
 """The elementwise operations of a scalar program: how they come from JAX, and go back to it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jax_cutlass._epilogue.dtypes import EPILOGUE_DTYPES, is_float
+from jax_cutlass._epilogue.dtypes import EPILOGUE_DTYPES, DType, is_float
 from jax_cutlass._epilogue.placement import broadcast_alike
 from jax_cutlass._epilogue.program import Builder, Node
 
@@ -36,20 +37,52 @@ _PARAMETERS = {
     "round": ("rounding_method",),
     "reduce_precision": ("exponent_bits", "mantissa_bits"),
 }
+# Every parameter that a scalar program honours, or that does not bear on an element's value.
+_KNOWN_PARAMETERS = frozenset(
+    ["accuracy", "axes", "name", "new_dtype", "out_dtype", "sharding", "weak_type"]
+).union(*_PARAMETERS.values())
 _CASTS = ("convert_element_type", "bitcast_convert_type")
 _IDENTITIES = ("copy", "name", "pvary", "real")
 _COMPOSITES = ("add_any", "square", "one_minus_square", "fma", "fmuladd", "polynomial")
+COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
+_DISCONTINUOUS = COMPARISONS.union(
+    ["bitcast_convert_type", "ceil", "floor", "is_finite", "rem", "round", "sign"]
+)
 _ELEMENTWISE = frozenset([*_FUNCTIONS, *_PARAMETERS, *_CASTS, *_IDENTITIES, *_COMPOSITES])
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """The `accuracy=` of a function such as `lax.tanh`. A kernel then uses CUDA's accurate one."""
+
+    # The atol, rtol and ulps of a `lax.Tolerance`, or None for `AccuracyMode.HIGHEST`.
+    tolerance: tuple[float, float, int] | None
+
+    @classmethod
+    def of(cls, accuracy: Any) -> "Accuracy":
+        is_mode = isinstance(accuracy, lax.AccuracyMode)
+        return cls(None if is_mode else (accuracy.atol, accuracy.rtol, accuracy.ulps))
+
+    def for_lax(self) -> Any:
+        return lax.Tolerance(*self.tolerance) if self.tolerance else lax.AccuracyMode.HIGHEST
 
 
 def is_elementwise(eqn: JaxprEqn) -> bool:
     """Whether a scalar program can hold this equation."""
     if eqn.primitive.name not in _ELEMENTWISE or len(eqn.outvars) != 1:
         return False
+    if any(key not in _KNOWN_PARAMETERS and value is not None for key, value in eqn.params.items()):
+        return False
     dtypes = [aval_of(atom).dtype for atom in [*eqn.invars, *eqn.outvars]]
     if eqn.primitive.name == "bitcast_convert_type" and dtypes[0].itemsize != dtypes[1].itemsize:
         return False
     return all(dtype in EPILOGUE_DTYPES for dtype in dtypes)
+
+
+def is_discontinuous(operation: str, result: DType) -> bool:
+    """Whether the smallest error in a floating argument can change the result by a whole step."""
+    is_cast_to_integer = operation == "convert_element_type" and not is_float(result)
+    return operation in _DISCONTINUOUS or is_cast_to_integer
 
 
 def aval_of(atom: Any) -> Any:
@@ -68,7 +101,11 @@ def add_equation(builder: Builder, eqn: JaxprEqn, arguments: Sequence[int]) -> i
     if name == "mul" or (name == "pow" and is_float(dtype)):
         # A product may ask for a wider result, and an exponent may be an integer.
         arguments = [builder.convert(argument, dtype) for argument in arguments]
-    detail = tuple(eqn.params[key] for key in _PARAMETERS[name]) if name in _PARAMETERS else None
+    detail: Any = None
+    if name in _PARAMETERS:
+        detail = tuple(eqn.params[key] for key in _PARAMETERS[name])
+    elif eqn.params.get("accuracy") not in (None, lax.AccuracyMode.DEFAULT):
+        detail = Accuracy.of(eqn.params["accuracy"])
     return builder.add(name, arguments, dtype, detail)
 
 
@@ -94,4 +131,6 @@ def apply_in_jax(node: Node, arguments: Sequence[jax.Array]) -> jax.Array:
         return getattr(lax, node.operation)(arguments[0], node.dtype)
     if node.operation in _PARAMETERS:
         return getattr(lax, node.operation)(arguments[0], *node.detail)
+    if isinstance(node.detail, Accuracy):
+        return getattr(lax, node.operation)(*arguments, accuracy=node.detail.for_lax())
     return _FUNCTIONS[node.operation](*arguments)

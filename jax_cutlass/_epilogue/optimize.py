@@ -5,31 +5,43 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_cutlass._epilogue.dtypes import FLOAT32, HALVES, computed_as, is_float
+from jax_cutlass._epilogue.dtypes import FLOAT32, FLOAT64, HALVES, computed_as
+from jax_cutlass._epilogue.operations import Accuracy, is_discontinuous
 from jax_cutlass._epilogue.program import Builder, Node, Program
 
 APPROXIMATE = "approximate"
 _APPROXIMATED = frozenset(
     ["tanh", "exp2", "log2", "sqrt", "rsqrt", "div", "logistic", "expm1", "log1p", "erfc"]
 )
-_COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
-# The smallest error in an argument of these can change the result by a whole step.
-_DISCONTINUOUS = _COMPARISONS | {"round", "floor", "ceil", "sign", "rem", "bitcast_convert_type"}
+# Marks a multiplication that is rounded by itself, and never merged with an addition.
+UNMERGED = "unmerged"
 
 
 def optimize(program: Program, narrow: Sequence[bool]) -> Program:
     """`narrow` says which outputs end up in floats of 16 bits or fewer."""
-    exact = {output for output, flag in zip(program.outputs, narrow, strict=True) if not flag}
-    for number, node in reversed(list(enumerate(program.nodes))):
-        if number in exact or node.operation in _DISCONTINUOUS or not is_float(node.dtype):
-            exact.update(node.arguments)
-    cheap = iter(number not in exact for number in range(len(program.nodes)))
+    nodes = list(enumerate(program.nodes))
+    tested = program.ancestors(
+        argument
+        for _, node in nodes
+        if is_discontinuous(node.operation, node.dtype)
+        for argument in node.arguments
+    )
+    exact = tested | program.ancestors(
+        [output for output, flag in zip(program.outputs, narrow, strict=True) if not flag]
+        + [number for number, node in nodes if isinstance(node.detail, Accuracy)]
+    )
+    numbers = iter(range(len(nodes)))
 
     def rewrite(builder: Builder, node: Node) -> int | None:
-        may_approximate = next(cheap)
+        number = next(numbers)
+        # In `where(z * z <= 1, sqrt(1 - z * z), 0)`, the root must not get an unrounded square.
+        is_tested = number in tested and node.dtype in (FLOAT32, FLOAT64)
+        detail = UNMERGED if is_tested else None
         if node.operation == "integer_pow":
-            return _power(builder, node.arguments[0], *node.detail)
-        if not may_approximate or computed_as(node.dtype) != FLOAT32:
+            return _power(builder, node.arguments[0], node.detail[0], detail)
+        if node.operation == "mul" and is_tested:
+            return builder.apply("mul", *node.arguments, detail=detail)
+        if number in exact or computed_as(node.dtype) != FLOAT32:
             return None
         if node.dtype == FLOAT32:
             return _approximate(builder, node)
@@ -42,15 +54,15 @@ def optimize(program: Program, narrow: Sequence[bool]) -> Program:
     return program.rewritten(rewrite)
 
 
-def _power(builder: Builder, base: int, exponent: int) -> int:
+def _power(builder: Builder, base: int, exponent: int, detail: str | None = None) -> int:
     one = builder.constant(1, builder.nodes[base].dtype)
     if exponent < 0:
-        return builder.apply("div", one, _power(builder, base, -exponent))
+        return builder.apply("div", one, _power(builder, base, -exponent, detail))
     if exponent == 0:
         return one
-    root = _power(builder, base, exponent // 2)
-    square = builder.apply("mul", root, root)
-    return builder.apply("mul", square, base) if exponent % 2 else square
+    root = _power(builder, base, exponent // 2, detail)
+    square = builder.apply("mul", root, root, detail=detail)
+    return builder.apply("mul", square, base, detail=detail) if exponent % 2 else square
 
 
 def _approximate(builder: Builder, node: Node) -> int | None:
@@ -79,7 +91,7 @@ def _is_ordinary(value: float) -> bool:
 
 def _split_constant(builder: Builder, node: Node, operation: str) -> tuple[int, float] | None:
     """Matches `operation(x, constant)`, in either order."""
-    if node.operation == operation:
+    if node.operation == operation and node.detail != UNMERGED:
         for x, other in (node.arguments, node.arguments[::-1]):
             value = builder.constant_value(other)
             if value is not None and _is_ordinary(float(value)):

@@ -14,7 +14,7 @@ from jax_cutlass._epilogue.dtypes import (
     is_float,
     is_narrow_float,
 )
-from jax_cutlass._epilogue.optimize import APPROXIMATE
+from jax_cutlass._epilogue.optimize import APPROXIMATE, UNMERGED
 from jax_cutlass._epilogue.program import Node, Program
 
 # In these, {f} is the suffix of a float function and {T} is the result's type.
@@ -122,6 +122,8 @@ def _expression(program: Program, node: Node, arguments: Sequence[str]) -> str:
     source = program.nodes[node.arguments[0]].dtype
     if node.detail == APPROXIMATE:
         return f"approximate::{operation}({', '.join(arguments)})"
+    if node.detail == UNMERGED:
+        return f"arch::rounded_product({', '.join(arguments)})"
     if operation == "convert_element_type":
         if is_float(source) and not is_float(node.dtype) and node.dtype != BOOL:
             return f"math::to_integer<{result}>({arguments[0]})"

@@ -50,6 +50,10 @@ class Program:
         """The details of the `product`, `operand` or `index` nodes."""
         return sorted({node.detail for node in self.nodes if node.operation == kind})
 
+    def ancestors(self, numbers: Iterable[int]) -> set[int]:
+        """These nodes, and all that they are computed from."""
+        return _ancestors(self.nodes, numbers)
+
     def rewritten(self, rewrite: "Rewrite", outputs: Iterable[int] | None = None) -> "Program":
         """The program with some nodes replaced, and with only the outputs of these numbers."""
         builder = Builder()
@@ -124,10 +128,7 @@ class Builder:
 
     def finish(self, outputs: Sequence[int]) -> Program:
         """The program of these outputs, without the nodes that they do not need."""
-        live = set(outputs)
-        for number in reversed(range(len(self.nodes))):
-            if number in live:
-                live.update(self.nodes[number].arguments)
+        live = _ancestors(self.nodes, outputs)
         new = {old: new for new, old in enumerate(sorted(live))}
         nodes = tuple(
             replace(self.nodes[old], arguments=tuple(new[i] for i in self.nodes[old].arguments))
@@ -140,6 +141,14 @@ class Builder:
         if number == len(self.nodes):
             self.nodes.append(node)
         return number
+
+
+def _ancestors(nodes: Sequence[Node], numbers: Iterable[int]) -> set[int]:
+    found = set(numbers)
+    for number in reversed(range(len(nodes))):
+        if number in found:
+            found.update(nodes[number].arguments)
+    return found
 
 
 def keep(builder: Builder, node: Node) -> None:

@@ -10,7 +10,7 @@ from jax.interpreters import batching
 
 from jax_cutlass._epilogue.program import Builder, Labels, Node
 from jax_cutlass._kernels.problem import accumulator_for
-from jax_cutlass._primitive.core import gemm, gemm_p
+from jax_cutlass._primitive.core import gemm, gemm_p, in_own_dtypes
 from jax_cutlass._primitive.spec import Spec
 
 
@@ -80,4 +80,4 @@ def _batch_half_of_pair(
     return _batch(axis_data, [*inputs, product], [*axes, axis], spec=single)
 
 
-batching.fancy_primitive_batchers[gemm_p] = _batch
+batching.fancy_primitive_batchers[gemm_p] = in_own_dtypes(_batch)

@@ -1,7 +1,8 @@
 """The primitive, its abstract evaluation and its eager call."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 from jax.core import ShapedArray
@@ -9,13 +10,36 @@ from jax.extend.core import Primitive
 from jax.interpreters import xla
 from jax.sharding import PartitionSpec
 
+from jax_cutlass._epilogue.dtypes import allowing
 from jax_cutlass._epilogue.placement import fully_summed, varying_axes, varying_over, varying_type
 from jax_cutlass._epilogue.program import Axes
 from jax_cutlass._primitive import partition
+from jax_cutlass._primitive.interpreters import register_with_loaded_interpreters
 from jax_cutlass._primitive.spec import Spec, result_shape
 
-gemm_p = Primitive("cutlass_gemm")
-gemm_p.multiple_results = True
+T = TypeVar("T")
+
+
+class _Gemm(Primitive):
+    multiple_results = True
+
+    def bind(self, *inputs: Any, **params: Any) -> Any:
+        register_with_loaded_interpreters(self)
+        return super().bind(*inputs, **params)
+
+
+gemm_p = _Gemm("cutlass_gemm")
+
+
+def in_own_dtypes(rule: Callable[..., T]) -> Callable[..., T]:
+    """Lets a rule that takes `spec=` compute in 64 bits if the epilogue does."""
+
+    @functools.wraps(rule)
+    def wrapped(*arguments: Any, spec: Spec) -> T:
+        with allowing(node.dtype for node in spec.program.nodes):
+            return rule(*arguments, spec=spec)
+
+    return wrapped
 
 
 def gemm(spec: Spec, *inputs: Any) -> Sequence[jax.Array]:
@@ -40,7 +64,7 @@ def abstract_results(*avals: ShapedArray, spec: Spec) -> list[ShapedArray]:
     ]
 
 
-gemm_p.def_abstract_eval(abstract_results)
+gemm_p.def_abstract_eval(in_own_dtypes(abstract_results))
 
 
 def product_type(bare: Spec, factors: Sequence[Any], axes: Axes) -> ShapedArray:
@@ -56,6 +80,7 @@ def product_type(bare: Spec, factors: Sequence[Any], axes: Axes) -> ShapedArray:
 
 
 @gemm_p.def_impl
+@in_own_dtypes
 def _run_eagerly(*inputs: Any, spec: Spec) -> Sequence[jax.Array]:
     # Without its rules a program compares by structure, so a fresh lambda compiles nothing.
     return xla.apply_primitive(gemm_p, *inputs, spec=spec.without_rules())

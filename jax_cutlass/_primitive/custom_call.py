@@ -11,18 +11,20 @@ import numpy as np
 from jax import lax
 
 from jax_cutlass._epilogue.capture import Result
+from jax_cutlass._epilogue.dtypes import bits
 from jax_cutlass._epilogue.evaluate import gather, spread
 from jax_cutlass._epilogue.program import Labels
 from jax_cutlass._kernels import plan, ports
+from jax_cutlass._kernels.arithmetic import divide_up
 from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
 from jax_cutlass._kernels.recipe import recipe_for
 from jax_cutlass._kernels.target import Target
 from jax_cutlass._kernels.tuning import select
-from jax_cutlass._primitive.flatten import Flat, flatten
+from jax_cutlass._primitive.flatten import Flat, flatten, summed_outside
 from jax_cutlass._primitive.pooling import pool, pooled_spec
 from jax_cutlass._primitive.ragged import grouped_operands, with_zero_group
-from jax_cutlass._primitive.reference import reduce, reference
+from jax_cutlass._primitive.reference import apply_epilogue, reduce, reference
 from jax_cutlass._primitive.spec import Spec, result_shape
 
 _VECTOR_BYTES = 16
@@ -37,6 +39,15 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: Spec) -> list[jax.Arra
     if any(array.size == 0 for array in inputs):
         # There is nothing to multiply.
         return reference(*inputs, spec=spec)
+
+    sizes = spec.sizes([array.shape for array in inputs])
+    if outer := summed_outside(spec, sizes):
+        a, matrices, operands = spec.split(inputs)
+        parts = run_kernels(
+            target, a, *matrices, spec=spec.partial_sums((a.dtype, matrices[0].dtype), outer)
+        )
+        products = [part.sum(range(len(outer)), part.dtype) for part in parts]
+        return apply_epilogue(spec, sizes, products, operands)
 
     spec, inputs = pooled_spec(spec), tuple(pool(spec, inputs))
     flat = flatten(spec, inputs)
@@ -71,15 +82,23 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: Spec) -> list[jax.Arra
     arrays: list[Any] = [*buffers, *shapes]
     needs = [
         (
-            math.prod(array.shape) * array.dtype.itemsize,
+            divide_up(math.prod(array.shape) * bits(array.dtype), 8),
             array.dtype.itemsize if index in loose else _VECTOR_BYTES,
         )
         for index, array in enumerate(arrays)
     ]
-    steps, images = plan.encode(recipe.launches, needs, target.compile)
     aliases = _aliases(spec, problem, tiling, arrays)
+    in_place = [(operand, len(buffers) + result) for operand, result in aliases.items()]
+    steps, images = plan.encode(recipe.launches, needs, target.compile, in_place)
     call = jax.ffi.ffi_call(target.call_name, shapes, input_output_aliases=aliases)
-    outputs = call(*buffers, plan=steps, images=images)
+    # Given `b.at[1].set(gemm(b[1], w))`, XLA would have the kernel read and write inside `b` at
+    # once. A barrier gives the result a buffer of its own, and slices are still read in place.
+    outputs = [
+        output if result.is_stacked else lax.optimization_barrier(output)
+        for output, result in zip(
+            call(*buffers, plan=steps, images=images), spec.results, strict=False
+        )
+    ]
     return list(
         map(partial(_finish, flat), outputs, problem.results, spec.results, flat.result_orders)
     )

@@ -1,5 +1,6 @@
-"""Drops unused results, and the operands that only they needed."""
+"""Drops unused results, and the inputs that only they needed."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,17 +14,10 @@ from jax_cutlass._primitive.partition import pinned
 from jax_cutlass._primitive.spec import Spec
 
 
-def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
-    # JAX 0.12 passes the live inputs before the equation.
-    eqn: JaxprEqn = rest[-1]
-    spec: Spec = eqn.params["spec"]
-    if not any(used):
-        return [False] * len(eqn.invars), None
-    if all(used):
-        return [True] * len(eqn.invars), eqn
-
-    kept = [index for index, flag in enumerate(used) if flag]
+def only_results(spec: Spec, avals: Sequence[Any], kept: Sequence[int]) -> tuple[Spec, list[int]]:
+    """The call that gives just the results `kept`, and the positions of its inputs."""
     program = spec.program.rewritten(keep, kept)
+    products = program.inputs("product") or [0]
     operands = program.inputs("operand")
     # An operand that alone has a label also gives its size.
     sized = {
@@ -36,23 +30,47 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     ]
 
     def renumber(builder: Builder, node: Node) -> int | None:
-        if node.operation != "operand":
+        remaining = {"product": products, "operand": operands}.get(node.operation)
+        if remaining is None:
             return None
-        return builder.add("operand", (), node.dtype, operands.index(node.detail))
+        return builder.add(node.operation, (), node.dtype, remaining.index(node.detail))
 
     pruned = replace(
-        pinned(spec, list(map(aval_of, eqn.invars))),
+        pinned(spec, avals),
         program=program.rewritten(renumber),
+        products=len(products),
         operands=tuple(spec.operands[index] for index in operands),
         spent=tuple(new for new, old in enumerate(operands) if old in spec.spent),
         results=tuple(spec.results[index] for index in kept),
     )
-    needed = [True] * spec.first_operand + [i in operands for i in range(len(spec.operands))]
-    return needed, eqn.replace(
-        invars=[var for var, flag in zip(eqn.invars, needed, strict=True) if flag],
+    return pruned, [
+        0,
+        *(1 + index for index in products),
+        *spec.grouping(range(len(avals))),
+        *(spec.first_operand + index for index in operands),
+    ]
+
+
+def equation_for(eqn: JaxprEqn, kept: Sequence[int]) -> tuple[JaxprEqn, list[int]]:
+    """As `only_results`, for an equation."""
+    spec, needed = only_results(eqn.params["spec"], list(map(aval_of, eqn.invars)), kept)
+    pruned = eqn.replace(
+        invars=[eqn.invars[index] for index in needed],
         outvars=[eqn.outvars[index] for index in kept],
-        params=eqn.params | {"spec": pruned},
+        params=eqn.params | {"spec": spec},
     )
+    return pruned, needed
+
+
+def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    # JAX 0.12 passes the live inputs before the equation.
+    eqn: JaxprEqn = rest[-1]
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    if all(used):
+        return [True] * len(eqn.invars), eqn
+    pruned, needed = equation_for(eqn, [index for index, flag in enumerate(used) if flag])
+    return [index in needed for index in range(len(eqn.invars))], pruned
 
 
 pe.dce_rules[gemm_p] = _prune

@@ -26,5 +26,7 @@ def enter(
     spec = pinned(spec, avals, [*preferred, *wishes])
     has_kernel = all(isinstance(size, int) and size > 0 for aval in avals for size in aval.shape)
     if has_kernel and spec.config != GemmConfig():
-        choose(flatten(spec, avals).problem, spec.config, target_device() or H100)
+        device = target_device()
+        device = device if device and device.has_kernels else H100
+        choose(flatten(spec, avals).problem, spec.config, device)
     return gemm(spec, *inputs)

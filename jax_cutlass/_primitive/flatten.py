@@ -1,7 +1,7 @@
 """Collapses labelled axes into a kernel's M, N, K and batch, copying as little as it can."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,8 @@ from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
 from jax_cutlass._primitive.spec import Spec
 
 _SIZE_LIMIT = 2**31
+# Leaves room for a last tile, and its cluster, to reach beyond the matrix.
+LONGEST_AXIS = _SIZE_LIMIT - 2**12
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,9 @@ def _holds_run(labels: Labels, run: Labels) -> bool:
     return any(labels[start : start + len(run)] == run for start in range(len(labels) + 1))
 
 
-def _merge(space: Labels, orders: Sequence[Labels], kept: Sequence[Labels]) -> list[Labels]:
+def _merge(
+    space: Labels, orders: Sequence[Labels], kept: Sequence[Labels], sizes: Mapping[int, int]
+) -> list[Labels]:
     """Joins labels that are neighbours in every array that has either, and are reduced alike."""
 
     def joins(first: int, second: int) -> bool:
@@ -57,7 +61,10 @@ def _merge(space: Labels, orders: Sequence[Labels], kept: Sequence[Labels]) -> l
     groups: list[Labels] = []
     for label in space:
         before = next((i for i, group in enumerate(groups) if joins(group[-1], label)), None)
-        if before is None:
+        if (
+            before is None
+            or math.prod(map(sizes.__getitem__, (*groups[before], label))) > LONGEST_AXIS
+        ):
             groups.append((label,))
         else:
             groups[before] += (label,)
@@ -100,7 +107,7 @@ class _Flattener:
             label for result in spec.results if result.interleave for label in result.labels[-2:]
         ]
         orders += [self.group_sizes, *((label,) for label in (*fixed, *self.ragged))]
-        groups = _merge(self.space, orders, [result.labels for result in spec.results])
+        groups = _merge(self.space, orders, [result.labels for result in spec.results], self.sizes)
 
         def side(own: Labels, other: Labels) -> Labels:
             free = [g for g in groups if g[0] in own and g[0] not in other + self.group_sizes]
@@ -175,6 +182,14 @@ class _Flattener:
                 width,
             )
         return tensor, order
+
+
+def summed_outside(spec: Spec, sizes: Mapping[int, int]) -> Labels:
+    """The outer labels of a sum that is too long for a kernel's K. XLA sums over those."""
+    inner = spec.contracted
+    while len(inner) > 1 and math.prod(sizes[label] for label in inner) > LONGEST_AXIS:
+        inner = inner[1:]
+    return () if spec.ragged else spec.contracted[: len(spec.contracted) - len(inner)]
 
 
 def flatten(spec: Spec, avals: Sequence[Any]) -> Flat:

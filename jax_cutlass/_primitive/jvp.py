@@ -20,9 +20,10 @@ from jax_cutlass._epilogue.errors import MAX_RESULTS
 from jax_cutlass._epilogue.evaluate import spread
 from jax_cutlass._epilogue.placement import broadcast_sharded, conform
 from jax_cutlass._epilogue.program import Builder, Node, casts, keep
+from jax_cutlass._epilogue.residuals import Residuals
 from jax_cutlass._epilogue.scalarize import UnfusableError
 from jax_cutlass._kernels.problem import accumulator_for
-from jax_cutlass._primitive.core import gemm, gemm_p
+from jax_cutlass._primitive.core import gemm, gemm_p, in_own_dtypes
 from jax_cutlass._primitive.partition import assign_space, space_sharding
 from jax_cutlass._primitive.ragged import by_row, grouped_operands, labels_by_row
 from jax_cutlass._primitive.reference import apply_epilogue
@@ -41,7 +42,7 @@ def _zero_like(value: Any) -> ad.Zero:
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Spec) -> tuple[Any, Any]:
-    spec = replace(spec, spent=())
+    spec = spec.without_buffer_hints()
     a, matrices, _ = spec.split(primals)
     a_dot, matrix_dots, operand_dots = spec.split(tangents)
     dtypes = (jax.typeof(a).dtype, jax.typeof(matrices[0]).dtype)
@@ -111,13 +112,18 @@ def _carrier_dtype(spec: Spec, dtypes: tuple[DType, DType]) -> DType:
     )
 
 
+def saves_only_inputs(*_: Any, **__: Any) -> bool:
+    """A checkpoint policy, by which `fuse` tells this rule's checkpoints from the user's."""
+    return False
+
+
 def _in_xla(spec: Spec, primals: Sequence[Any], rest: Spec) -> Callable[..., Any]:
     """`rest`, which has no product, as a function of its operands over the space of `spec`."""
     avals = list(map(jax.typeof, primals))
     sizes = spec.sizes([aval.shape for aval in avals])
     apply = functools.partial(apply_epilogue, rest, sizes, (), sharding=space_sharding(spec, avals))
     # Reverse mode then saves the operands, not their float32 or broadcast copies.
-    return jax.checkpoint(apply, prevent_cse=False)
+    return jax.checkpoint(apply, prevent_cse=False, policy=saves_only_inputs)
 
 
 def _with_saved(
@@ -151,22 +157,27 @@ def _from_partials(
             if partial is not None and differentiator.depends_on_product(partial.core)
         )
     )
-    saved = [builder.convert(core, carrier) for core in cores]
+    residuals = Residuals(differentiator, cores, carrier)
+    saved = residuals.saved
+    extra = [builder.nodes[node].dtype for node in set(saved) - set(differentiator.outputs)]
     # The products themselves would take no more room than this.
-    room = spec.products * computed_as(carrier).itemsize // carrier.itemsize
-    extra = len(set(saved) - set(differentiator.outputs))
-    if extra > room or extra + len(spec.results) > MAX_RESULTS + spec.products:
+    room = spec.products * computed_as(carrier).itemsize
+    is_larger = sum(dtype.itemsize for dtype in extra) > room
+    if is_larger or len(extra) + len(spec.results) > MAX_RESULTS + spec.products:
         raise UnfusableError
     results, arrays = _with_saved(spec, primals, builder, differentiator.outputs, saved)
 
     spec, primals = by_row(spec, primals)
     # The tangents are a second program, of the operands, the saved arrays and the inputs' tangents.
     first_saved = len(spec.operands)
-    stand_ins = {
-        core: builder.add("operand", (), carrier, first_saved + i) for i, core in enumerate(cores)
-    }
+    stand_ins = residuals.slopes_from(
+        [
+            builder.add("operand", (), builder.nodes[node].dtype, first_saved + i)
+            for i, node in enumerate(saved)
+        ]
+    )
     dots = [
-        builder.add("operand", (), jax.typeof(dot).dtype, first_saved + len(cores) + i)
+        builder.add("operand", (), jax.typeof(dot).dtype, first_saved + len(saved) + i)
         for i, dot in enumerate(moving.values())
     ]
     sums = []
@@ -180,7 +191,7 @@ def _from_partials(
     linear = replace(
         spec,
         program=builder.finish(sums),
-        operands=(*spec.operands, *[spec.space] * len(cores), *labels),
+        operands=(*spec.operands, *[spec.space] * len(saved), *labels),
         results=tuple(spec.results[index] for index in live),
     )
     inputs = [*spec.split(primals)[2], *arrays, *moving.values()]
@@ -273,4 +284,4 @@ def _widened(dot: jax.Array, spec: Spec, product: jax.Array) -> jax.Array:
     return conform(broadcast_sharded(dot, aval.shape, aval.sharding), aval)
 
 
-ad.primitive_jvps[gemm_p] = _jvp
+ad.primitive_jvps[gemm_p] = in_own_dtypes(_jvp)

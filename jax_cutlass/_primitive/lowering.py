@@ -6,7 +6,7 @@ from typing import Any
 from jax.interpreters import mlir
 
 from jax_cutlass._kernels.target import Target, cuda_target
-from jax_cutlass._primitive.core import gemm_p
+from jax_cutlass._primitive.core import gemm_p, in_own_dtypes
 from jax_cutlass._primitive.sharding import lower_sharded
 from jax_cutlass._primitive.spec import Spec
 
@@ -15,7 +15,7 @@ def register_target(platform: str | None, find_target: Callable[[], Target | Non
     def rule(context: Any, *values: Any, spec: Spec) -> Any:
         return lower_sharded(find_target(), context, values, spec.without_rules())
 
-    mlir.register_lowering(gemm_p, rule, platform=platform)
+    mlir.register_lowering(gemm_p, in_own_dtypes(rule), platform=platform)
 
 
 register_target(None, lambda: None)

@@ -2,10 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
 
 from jax_cutlass._epilogue.capture import Result
@@ -113,3 +114,19 @@ def space_sharding(spec: Spec, avals: Sequence[Any]) -> NamedSharding | None:
     """None where no Explicit axis shards it."""
     assignment = assign_space(spec, avals)
     return NamedSharding(mesh_of(avals), spec_for(spec.space, assignment)) if assignment else None
+
+
+def partitioned_by_xla(
+    function: Callable[..., Sequence[jax.Array]], spec: Spec, inputs: Sequence[Any]
+) -> Sequence[jax.Array]:
+    """Calls a definition of the primitive in `lax`, in which XLA follows any Explicit axes."""
+    avals = list(map(jax.typeof, inputs))
+    mesh = mesh_of(avals)
+    if not mesh.explicit_axes:
+        return function(*inputs)
+    shardings = result_shardings(spec, avals)
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(
+            function, axes=mesh.explicit_axes, out_sharding=shardings
+        )
+        return automatic(*inputs)

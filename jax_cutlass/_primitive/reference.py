@@ -71,8 +71,14 @@ def apply_epilogue(
     products: Sequence[Any],
     operands: Sequence[Any],
     sharding: NamedSharding | None = None,
+    *,
+    pins_extrema: bool = True,
 ) -> list[jax.Array]:
-    """The products have the labels `spec.product_labels`. `sharding` is that of `spec.space`."""
+    """The products have the labels `spec.product_labels`. `sharding` is that of `spec.space`.
+
+    The derivative of a maximum finds it by equality. XLA may compute a value twice, rounding
+    differently, and then nothing is equal and the gradient is NaN. `pins_extrema` prevents that.
+    """
     space = {label: sizes[label] for label in spec.space}
     values = evaluate(
         spec.program,
@@ -84,10 +90,10 @@ def apply_epilogue(
         ],
         sharding,
     )
-    # The derivative of a maximum finds it by equality. XLA may compute a value twice, rounding
-    # differently, and then nothing is equal and the gradient is NaN.
     values = [
-        lax.optimization_barrier(value) if result.reduction in ("max", "min") else value
+        lax.optimization_barrier(value)
+        if pins_extrema and result.reduction in ("max", "min")
+        else value
         for value, result in zip(values, spec.results, strict=True)
     ]
     return [

@@ -7,7 +7,10 @@ from jax import ad_checkpoint, lax
 from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import partial_eval as pe
 
+from jax_cutlass._epilogue.graph import variables
 from jax_cutlass._primitive.core import gemm_p
+from jax_cutlass._primitive.dead_code import equation_for
+from jax_cutlass._primitive.partial_evaluation import known_and_unknown
 from jax_cutlass._primitive.reference import dimension_numbers
 
 
@@ -16,13 +19,13 @@ def _split(
 ) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]:
     """The forward and backward equations, the unknown and recomputed outputs, and residuals."""
     count = len(eqn.outvars)
-    residuals = [
-        var
-        for var, has in zip(eqn.invars, available, strict=True)
-        if isinstance(var, Var) and not has
-    ]
+    missing = [var for var, has in zip(eqn.invars, available, strict=True) if not has]
+    residuals = variables(missing)
     if any(unknown):
-        return None, eqn, [True] * count, [True] * count, residuals
+        avals = [var.aval for var in eqn.invars]
+        known, others = known_and_unknown(eqn.params["spec"], avals, unknown)
+        forward = equation_for(eqn, known)[0] if known else None
+        return forward, eqn, [index in others for index in range(count)], [True] * count, residuals
     verdict = policy(
         lax.dot_general_p,
         *(var.aval for var in eqn.invars[:2]),

@@ -11,7 +11,6 @@ from jax.sharding import PartitionSpec
 
 from jax_cutlass._epilogue.dtypes import INT32
 from jax_cutlass._epilogue.program import Builder, Node
-from jax_cutlass._kernels.problem import accumulator_for
 from jax_cutlass._primitive import partition
 from jax_cutlass._primitive.partition import Assignment, MeshAxes
 from jax_cutlass._primitive.ragged import by_row, grouped_operands, sizes_within
@@ -64,8 +63,7 @@ def run_shard(split: Split, run: Run, *inputs: jax.Array) -> list[jax.Array]:
     sizes = spec.sizes([array.shape for array in inputs])
     grouping = _local_grouping(spec, inputs, split.factors, sizes)
     if split.contracted:
-        dtypes = (a.dtype, matrices[0].dtype)
-        bare = spec.bare(dtypes, [accumulator_for(*dtypes)] * spec.products)
+        bare = spec.partial_sums((a.dtype, matrices[0].dtype))
         products = [
             _sum_over_devices(split, part) for part in run(a, *matrices, *grouping, spec=bare)
         ]

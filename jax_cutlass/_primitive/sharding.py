@@ -14,7 +14,7 @@ from jax_cutlass._kernels.target import Target
 from jax_cutlass._primitive.auto_axes import lower_auto
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.custom_call import run_kernels
-from jax_cutlass._primitive.partition import mesh_of, result_shardings
+from jax_cutlass._primitive.partition import mesh_of, partitioned_by_xla
 from jax_cutlass._primitive.reference import reference
 from jax_cutlass._primitive.shard import Split, run_shard
 from jax_cutlass._primitive.spec import Spec
@@ -44,14 +44,14 @@ def lower_sharded(target: Target | None, context: Any, values: Sequence[Any], sp
     # XLA's CPU runtime has a bfloat16 product with a float32 result for only some orders of axes.
     widens = "cpu" in (context.platforms or context.module_context.platforms)
     if target is None or any(aval.size == 0 for aval in avals):
-        return lower(_in_xla, mesh, widens)
+        return lower(_in_xla, widens)
     if is_left_to_xla(avals):
         warnings.warn(
             f"XLA runs this product, not jax_cutlass: the mesh {mesh} has Auto axes beside Manual "
             "or Explicit ones. Make all of its axes Auto, or none.",
             stacklevel=1,
         )
-        return lower(_in_xla, mesh, widens)
+        return lower(_in_xla, widens)
     if _axes_of_type(mesh, AxisType.Explicit):
         return lower(_over_explicit_axes, mesh)
     axis_context = context.module_context.axis_context
@@ -62,15 +62,8 @@ def lower_sharded(target: Target | None, context: Any, values: Sequence[Any], sp
     return lower(run_kernels, target)
 
 
-def _in_xla(mesh: Any, widens: bool, *inputs: jax.Array, spec: Spec) -> Sequence[jax.Array]:
-    """XLA partitions its own operations unaided."""
-    function = functools.partial(reference, spec=spec, widens=widens)
-    explicit = _axes_of_type(mesh, AxisType.Explicit)
-    if not explicit:
-        return function(*inputs)
-    shardings = result_shardings(spec, list(map(jax.typeof, inputs)))
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(function, axes=explicit, out_sharding=shardings)(*inputs)
+def _in_xla(widens: bool, *inputs: jax.Array, spec: Spec) -> Sequence[jax.Array]:
+    return partitioned_by_xla(functools.partial(reference, spec=spec, widens=widens), spec, inputs)
 
 
 def _over_explicit_axes(mesh: Any, *inputs: jax.Array, spec: Spec) -> Sequence[jax.Array]:

@@ -121,6 +121,16 @@ class Spec:
             products=len(dtypes),
         )
 
+    def partial_sums(self, operand_dtypes: tuple[DType, DType], outer: Labels = ()) -> "Spec":
+        """The unrounded products alone, and not yet summed over the labels `outer`."""
+        dtypes = [accumulator_for(*operand_dtypes)] * self.products
+        return replace(self, space=outer + self.space).bare(operand_dtypes, dtypes)
+
+    def without_buffer_hints(self) -> "Spec":
+        """For a call whose operands and results are about to get more readers."""
+        results = tuple(replace(result, is_stacked=False) for result in self.results)
+        return replace(self, spent=(), results=results)
+
     def without_rules(self) -> "Spec":
         return replace(self, program=self.program.without_rules())
 

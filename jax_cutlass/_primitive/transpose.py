@@ -12,7 +12,7 @@ from jax_cutlass._epilogue.placement import conform
 from jax_cutlass._epilogue.program import Labels, casts
 from jax_cutlass._kernels.config import inherited
 from jax_cutlass._kernels.problem import accumulator_for
-from jax_cutlass._primitive.core import gemm, gemm_p
+from jax_cutlass._primitive.core import gemm, gemm_p, in_own_dtypes
 from jax_cutlass._primitive.partition import axes_by_label, space_sharding
 from jax_cutlass._primitive.ragged import by_row
 from jax_cutlass._primitive.reference import apply_epilogue
@@ -98,4 +98,4 @@ def _transpose_linear_epilogue(
     return [gradients.get(index) for index in range(len(inputs))]
 
 
-ad.primitive_transposes[gemm_p] = _transpose
+ad.primitive_transposes[gemm_p] = in_own_dtypes(_transpose)

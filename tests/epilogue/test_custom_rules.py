@@ -10,6 +10,8 @@ from jax import lax
 from jax_cutlass import cutlass_gemm
 from tests.oracle import arrays, check, check_with_gradients, loss
 
+pytestmark = pytest.mark.every_jax
+
 
 @jax.custom_jvp
 def straight_through(x):

@@ -9,6 +9,8 @@ from jax_cutlass import EpilogueError, cutlass_gemm
 from jax_cutlass._epilogue.errors import MAX_OPERANDS, MAX_OPERATIONS, MAX_RESULTS
 from tests.oracle import arrays, check, check_with_gradients
 
+pytestmark = pytest.mark.every_jax
+
 A = jnp.ones((2, 8, 8))
 
 

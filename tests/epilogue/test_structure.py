@@ -122,8 +122,12 @@ def test_the_gradient_of_a_maximum_is_that_of_the_unrounded_product():
     check_with_gradients(layer, *arrays((32, 64), (64, 200), dtype=jnp.bfloat16))
 
 
-@pytest.mark.skipif(
-    jax.__version_info__ < (0, 11), reason="its XLA fuses across barriers on the CPU"
+@pytest.mark.every_jax
+@pytest.mark.xfail(
+    jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu",
+    reason="its XLA fuses across barriers on the CPU",
+    raises=AssertionError,
+    strict=True,
 )
 def test_the_gradient_of_a_maximum_survives_xlas_recomputation():
     def layer(gemm, a, b, c):

@@ -1,13 +1,18 @@
 """What reaches the GPU: how many kernels, and which copies around them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.ad_checkpoint import print_saved_residuals
 
 from jax_cutlass import ColumnMajor, ColumnMajorInterleaved, cutlass_gemm
 from jax_cutlass._kernels import target
 from tests.lowered import lower_for_cuda
+
+pytestmark = pytest.mark.every_jax
 
 M, K, N = 512, 128, 256
 
@@ -178,3 +183,32 @@ def test_other_backends_get_xlas_own_operations():
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert "dot_general" in text
     assert "custom_call" not in text
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    "activation",
+    [
+        jax.nn.relu,
+        jax.nn.leaky_relu,
+        jax.nn.relu6,
+        lambda z: jnp.maximum(z, 0),
+        lambda z: z.clip(0, 1),
+    ],
+)
+def test_a_slope_that_only_steps_is_saved_as_a_mask(activation, dtype):
+    def step(x, w):
+        result, pull_back = jax.vjp(functools.partial(cutlass_gemm, activation=activation), x, w)
+        return result, pull_back(result)
+
+    x = jax.ShapeDtypeStruct((64, 64), dtype)
+    forward, *_ = lower_for_cuda(step, x, x).problems
+    assert [result.dtype.itemsize for result in forward.results] == [x.dtype.itemsize, 1]
+
+
+@pytest.mark.parametrize("beta", [0, 0.0, np.float32(0), np.zeros(())])
+def test_a_beta_of_zero_that_is_not_traced_leaves_c_unread(beta):
+    x = jax.ShapeDtypeStruct((64, 64), jnp.bfloat16)
+    function = functools.partial(cutlass_gemm, beta=beta, activation="relu")
+    (problem,) = lower_for_cuda(function, x, x, x).problems
+    assert not any(operand.is_dense for operand in problem.operands)

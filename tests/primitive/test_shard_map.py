@@ -24,7 +24,7 @@ from tests.primitive.meshes import (
     make_mesh,
 )
 
-pytestmark = pytest.mark.usefixtures("emulated_float32")
+pytestmark = [pytest.mark.usefixtures("emulated_float32"), pytest.mark.every_jax]
 
 
 def in_shard_map(function, in_specs, out_specs, **options):

@@ -12,6 +12,8 @@ from jax import lax
 from jax_cutlass import cutlass_gemm
 from tests.oracle import arrays, assert_close, check, check_with_gradients, loss, with_gradients
 
+pytestmark = pytest.mark.every_jax
+
 SHAPES = [(4, 8), (8, 8), (8,), (4, 8), ()]
 
 

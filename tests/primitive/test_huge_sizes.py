@@ -1,0 +1,57 @@
+"""Axes that are each below 2^31, and together are not."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_cutlass import cutlass_gemm, dot_general, explain, fuse
+from jax_cutlass._primitive import flatten
+from tests.fusion.checks import halves, with_pullback
+from tests.lowered import lower_for_cuda
+from tests.oracle import arrays, check_with_gradients
+
+A, B = halves((65536, 32768, 8), (8, 8))
+
+
+def einsum(a, b):
+    return jnp.einsum("...k,kn->...n", a, b, _dot_general=dot_general)
+
+
+@pytest.mark.parametrize("product", [cutlass_gemm, einsum])
+def test_rows_and_sums_are_folded_only_as_far_as_they_fit(product):
+    step = with_pullback(product)
+    problems = lower_for_cuda(step, A, A, B).problems
+    assert len(problems) == len(explain(step, A, A, B)) == 3
+    assert {np.prod([*p.batch, p.m, p.n, p.k]) for p in problems} == {2**37}
+
+
+@pytest.mark.parametrize("shapes", [[(2**31, 8), (8, 8)], [(2, 2**31 - 1), (2**31 - 1, 2)]])
+def test_what_no_kernel_can_index_goes_to_lax(shapes):
+    for function in (einsum, fuse(lambda a, b: jnp.tanh(a @ b))):
+        (gemm,) = explain(function, *halves(*shapes))
+        assert "2^31" in gemm.reason
+
+
+@pytest.mark.usefixtures("kernels")
+def test_values_under_a_small_limit(monkeypatch):
+    monkeypatch.setattr(flatten, "LONGEST_AXIS", 100)
+    check_with_gradients(
+        lambda gemm, a, b: gemm(a, b, activation="tanh"), *arrays((3, 5, 24, 8), (8, 8))
+    )
+
+
+@pytest.mark.gpu
+def test_2_to_the_31_rows():
+    if jax.devices()[0].memory_stats()["bytes_limit"] < 40 << 30:
+        pytest.skip("needs 40 GiB")
+
+    @jax.jit
+    def corner_and_count(values, b):
+        result = cutlass_gemm(jnp.broadcast_to(values[:, None, None], (65536, 32768, 2)), b)
+        return result[-1, -1], (result[..., 1] == 6 * values[:, None]).all()
+
+    values = jnp.arange(65536).astype(jnp.bfloat16) % 3 + 1
+    corner, all_right = corner_and_count(values, jnp.array([[1, 2], [3, 4]], jnp.bfloat16))
+    assert all_right
+    np.testing.assert_array_equal(corner, values[-1] * np.array([4, 6]))
