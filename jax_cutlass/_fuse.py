@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jax_cutlass._fusion.rewrite import rewrite, tuned_device
+from jax_cutlass._fusion.rewrite import rewrite_program, tuned_device
 from jax_cutlass._fusion.tracing import as_pytree, call_transformed
 
 P = ParamSpec("P")
@@ -43,4 +43,5 @@ def fuse(f: Callable[P, T]) -> Callable[P, T]:
 
 
 def _call_fused(f: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    return call_transformed(f, functools.partial(rewrite, device=tuned_device()), args, kwargs)
+    transform = functools.partial(rewrite_program, device=tuned_device())
+    return call_transformed(f, transform, args, kwargs)

@@ -1,28 +1,29 @@
 """Lists the kernels worth trying for a region, and takes the one that saves most."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._epilogue import errors
-from jax_cutlass._epilogue.dtypes import is_float
 from jax_cutlass._epilogue.graph import variables
 from jax_cutlass._epilogue.operations import aval_of
 from jax_cutlass._fusion import xla
 from jax_cutlass._fusion.cut import cheapest_cut
 from jax_cutlass._fusion.dataflow import Dataflow, Region
-from jax_cutlass._fusion.equations import is_move, size_in_bytes
+from jax_cutlass._fusion.equations import is_move, may_round, size_in_bytes, widens
 from jax_cutlass._fusion.factors import narrow_factors
 from jax_cutlass._fusion.gain import Appraiser
 from jax_cutlass._fusion.kernel import Kernel, bare_kernel, epilogue_of, kernel_of
 from jax_cutlass._fusion.memory import Memory
 from jax_cutlass._kernels.device import Device
+from jax_cutlass._primitive.flatten import summed_outside
 
 NOTHING_TO_FUSE = "nothing follows that XLA does not fuse itself"
 NO_GAIN = "our kernel is not expected to be faster"
 TOO_LARGE = "its epilogue is beyond a kernel's limits"
 SHARDED_SUM = "K is sharded, so nothing can be fused before the sum"
+TOO_LONG = "it is too large for our kernels"
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,19 @@ def choose_kernel(flow: Dataflow, memory: Memory, region: Region, device: Device
     try:
         appraiser = Appraiser(flow, memory, region, device)
     except ValueError:
-        return Choice(None, "it is too large for our kernels", site.outputs)
+        return Choice(None, TOO_LONG, site.outputs)
     kept = list(appraiser.xla_dot.results)
     if appraiser.plain.is_partial_sum:
-        return Choice(None, SHARDED_SUM, kept)
+        is_long = summed_outside(site.spec, site.sizes)
+        return Choice(None, TOO_LONG if is_long else SHARDED_SUM, kept)
     problem = appraiser.plain.flat.problem
     if problem.k == 1:
         return Choice(None, "it sums nothing", kept)
+
+    if not flow.reranked.isdisjoint(site.outputs):
+        return Choice(
+            None, "a checkpoint ranks its values again, and must get the same order", kept
+        )
 
     narrow = narrow_factors(flow, memory, site)
     is_slow_in_xla = xla.misalignment(problem) > 1 or problem.groups is not None
@@ -135,12 +142,29 @@ def _selection(flow: Dataflow, region: Region, reductions: list[JaxprEqn]) -> _S
         var for var in values if var not in flow.roots and not inside.issuperset(flow.users[var])
     ]
     # Of two choices of equal size, the one with fewer arrays is a little cheaper.
-    prices = {
-        var: 0 if var in flow.roots else 8 * aval_of(var).dtype.itemsize + 1 for var in values
-    }
-    cut = set(cheapest_cut(inputs, prices, wanted))
-    stored = [var for var in values if var in cut or var in flow.roots]
-    return _Selection(stored, reductions, bool(wanted))
+    prices = {var: 8 * aval_of(var).dtype.itemsize + 1 for var in values}
+    kept = set(flow.roots.intersection(values))
+    reduced = [var for eqn in reductions for var in variables(eqn.invars)]
+    while True:
+        prices = {var: 0 if var in kept else price for var, price in prices.items()}
+        chosen = kept.union(cheapest_cut(inputs, prices, wanted))
+        twice = _sources(inputs, [*chosen, *reduced], ()) & _sources(inputs, wanted, chosen)
+        # A guard in one kernel and the code that it guards in another must read one array.
+        tested = [v for v in values if v in twice and v in flow.tested and may_round(flow.steps[v])]
+        if not tested:
+            return _Selection([var for var in values if var in chosen], reductions, bool(wanted))
+        kept.add(tested[-1])
+
+
+def _sources(
+    inputs: Mapping[Var, Sequence[Var]], results: Iterable[Var], given: Container[Var]
+) -> set[Var]:
+    """What must be computed to get these results from the values `given`."""
+    found = set(results)
+    for var in reversed(list(inputs)):
+        if var in found and var not in given:
+            found.update(inputs[var])
+    return {var for var in found if var not in given}
 
 
 def _is_safe(flow: Dataflow, reduction: JaxprEqn, selection: _Selection) -> bool:
@@ -150,14 +174,7 @@ def _is_safe(flow: Dataflow, reduction: JaxprEqn, selection: _Selection) -> bool
     (var,) = variables(reduction.invars)
     while var not in selection.stored:
         step = flow.steps.get(var)
-        if step is None or not (is_move(step) or _widens(step.eqn)):
+        if step is None or not (is_move(step) or widens(step.eqn)):
             return False
         (var,) = variables(step.eqn.invars)
     return True
-
-
-def _widens(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name != "convert_element_type":
-        return False
-    before, after = aval_of(eqn.invars[0]).dtype, aval_of(eqn.outvars[0]).dtype
-    return is_float(before) and is_float(after) and before.itemsize < after.itemsize

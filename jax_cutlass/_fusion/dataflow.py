@@ -5,7 +5,7 @@ on. A kernel reads only values of earlier stages, so no choice of epilogues can 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from jax.extend.core import JaxprEqn, Var
@@ -15,10 +15,22 @@ from jax_cutlass._epilogue.graph import Atom, variables
 from jax_cutlass._epilogue.operations import aval_of
 from jax_cutlass._epilogue.program import Axes
 from jax_cutlass._epilogue.scalarize import REDUCTIONS, Step
-from jax_cutlass._fusion.equations import TRANSPARENT, is_ordinary, needed_in_memory, step_of
+from jax_cutlass._fusion.equations import (
+    RANKINGS,
+    TRANSPARENT,
+    XLA_LOOPS,
+    holds_floats,
+    is_ordinary,
+    is_test,
+    needed_in_memory,
+    step_of,
+    with_nested,
+)
 from jax_cutlass._fusion.sites import LeftToXlaError, Site, is_product, paired, site_of
+from jax_cutlass._fusion.surroundings import Surroundings
 
 _BEFORE_ANY_SITE = -1
+_REARRANGEMENTS = TRANSPARENT | (XLA_LOOPS - REDUCTIONS.keys())
 
 
 @dataclass
@@ -33,10 +45,9 @@ class Region:
 
 class Dataflow:
     def __init__(
-        self, equations: Sequence[JaxprEqn], outputs: Sequence[Atom], slices: frozenset[Var]
+        self, equations: Sequence[JaxprEqn], outputs: Sequence[Atom], surroundings: Surroundings
     ) -> None:
-        # The inputs that a loop cuts from larger arrays.
-        self.slices = slices
+        self.surroundings = surroundings
         self.equations = equations
         self.results = outputs
         self.outputs = set(variables(outputs))
@@ -57,6 +68,9 @@ class Dataflow:
         # The values that a gradient can reach.
         self.differentiable = set(self.outputs)
         self._find_users()
+        # The floats that lead to a comparison or the like, and those that both passes rank.
+        self.tested = self._leading_to(is_test)
+        self.reranked = self._leading_to(_is_ranking) if surroundings.reranks else set()
 
         self._find_regions()
         if pairs := list(self._pairs()):
@@ -92,6 +106,17 @@ class Dataflow:
             ):
                 self.differentiable.update(inputs)
 
+    def _leading_to(self, matches: Callable[[JaxprEqn], bool]) -> set[Var]:
+        """The floats that reach a matching equation element by element, or a call that has one."""
+        found: set[Var] = set()
+        for eqn in reversed(self.equations):
+            passes_on = not found.isdisjoint(eqn.outvars) and (
+                eqn.outvars[0] in self.steps or eqn.primitive.name in _REARRANGEMENTS
+            )
+            if passes_on or any(map(matches, with_nested(eqn))):
+                found.update(filter(holds_floats, variables(eqn.invars)))
+        return found
+
     def _find_regions(self) -> None:
         self.regions: list[Region] = []
         self._stages: dict[Var, int] = {}
@@ -112,6 +137,8 @@ class Dataflow:
 
     def _extend(self, region: Region, eqn: JaxprEqn, stage: int) -> None:
         if any(v not in region.axes and self.stage(v) == stage for v in variables(eqn.invars)):
+            return
+        if not region.site.shares_context(eqn):
             return
         var = eqn.outvars[0]
         if var in self.steps:
@@ -138,6 +165,10 @@ class Dataflow:
                     taken |= {earlier, stage}
                     yield pair
                     break
+
+
+def _is_ranking(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in RANKINGS
 
 
 def _output_axes(step: Step, known: dict[Var, Axes]) -> Axes | None:

@@ -1,13 +1,15 @@
 """What kind of equation this is, to an epilogue and to XLA."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
+from jax_cutlass._epilogue.dtypes import is_float
 from jax_cutlass._epilogue.graph import variables
-from jax_cutlass._epilogue.operations import aval_of, is_elementwise
+from jax_cutlass._epilogue.operations import aval_of, is_discontinuous, is_elementwise
 from jax_cutlass._epilogue.scalarize import REDUCTIONS, Step, unsharded_step_for
 
 MOVES = frozenset(["broadcast_in_dim", "transpose", "squeeze", "reshape"])
@@ -22,6 +24,10 @@ _LOOPS = """
 """
 XLA_LOOPS = frozenset([*_LOOPS.split(), *REDUCTIONS])
 
+_EXACT = MOVES | TRANSPARENT | {"abs", "copy", "max", "min", "neg", "reshard", "stop_gradient"}
+
+# These choose among elements by their order.
+RANKINGS = frozenset(["approx_top_k", "argmax", "argmin", "sort", "top_k"])
 
 # Calls that fuse keeps whole, but that XLA inlines.
 _XLA_INLINES = {
@@ -54,6 +60,21 @@ def needed_in_memory(eqn: JaxprEqn) -> list[Var]:
 def open_jaxpr(jaxpr: Any) -> Any:
     """JAX 0.10 wraps a jaxpr that has constants."""
     return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def equations_in(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """In order, with those of loops, branches and calls in their places."""
+    for eqn in open_jaxpr(jaxpr).eqns:
+        yield from with_nested(eqn)
+
+
+def with_nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """An equation, and then all those inside it."""
+    yield eqn
+    # A dot inside a Pallas kernel is neither ours nor XLA's.
+    if eqn.primitive.name != "pallas_call":
+        for body in jaxprs_in_params(eqn.params):
+            yield from equations_in(body)
 
 
 def is_ordinary(eqn: JaxprEqn) -> bool:
@@ -103,3 +124,33 @@ def is_move(step: Step) -> bool:
 
 def size_in_bytes(atom: Any) -> int:
     return aval_of(atom).size * aval_of(atom).dtype.itemsize
+
+
+def is_test(eqn: JaxprEqn) -> bool:
+    """Whether it compares, rounds or quantizes floats, so that their last bit can matter."""
+    if not eqn.outvars or not is_ordinary(eqn) or not any(map(holds_floats, eqn.invars)):
+        return False
+    name, dtype = eqn.primitive.name, aval_of(eqn.outvars[0]).dtype
+    quantizes = name == "reduce_precision" or (
+        name == "convert_element_type" and dtype.itemsize < 2
+    )
+    return quantizes or is_discontinuous(name, dtype)
+
+
+def holds_floats(atom: Any) -> bool:
+    return type(atom.aval) is ShapedArray and is_float(atom.aval.dtype)
+
+
+def may_round(step: Step) -> bool:
+    """Whether it makes new floats, and does not just move, negate or widen those that it reads."""
+    eqn = step.eqn
+    if not holds_floats(eqn.outvars[0]) or eqn.primitive.name in _EXACT or is_move(step):
+        return False
+    return not widens(eqn)
+
+
+def widens(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name != "convert_element_type":
+        return False
+    before, after = aval_of(eqn.invars[0]).dtype, aval_of(eqn.outvars[0]).dtype
+    return is_float(before) and is_float(after) and before.itemsize < after.itemsize

@@ -34,7 +34,7 @@ def source_bits(flow: Dataflow, memory: Memory, site: Site, factor: Input) -> in
     root = factor.atom
     if not isinstance(root, Var):
         return None
-    if root not in flow.slices and _private_definition(flow, site, factor) is None:
+    if root not in flow.surroundings.slices and _private_definition(flow, site, factor) is None:
         return None
     pending, is_copied = [root], False
     widths: dict[Var, int] = {}
@@ -43,7 +43,7 @@ def source_bits(flow: Dataflow, memory: Memory, site: Site, factor: Input) -> in
         eqn = flow.definitions.get(var)
         if eqn is None or memory.is_result(var) or (var is not root and memory.holds(var)):
             widths[var] = bits(aval_of(var).dtype)
-            is_copied |= var in flow.slices
+            is_copied |= var in flow.surroundings.slices
         elif eqn.primitive.name in _SLICES:
             pending += variables(eqn.invars[:1])
             is_copied = True

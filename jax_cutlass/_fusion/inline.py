@@ -9,6 +9,7 @@ from jax.extend.core import DropVar, JaxprEqn, Literal, Var
 
 from jax_cutlass._epilogue.graph import Atom, needed_for
 from jax_cutlass._epilogue.operations import aval_of, is_elementwise
+from jax_cutlass._fusion.dots import is_ragged
 from jax_cutlass._fusion.equations import MOVES, is_on_host, is_ordinary, open_jaxpr
 
 
@@ -40,7 +41,7 @@ def _plain_body(eqn: JaxprEqn) -> Any:
 
 
 class Inliner:
-    """Collects equations, with plain calls inlined and no elementwise equation repeated.
+    """Collects equations, with plain calls inlined and no dot or elementwise equation repeated.
 
     The outermost equations keep their variables, as effects refer to those.
     """
@@ -99,7 +100,8 @@ def _renamed(atoms: Iterable[Atom], names: dict[Var, Atom]) -> list[Atom]:
 def _identity(eqn: JaxprEqn, inputs: Sequence[Atom]) -> Hashable:
     """Equal for equations that compute the same. Flax, say, casts an input once for each layer."""
     name = eqn.primitive.name
-    if name == "copy" or not is_ordinary(eqn) or not (name in MOVES or is_elementwise(eqn)):
+    is_shared = name in MOVES or name == "dot_general" or is_ragged(eqn) or is_elementwise(eqn)
+    if name == "copy" or not is_ordinary(eqn) or not is_shared:
         return None
     if any(isinstance(atom, Literal) and aval_of(atom).shape for atom in inputs):
         return None

@@ -8,15 +8,16 @@ import jax
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from jax_cutlass._epilogue.capture import Result, add_unit_axes, drop_unit_axes
-from jax_cutlass._epilogue.dtypes import FLOAT32, HALVES, computed_as, is_narrow_float
+from jax_cutlass._epilogue.dtypes import HALVES, computed_as, is_narrow_float
 from jax_cutlass._epilogue.graph import Atom, variables
 from jax_cutlass._epilogue.operations import aval_of
 from jax_cutlass._epilogue.placement import conform
 from jax_cutlass._epilogue.program import Axes, Builder, Program, keep, labels_of
 from jax_cutlass._epilogue.scalarize import REDUCTIONS, Scalarizer, Step
 from jax_cutlass._fusion.dataflow import Dataflow, Region
+from jax_cutlass._fusion.equations import is_ordinary, may_round
 from jax_cutlass._fusion.memory import Memory
-from jax_cutlass._fusion.rounding import add_unrounded
+from jax_cutlass._fusion.rounding import add_as_written, add_unrounded, shows_two_numbers
 from jax_cutlass._fusion.sites import Input, Site
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.spec import Spec, product_dtype
@@ -36,6 +37,7 @@ class Kernel:
     spec: Spec
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
+    epilogue: "Epilogue | None" = None
 
     def call(self, *arrays: Any) -> list[jax.Array]:
         """From the values of `inputs` to those of `outputs`."""
@@ -79,6 +81,9 @@ class Epilogue:
     reductions: tuple[JaxprEqn, ...]
     program: Program
     operands: tuple[Input, ...]
+    # The 16-bit values that it computes, and that are rounded only if `rounds_as_written`.
+    intermediates: frozenset[Var]
+    rounds_as_written: bool
 
 
 def epilogue_of(
@@ -91,8 +96,12 @@ def epilogue_of(
     site, elements = region.site, region.site.elements
     operands: dict[tuple[int, Axes], Input] = {}
 
+    steps: dict[Var, Step | None] = {}
+
     def step(var: Var) -> Step | None:
-        return flow.steps.get(var) if var in region.axes else memory.step(var, elements)
+        found = flow.steps.get(var) if var in region.axes else memory.step(var, elements)
+        steps[var] = found if found and site.shares_context(found.eqn) else None
+        return steps[var]
 
     def leaf(atom: Atom, axes: Axes) -> int:
         dtype = aval_of(atom).dtype
@@ -112,7 +121,23 @@ def epilogue_of(
         is_constant = eqn.outvars[0] not in flow.differentiable
         nodes.append(builder.apply("stop_gradient", node) if is_constant else node)
     program = builder.finish(nodes)
-    return Epilogue(region, tuple(stored), tuple(reductions), program, tuple(operands.values()))
+
+    halves = {var: own for var, own in steps.items() if aval_of(var).dtype in HALVES}
+    intermediates = frozenset(var for var, own in halves.items() if own and may_round(own))
+    rounds_as_written = (
+        flow.surroundings.recomputes
+        or any(var in halves or var in region.axes for var in flow.tested.intersection(steps))
+        or shows_two_numbers(program, program.outputs[: len(stored)])
+    )
+    return Epilogue(
+        region,
+        tuple(stored),
+        tuple(reductions),
+        program,
+        tuple(operands.values()),
+        intermediates.difference(stored),
+        rounds_as_written,
+    )
 
 
 def kernel_of(epilogue: Epilogue) -> Kernel:
@@ -120,12 +145,11 @@ def kernel_of(epilogue: Epilogue) -> Kernel:
     builder = Builder()
     own = builder.inline(site.spec.program, keep)
     count = len(epilogue.stored)
-    nodes = add_unrounded(
-        builder,
-        epilogue.program,
-        [_before_rounding(builder, node, site) for node in own],
-        epilogue.program.outputs[:count],
-    )
+    if epilogue.rounds_as_written:
+        nodes = add_as_written(builder, epilogue.program, own)
+    else:
+        sums = [_before_rounding(builder, node, site) for node in own]
+        nodes = add_unrounded(builder, epilogue.program, sums, epilogue.program.outputs[:count])
 
     results: dict[tuple[int, Result], int] = {}
     outputs = []
@@ -138,18 +162,13 @@ def kernel_of(epilogue: Epilogue) -> Kernel:
             store(var, node, result, ())
     for var, node in zip(epilogue.stored, nodes, strict=False):
         store(var, node, Result(labels_of(region.axes[var])), region.axes[var])
-    reduced = zip(epilogue.reductions, nodes[count:], epilogue.program.outputs[count:], strict=True)
-    for eqn, node, traced in reduced:
+    for eqn, node in zip(epilogue.reductions, nodes[count:], strict=True):
         (source,), (var,) = variables(eqn.invars), eqn.outvars
         kept = tuple(
             axis for i, axis in enumerate(region.axes[source]) if i not in eqn.params["axes"]
         )
         dtype = aval_of(var).dtype
         result = Result(labels_of(kept), REDUCTIONS[eqn.primitive.name], is_narrow_float(dtype))
-        is_arithmetic = epilogue.program.nodes[traced].operation in ("add", "mul")
-        if result.reduction == "sum" and result.ends_narrow and is_arithmetic:
-            # A bias gradient is about to be rounded itself, so its stored terms need not be.
-            node = _before_cast(builder, node)
         store(var, builder.convert(node, computed_as(dtype)), result, kept)
 
     spec = replace(
@@ -158,25 +177,45 @@ def kernel_of(epilogue: Epilogue) -> Kernel:
         results=tuple(result for _, result in results),
         operands=(*site.spec.operands, *(labels_of(source.axes) for source in epilogue.operands)),
     )
-    return Kernel(site, spec, site.inputs + epilogue.operands, tuple(outputs))
-
-
-def _before_cast(builder: Builder, number: int) -> int:
-    """The float32 node that this one rounds to 16 bits, or else the node itself."""
-    node = builder.nodes[number]
-    rounds = node.operation == "convert_element_type" and node.dtype in HALVES
-    return (
-        node.arguments[0]
-        if rounds and builder.nodes[node.arguments[0]].dtype == FLOAT32
-        else number
-    )
+    return Kernel(site, spec, site.inputs + epilogue.operands, tuple(outputs), epilogue)
 
 
 def _before_rounding(builder: Builder, number: int, site: Site) -> int:
     """The accumulator, if the node only rounds it to the 16 bits that a product has in JAX."""
-    source = _before_cast(builder, number)
+    node = builder.nodes[number]
     nominal = product_dtype(site.inputs[0].dtype, site.inputs[1].dtype)
-    is_implicit = (
-        builder.nodes[source].operation == "product" and builder.nodes[number].dtype == nominal
-    )
-    return source if is_implicit else number
+    if node.operation != "convert_element_type" or node.dtype != nominal or nominal not in HALVES:
+        return number
+    (source,) = node.arguments
+    return source if builder.nodes[source].operation == "product" else number
+
+
+def agreeing_on_rounding(flow: Dataflow, kernels: Sequence[Kernel]) -> list[Kernel]:
+    """Makes a kernel round as written if XLA, or a kernel that does so, computes its values too."""
+    defining = {output.var: kernel for kernel in kernels for output in kernel.outputs}
+    pending = list(flow.outputs)
+    pending += [v for eqn in flow.equations if not is_ordinary(eqn) for v in variables(eqn.invars)]
+    needed: set[Var] = set()
+    while pending:
+        if (var := pending.pop()) not in needed and var in flow.definitions:
+            needed.add(var)
+            kernel = defining.get(var)
+            pending += variables(
+                [s.atom for s in kernel.inputs] if kernel else flow.definitions[var].invars
+            )
+
+    rounded = needed - defining.keys()
+    epilogues = {i: kernel.epilogue for i, kernel in enumerate(kernels) if kernel.epilogue}
+    agreed = list(kernels)
+    while found := [
+        index
+        for index, epilogue in epilogues.items()
+        if epilogue.rounds_as_written or not rounded.isdisjoint(epilogue.intermediates)
+    ]:
+        for index in found:
+            epilogue = epilogues.pop(index)
+            rounded |= epilogue.intermediates
+            if not epilogue.rounds_as_written:
+                kernel = kernel_of(replace(epilogue, rounds_as_written=True))
+                agreed[index] = replace(kernel, inputs=kernels[index].inputs)
+    return agreed

@@ -8,15 +8,14 @@ from jax.extend.core import Var
 
 from jax_cutlass._epilogue.dtypes import is_float
 from jax_cutlass._epilogue.graph import variables
-from jax_cutlass._epilogue.operations import aval_of
+from jax_cutlass._epilogue.operations import COMPARISONS, aval_of
 from jax_cutlass._epilogue.scalarize import Step
 from jax_cutlass._fusion.dataflow import Dataflow
-from jax_cutlass._fusion.equations import MOVES, TRANSPARENT, XLA_LOOPS, is_move
+from jax_cutlass._fusion.equations import MOVES, TRANSPARENT, XLA_LOOPS, is_move, may_round
 
 # These keep a residual stream from being summed up again in every layer.
 _MOST_ARRAYS = 2
 _MOST_DEPTH = 24
-_COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 
 
 @dataclass(frozen=True)
@@ -95,12 +94,15 @@ class Memory:
             return _Recipe(arrays, depth - 1)
         if len(arrays) > _MOST_ARRAYS or depth > _MOST_DEPTH:
             return None
+        # A guard in XLA and the code that it guards here could round it differently.
+        if var in self._flow.tested and may_round(step):
+            return None
         # If XLA must run a kernel for this value anyway, it may as well finish the job.
         width = sum(aval_of(array).dtype.itemsize for array in arrays)
         if width >= aval_of(var).dtype.itemsize and not all(map(self.holds, arrays)):
             return None
         # A maximum's gradient finds it by equality, among values that XLA rounded its own way.
-        compares = step.eqn.primitive.name in _COMPARISONS
+        compares = step.eqn.primitive.name in COMPARISONS
         if compares and any(is_float(aval_of(v).dtype) and not self.holds(v) for v in sources):
             return None
         return _Recipe(arrays, depth)

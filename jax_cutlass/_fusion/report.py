@@ -16,7 +16,7 @@ from jax_cutlass._fusion.reasons import reason_of
 from jax_cutlass._fusion.sites import LeftToXlaError
 from jax_cutlass._fusion.walk import launched_shard, live_products
 from jax_cutlass._kernels.config import GemmConfig
-from jax_cutlass._kernels.device import H100, Device, target_device
+from jax_cutlass._kernels.device import H100, TOO_OLD, Device, target_device
 from jax_cutlass._kernels.tuning import select
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.spec import Spec
@@ -137,6 +137,8 @@ def _describe(eqn: JaxprEqn, device: Device) -> Gemm:
     groups = sizes[spec.ragged.groups] if spec.ragged else None
     space = tuple(x for x in spec.space if not spec.ragged or x != spec.ragged.groups)
     try:
+        if not device.has_kernels:
+            raise LeftToXlaError(TOO_OLD)
         shard = launched_shard(eqn)
     except LeftToXlaError as error:
         return replace(

@@ -1,7 +1,7 @@
-"""Lets a kernel write its results over the saved arrays that it is the last to read."""
+"""Tells each kernel which buffers it may share with its neighbours."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from jax.extend.core import JaxprEqn, Var
@@ -9,10 +9,22 @@ from jax.extend.core import JaxprEqn, Var
 from jax_cutlass._epilogue.graph import Atom, variables
 from jax_cutlass._primitive.core import gemm_p
 
+_VIEWS = frozenset(["broadcast_in_dim", "name", "reshape", "squeeze"])
 
-def with_reuse(equations: Sequence[JaxprEqn], outputs: Sequence[Atom]) -> list[JaxprEqn]:
+
+def with_reuse(
+    equations: Sequence[JaxprEqn], outputs: Sequence[Atom], stacked: Collection[int]
+) -> list[JaxprEqn]:
+    """`stacked` numbers the outputs that a `scan` stacks.
+
+    A kernel may write over a saved array that it is the last to read, and straight into a stack.
+    """
     readers = Counter(variables([*outputs, *(atom for eqn in equations for atom in eqn.invars)]))
     saved = {var for eqn in equations if eqn.primitive is gemm_p for var in eqn.outvars}
+    only_stacked = {var for var in variables(outputs[i] for i in stacked) if readers[var] == 1}
+    for eqn in reversed(equations):
+        if eqn.primitive.name in _VIEWS and eqn.outvars[0] in only_stacked:
+            only_stacked.update(var for var in variables(eqn.invars) if readers[var] == 1)
 
     def marked(eqn: JaxprEqn) -> JaxprEqn:
         spec = eqn.params["spec"]
@@ -21,6 +33,12 @@ def with_reuse(equations: Sequence[JaxprEqn], outputs: Sequence[Atom]) -> list[J
             for index, atom in enumerate(spec.split(eqn.invars)[2])
             if isinstance(atom, Var) and atom in saved and readers[atom] == 1
         )
-        return eqn.replace(params=eqn.params | {"spec": replace(spec, spent=spent)})
+        results = tuple(
+            replace(result, is_stacked=var in only_stacked)
+            for result, var in zip(spec.results, eqn.outvars, strict=True)
+        )
+        return eqn.replace(
+            params=eqn.params | {"spec": replace(spec, spent=spent, results=results)}
+        )
 
     return [marked(eqn) if eqn.primitive is gemm_p else eqn for eqn in equations]

@@ -5,20 +5,23 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
-from jax_cutlass._epilogue.graph import Atom, needed_for, variables
+from jax_cutlass._epilogue.dtypes import allowing
+from jax_cutlass._epilogue.graph import needed_for, variables
 from jax_cutlass._fusion.choice import Choice, choose_kernel
 from jax_cutlass._fusion.dataflow import Dataflow
-from jax_cutlass._fusion.equations import is_on_host, open_jaxpr
+from jax_cutlass._fusion.equations import equations_in, is_on_host, open_jaxpr
 from jax_cutlass._fusion.inline import Inliner, with_body
+from jax_cutlass._fusion.kernel import agreeing_on_rounding
 from jax_cutlass._fusion.memory import Memory
 from jax_cutlass._fusion.reasons import with_reason
 from jax_cutlass._fusion.regroup import Regrouping, regroupings
 from jax_cutlass._fusion.reuse import with_reuse
 from jax_cutlass._fusion.sites import is_product
 from jax_cutlass._fusion.splice import Replacement, splice
-from jax_cutlass._fusion.walk import equations_in
+from jax_cutlass._fusion.surroundings import Surroundings
+from jax_cutlass._fusion.walk import dtypes_in
 from jax_cutlass._fusion.xla import dot_call, pass_seconds
 from jax_cutlass._kernels.device import H100, Device, target_device
 from jax_cutlass._primitive.core import gemm_p
@@ -48,17 +51,21 @@ def tuned_device() -> Device | None:
     return device if device.capability == H100.capability else None
 
 
-def rewrite(jaxpr: Any, device: Device | None, slices: frozenset[Var] = frozenset()) -> Any:
-    """`slices` are the inputs that a loop cuts from larger arrays."""
+def rewrite_program(jaxpr: Any, device: Device | None) -> Any:
+    with allowing(dtypes_in(jaxpr)):
+        return _rewrite(jaxpr, device, Surroundings.of_program(jaxpr))
+
+
+def _rewrite(jaxpr: Any, device: Device | None, surroundings: Surroundings) -> Any:
     if not any(map(is_product, equations_in(jaxpr))):
         return jaxpr
     known = _REWRITTEN.setdefault(jaxpr, {})
-    if (device, slices) not in known:
-        known[device, slices] = _rewritten(jaxpr, device, slices)
-    return known[device, slices]
+    if (device, surroundings) not in known:
+        known[device, surroundings] = _rewritten(jaxpr, device, surroundings)
+    return known[device, surroundings]
 
 
-def _rewritten(jaxpr: Any, device: Device | None, slices: frozenset[Var]) -> Any:
+def _rewritten(jaxpr: Any, device: Device | None, surroundings: Surroundings) -> Any:
     inner = open_jaxpr(jaxpr)
     equations, outputs = inner.eqns, inner.outvars
     # A lone jitted call stays one, so that it is still compiled as a whole when called eagerly.
@@ -68,45 +75,42 @@ def _rewritten(jaxpr: Any, device: Device | None, slices: frozenset[Var]) -> Any
             inliner.add(eqn)
         outputs = inliner.renamed(outputs)
         equations = needed_for(outputs, inliner.equations)
-    equations = [_with_bodies_rewritten(eqn, device) for eqn in equations]
+    equations = [_with_bodies_rewritten(eqn, device, surroundings) for eqn in equations]
     if device is None:
         reasons = dict.fromkeys(filter(is_product, equations), "fuse is tuned only for sm_90")
         return with_body(jaxpr, _with_reasons(equations, reasons), outputs)
 
-    flow, choices = _decide_regrouped(Dataflow(equations, outputs, slices), device)
-    reasons, replacements = dict(flow.refusals), []
+    flow, choices = _decide_regrouped(Dataflow(equations, outputs, surroundings), device)
+    reasons = dict(flow.refusals)
     for region, choice in zip(flow.regions, choices, strict=True):
-        if (kernel := choice.kernel) is None:
+        if choice.kernel is None:
             reasons |= dict.fromkeys(region.site.equations, choice.reason)
-        else:
-            inputs, results = [s.atom for s in kernel.inputs], [o.var for o in kernel.outputs]
-            replacements.append(Replacement(region.site.equations[0], kernel.call, inputs, results))
+    replacements = [
+        Replacement(
+            kernel.site.equations[0],
+            kernel.call,
+            [source.atom for source in kernel.inputs],
+            [output.var for output in kernel.outputs],
+        )
+        for kernel in agreeing_on_rounding(flow, [c.kernel for c in choices if c.kernel])
+    ]
     spliced = splice(_with_reasons(flow.equations, reasons), flow.results, replacements)
     outputs = spliced.renamed(flow.results)
-    return with_body(jaxpr, with_reuse(spliced.equations, outputs), outputs)
+    return with_body(jaxpr, with_reuse(spliced.equations, outputs, surroundings.stacked), outputs)
 
 
-def _with_bodies_rewritten(eqn: JaxprEqn, device: Device | None) -> JaxprEqn:
+def _with_bodies_rewritten(
+    eqn: JaxprEqn, device: Device | None, surroundings: Surroundings
+) -> JaxprEqn:
     if eqn.primitive.name not in _BODIES or is_on_host(eqn):
         return eqn
-    params = dict(eqn.params)
+    params, inside = dict(eqn.params), surroundings.inside(eqn)
     for name in _BODIES[eqn.primitive.name]:
         if isinstance(params[name], tuple):
-            params[name] = tuple(rewrite(body, device) for body in params[name])
+            params[name] = tuple(_rewrite(body, device, inside) for body in params[name])
         else:
-            params[name] = rewrite(params[name], device, _slices(eqn))
+            params[name] = _rewrite(params[name], device, inside)
     return eqn.replace(params=params)
-
-
-def _slices(eqn: JaxprEqn) -> frozenset[Var]:
-    if eqn.primitive.name != "scan":
-        return frozenset()
-    pairs = zip(open_jaxpr(eqn.params["jaxpr"]).invars, eqn.invars, strict=True)
-    return frozenset(var for var, whole in pairs if _rank(var) < _rank(whole))
-
-
-def _rank(atom: Atom) -> int:
-    return getattr(atom.aval, "ndim", 0)
 
 
 def _with_reasons(equations: Sequence[JaxprEqn], reasons: dict[JaxprEqn, str]) -> list[JaxprEqn]:
@@ -134,7 +138,7 @@ def _decide_regrouped(original: Dataflow, device: Device) -> tuple[Dataflow, lis
         if not tried:
             return original, _decide(original, device), []
         spliced = splice(original.equations, original.results, [new.replacement for new in tried])
-        flow = Dataflow(spliced.equations, spliced.renamed(original.results), original.slices)
+        flow = Dataflow(spliced.equations, spliced.renamed(original.results), original.surroundings)
         choices = _decide(flow, device)
 
         def pays(new: Regrouping) -> bool:

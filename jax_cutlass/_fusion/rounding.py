@@ -1,18 +1,58 @@
-"""Decides which of a program's roundings to 16 bits happen."""
+"""Decides whether a kernel rounds to 16 bits wherever the program does.
+
+The rule is that every reader of a value sees the same number. A kernel may keep 16-bit values in
+float32 until it stores them, but only if nothing can get a rounded copy of one. Otherwise it rounds
+*as written*: the product, and then the result of every operation.
+"""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 import jax.numpy as jnp
 
-from jax_cutlass._epilogue.dtypes import FLOAT32, HALVES
+from jax_cutlass._epilogue.dtypes import FLOAT32, HALVES, is_float
 from jax_cutlass._epilogue.program import Builder, Node, Program
 
-# A rounding error in an argument of these can change the result by a whole step.
-_STEPPED = """
-    bitcast_convert_type ceil eq floor ge gt is_finite le lt ne reduce_precision rem round sign
-"""
-_TAKE_ROUNDED = frozenset(_STEPPED.split())
+
+def shows_two_numbers(program: Program, stored: Collection[int]) -> bool:
+    """Whether skipped roundings would let a value meet something rounded that came from it.
+
+    If `h = relu(z)` is stored and z is not, then `h - z` could be negative.
+    """
+    # For each node: the unrounded 16-bit values that reach it directly, and through a rounding.
+    direct: list[frozenset[int]] = []
+    rounded: list[frozenset[int]] = []
+    for number, node in enumerate(program.nodes):
+        sources = node.arguments[:1] if node.operation == "custom" else node.arguments
+        unrounded = frozenset().union(*(direct[source] for source in sources))
+        hidden = frozenset().union(*(rounded[source] for source in sources))
+        if unrounded & hidden:
+            return True
+        if node.dtype in HALVES and (number in stored or _always_rounds(node)):
+            unrounded, hidden = frozenset(), hidden | unrounded
+        elif node.dtype in HALVES and (sources or node.operation == "product"):
+            unrounded |= {number}
+        direct.append(unrounded)
+        rounded.append(hidden)
+    # Later work may also combine a float32 result with a 16-bit one.
+    hidden = frozenset().union(*(rounded[output] for output in stored))
+    return any(
+        direct[output] & hidden for output in stored if is_float(program.nodes[output].dtype)
+    )
+
+
+def add_as_written(builder: Builder, program: Program, products: Sequence[int]) -> list[int]:
+    """Copies a program in, with every rounding. Returns its outputs."""
+
+    def rewrite(builder: Builder, node: Node) -> int | None:
+        if node.operation == "product":
+            return products[node.detail]
+        if node.operation == "reduce_precision":
+            # jax.checkpoint puts this on what it saves, only to make the rounding happen.
+            own = jnp.finfo(node.dtype)
+            return node.arguments[0] if node.detail == (own.nexp, own.nmant) else None
+        return None
+
+    return builder.inline(program, rewrite)
 
 
 def add_unrounded(
@@ -20,8 +60,7 @@ def add_unrounded(
 ) -> list[int]:
     """Copies a program in, with its 16-bit arithmetic done in float32. Returns its outputs.
 
-    A cast still rounds. So do the nodes `stored`, and what follows sees them rounded: any other
-    kernel that recomputes from the stored array must get the same values.
+    A cast still rounds. So do the nodes `stored`, and what follows sees them rounded.
     """
     numbers: list[int] = []
     for position, node in enumerate(program.nodes):
@@ -29,33 +68,20 @@ def add_unrounded(
         declared = [program.nodes[source].dtype for source in node.arguments]
         if node.operation == "product":
             number = products[node.detail]
-        elif _is_exact(node):
-            rounded = tuple(map(builder.convert, arguments, declared))
-            number = _add(builder, replace(node, arguments=rounded))
+        elif node.operation == "custom" or not node.arguments:
+            rounded = list(map(builder.convert, arguments, declared))
+            number = builder.add(node.operation, rounded, node.dtype, node.detail)
         else:
             widened = [
                 builder.convert(argument, FLOAT32 if dtype in HALVES else dtype)
                 for argument, dtype in zip(arguments, declared, strict=True)
             ]
-            keeps_dtype = node.dtype not in HALVES or node.operation == "convert_element_type"
+            keeps_dtype = node.dtype not in HALVES or _always_rounds(node)
             dtype = node.dtype if keeps_dtype else FLOAT32
             number = builder.add(node.operation, widened, dtype, node.detail)
         numbers.append(builder.convert(number, node.dtype) if position in stored else number)
     return [numbers[output] for output in program.outputs]
 
 
-def _is_exact(node: Node) -> bool:
-    """Whether a node takes its arguments in the dtypes that they were traced with."""
-    if node.operation == "convert_element_type":
-        # Quantization must see the values that the program gave it.
-        return node.dtype.itemsize < 2 or not jnp.issubdtype(node.dtype, jnp.floating)
-    return not node.arguments or node.operation == "custom" or node.operation in _TAKE_ROUNDED
-
-
-def _add(builder: Builder, node: Node) -> int:
-    if node.operation == "reduce_precision":
-        # jax.checkpoint puts this on what it saves, only to make the rounding happen.
-        own = jnp.finfo(node.dtype)
-        if node.detail == (own.nexp, own.nmant):
-            return node.arguments[0]
-    return builder.add(node.operation, node.arguments, node.dtype, node.detail)
+def _always_rounds(node: Node) -> bool:
+    return node.operation in ("bitcast_convert_type", "convert_element_type", "custom")

@@ -14,10 +14,11 @@ from jax_cutlass._epilogue.graph import Atom
 from jax_cutlass._epilogue.operations import aval_of
 from jax_cutlass._epilogue.program import Axes, casts, labels_of
 from jax_cutlass._epilogue.scalarize import Step, own_axes
-from jax_cutlass._fusion.dots import input_axes, is_ragged
+from jax_cutlass._fusion.dots import input_axes, is_ragged, is_scaled
 from jax_cutlass._fusion.equations import has_pending_sum, is_move, is_on_host
 from jax_cutlass._kernels.problem import accumulator_for
 from jax_cutlass._primitive.core import gemm_p
+from jax_cutlass._primitive.flatten import LONGEST_AXIS
 from jax_cutlass._primitive.partition import axes_by_label
 from jax_cutlass._primitive.sharding import is_left_to_xla
 from jax_cutlass._primitive.spec import Ragged, Spec
@@ -57,6 +58,10 @@ class Site:
     def outputs(self) -> list[Var]:
         return [var for eqn in self.equations for var in eqn.outvars]
 
+    def shares_context(self, eqn: JaxprEqn) -> bool:
+        """Whether an equation keeps its `compute_on` and its XLA metadata in this site's kernel."""
+        return bool(eqn.ctx == self.equations[0].ctx)
+
     @property
     def sizes(self) -> dict[int, int]:
         return {
@@ -73,7 +78,7 @@ class Site:
 
 
 def is_product(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is lax.dot_general_p or is_ragged(eqn) or eqn.primitive is gemm_p
+    return eqn.primitive in (lax.dot_general_p, gemm_p) or is_ragged(eqn) or is_scaled(eqn)
 
 
 def site_of(eqn: JaxprEqn, steps: Mapping[Var, Step]) -> Site:
@@ -107,8 +112,12 @@ def _call_site(eqn: JaxprEqn) -> Site:
 
 
 def _dot_site(eqn: JaxprEqn, steps: Mapping[Var, Step]) -> Site:
+    if is_scaled(eqn):
+        raise LeftToXlaError("no kernel takes its block scales")
     if eqn.params.get("reduction_order") is not None:
         raise LeftToXlaError("it fixes the order of its sums")
+    if any(size > LONGEST_AXIS for atom in eqn.invars for size in aval_of(atom).shape):
+        raise LeftToXlaError("it has an axis of about 2^31 or more")
     ragged = _ragged(eqn) if is_ragged(eqn) else None
     (var,) = eqn.outvars
     product = aval_of(var)
@@ -166,6 +175,8 @@ def _behind_moves(source: Input, steps: Mapping[Var, Step]) -> Input:
 def paired(first: Site, second: Site) -> Site | None:
     """One site for two dots that share a factor, if a kernel can compute both."""
     if first.is_ours or second.is_ours or first.spec != second.spec:
+        return None
+    if not first.shares_context(second.equations[0]):
         return None
     grouping = first.inputs[2:]
     if any(one.atom is not two.atom for one, two in zip(grouping, second.inputs[2:], strict=True)):

@@ -9,6 +9,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import take_current_trace
+
+from jax_cutlass._fusion.closures import explaining_closures, with_closures_explained
 
 _NNX_TAG = "jax_cutlass"
 
@@ -51,9 +54,11 @@ def as_pytree(function: Callable[..., Any]) -> Callable[..., Any]:
 def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
     """Traces the arrays among the arguments. Anything else reaches the function as it is."""
     arrays, arguments = _separate((as_pytree(function), args, kwargs))
-    results = []
+    results, traces = [], []
 
     def flat(*tracers: Any) -> list[Any]:
+        with take_current_trace() as current:
+            traces.append(current)
         own, own_args, own_kwargs = arguments(tracers)
         outputs, result = _separate(own(*own_args, **own_kwargs))
         results.append(result)
@@ -62,6 +67,8 @@ def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
     # JAX's errors name the function that it was tracing.
     flat.__name__ = flat.__qualname__ = str(getattr(function, "__name__", "function"))
     jaxpr = jax.make_jaxpr(flat)(*arrays)
+    # From here on, a use of one of its tracers fails at once, where it can still be explained.
+    jax.core.Trace.invalidate(traces[0])
     return Call(jaxpr, arrays, results[0])
 
 
@@ -75,8 +82,9 @@ def call_transformed(
 
     def run(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call = trace(function, args, kwargs)
-        jaxpr = transform(call.jaxpr)
-        return call.result(jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *call.arrays))
+        jaxpr = transform(with_closures_explained(call.jaxpr))
+        evaluate = explaining_closures(jax.core.eval_jaxpr)
+        return call.result(evaluate(jaxpr.jaxpr, jaxpr.consts, *call.arrays))
 
     inputs = (as_pytree(function), args, kwargs)
     return _carrying_state(run, inputs) if _modules(inputs) else run(function, *args, **kwargs)

@@ -3,24 +3,19 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 from jax.interpreters import partial_eval as pe
 
 from jax_cutlass._epilogue.operations import aval_of
-from jax_cutlass._fusion.equations import open_jaxpr
+from jax_cutlass._fusion.equations import equations_in, open_jaxpr
 from jax_cutlass._fusion.shards import Shard, shard_of
 from jax_cutlass._fusion.sites import LeftToXlaError, is_product, site_of
 from jax_cutlass._primitive.core import gemm_p
 
 
-def equations_in(jaxpr: Any) -> Iterator[JaxprEqn]:
-    """In order, with those of loops, branches and calls in their places."""
-    for eqn in open_jaxpr(jaxpr).eqns:
-        yield eqn
-        # A dot inside a Pallas kernel is neither ours nor XLA's.
-        if eqn.primitive.name != "pallas_call":
-            for body in jaxprs_in_params(eqn.params):
-                yield from equations_in(body)
+def dtypes_in(jaxpr: Any) -> Iterator[Any]:
+    for eqn in equations_in(jaxpr):
+        yield from (getattr(atom.aval, "dtype", None) for atom in (*eqn.invars, *eqn.outvars))
 
 
 def live_products(jaxpr: Any) -> Iterator[JaxprEqn]:

@@ -15,7 +15,7 @@ from jax_cutlass import cutlass_gemm, explain, fuse
 from tests.fusion.checks import check_fused, halves, ours
 from tests.oracle import arrays, assert_close
 
-pytestmark = pytest.mark.usefixtures("always")
+pytestmark = [pytest.mark.usefixtures("always"), pytest.mark.every_jax]
 
 X, W, B = arrays((16, 8), (8, 8), (8,))
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
@@ -16,6 +15,8 @@ from jax import lax
 from jax_cutlass import dot_general, explain
 from tests.fusion.checks import ours, with_pullback
 from tests.oracle import arrays, assert_close
+
+pytestmark = pytest.mark.every_jax
 
 MATMUL = (((1,), (0,)), ((), ()))
 
@@ -125,10 +126,3 @@ def test_flax_linen():
     )
     assert_close(hooked.apply(parameters, x), plain.apply(parameters, x))
     assert len(ours(hooked.apply, parameters, x)) == 1
-
-
-def test_flax_nnx():
-    (x,) = arrays((2, 3, 8))
-    layer = nnx.Linear(8, 4, dot_general=dot_general, rngs=nnx.Rngs(0))
-    assert_close(layer(x), x @ layer.kernel[...] + layer.bias[...])
-    assert len(ours(layer, x)) == 1

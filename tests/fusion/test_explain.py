@@ -12,6 +12,8 @@ from jax_cutlass._fusion.walk import shards_in
 from tests.fusion.checks import halves
 from tests.lowered import lower_for_cuda
 
+pytestmark = pytest.mark.every_jax
+
 X, W, B = halves((4, 512, 256), (256, 1024), (1024,))
 CONFIG = GemmConfig(kernel="warp", tile_m=128, tile_n=64, stages=3, split_k=1)
 
@@ -80,3 +82,18 @@ def test_it_follows_the_target(monkeypatch):
 def test_what_is_not_a_function_is_refused():
     with pytest.raises(TypeError, match=r"f is a ShapeDtypeStruct.*explain\(f, x\)"):
         explain(X, W)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, fuse], ids=["alone", "fuse"])
+def test_scaled_products_are_listed(wrap):
+    def function(a, b, a_scales, b_scales):
+        numbers = (((2,), (2,)), ((0,), (0,)))
+        first = jax.lax.scaled_dot(
+            a, b, lhs_scale=a_scales, rhs_scale=b_scales, dimension_numbers=numbers
+        )
+        return jnp.tanh(first), jax.nn.scaled_matmul(a, b, a_scales, b_scales)
+
+    factors = [jax.ShapeDtypeStruct((2, rows, 64), jnp.float8_e4m3fn) for rows in (128, 256)]
+    scales = [jax.ShapeDtypeStruct((2, rows, 2), jnp.float8_e8m0fnu) for rows in (128, 256)]
+    found = [(g.batch, g.m, g.n, g.k, g.kernel) for g in explain(wrap(function), *factors, *scales)]
+    assert found == [(2, 128, 256, 64, "xla")] * 2

@@ -9,7 +9,7 @@ import optax
 import pytest
 from flax import nnx
 
-from jax_cutlass import explain, fuse
+from jax_cutlass import dot_general, explain, fuse
 from tests.fusion.checks import check_fused, ours
 from tests.oracle import arrays, assert_close
 
@@ -178,3 +178,10 @@ def test_explain_leaves_an_nnx_module_as_it_was(stateful):
     model = nnx.clone(stateful)
     assert len(explain(model, X)) == len(explain(fuse(model), X)) == 2
     assert_close(numbers(model), numbers(stateful))
+
+
+def test_flax_nnx():
+    (x,) = arrays((2, 3, 8))
+    layer = nnx.Linear(8, 4, dot_general=dot_general, rngs=nnx.Rngs(0))
+    assert_close(layer(x), x @ layer.kernel[...] + layer.bias[...])
+    assert len(ours(layer, x)) == 1

@@ -13,7 +13,7 @@ from tests.fusion.checks import check_fused, ours
 from tests.lowered import collectives
 from tests.oracle import arrays, assert_close
 
-pytestmark = pytest.mark.usefixtures("always")
+pytestmark = [pytest.mark.usefixtures("always"), pytest.mark.every_jax]
 
 X, UP, BIAS, DOWN = arrays((32, 8), (8, 16), (16,), (16, 8))
 SPECS = (P("data"), P(None, "model"), P("model"), P("model"))

@@ -1,0 +1,56 @@
+"""What `fuse` must know of the program around a jaxpr."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Var
+
+from jax_cutlass._epilogue.graph import Atom
+from jax_cutlass._fusion.equations import RANKINGS, equations_in, open_jaxpr
+from jax_cutlass._primitive.jvp import saves_only_inputs
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    # Whether a checkpoint anywhere in the program computes forward values again, and whether it
+    # also sorts some of them again or picks their largest.
+    recomputes: bool = False
+    reranks: bool = False
+    # For the body of a `scan`: the inputs that it slices from larger arrays, and the positions of
+    # the outputs that it stacks.
+    slices: frozenset[Var] = frozenset()
+    stacked: frozenset[int] = frozenset()
+
+    @classmethod
+    def of_program(cls, jaxpr: Any) -> "Surroundings":
+        bodies = [eqn.params["jaxpr"] for eqn in equations_in(jaxpr) if _is_recomputation(eqn)]
+        names = {eqn.primitive.name for body in bodies for eqn in equations_in(body)}
+        return cls(recomputes=bool(bodies), reranks=not RANKINGS.isdisjoint(names))
+
+    def inside(self, eqn: JaxprEqn) -> "Surroundings":
+        """For the bodies of a loop, a branch or a call."""
+        if eqn.primitive.name != "scan":
+            return Surroundings(self.recomputes, self.reranks)
+        body = open_jaxpr(eqn.params["jaxpr"])
+        inputs = zip(body.invars, eqn.invars, strict=True)
+        outputs = enumerate(zip(body.outvars, eqn.outvars, strict=True))
+        # XLA dissolves a loop of one turn, and with it the stacks.
+        is_rolled = eqn.params["unroll"] == 1 and eqn.params["length"] != 1
+        return replace(
+            self,
+            slices=frozenset(part for part, whole in inputs if _rank(part) < _rank(whole)),
+            stacked=frozenset(
+                index
+                for index, (part, whole) in outputs
+                if is_rolled and _rank(part) < _rank(whole)
+            ),
+        )
+
+
+def _is_recomputation(eqn: JaxprEqn) -> bool:
+    is_backward = eqn.primitive.name == "remat2" and eqn.params["differentiated"]
+    return is_backward and eqn.params["policy"] is not saves_only_inputs
+
+
+def _rank(atom: Atom) -> int:
+    return getattr(atom.aval, "ndim", 0)
