@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 
 from benchmarks import epilogues, grouped, products, report, training
-from benchmarks.comparison import compare, compile_row
+from benchmarks.comparison import compare, compile_row, compile_under_each_setting
 
 ROWS = [*products.ROWS, *epilogues.ROWS, *training.ROWS, *grouped.ROWS]
 GROUPS = list(dict.fromkeys(row.group for row in ROWS))
@@ -34,7 +34,7 @@ def main() -> None:
         row.under_fuse() if options.fuse else row for row in ROWS if row.group in options.groups
     ]
     # One at a time, as a busy host misleads XLA's autotuner into picking slower kernels.
-    baselines = [row.compile(row.xla) for row in rows]
+    baselines = [compile_under_each_setting(row, row.xla) for row in rows]
     # The last rows take the longest to compile, so they start first.
     with ThreadPoolExecutor(8) as pool:
         programs = list(pool.map(compile_row, rows[::-1], baselines[::-1]))[::-1]

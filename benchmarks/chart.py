@@ -18,10 +18,13 @@ def main() -> None:
     names = [f"{row['group']}: {row['name']}" for row in rows]
 
     matplotlib.rcParams.update({"svg.fonttype": "none", "font.size": 8})
-    figure = Figure(figsize=(9, 1 + 0.19 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(9, 1 + 0.22 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    axes.barh(names, [row["speedup"] for row in rows], color="#4c86b6", label="measured")
-    axes.plot([row["target"] for row in rows], names, "|", color="black", label="target")
+    for offset, setting, color in [(-0.2, "default", "#4c86b6"), (0.2, "no Triton", "#e0a458")]:
+        speedups = [row["outcomes"][setting]["speedup"] for row in rows]
+        places = [index + offset for index in range(len(rows))]
+        axes.barh(places, speedups, height=0.4, color=color, label=f"over XLA, {setting}")
+    axes.set_yticks(range(len(rows)), names)
     axes.axvline(1, color="grey", linewidth=0.7)
     axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel=f"Speed-up on {run['card']}")
     axes.legend()

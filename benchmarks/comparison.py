@@ -1,5 +1,6 @@
 """Compiles a row, checks its result and times it."""
 
+import operator
 import statistics
 from dataclasses import dataclass
 from typing import Any
@@ -8,15 +9,17 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import timing
-from benchmarks.row import Row, key
+from benchmarks.row import DEFAULT, SETTINGS, Program, Row, key
+from jax_cutlass import explain
 
 
 @dataclass(frozen=True)
 class Compiled:
     row: Row
     arguments: jax.stages.Compiled
-    ours: jax.stages.Compiled
-    xla: jax.stages.Compiled
+    # For each of XLA's settings. Where a setting changes nothing, it has the default's program.
+    ours: dict[str, jax.stages.Compiled]
+    xla: dict[str, jax.stages.Compiled]
     errors: jax.stages.Compiled
 
 
@@ -29,11 +32,9 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Comparison:
-    group: str
-    name: str
-    target: float
-    method: str
+class Outcome:
+    """Under one of XLA's settings."""
+
     ours: Side
     # For a row with a peer, only the time is the peer's.
     xla: Side
@@ -41,6 +42,16 @@ class Comparison:
     speedup: float
     least: float
     greatest: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    group: str
+    name: str
+    # For the default setting.
+    target: float
+    method: str
+    outcomes: dict[str, Outcome]
 
 
 def _widened(array: jax.Array) -> jax.Array:
@@ -61,11 +72,21 @@ def _errors(row: Row, arguments: Any, *candidates: Any) -> list[jax.Array]:
     return [jnp.array(list(map(errors, jax.tree.leaves(each), right))) for each in candidates]
 
 
-def compile_row(row: Row, xla: jax.stages.Compiled) -> Compiled:
-    ours = row.compile(row.ours)
+def compile_under_each_setting(row: Row, program: Program) -> dict[str, jax.stages.Compiled]:
+    """The settings matter only to a program that leaves XLA a product."""
+    with jax.enable_x64(row.x64):
+        gemms = explain(program, *jax.eval_shape(row.arguments, key()))
+    if row.peer is None and any(gemm.kernel == "xla" for gemm in gemms):
+        return {setting: row.compile(program, setting) for setting in SETTINGS}
+    return dict.fromkeys(SETTINGS, row.compile(program))
+
+
+def compile_row(row: Row, xla: dict[str, jax.stages.Compiled]) -> Compiled:
+    ours = compile_under_each_setting(row, row.ours)
     with jax.enable_x64(row.x64):
         shapes = jax.eval_shape(row.arguments, key())
-        errors = jax.jit(_errors, static_argnums=0).lower(row, shapes, ours.out_info, xla.out_info)
+        results = [program.out_info for program in (*ours.values(), *xla.values())]
+        errors = jax.jit(_errors, static_argnums=0).lower(row, shapes, *results)
         untuned: dict[str, str | bool] = {"xla_gpu_autotune_level": 0}  # type: ignore[dict-item]
         draw = jax.jit(row.arguments).lower(key())
         return Compiled(row, draw.compile(untuned), ours, xla, errors.compile(untuned))
@@ -76,29 +97,40 @@ def _side(program: jax.stages.Compiled, seconds: list[float], errors: jax.Array)
     return Side(1e6 * statistics.median(seconds), memory.temp_size_in_bytes, errors[:, 0].tolist())
 
 
+def _checked_errors(compiled: Compiled, arguments: Any) -> dict[Program, jax.Array]:
+    """Each program's errors. Under no setting may ours be twice those of XLA's default."""
+    row, programs = compiled.row, [*compiled.ours.values(), *compiled.xla.values()]
+    results = {program: program(*arguments) for program in dict.fromkeys(programs)}
+    found = jax.device_get(compiled.errors(arguments, *map(results.get, programs)))
+    errors: dict[Program, jax.Array] = dict(zip(programs, found, strict=True))
+    # Where XLA is its own reference, only the order of the sums separates the two.
+    reordering = 1e-13 if row.x64 else 1e-5
+    theirs = errors[compiled.xla[DEFAULT]]
+    for ours in map(errors.__getitem__, compiled.ours.values()):
+        # If even XLA is far off, the reference is wrong and the comparison would mean nothing.
+        if not (ours <= 2 * theirs + reordering).all() or theirs[:, 0].max() > 0.1:
+            raise ArithmeticError(f"{row.name}: our errors are {ours}, XLA's {theirs}.")
+    return errors
+
+
 def compare(compiled: Compiled, rounds: int) -> Comparison:
     row = compiled.row
     with jax.enable_x64(row.x64):
         arguments = compiled.arguments(key())
-        results = compiled.ours(*arguments), compiled.xla(*arguments)
-        our_errors, xla_errors = jax.device_get(compiled.errors(arguments, *results))
-        del results
-        # Where XLA is its own reference, only the order of the sums separates the two.
-        reordering = 1e-13 if row.x64 else 1e-5
-        # If even XLA is far off, the reference is wrong and the comparison would mean nothing.
-        if not (our_errors <= 2 * xla_errors + reordering).all() or xla_errors[:, 0].max() > 0.1:
-            raise ArithmeticError(f"{row.name}: our errors are {our_errors}, XLA's {xla_errors}.")
-        baseline = row.peer(*arguments) if row.peer else compiled.xla
-        method, (xla, ours) = timing.alternate([baseline, compiled.ours], arguments, rounds)
-    ratios = [theirs / own for theirs, own in zip(xla, ours, strict=True)]
-    return Comparison(
-        row.group,
-        row.name,
-        row.target,
-        method,
-        _side(compiled.ours, ours, our_errors),
-        _side(compiled.xla, xla, xla_errors),
-        statistics.median(ratios),
-        min(ratios),
-        max(ratios),
-    )
+        errors = _checked_errors(compiled, arguments)
+        baselines: dict[str, Program] = dict(compiled.xla)
+        if row.peer:
+            baselines = {setting: row.peer(SETTINGS[setting], *arguments) for setting in SETTINGS}
+        pairs = [(baselines[setting], compiled.ours[setting]) for setting in SETTINGS]
+        programs = list(dict.fromkeys(program for pair in pairs for program in pair))
+        method, times = timing.alternate(programs, arguments, rounds)
+
+    def outcome(setting: str) -> Outcome:
+        ours, xla = compiled.ours[setting], compiled.xla[setting]
+        own, theirs = (times[programs.index(program)] for program in (ours, baselines[setting]))
+        ratios = list(map(operator.truediv, theirs, own))
+        sides = _side(ours, own, errors[ours]), _side(xla, theirs, errors[xla])
+        return Outcome(*sides, statistics.median(ratios), min(ratios), max(ratios))
+
+    outcomes = {setting: outcome(setting) for setting in SETTINGS}
+    return Comparison(row.group, row.name, row.target, method, outcomes)

@@ -38,7 +38,7 @@ def _masked(x: Array, w: Array, sizes: Array) -> Array:
 class _InTorch:
     """A call of PyTorch's grouped kernel on the same memory, which waits as a JAX array does."""
 
-    def __init__(self, *arguments: Array) -> None:
+    def __init__(self, _flags: Any, *arguments: Array) -> None:
         import torch
 
         x, w, sizes = map(torch.from_dlpack, arguments)
@@ -59,9 +59,9 @@ def _step(product: Program) -> Program:
     return step
 
 
-def _dense_step(_: Array, w: Array, *__: Array) -> Program:
+def _dense_step(flags: dict[str, Any], _: Array, w: Array, *__: Array) -> Program:
     """The same arithmetic with one expert."""
-    step, first = jax.jit(_step(lambda x, w, _: x @ w)), w[0]
+    step, first = jax.jit(_step(lambda x, w, _: x @ w), compiler_options=flags), w[0]
     return lambda x, _, *rest: step(x, first, *rest)
 
 

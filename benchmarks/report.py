@@ -10,26 +10,40 @@ import jax
 
 import jax_cutlass
 from benchmarks.comparison import Comparison
+from benchmarks.row import DEFAULT, SETTINGS
 
 HEADER = """\
-| Group | Work | Baseline, µs | Ours, µs | Speed-up | Range | Target | Timed by |
-|---|---|--:|--:|--:|--:|--:|---|"""
+| Group | Work | Ours, µs | Baseline, µs | Speed-up | Range | Without Triton, µs | Speed-up | Timed by |
+|---|---|--:|--:|--:|--:|--:|--:|---|"""  # noqa: E501
 
 
 def table_line(row: Comparison) -> str:
-    speedup = f"{row.speedup:.3f}" + " (short)" * (row.speedup < row.target)
-    return (
-        f"| {row.group} | {row.name} | {row.xla.microseconds:.1f} | {row.ours.microseconds:.1f} "
-        f"| {speedup} | {row.least:.2f} to {row.greatest:.2f} | {row.target:.2f} | {row.method} |"
-    )
+    default, other = row.outcomes.values()
+    cells = [
+        row.group,
+        row.name,
+        f"{default.ours.microseconds:.1f}",
+        f"{default.xla.microseconds:.1f}",
+        f"{default.speedup:.3f}",
+        f"{default.least:.2f} to {default.greatest:.2f}",
+        f"{other.xla.microseconds:.1f}",
+        f"{other.speedup:.3f}",
+        row.method,
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 def footer(rows: Sequence[Comparison]) -> str:
-    text = f"{jax.devices()[0].device_kind}, JAX {jax.__version__}."
-    if plain := [row.speedup for row in rows if row.group == "plain"]:
-        mean = statistics.geometric_mean(plain)
-        text += f" The geometric mean of the {len(plain)} plain rows is {mean:.3f}."
-    return text
+    """The card, the plain rows' mean, and each row that is short of its target."""
+    lines = [f"{jax.devices()[0].device_kind}, JAX {jax.__version__}."]
+    if plain := [row for row in rows if row.group == "plain"]:
+        for setting in SETTINGS:
+            mean = statistics.geometric_mean(row.outcomes[setting].speedup for row in plain)
+            lines.append(f"Geometric mean of the {len(plain)} plain rows, {setting}: {mean:.3f}.")
+    for row in rows:
+        if (speedup := row.outcomes[DEFAULT].speedup) < row.target:
+            lines.append(f"Short: {row.group}, {row.name}: {speedup:.3f} against {row.target:.2f}.")
+    return "\n".join(lines)
 
 
 def write(folder: Path, rows: Sequence[Comparison]) -> None:

@@ -11,6 +11,13 @@ from jax_cutlass import fuse
 
 Program = Callable[..., Any]
 
+# XLA's flags. Without Triton's GEMMs it uses cuBLASLt, which has epilogues of its own.
+DEFAULT = "default"
+SETTINGS: dict[str, dict[str, Any]] = {
+    DEFAULT: {},
+    "no Triton": {"xla_gpu_enable_triton_gemm": False},
+}
+
 
 def key() -> jax.Array:
     # This generator compiles far sooner than the default.
@@ -54,12 +61,13 @@ class Row:
     # Run in true float32, it gives the right answer. By default it is `xla`.
     reference: Program | None = None
     x64: bool = False
-    # Given the arguments, makes the program to time in place of `xla`.
+    # Given XLA's flags and the arguments, makes the program to time in place of `xla`.
     peer: Callable[..., Program] | None = None
 
-    def compile(self, program: Program) -> jax.stages.Compiled:
+    def compile(self, program: Program, setting: str = DEFAULT) -> jax.stages.Compiled:
         with jax.enable_x64(self.x64):
-            return jax.jit(program).lower(*jax.eval_shape(self.arguments, key())).compile()
+            lowered = jax.jit(program).lower(*jax.eval_shape(self.arguments, key()))
+            return lowered.compile(SETTINGS[setting])
 
     def under_fuse(self) -> "Row":
         """XLA's own program with and without `fuse`, which may slow it by 2% at most."""

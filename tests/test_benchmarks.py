@@ -33,22 +33,28 @@ def test_under_fuse_our_side_is_xlas_program_rewritten():
         assert gemm.kernel == kernel
 
 
-def test_the_speed_up_is_the_median_ratio(monkeypatch, tmp_path):
-    rounds = [[2.0, 6.0, 3.0], [1.0, 1.0, 2.0]]
+def compiled(row):
+    return comparison.compile_row(row, comparison.compile_under_each_setting(row, row.xla))
+
+
+def test_the_speed_up_is_the_median_ratio_under_each_setting(monkeypatch, tmp_path):
+    rounds = [[2.0, 6.0, 3.0], [1.0, 1.0, 2.0], [4.0, 1.0, 1.0]]
     monkeypatch.setattr(timing, "alternate", lambda *_: ("wall", rounds))
     plain = product("plain", 2.5, (24, 32, 40), "TN")
-    compiled = comparison.compile_row(plain, plain.compile(plain.xla))
-    report.write(tmp_path, [comparison.compare(compiled, 3)])
+    report.write(tmp_path, [comparison.compare(compiled(plain), 3)])
     (row,) = json.loads((tmp_path / "results.json").read_text())["rows"]
-    assert (row["speedup"], row["least"], row["greatest"]) == (2, 1.5, 6)
-    assert "| 2.000 (short) | 1.50 to 6.00 |" in (tmp_path / "results.md").read_text()
+    found = [(o["speedup"], o["least"], o["greatest"]) for o in row["outcomes"].values()]
+    assert found == [(2, 1.5, 6), (1, 0.5, 4)]
+    table = (tmp_path / "results.md").read_text()
+    assert "| 2.000 | 1.50 to 6.00 | 1000000.0 | 1.000 |" in table
+    assert "Short: plain, 24x32x40 TN: 2.000 against 2.50." in table
 
 
 def test_one_wrong_element_stops_it():
     row = product("plain", 1, (24, 32, 40))
     wrong = replace(row, ours=lambda a, b: row.ours(a, b).at[3, 5].add(0.25))
     with pytest.raises(ArithmeticError, match="our errors"):
-        comparison.compare(comparison.compile_row(wrong, row.compile(row.xla)), 5)
+        comparison.compare(compiled(wrong), 5)
 
 
 @pytest.mark.parametrize(("seconds", "method"), [(40e-6, "kernel"), (150e-6, "wall")])
