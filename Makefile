@@ -2,19 +2,27 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-# CUDA 13 needs driver 580 or later. Without a GPU, NVRTC alone lets the tests compile kernels.
+# CUDA 13 needs driver 580 or later. Without a GPU, the tests still run NVRTC and XLA's GPU compiler.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
 	| grep -Eo -m1 '^[0-9]+')
 ifeq ($(DRIVER),)
-PACKAGES := --editable . --group nvrtc
+PACKAGES := --editable . --group nvrtc --group xla-gpu
+export JAX_PLATFORMS = cpu
+export JAX_SKIP_CUDA_CONSTRAINTS_CHECK = 1
+else ifeq ($(shell [ $(DRIVER) -ge 580 ] && echo new),new)
+PACKAGES := --editable '.[cuda13]'
 else
-PACKAGES := --editable '.[$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12)]'
+PACKAGES := --editable '.[cuda12]'
+UNPINNED := -e '^cuda-bindings='
 endif
+
+# Tests start many Python processes, and each would compile JAX's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
 CUDA_SOURCES = $(shell find cuda examples tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
-.PHONY: example test lint benchmark sanitize
+.PHONY: example test lint benchmark sanitize pins
 
 example: $(VENV)/installed
 	$(BIN)/python examples/digits.py
@@ -42,8 +50,20 @@ sanitize: $(VENV)/installed
 			$(BIN)/python -m pytest -q tests/kernels/test_families.py || exit; \
 	done
 
-$(VENV)/installed: pyproject.toml $(wildcard build/*.* cuda/ffi/*)
+# Moves every pin to the newest release that pyproject.toml allows.
+pins: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-header \
+		--no-annotate --output-file pins.txt pyproject.toml --extra cuda13 --group dev --group pinned
+
+$(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet 'pip>=25.1'
-	$(BIN)/pip install --quiet --no-compile $(PACKAGES) --group dev
+	$(BIN)/pip install --quiet $(shell grep '^uv=' pins.txt)
+
+# The build has a jaxlib of its own.
+$(VENV)/installed: pyproject.toml pins.txt $(wildcard build/*.* cuda/ffi/*) | $(BIN)/uv
+	grep -v -e '^uv=' $(UNPINNED) pins.txt >$(VENV)/pins.txt
+	grep -v '^jaxlib=' pins.txt >$(VENV)/build-pins.txt
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --reinstall-package jax-cutlass \
+		--constraints $(VENV)/pins.txt --build-constraints $(VENV)/build-pins.txt \
+		$(PACKAGES) --group dev
 	touch $@
