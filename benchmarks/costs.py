@@ -17,11 +17,11 @@ from benchmarks.row import key
 from examples import gpt2_model
 from jax_cutlass import fuse
 from jax_cutlass._fusion.walk import shards_in
-from jax_cutlass._kernels.cache import cubin_for
 from jax_cutlass._kernels.device import H100
 from jax_cutlass._kernels.heuristic import choose
 from jax_cutlass._kernels.recipe import recipe_for
-from jax_cutlass._kernels.storage import CACHE_VARIABLE
+from jax_cutlass._runtime.cache import cubin_for
+from jax_cutlass._runtime.storage import CACHE_VARIABLE
 
 _IMPORT = """
 import time, jax

@@ -11,8 +11,8 @@ from benchmarks import timing
 from benchmarks.products import product
 from benchmarks.row import Row, key
 from jax_cutlass._fusion.walk import shards_in
-from jax_cutlass._kernels.device import attached_device
 from jax_cutlass._kernels.heuristic import ranked
+from jax_cutlass._runtime.devices import attached_device
 
 
 def _rows(generator: random.Random, candidates: int) -> list[Row]:

@@ -1,6 +1,7 @@
 """A matrix product and whatever follows it, as one GPU kernel, in JAX."""
 
 from jax_cutlass._autotune import autotune
+from jax_cutlass._base.version import VERSION as _VERSION
 from jax_cutlass._dot_general import dot_general
 from jax_cutlass._epilogue.errors import EpilogueError
 from jax_cutlass._explain import explain
@@ -10,7 +11,7 @@ from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._layouts import ColumnMajor, ColumnMajorInterleaved
 from jax_cutlass._ragged_dot import ragged_dot
 
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 __all__ = [
     "ColumnMajor",

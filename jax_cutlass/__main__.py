@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cutlass
-from jax_cutlass._kernels import nvrtc
-from jax_cutlass._kernels.device import TOO_OLD, attached_device
-from jax_cutlass._kernels.storage import cache_folder
-from jax_cutlass._kernels.target import check_extension
+from jax_cutlass._kernels.device import TOO_OLD
+from jax_cutlass._runtime import nvrtc
+from jax_cutlass._runtime.devices import attached_device
+from jax_cutlass._runtime.storage import cache_folder
+from jax_cutlass._runtime.target import check_extension
 
 
 def _driver() -> str:

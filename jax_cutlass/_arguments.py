@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cutlass._epilogue.dtypes import EPILOGUE_DTYPES, DType
-from jax_cutlass._epilogue.program import Axes
+from jax_cutlass._base.dtypes import EPILOGUE_DTYPES, DType
+from jax_cutlass._base.labels import Axes
 from jax_cutlass._kernels.config import GemmConfig
 
 _ACTIVATIONS = """

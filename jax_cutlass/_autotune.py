@@ -10,10 +10,12 @@ import jax
 from jax_cutlass._fusion.shards import Shard
 from jax_cutlass._fusion.tracing import trace
 from jax_cutlass._fusion.walk import shards_in
-from jax_cutlass._kernels import cost, heuristic, tuning
+from jax_cutlass._kernels import cost, heuristic
 from jax_cutlass._kernels.config import GemmConfig
-from jax_cutlass._kernels.device import TOO_OLD, Device, attached_device, target_device
+from jax_cutlass._kernels.device import TOO_OLD, Device
 from jax_cutlass._primitive.trial import Trial, agree
+from jax_cutlass._runtime import tuning
+from jax_cutlass._runtime.devices import attached_device, target_device
 
 _CANDIDATES = 16
 # A smaller gain is as likely to be noise.

@@ -6,7 +6,8 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cutlass._epilogue.graph import bind, read
+from jax_cutlass._base.compat.equations import bind
+from jax_cutlass._base.jaxprs import read
 from jax_cutlass._fusion.kernel import bare_kernel
 from jax_cutlass._fusion.reasons import with_reason
 from jax_cutlass._fusion.sites import LeftToXlaError, site_of

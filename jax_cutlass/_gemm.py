@@ -7,18 +7,19 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cutlass import _arguments, _layouts, _numerics
-from jax_cutlass._epilogue.capture import Fused, Result, drop_unit_axes, run_epilogue
-from jax_cutlass._epilogue.placement import conform
-from jax_cutlass._epilogue.program import casts, labels_of
-from jax_cutlass._epilogue.scalarize import own_axes
+from jax_cutlass import _arguments, _layouts
+from jax_cutlass._base.dtypes import accumulator_for, product_dtype
+from jax_cutlass._base.labels import drop_unit_axes, labels_of, own_axes
+from jax_cutlass._base.placement import conform
+from jax_cutlass._base.precision import may_use_tf32, operand_dtypes
+from jax_cutlass._epilogue.capture import Fused, Result, run_epilogue
+from jax_cutlass._epilogue.program import casts
 from jax_cutlass._epilogue.trace import trace_epilogue
 from jax_cutlass._kernels.config import GemmConfig
-from jax_cutlass._kernels.problem import accumulator_for
 from jax_cutlass._layouts import ColumnMajor, ColumnMajorInterleaved
 from jax_cutlass._primitive.core import product_type
 from jax_cutlass._primitive.entry import enter
-from jax_cutlass._primitive.spec import Spec, product_dtype
+from jax_cutlass._primitive.spec import Spec
 
 
 def cutlass_gemm(
@@ -74,7 +75,7 @@ def cutlass_gemm(
     terms = _arguments.as_terms(matmul.shape, alpha=alpha, beta=beta, c=c, bias=bias)
     finish = _arguments.as_function(activation, epilogue)
     stored_shape = _layouts.stored_shape(matmul.shape, out_layout, min(a.ndim, matrices[0].ndim))
-    dtypes = _numerics.operand_dtypes(a, matrices[0])
+    dtypes = operand_dtypes(a, matrices[0])
     accumulator = accumulator_for(*dtypes)
 
     axes = own_axes(matmul.shape)
@@ -87,7 +88,7 @@ def cutlass_gemm(
         program=casts(accumulator, [accumulator]),
         results=(Result(labels_of(axes)),),
         products=len(matrices),
-        allows_tf32=_numerics.allows_tf32(precision, *dtypes),
+        allows_tf32=may_use_tf32(precision, *dtypes),
         config=_arguments.as_config(config),
     )
     products = [product_type(bare, factors, axes)] * len(matrices)

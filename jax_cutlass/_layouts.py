@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
+from jax_cutlass._base.labels import Axes, labels_of
 from jax_cutlass._epilogue.capture import Result
-from jax_cutlass._epilogue.program import Axes, labels_of
 
 
 @dataclass(frozen=True)

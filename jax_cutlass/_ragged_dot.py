@@ -9,20 +9,20 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cutlass import _arguments, _numerics
-from jax_cutlass._epilogue.capture import Fused, Result, drop_unit_axes, run_epilogue
-from jax_cutlass._epilogue.dtypes import FLOAT32, DType, is_float
-from jax_cutlass._epilogue.placement import conform
-from jax_cutlass._epilogue.program import Builder, Node, Program, casts, labels_of
-from jax_cutlass._epilogue.scalarize import own_axes
+from jax_cutlass import _arguments
+from jax_cutlass._base.dtypes import FLOAT32, DType, accumulator_for, is_float, product_dtype
+from jax_cutlass._base.labels import drop_unit_axes, labels_of, own_axes
+from jax_cutlass._base.placement import conform
+from jax_cutlass._base.precision import lax_operand_dtypes, may_use_tf32, operand_dtypes
+from jax_cutlass._epilogue.capture import Fused, Result, run_epilogue
+from jax_cutlass._epilogue.program import Builder, Node, Program, casts
 from jax_cutlass._epilogue.trace import trace_epilogue
 from jax_cutlass._fusion.reasons import scope_name
 from jax_cutlass._kernels.config import GemmConfig
-from jax_cutlass._kernels.problem import accumulator_for
 from jax_cutlass._primitive.core import product_type
 from jax_cutlass._primitive.entry import enter
 from jax_cutlass._primitive.partition import axes_by_label
-from jax_cutlass._primitive.spec import Ragged, Spec, product_dtype
+from jax_cutlass._primitive.spec import Ragged, Spec
 
 _M, _N, _K, _GROUPS = range(4)
 
@@ -72,7 +72,7 @@ def ragged_dot(
             if value is not None:
                 raise TypeError(f"jax_cutlass's kernels take no {name}.")
         dtypes, nominal = _dtypes(a, matrices[0], precision, preferred_element_type, is_drop_in)
-        allows_tf32 = _numerics.allows_tf32(precision, *dtypes)
+        allows_tf32 = may_use_tf32(precision, *dtypes)
     except (TypeError, ValueError) as error:
         if not is_drop_in:
             raise
@@ -166,13 +166,13 @@ def _dtypes(
 ) -> tuple[tuple[DType, DType], DType]:
     """The dtypes to multiply in, and the product's. Before an epilogue, that is cutlass_gemm's."""
     if preferred is None and not is_drop_in:
-        dtypes = _numerics.operand_dtypes(a, b)
+        dtypes = operand_dtypes(a, b)
         return dtypes, product_dtype(*dtypes)
     result = jax.eval_shape(
         lambda x, y: lax.dot(x, y, precision=precision, preferred_element_type=preferred),
         *(jax.ShapeDtypeStruct((1, 1), array.dtype) for array in (a, b)),
     )
-    return _numerics.lax_operand_dtypes(a.dtype, b.dtype, result.dtype), result.dtype
+    return lax_operand_dtypes(a.dtype, b.dtype, result.dtype), result.dtype
 
 
 def _biased(fused: Fused, accumulator: DType, dtype: DType) -> Program:

@@ -12,8 +12,9 @@ import jax
 import pytest
 from jax.experimental import topologies
 
-from jax_cutlass._kernels import target
-from jax_cutlass._kernels.device import H100, attached_device
+from jax_cutlass._kernels.device import H100
+from jax_cutlass._runtime import target
+from jax_cutlass._runtime.devices import attached_device
 
 _DESCRIPTION = {
     "core_count": H100.multiprocessors,

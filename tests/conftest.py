@@ -6,7 +6,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from jax_cutlass._kernels.device import attached_device
+from jax_cutlass._runtime.devices import attached_device
 from tests.emulator import emulating
 
 # Many workers and their subprocesses share one GPU.

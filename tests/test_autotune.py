@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from jax_cutlass import GemmConfig, _autotune, autotune, cutlass_gemm, explain
-from jax_cutlass._kernels.device import H100, attached_device
+from jax_cutlass._kernels.device import H100
 from jax_cutlass._primitive.trial import Trial, agree
+from jax_cutlass._runtime.devices import attached_device
 
 X, W, BIAS = (np.ones(shape, jnp.bfloat16) for shape in [(72, 64), (64, 48), (48,)])
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from jax_cutlass import __main__ as diagnosis
-from jax_cutlass._kernels import nvrtc, target
-from jax_cutlass._kernels.device import attached_device
+from jax_cutlass._runtime import nvrtc, target
+from jax_cutlass._runtime.devices import attached_device
 from tests.processes import ROOT
 
 

@@ -5,7 +5,7 @@ import graphlib
 from pathlib import Path
 
 import jax_cutlass
-from jax_cutlass._kernels.source import INCLUDE_FOLDER
+from jax_cutlass._runtime.headers import INCLUDE_FOLDER
 
 # Each may import only itself and those before it. The public modules come last.
 LAYERS = ["_epilogue", "_kernels", "_primitive", "_arguments _layouts _numerics", "_fusion"]

@@ -5,22 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from jax_cutlass._base.compat.equations import custom_body
+from jax_cutlass._base.dtypes import EPILOGUE_DTYPES, DType, computed_as, is_narrow_float
+from jax_cutlass._base.inlining import FlatJaxpr, with_calls_inlined
+from jax_cutlass._base.jaxprs import Atom, aval_of, needed_for, read, run, variables
+from jax_cutlass._base.labels import Axes, Labels, add_unit_axes, drop_unit_axes, labels_of
+from jax_cutlass._base.placement import conform
 from jax_cutlass._epilogue import errors
-from jax_cutlass._epilogue.dtypes import EPILOGUE_DTYPES, DType, computed_as, is_narrow_float
-from jax_cutlass._epilogue.graph import Atom, Graph, flatten, needed_for, read, run, variables
-from jax_cutlass._epilogue.operations import aval_of
-from jax_cutlass._epilogue.placement import conform
-from jax_cutlass._epilogue.program import Axes, Labels, Program, labels_of
-from jax_cutlass._epilogue.scalarize import (
-    REDUCTIONS,
-    Scalarizer,
-    Step,
-    custom_body,
-    unsharded_step_for,
-)
+from jax_cutlass._epilogue.program import Program
+from jax_cutlass._epilogue.scalarize import REDUCTIONS, Scalarizer, Step, unsharded_step_for
 
 
 @dataclass(frozen=True)
@@ -48,14 +43,6 @@ class Fused:
     types: tuple[tuple[Axes, Any], ...]
 
 
-def drop_unit_axes(array: Any, axes: Axes) -> Any:
-    return lax.squeeze(array, [i for i, label in enumerate(axes) if label is None])
-
-
-def add_unit_axes(array: Any, axes: Axes) -> Any:
-    return lax.expand_dims(array, [i for i, label in enumerate(axes) if label is None])
-
-
 def run_epilogue(
     jaxpr: Any,
     axes: Axes,
@@ -67,7 +54,7 @@ def run_epilogue(
 
     The products have the labels `axes`, and never exist: `kernel` computes what depends on them.
     """
-    graph = flatten(jaxpr)
+    graph = with_calls_inlined(jaxpr)
     products = graph.inputs[: len(graph.inputs) - len(arguments)]
     flow = _Flow(graph, dict.fromkeys(products, axes))
     operands: dict[tuple[int, Axes], tuple[Atom, int]] = {}
@@ -137,7 +124,7 @@ def run_epilogue(
 class _Flow:
     """Sorts equations by how they depend on the products, and refuses the unfusable ones."""
 
-    def __init__(self, graph: Graph, products: dict[Var, Axes]) -> None:
+    def __init__(self, graph: FlatJaxpr, products: dict[Var, Axes]) -> None:
         # Values with one element for each of the product's, and their labels.
         self.full = dict(products)
         # Values that follow from a reduction, and its name.
@@ -222,7 +209,7 @@ def _why_unfusable(eqn: JaxprEqn) -> str:
         return "kernels have only common elementwise functions and a final sum, mean, max or min"
     others = [
         f", but this has `{inner.primitive.name}`"
-        for inner in flatten(body).equations
+        for inner in with_calls_inlined(body).equations
         if any(unsharded_step_for(inner, var) is None for var in inner.outvars)
     ]
     return f"a function with its own derivative must be elementwise{''.join(others[:1])}"

@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 
-from jax_cutlass._epilogue.dtypes import BOOL, DType, computed_as, is_float
-from jax_cutlass._epilogue.graph import bind
-from jax_cutlass._epilogue.operations import apply_in_jax, aval_of
+from jax_cutlass._base.compat.equations import bind
+from jax_cutlass._base.dtypes import BOOL, DType, computed_as, is_float
+from jax_cutlass._base.jaxprs import aval_of
+from jax_cutlass._epilogue.operations import apply_in_jax
 from jax_cutlass._epilogue.program import Builder, Node, Program, with_operands
 from jax_cutlass._epilogue.scalarize import Rule, UnfusableError, scalarize_whole
 

@@ -1,17 +1,18 @@
 """The error for an epilogue that cannot be fused, and the limits on one."""
 
-import os
 from pathlib import Path
 
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
+
+from jax_cutlass._base.compat.equations import hide_from_source_lines
 
 MAX_OPERATIONS = 1024
 MAX_OPERANDS = 24
 MAX_RESULTS = 8
 
 # So that an equation's source is the user's line, not one of this package's.
-source_info_util.register_exclusion(f"{Path(__file__).parents[1]}{os.sep}")
+hide_from_source_lines(Path(__file__).parents[1])
 
 
 class EpilogueError(ValueError):

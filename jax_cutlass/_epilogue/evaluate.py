@@ -9,25 +9,21 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding
 
-from jax_cutlass._epilogue.capture import add_unit_axes, drop_unit_axes
-from jax_cutlass._epilogue.graph import bind
-from jax_cutlass._epilogue.operations import apply_in_jax, aval_of
-from jax_cutlass._epilogue.placement import broadcast_sharded, conform
-from jax_cutlass._epilogue.program import Axes, Labels, Program, labels_of
+from jax_cutlass._base.compat.equations import bind
+from jax_cutlass._base.jaxprs import aval_of
+from jax_cutlass._base.labels import (
+    Axes,
+    Labels,
+    add_unit_axes,
+    drop_unit_axes,
+    labels_of,
+    spread,
+    unspread,
+)
+from jax_cutlass._base.placement import broadcast_sharded, conform
+from jax_cutlass._epilogue.operations import apply_in_jax
+from jax_cutlass._epilogue.program import Program
 from jax_cutlass._epilogue.scalarize import Rule
-
-
-def spread(array: Any, labels: Labels, space: Labels) -> jax.Array:
-    """Gives an array one axis for each label of the space, of size 1 where it has none."""
-    array = lax.transpose(array, [labels.index(label) for label in space if label in labels])
-    return lax.expand_dims(array, [i for i, label in enumerate(space) if label not in labels])
-
-
-def gather(array: jax.Array, space: Labels, labels: Labels) -> jax.Array:
-    """The inverse of `spread`."""
-    array = lax.squeeze(array, [i for i, label in enumerate(space) if label not in labels])
-    kept = [label for label in space if label in labels]
-    return lax.transpose(array, [kept.index(label) for label in labels])
 
 
 def evaluate(
@@ -76,7 +72,7 @@ def _call(rule: Rule, arguments: Sequence[jax.Array], space: Labels) -> jax.Arra
         return drop_unit_axes(bind(rule.eqn, inputs)[rule.output], rule.output_axes)
 
     arrays = [
-        gather(array, space, mapped + labels_of(axes))
+        unspread(array, space, mapped + labels_of(axes))
         for array, axes in zip(arguments, rule.input_axes, strict=True)
     ]
 

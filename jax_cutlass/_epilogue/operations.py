@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jax_cutlass._epilogue.dtypes import EPILOGUE_DTYPES, DType, is_float
-from jax_cutlass._epilogue.placement import broadcast_alike
+from jax_cutlass._base.dtypes import EPILOGUE_DTYPES, DType, is_float
+from jax_cutlass._base.jaxprs import aval_of
+from jax_cutlass._base.placement import broadcast_alike
 from jax_cutlass._epilogue.program import Builder, Node
 
 _PLAIN = """
@@ -83,11 +84,6 @@ def is_discontinuous(operation: str, result: DType) -> bool:
     """Whether the smallest error in a floating argument can change the result by a whole step."""
     is_cast_to_integer = operation == "convert_element_type" and not is_float(result)
     return operation in _DISCONTINUOUS or is_cast_to_integer
-
-
-def aval_of(atom: Any) -> Any:
-    """An atom's ShapedArray, which JAX's annotations call only an AbstractValue."""
-    return atom.aval
 
 
 def add_equation(builder: Builder, eqn: JaxprEqn, arguments: Sequence[int]) -> int:

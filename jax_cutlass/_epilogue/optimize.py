@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_cutlass._epilogue.dtypes import FLOAT32, FLOAT64, HALVES, computed_as
+from jax_cutlass._base.dtypes import FLOAT32, FLOAT64, HALVES, computed_as
 from jax_cutlass._epilogue.operations import Accuracy, is_discontinuous
 from jax_cutlass._epilogue.program import Builder, Node, Program
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jax import lax
 
-from jax_cutlass._epilogue.dtypes import (
+from jax_cutlass._base.dtypes import (
     BOOL,
     CPP_NAMES,
     FLOAT32,

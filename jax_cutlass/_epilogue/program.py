@@ -6,15 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_cutlass._epilogue.dtypes import DType, is_float, is_narrow_float
-
-# A label names an axis, as a letter does in einsum. Axes of size 1 have none.
-Labels = tuple[int, ...]
-Axes = tuple[int | None, ...]
-
-
-def labels_of(axes: Axes) -> Labels:
-    return tuple(label for label in axes if label is not None)
+from jax_cutlass._base.dtypes import DType, is_float, is_narrow_float
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jax_cutlass._base.dtypes import BOOL, DType
 from jax_cutlass._epilogue.differentiate import Differentiator
-from jax_cutlass._epilogue.dtypes import BOOL, DType
 
 _MASK: DType = np.dtype(np.uint8)
 _MASK_BITS = 8

@@ -1,17 +1,19 @@
 """Reduces equations on arrays to a scalar program, by following each value back along its axes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jax_cutlass._epilogue.dtypes import EPILOGUE_DTYPES, INT32
-from jax_cutlass._epilogue.graph import Atom, flatten
-from jax_cutlass._epilogue.operations import add_equation, aval_of, is_elementwise
-from jax_cutlass._epilogue.program import Axes, Builder, Node, Program
+from jax_cutlass._base.compat.equations import custom_body, is_custom_call
+from jax_cutlass._base.dtypes import EPILOGUE_DTYPES, INT32
+from jax_cutlass._base.inlining import with_calls_inlined
+from jax_cutlass._base.jaxprs import Atom, aval_of
+from jax_cutlass._base.labels import Axes, own_axes
+from jax_cutlass._epilogue.operations import add_equation, is_elementwise
+from jax_cutlass._epilogue.program import Builder, Node, Program
 
 REDUCTIONS = {
     "reduce_sum": "sum",
@@ -20,8 +22,6 @@ REDUCTIONS = {
     "reduce_or": "max",
     "reduce_and": "min",
 }
-# JAX 0.12 defines ldexp and frexp as high-level primitives, which also have rules of their own.
-_CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call", "call_hi_primitive")
 
 
 class UnfusableError(Exception):
@@ -55,17 +55,12 @@ class Step:
         return [tuple(None if i is None else axes[i] for i in source) for source in self.sources]
 
 
-def own_axes(shape: Sequence[Any]) -> Axes:
-    """Labels each axis with its position."""
-    return tuple(None if size == 1 else axis for axis, size in enumerate(shape))
-
-
 def step_for(eqn: JaxprEqn, var: Var) -> Step | None:
     """None unless the equation is elementwise, an iota, or only moves or adds axes."""
     name = eqn.primitive.name
     if aval_of(var).dtype not in EPILOGUE_DTYPES:
         return None
-    if name in _CUSTOM_CALLS and all(isinstance(x.aval, ShapedArray) for x in eqn.invars):
+    if is_custom_call(eqn) and all(isinstance(x.aval, ShapedArray) for x in eqn.invars):
         return _custom_step(eqn, eqn.outvars.index(var))
     if is_elementwise(eqn) or (name == "iota" and not eqn.invars):
         return Step(eqn, tuple(own_axes(aval_of(atom).shape) for atom in eqn.invars))
@@ -95,17 +90,6 @@ def unsharded_step_for(eqn: JaxprEqn, var: Var) -> Step | None:
     return step_for(eqn, var)
 
 
-def custom_body(eqn: JaxprEqn) -> Any:
-    """The jaxpr of a function that has its own derivative. None for any other equation."""
-    if eqn.primitive.name not in _CUSTOM_CALLS:
-        return None
-    if "call_jaxpr" in eqn.params:
-        return eqn.params["call_jaxpr"]
-    primitive = eqn.params["_prim"]
-    arguments = primitive.in_tree.unflatten(map(aval_of, eqn.invars))
-    return jax.make_jaxpr(primitive.expand)(*arguments)
-
-
 def _custom_step(eqn: JaxprEqn, output: int) -> Step | None:
     shape = aval_of(eqn.outvars[output]).shape
     try:
@@ -127,7 +111,7 @@ def _custom_step(eqn: JaxprEqn, output: int) -> Step | None:
 
 def scalarize_whole(jaxpr: Any, output: int, axes: Axes) -> tuple[Program, dict[int, Axes]]:
     """One output as a program whose operands are the jaxpr's inputs, and the axes of those used."""
-    graph = flatten(jaxpr)
+    graph = with_calls_inlined(jaxpr)
     definitions = graph.definitions()
     used: dict[int, Axes] = {}
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jax_cutlass._epilogue.dtypes import computed_as, is_float
+from jax_cutlass._base.dtypes import computed_as, is_float
 from jax_cutlass._epilogue.printer import unrounded
 from jax_cutlass._epilogue.program import Program
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from jax_cutlass._epilogue.dtypes import FLOAT32, DType, is_float
-from jax_cutlass._epilogue.placement import varying_axes, varying_type
+from jax_cutlass._base.dtypes import FLOAT32, DType, is_float
+from jax_cutlass._base.placement import varying_axes, varying_type
 from jax_cutlass._epilogue.scaling import scale_source
 
 

@@ -1,6 +1,6 @@
 """Estimates what a program costs on the GPU."""
 
-from jax_cutlass._epilogue.dtypes import FLOAT64, is_float
+from jax_cutlass._base.dtypes import FLOAT64, is_float
 from jax_cutlass._epilogue.optimize import APPROXIMATE
 from jax_cutlass._epilogue.program import Node, Program
 

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 
 from jax.extend.core import JaxprEqn, Var
 
+from jax_cutlass._base.jaxprs import aval_of, size_in_bytes, variables
 from jax_cutlass._epilogue import errors
-from jax_cutlass._epilogue.graph import variables
-from jax_cutlass._epilogue.operations import aval_of
 from jax_cutlass._fusion import xla
 from jax_cutlass._fusion.cut import cheapest_cut
 from jax_cutlass._fusion.dataflow import Dataflow, Region
-from jax_cutlass._fusion.equations import is_move, may_round, size_in_bytes, widens
+from jax_cutlass._fusion.equations import is_move, may_round, widens
 from jax_cutlass._fusion.factors import narrow_factors
 from jax_cutlass._fusion.gain import Appraiser
 from jax_cutlass._fusion.kernel import Kernel, bare_kernel, epilogue_of, kernel_of

@@ -8,10 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jax.errors import UnexpectedTracerError
-from jax.extend import linear_util
-from jax.extend.core import JaxprEqn
 
-from jax_cutlass._fusion.inline import with_body
+from jax_cutlass._base.compat.equations import open_jaxpr, replace_equations, wrap_backward
 
 _MESSAGE = (
     "A custom_vjp or custom_jvp rule closes over a value of a function under fuse, and is being "
@@ -32,15 +30,6 @@ def explaining_closures(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def with_closures_explained(jaxpr: Any) -> Any:
     """Covers the backward functions, which run after the fused function has returned."""
-
-    def explained(eqn: JaxprEqn) -> JaxprEqn:
-        backward = eqn.params["bwd"]
-        function = explaining_closures(backward.call_wrapped)
-        wrapped = linear_util.wrap_init(function, debug_info=backward.debug_info)
-        return eqn.replace(params=eqn.params | {"bwd": wrapped})
-
-    is_custom = [eqn.primitive.name == "custom_vjp_call" for eqn in jaxpr.eqns]
-    if not any(is_custom):
-        return jaxpr
-    equations = [explained(e) if flag else e for e, flag in zip(jaxpr.eqns, is_custom, strict=True)]
-    return with_body(jaxpr, equations, jaxpr.jaxpr.outvars)
+    inner = open_jaxpr(jaxpr)
+    equations = [wrap_backward(eqn, explaining_closures) for eqn in inner.eqns]
+    return replace_equations(jaxpr, equations, inner.outvars)

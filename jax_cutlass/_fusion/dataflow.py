@@ -10,21 +10,18 @@ from dataclasses import dataclass, field
 
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._epilogue.dtypes import is_float
-from jax_cutlass._epilogue.graph import Atom, variables
-from jax_cutlass._epilogue.operations import aval_of
-from jax_cutlass._epilogue.program import Axes
+from jax_cutlass._base.dtypes import is_float
+from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary, variables, with_nested
+from jax_cutlass._base.labels import Axes
 from jax_cutlass._epilogue.scalarize import REDUCTIONS, Step
 from jax_cutlass._fusion.equations import (
     RANKINGS,
     TRANSPARENT,
     XLA_LOOPS,
     holds_floats,
-    is_ordinary,
     is_test,
     needed_in_memory,
     step_of,
-    with_nested,
 )
 from jax_cutlass._fusion.sites import LeftToXlaError, Site, is_product, paired, site_of
 from jax_cutlass._fusion.surroundings import Surroundings

@@ -5,8 +5,8 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from jax_cutlass._epilogue.operations import aval_of
-from jax_cutlass._epilogue.program import Axes
+from jax_cutlass._base.jaxprs import aval_of
+from jax_cutlass._base.labels import Axes
 
 
 def is_ragged(eqn: JaxprEqn) -> bool:

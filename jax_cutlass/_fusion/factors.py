@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._epilogue.dtypes import FLOAT8S, HALVES, INT4, INT8, bits
-from jax_cutlass._epilogue.graph import variables
-from jax_cutlass._epilogue.operations import aval_of
+from jax_cutlass._base.dtypes import FLOAT8S, HALVES, INT4, INT8, bits
+from jax_cutlass._base.jaxprs import aval_of, variables
 from jax_cutlass._fusion.dataflow import Dataflow
 from jax_cutlass._fusion.equations import MOVES
 from jax_cutlass._fusion.memory import Memory

@@ -8,13 +8,11 @@ from typing import Any
 from jax.extend.core import Var
 from jax.sharding import PartitionSpec
 
-from jax_cutlass._epilogue.dtypes import bits
-from jax_cutlass._epilogue.graph import Atom, variables
-from jax_cutlass._epilogue.operations import aval_of
-from jax_cutlass._epilogue.program import labels_of
+from jax_cutlass._base.dtypes import bits
+from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
+from jax_cutlass._base.labels import labels_of
 from jax_cutlass._fusion import xla
 from jax_cutlass._fusion.dataflow import Dataflow, Region
-from jax_cutlass._fusion.equations import size_in_bytes
 from jax_cutlass._fusion.factors import source_bits
 from jax_cutlass._fusion.kernel import Epilogue, Kernel
 from jax_cutlass._fusion.memory import Memory

@@ -7,20 +7,20 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from jax_cutlass._epilogue.capture import Result, add_unit_axes, drop_unit_axes
-from jax_cutlass._epilogue.dtypes import HALVES, computed_as, is_narrow_float
-from jax_cutlass._epilogue.graph import Atom, variables
-from jax_cutlass._epilogue.operations import aval_of
-from jax_cutlass._epilogue.placement import conform
-from jax_cutlass._epilogue.program import Axes, Builder, Program, keep, labels_of
+from jax_cutlass._base.dtypes import HALVES, computed_as, is_narrow_float, product_dtype
+from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary, variables
+from jax_cutlass._base.labels import Axes, add_unit_axes, drop_unit_axes, labels_of
+from jax_cutlass._base.placement import conform
+from jax_cutlass._epilogue.capture import Result
+from jax_cutlass._epilogue.program import Builder, Program, keep
 from jax_cutlass._epilogue.scalarize import REDUCTIONS, Scalarizer, Step
 from jax_cutlass._fusion.dataflow import Dataflow, Region
-from jax_cutlass._fusion.equations import is_ordinary, may_round
+from jax_cutlass._fusion.equations import may_round
 from jax_cutlass._fusion.memory import Memory
 from jax_cutlass._fusion.rounding import add_as_written, add_unrounded, shows_two_numbers
 from jax_cutlass._fusion.sites import Input, Site
 from jax_cutlass._primitive.core import gemm
-from jax_cutlass._primitive.spec import Spec, product_dtype
+from jax_cutlass._primitive.spec import Spec
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from jax.extend.core import Var
 
-from jax_cutlass._epilogue.dtypes import is_float
-from jax_cutlass._epilogue.graph import variables
-from jax_cutlass._epilogue.operations import COMPARISONS, aval_of
+from jax_cutlass._base.dtypes import is_float
+from jax_cutlass._base.jaxprs import aval_of, variables
+from jax_cutlass._epilogue.operations import COMPARISONS
 from jax_cutlass._epilogue.scalarize import Step
 from jax_cutlass._fusion.dataflow import Dataflow
 from jax_cutlass._fusion.equations import MOVES, TRANSPARENT, XLA_LOOPS, is_move, may_round

@@ -15,10 +15,11 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._epilogue.graph import Atom, bind, read, variables
-from jax_cutlass._epilogue.operations import aval_of, is_elementwise
+from jax_cutlass._base.compat.equations import bind
+from jax_cutlass._base.jaxprs import Atom, aval_of, read, size_in_bytes, variables
+from jax_cutlass._epilogue.operations import is_elementwise
 from jax_cutlass._fusion.dataflow import Dataflow, Region
-from jax_cutlass._fusion.equations import is_move, size_in_bytes
+from jax_cutlass._fusion.equations import is_move
 from jax_cutlass._fusion.splice import Replacement
 
 Shape = tuple[int, ...]

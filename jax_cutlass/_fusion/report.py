@@ -9,17 +9,19 @@ from typing import Any, overload
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
-from jax_cutlass._epilogue.operations import aval_of
-from jax_cutlass._epilogue.program import Labels, Program, labels_of
+from jax_cutlass._base.jaxprs import aval_of
+from jax_cutlass._base.labels import Labels, labels_of
+from jax_cutlass._epilogue.program import Program
 from jax_cutlass._fusion.dots import input_axes
 from jax_cutlass._fusion.reasons import reason_of
 from jax_cutlass._fusion.sites import LeftToXlaError
 from jax_cutlass._fusion.walk import launched_shard, live_products
 from jax_cutlass._kernels.config import GemmConfig
-from jax_cutlass._kernels.device import H100, TOO_OLD, Device, target_device
-from jax_cutlass._kernels.tuning import select
+from jax_cutlass._kernels.device import H100, TOO_OLD, Device
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._runtime.devices import target_device
+from jax_cutlass._runtime.tuning import select
 
 _NOT_UNDER_FUSE = "it is not under fuse"
 _SHORT_NAMES = {

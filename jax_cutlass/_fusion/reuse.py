@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._epilogue.graph import Atom, variables
+from jax_cutlass._base.jaxprs import Atom, variables
 from jax_cutlass._primitive.core import gemm_p
 
 _VIEWS = frozenset(["broadcast_in_dim", "name", "reshape", "squeeze"])

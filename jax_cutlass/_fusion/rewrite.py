@@ -7,12 +7,12 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from jax_cutlass._epilogue.dtypes import allowing
-from jax_cutlass._epilogue.graph import needed_for, variables
+from jax_cutlass._base.compat.equations import is_on_host, map_bodies, open_jaxpr
+from jax_cutlass._base.dtypes import allowing
+from jax_cutlass._base.jaxprs import dtypes_in, equations_in, needed_for, variables, with_body
 from jax_cutlass._fusion.choice import Choice, choose_kernel
 from jax_cutlass._fusion.dataflow import Dataflow
-from jax_cutlass._fusion.equations import equations_in, is_on_host, open_jaxpr
-from jax_cutlass._fusion.inline import Inliner, with_body
+from jax_cutlass._fusion.inline import plain_call_inliner
 from jax_cutlass._fusion.kernel import agreeing_on_rounding
 from jax_cutlass._fusion.memory import Memory
 from jax_cutlass._fusion.reasons import with_reason
@@ -21,23 +21,10 @@ from jax_cutlass._fusion.reuse import with_reuse
 from jax_cutlass._fusion.sites import is_product
 from jax_cutlass._fusion.splice import Replacement, splice
 from jax_cutlass._fusion.surroundings import Surroundings
-from jax_cutlass._fusion.walk import dtypes_in
 from jax_cutlass._fusion.xla import dot_call, pass_seconds
-from jax_cutlass._kernels.device import H100, Device, target_device
+from jax_cutlass._kernels.device import H100, Device
 from jax_cutlass._primitive.core import gemm_p
-
-# The parameters that hold ordinary programs. Those of others, as of pallas_call, are left alone.
-_BODIES = {
-    "jit": ("jaxpr",),
-    "scan": ("jaxpr",),
-    "while": ("cond_jaxpr", "body_jaxpr"),
-    "cond": ("branches",),
-    "remat2": ("jaxpr",),
-    "shard_map": ("jaxpr",),
-    "closed_call": ("call_jaxpr",),
-    "custom_jvp_call": ("call_jaxpr",),
-    "custom_vjp_call": ("call_jaxpr",),
-}
+from jax_cutlass._runtime.devices import target_device
 
 # JAX compiles a jitted function once for each jaxpr, so one jaxpr must always become the same one.
 _REWRITTEN: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
@@ -70,7 +57,7 @@ def _rewritten(jaxpr: Any, device: Device | None, surroundings: Surroundings) ->
     equations, outputs = inner.eqns, inner.outvars
     # A lone jitted call stays one, so that it is still compiled as a whole when called eagerly.
     if len(equations) > 1 or any(map(is_product, equations)):
-        inliner = Inliner()
+        inliner = plain_call_inliner()
         for eqn in equations:
             inliner.add(eqn)
         outputs = inliner.renamed(outputs)
@@ -102,15 +89,9 @@ def _rewritten(jaxpr: Any, device: Device | None, surroundings: Surroundings) ->
 def _with_bodies_rewritten(
     eqn: JaxprEqn, device: Device | None, surroundings: Surroundings
 ) -> JaxprEqn:
-    if eqn.primitive.name not in _BODIES or is_on_host(eqn):
+    if is_on_host(eqn):
         return eqn
-    params, inside = dict(eqn.params), surroundings.inside(eqn)
-    for name in _BODIES[eqn.primitive.name]:
-        if isinstance(params[name], tuple):
-            params[name] = tuple(_rewrite(body, device, inside) for body in params[name])
-        else:
-            params[name] = _rewrite(params[name], device, inside)
-    return eqn.replace(params=params)
+    return map_bodies(eqn, lambda body: _rewrite(body, device, surroundings.inside(eqn)))
 
 
 def _with_reasons(equations: Sequence[JaxprEqn], reasons: dict[JaxprEqn, str]) -> list[JaxprEqn]:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 
 import jax.numpy as jnp
 
-from jax_cutlass._epilogue.dtypes import FLOAT32, HALVES, is_float
+from jax_cutlass._base.dtypes import FLOAT32, HALVES, is_float
 from jax_cutlass._epilogue.program import Builder, Node, Program
 
 

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass import _numerics
+from jax_cutlass._base.compat.equations import is_on_host
+from jax_cutlass._base.dtypes import INT32, DType, accumulator_for
+from jax_cutlass._base.jaxprs import Atom, aval_of
+from jax_cutlass._base.labels import Axes, labels_of, own_axes
+from jax_cutlass._base.precision import lax_operand_dtypes, may_use_tf32
 from jax_cutlass._epilogue.capture import Result
-from jax_cutlass._epilogue.dtypes import INT32, DType
-from jax_cutlass._epilogue.graph import Atom
-from jax_cutlass._epilogue.operations import aval_of
-from jax_cutlass._epilogue.program import Axes, casts, labels_of
-from jax_cutlass._epilogue.scalarize import Step, own_axes
+from jax_cutlass._epilogue.program import casts
+from jax_cutlass._epilogue.scalarize import Step
 from jax_cutlass._fusion.dots import input_axes, is_ragged, is_scaled
-from jax_cutlass._fusion.equations import has_pending_sum, is_move, is_on_host
-from jax_cutlass._kernels.problem import accumulator_for
+from jax_cutlass._fusion.equations import has_pending_sum, is_move
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.flatten import LONGEST_AXIS
 from jax_cutlass._primitive.partition import axes_by_label
@@ -123,12 +123,12 @@ def _dot_site(eqn: JaxprEqn, steps: Mapping[Var, Step]) -> Site:
     product = aval_of(var)
     try:
         lhs, rhs = (aval_of(atom).dtype for atom in eqn.invars[:2])
-        dtypes = _numerics.lax_operand_dtypes(lhs, rhs, product.dtype)
+        dtypes = lax_operand_dtypes(lhs, rhs, product.dtype)
     except TypeError as error:
         raise LeftToXlaError(str(error)) from None
     try:
         precision = eqn.params["precision"] or lax.Precision.DEFAULT
-        allows_tf32 = _numerics.allows_tf32(precision, *dtypes)
+        allows_tf32 = may_use_tf32(precision, *dtypes)
     except ValueError:
         raise LeftToXlaError("no kernel implements its algorithm") from None
 

@@ -9,10 +9,9 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._epilogue.graph import Atom, needed_for, variables
-from jax_cutlass._epilogue.operations import aval_of
-from jax_cutlass._fusion.equations import is_ordinary
-from jax_cutlass._fusion.inline import Inliner
+from jax_cutlass._base.inlining import Inliner
+from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary, needed_for, variables
+from jax_cutlass._fusion.inline import plain_call_inliner
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ def splice(
         for eqn in equations
         if eqn in stand_ins or redefined.isdisjoint(eqn.outvars)
     ]
-    inliner = Inliner()
+    inliner = plain_call_inliner()
     for eqn in needed_for(outputs, list(_in_order(remaining))):
         if eqn in bodies:
             inliner.add_call(eqn, bodies[eqn])

@@ -5,8 +5,9 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._epilogue.graph import Atom
-from jax_cutlass._fusion.equations import RANKINGS, equations_in, open_jaxpr
+from jax_cutlass._base.compat.equations import is_recomputation, open_jaxpr
+from jax_cutlass._base.jaxprs import Atom, equations_in
+from jax_cutlass._fusion.equations import RANKINGS
 from jax_cutlass._primitive.jvp import saves_only_inputs
 
 
@@ -23,7 +24,9 @@ class Surroundings:
 
     @classmethod
     def of_program(cls, jaxpr: Any) -> "Surroundings":
-        bodies = [eqn.params["jaxpr"] for eqn in equations_in(jaxpr) if _is_recomputation(eqn)]
+        bodies = [
+            eqn.params["jaxpr"] for eqn in equations_in(jaxpr) if _is_users_recomputation(eqn)
+        ]
         names = {eqn.primitive.name for body in bodies for eqn in equations_in(body)}
         return cls(recomputes=bool(bodies), reranks=not RANKINGS.isdisjoint(names))
 
@@ -47,9 +50,8 @@ class Surroundings:
         )
 
 
-def _is_recomputation(eqn: JaxprEqn) -> bool:
-    is_backward = eqn.primitive.name == "remat2" and eqn.params["differentiated"]
-    return is_backward and eqn.params["policy"] is not saves_only_inputs
+def _is_users_recomputation(eqn: JaxprEqn) -> bool:
+    return is_recomputation(eqn) and eqn.params["policy"] is not saves_only_inputs
 
 
 def _rank(atom: Atom) -> int:

@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import take_current_trace
 
+from jax_cutlass._base.compat.equations import make_jaxpr_strictly
 from jax_cutlass._fusion.closures import explaining_closures, with_closures_explained
 
 _NNX_TAG = "jax_cutlass"
@@ -54,11 +54,9 @@ def as_pytree(function: Callable[..., Any]) -> Callable[..., Any]:
 def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
     """Traces the arrays among the arguments. Anything else reaches the function as it is."""
     arrays, arguments = _separate((as_pytree(function), args, kwargs))
-    results, traces = [], []
+    results = []
 
     def flat(*tracers: Any) -> list[Any]:
-        with take_current_trace() as current:
-            traces.append(current)
         own, own_args, own_kwargs = arguments(tracers)
         outputs, result = _separate(own(*own_args, **own_kwargs))
         results.append(result)
@@ -66,9 +64,7 @@ def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
 
     # JAX's errors name the function that it was tracing.
     flat.__name__ = flat.__qualname__ = str(getattr(function, "__name__", "function"))
-    jaxpr = jax.make_jaxpr(flat)(*arrays)
-    # From here on, a use of one of its tracers fails at once, where it can still be explained.
-    jax.core.Trace.invalidate(traces[0])
+    jaxpr = make_jaxpr_strictly(flat, *arrays)
     return Call(jaxpr, arrays, results[0])
 
 

@@ -4,25 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from jax.extend.core import JaxprEqn
-from jax.interpreters import partial_eval as pe
 
-from jax_cutlass._epilogue.operations import aval_of
-from jax_cutlass._fusion.equations import equations_in, open_jaxpr
+from jax_cutlass._base.compat.equations import without_dead_code
+from jax_cutlass._base.jaxprs import aval_of, equations_in
 from jax_cutlass._fusion.shards import Shard, shard_of
 from jax_cutlass._fusion.sites import LeftToXlaError, is_product, site_of
 from jax_cutlass._primitive.core import gemm_p
 
 
-def dtypes_in(jaxpr: Any) -> Iterator[Any]:
-    for eqn in equations_in(jaxpr):
-        yield from (getattr(atom.aval, "dtype", None) for atom in (*eqn.invars, *eqn.outvars))
-
-
 def live_products(jaxpr: Any) -> Iterator[JaxprEqn]:
     """The products as `jit` lowers them: only those that are used, with only the used results."""
-    inner = open_jaxpr(jaxpr)
-    pruned, _ = pe.dce_jaxpr(inner, [True] * len(inner.outvars))
-    return filter(is_product, equations_in(pruned))
+    return filter(is_product, equations_in(without_dead_code(jaxpr)))
 
 
 def launched_shard(eqn: JaxprEqn) -> Shard:

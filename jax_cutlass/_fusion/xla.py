@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jax_cutlass._epilogue.dtypes import FLOAT32, FLOAT64, HALVES, bits
-from jax_cutlass._epilogue.graph import variables
-from jax_cutlass._epilogue.operations import aval_of
+from jax_cutlass._base.dtypes import FLOAT32, FLOAT64, HALVES, bits
+from jax_cutlass._base.jaxprs import aval_of, variables
 from jax_cutlass._epilogue.program import keep
 from jax_cutlass._epilogue.weight import weight
 from jax_cutlass._fusion.dataflow import Dataflow, Region

@@ -7,9 +7,9 @@ times on an H100 SXM, of the benchmark's rows and of random shapes.
 import math
 from dataclasses import dataclass, replace
 
-from jax_cutlass._epilogue.dtypes import FLOAT8S, FLOAT64, bits
+from jax_cutlass._base.dtypes import FLOAT8S, FLOAT64, bits
+from jax_cutlass._base.integers import divide_up, round_up
 from jax_cutlass._kernels import hopper, portable, ports, tma
-from jax_cutlass._kernels.arithmetic import divide_up, round_up
 from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.grid import grid_for

@@ -1,18 +1,8 @@
-"""What the kernels need to know of a GPU, and how to find it out."""
+"""What the kernels need to know of a GPU, and those facts for common ones."""
 
-import functools
-import os
-import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import jax
-
-ARCH_VARIABLE = "JAX_CUTLASS_ARCH"
 TOO_OLD = "our kernels need sm_80 or later"
-# As nvcc, nvidia-smi, CMake and PyTorch spell it: sm_90a, compute_90, 9.0, 90, 9.0+PTX.
-_ARCHITECTURE = re.compile(
-    r"(?:(?:sm|compute)[_-]?)?(?P<major>\d+)\.?(?P<minor>\d)[af]?(?:\+ptx)?", re.IGNORECASE
-)
 
 
 @dataclass(frozen=True)
@@ -64,57 +54,3 @@ KNOWN_DEVICES = {
         Device("GB10", 121, 48, 101376, 24 << 20, 0.27e12),
     ]
 }
-
-
-def target_device() -> Device | None:
-    """The GPU that JAX_CUTLASS_ARCH names, or else the attached one."""
-    name = os.environ.get(ARCH_VARIABLE)
-    if not name:
-        return attached_device()
-    spelled = _ARCHITECTURE.fullmatch(name.strip())
-    key = spelled and f"sm_{spelled['major']}{spelled['minor']}"
-    if not key or key not in KNOWN_DEVICES:
-        raise ValueError(
-            f"{ARCH_VARIABLE} is {name!r}. Use one of {', '.join(KNOWN_DEVICES)}, or unset it to "
-            "use the attached GPU."
-        )
-    return KNOWN_DEVICES[key]
-
-
-@functools.cache
-def attached_device() -> Device | None:
-    try:
-        gpu = jax.local_devices(backend="cuda")[0]
-    except RuntimeError:
-        return None
-    try:
-        from cuda.bindings import driver
-    except ImportError as error:
-        raise RuntimeError(
-            "jax_cutlass needs cuda-bindings to run on a GPU. Install jax_cutlass with its cuda13 "
-            "or cuda12 extra, whichever matches your JAX."
-        ) from error
-
-    def attribute(name: str) -> int:
-        key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        status, value = driver.cuDeviceGetAttribute(key, gpu.local_hardware_id)
-        if status != driver.CUresult.CUDA_SUCCESS:
-            raise RuntimeError(f"The NVIDIA driver did not report {name}: {status.name}.")
-        return int(value)
-
-    device = Device(
-        name=gpu.device_kind,
-        capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR")
-        + attribute("COMPUTE_CAPABILITY_MINOR"),
-        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
-        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-        l2_bytes=attribute("L2_CACHE_SIZE"),
-        # Two transfers a clock, which is in kHz, over a bus whose width is in bits.
-        memory_bytes_per_second=250.0
-        * attribute("MEMORY_CLOCK_RATE")
-        * attribute("GLOBAL_MEMORY_BUS_WIDTH"),
-    )
-    # A GPU that shares the host's memory reports no clock.
-    return (
-        device if device.memory_bytes_per_second else replace(device, memory_bytes_per_second=2e11)
-    )

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from jax_cutlass._kernels.arithmetic import divide_up
+from jax_cutlass._base.integers import divide_up
 from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.problem import Problem
 

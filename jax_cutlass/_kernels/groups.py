@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Literal
 
-from jax_cutlass._epilogue.dtypes import INT32
+from jax_cutlass._base.dtypes import INT32
 from jax_cutlass._kernels.plan import Field, Launch, tensor_fields
 from jax_cutlass._kernels.problem import Groups, Problem, Tensor
 from jax_cutlass._kernels.source import Footprint, group_table_source

@@ -4,8 +4,8 @@ import functools
 import math
 from dataclasses import replace
 
+from jax_cutlass._base.integers import divide_up
 from jax_cutlass._kernels import cost, hopper, portable, ports
-from jax_cutlass._kernels.arithmetic import divide_up
 from jax_cutlass._kernels.config import (
     GemmConfig,
     InheritedConfig,

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from jax_cutlass._epilogue.dtypes import CPP_NAMES, FLOAT8S, FLOAT32, FLOAT64, bits
+from jax_cutlass._base.dtypes import CPP_NAMES, FLOAT8S, FLOAT32, FLOAT64, bits
 from jax_cutlass._kernels import ports, tma
 from jax_cutlass._kernels.config import CLUSTERS, SCHEDULES, GemmConfig, Share, Tiling, UnfitError
 from jax_cutlass._kernels.device import Device

@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from jax_cutlass._epilogue.dtypes import FLOAT32, bits
+from jax_cutlass._base.dtypes import FLOAT32, bits
+from jax_cutlass._base.integers import divide_up, round_up
 from jax_cutlass._kernels import cost, hopper, portable, ports, tma
-from jax_cutlass._kernels.arithmetic import divide_up, round_up
 from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.grid import grid_for

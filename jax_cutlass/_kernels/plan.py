@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 
-from jax_cutlass._kernels.arithmetic import round_up
+from jax_cutlass._base.integers import round_up
 from jax_cutlass._kernels.problem import Tensor
 from jax_cutlass._kernels.source import Source
 

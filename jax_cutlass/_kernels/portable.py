@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from jax_cutlass._epilogue.dtypes import (
+from jax_cutlass._base.dtypes import (
     CPP_NAMES,
     FLOAT8S,
     FLOAT16,

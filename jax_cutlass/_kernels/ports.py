@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from jax_cutlass._epilogue.dtypes import CPP_NAMES, computed_as
-from jax_cutlass._kernels.arithmetic import divide_up, round_up
+from jax_cutlass._base.dtypes import CPP_NAMES, computed_as
+from jax_cutlass._base.integers import divide_up, round_up
 from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
 

@@ -4,18 +4,18 @@ import functools
 import math
 from dataclasses import dataclass
 
-from jax_cutlass._epilogue.dtypes import FLOAT32, FLOAT64, HALVES, INT8, INT32, DType, bits
+from jax_cutlass._base.dtypes import (
+    HALVES,
+    INT32,
+    DType,
+    accumulator_for,
+    bits,
+)
 from jax_cutlass._epilogue.program import Program
 from jax_cutlass._epilogue.weight import weight
 from jax_cutlass._kernels.config import Share
 
 VECTOR_BITS = 128
-
-
-def accumulator_for(a: DType, b: DType) -> DType:
-    if a == b == INT8:
-        return INT32
-    return FLOAT64 if a == FLOAT64 else FLOAT32
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,14 @@
 """Prints the few lines of CUDA C++ that turn the templates into a kernel."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
-from jax_cutlass._epilogue.dtypes import CPP_NAMES, bits
+from jax_cutlass._base.dtypes import CPP_NAMES, bits
 from jax_cutlass._epilogue.printer import print_functor
 from jax_cutlass._epilogue.scaling import as_linear_scaling
 from jax_cutlass._kernels import hopper, portable, ports, wgmma
 from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.problem import Problem, Tensor
-
-_PACKAGE = Path(__file__).parents[1]
-# A wheel has the headers inside the package, and a checkout has them beside it.
-INCLUDE_FOLDER = (
-    _PACKAGE / "include" if (_PACKAGE / "include").is_dir() else _PACKAGE.parent / "cuda/include"
-)
 
 _PORT_HEADERS = {
     "TmaOperand": "tma_ports",

@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
+from jax_cutlass._base.integers import divide_up, round_up
 from jax_cutlass._epilogue.program import casts
-from jax_cutlass._kernels.arithmetic import divide_up, round_up
 from jax_cutlass._kernels.config import Share, Tiling
 from jax_cutlass._kernels.problem import Problem, Tensor
 

@@ -1,7 +1,7 @@
 """How the `hopper` main loop loads its factors: the copies that TMA needs, and its boxes."""
 
-from jax_cutlass._epilogue.dtypes import bits
-from jax_cutlass._kernels.arithmetic import round_up
+from jax_cutlass._base.dtypes import bits
+from jax_cutlass._base.integers import round_up
 from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.problem import Problem, Tensor
 

@@ -1,6 +1,6 @@
 """Prints arch/wgmma_instructions.h, the wrapper of the one wgmma that a kernel uses."""
 
-from jax_cutlass._epilogue.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, INT8, bits
+from jax_cutlass._base.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, INT8, bits
 from jax_cutlass._kernels.hopper import element_name
 from jax_cutlass._kernels.problem import Tensor
 

@@ -20,15 +20,15 @@ from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jax_cutlass
+from jax_cutlass._base.labels import Labels
 from jax_cutlass._epilogue.capture import Result
-from jax_cutlass._epilogue.program import Labels
-from jax_cutlass._kernels.cache import headers_digest
-from jax_cutlass._kernels.target import Target
 from jax_cutlass._primitive.custom_call import run_kernels
 from jax_cutlass._primitive.partition import axes_by_label
 from jax_cutlass._primitive.reference import reference
 from jax_cutlass._primitive.shard import Split, run_shard
 from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._runtime.headers import headers_digest
+from jax_cutlass._runtime.target import Target
 
 
 def lower_auto(target: Target, count: int, context: Any, values: Sequence[Any], spec: Spec) -> Any:

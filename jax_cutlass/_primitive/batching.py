@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import batching
 
-from jax_cutlass._epilogue.program import Builder, Labels, Node
-from jax_cutlass._kernels.problem import accumulator_for
+from jax_cutlass._base.compat.rules import define_batching
+from jax_cutlass._base.dtypes import accumulator_for
+from jax_cutlass._base.labels import Labels
+from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._primitive.core import gemm, gemm_p, in_own_dtypes
 from jax_cutlass._primitive.spec import Spec
 
@@ -80,4 +81,4 @@ def _batch_half_of_pair(
     return _batch(axis_data, [*inputs, product], [*axes, axis], spec=single)
 
 
-batching.fancy_primitive_batchers[gemm_p] = in_own_dtypes(_batch)
+define_batching(gemm_p, in_own_dtypes(_batch))

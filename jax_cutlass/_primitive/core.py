@@ -6,29 +6,20 @@ from typing import Any, TypeVar
 
 import jax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
-from jax.interpreters import xla
 from jax.sharding import PartitionSpec
 
-from jax_cutlass._epilogue.dtypes import allowing
-from jax_cutlass._epilogue.placement import fully_summed, varying_axes, varying_over, varying_type
-from jax_cutlass._epilogue.program import Axes
+from jax_cutlass._base.compat.interpreters import DefinedPrimitive
+from jax_cutlass._base.compat.rules import apply_eagerly
+from jax_cutlass._base.dtypes import allowing
+from jax_cutlass._base.labels import Axes
+from jax_cutlass._base.placement import fully_summed, varying_axes, varying_over, varying_type
 from jax_cutlass._primitive import partition
-from jax_cutlass._primitive.interpreters import register_with_loaded_interpreters
 from jax_cutlass._primitive.spec import Spec, result_shape
 
 T = TypeVar("T")
 
 
-class _Gemm(Primitive):
-    multiple_results = True
-
-    def bind(self, *inputs: Any, **params: Any) -> Any:
-        register_with_loaded_interpreters(self)
-        return super().bind(*inputs, **params)
-
-
-gemm_p = _Gemm("cutlass_gemm")
+gemm_p = DefinedPrimitive("cutlass_gemm")
 
 
 def in_own_dtypes(rule: Callable[..., T]) -> Callable[..., T]:
@@ -83,4 +74,4 @@ def product_type(bare: Spec, factors: Sequence[Any], axes: Axes) -> ShapedArray:
 @in_own_dtypes
 def _run_eagerly(*inputs: Any, spec: Spec) -> Sequence[jax.Array]:
     # Without its rules a program compares by structure, so a fresh lambda compiles nothing.
-    return xla.apply_primitive(gemm_p, *inputs, spec=spec.without_rules())
+    return apply_eagerly(gemm_p, *inputs, spec=spec.without_rules())

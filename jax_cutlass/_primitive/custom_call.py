@@ -10,22 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_cutlass._base.dtypes import bits
+from jax_cutlass._base.integers import divide_up
+from jax_cutlass._base.labels import Labels, spread, unspread
 from jax_cutlass._epilogue.capture import Result
-from jax_cutlass._epilogue.dtypes import bits
-from jax_cutlass._epilogue.evaluate import gather, spread
-from jax_cutlass._epilogue.program import Labels
 from jax_cutlass._kernels import plan, ports
-from jax_cutlass._kernels.arithmetic import divide_up
 from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
 from jax_cutlass._kernels.recipe import recipe_for
-from jax_cutlass._kernels.target import Target
-from jax_cutlass._kernels.tuning import select
 from jax_cutlass._primitive.flatten import Flat, flatten, summed_outside
 from jax_cutlass._primitive.pooling import pool, pooled_spec
 from jax_cutlass._primitive.ragged import grouped_operands, with_zero_group
 from jax_cutlass._primitive.reference import apply_epilogue, reduce, reference
 from jax_cutlass._primitive.spec import Spec, result_shape
+from jax_cutlass._runtime.target import Target
+from jax_cutlass._runtime.tuning import select
 
 _VECTOR_BYTES = 16
 
@@ -126,7 +125,7 @@ def _aliases(spec: Spec, problem: Problem, tiling: Tiling, arrays: list[Any]) ->
 
 
 def _in_order(array: jax.Array, labels: Labels, order: Labels) -> jax.Array:
-    return array if order == labels else gather(array, labels, order)
+    return array if order == labels else unspread(array, labels, order)
 
 
 def _stored_shape(flat: Flat, result: Result, order: Labels) -> tuple[Any, ...]:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from jax.extend.core import JaxprEqn
-from jax.interpreters import partial_eval as pe
 
-from jax_cutlass._epilogue.operations import aval_of
+from jax_cutlass._base.compat.rules import define_dead_code
+from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._epilogue.program import Builder, Node, keep
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.partition import pinned
@@ -62,9 +62,7 @@ def equation_for(eqn: JaxprEqn, kept: Sequence[int]) -> tuple[JaxprEqn, list[int
     return pruned, needed
 
 
-def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
-    # JAX 0.12 passes the live inputs before the equation.
-    eqn: JaxprEqn = rest[-1]
+def _prune(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
     if not any(used):
         return [False] * len(eqn.invars), None
     if all(used):
@@ -73,4 +71,4 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     return [index in needed for index in range(len(eqn.invars))], pruned
 
 
-pe.dce_rules[gemm_p] = _prune
+define_dead_code(gemm_p, _prune)

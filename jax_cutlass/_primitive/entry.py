@@ -7,12 +7,13 @@ import jax
 
 from jax_cutlass._epilogue.capture import Fused
 from jax_cutlass._kernels.config import GemmConfig
-from jax_cutlass._kernels.device import H100, target_device
+from jax_cutlass._kernels.device import H100
 from jax_cutlass._kernels.heuristic import choose
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.flatten import flatten
 from jax_cutlass._primitive.partition import Assignment, axes_by_label, pinned
 from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._runtime.devices import target_device
 
 
 def enter(

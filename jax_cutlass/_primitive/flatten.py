@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jax_cutlass._base.dtypes import INT32, DType, is_narrow_float
+from jax_cutlass._base.labels import Labels
 from jax_cutlass._epilogue.capture import Result
-from jax_cutlass._epilogue.dtypes import INT32, DType, is_narrow_float
 from jax_cutlass._epilogue.optimize import optimize
-from jax_cutlass._epilogue.program import Builder, Labels, Node
+from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._kernels.groups import with_groups
 from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
 from jax_cutlass._primitive.spec import Spec

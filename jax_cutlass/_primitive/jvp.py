@@ -13,21 +13,29 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from jax_cutlass._base.dtypes import (
+    BOOL,
+    HALVES,
+    DType,
+    accumulator_for,
+    computed_as,
+    is_float,
+    is_narrow_float,
+    product_dtype,
+)
+from jax_cutlass._base.labels import spread
+from jax_cutlass._base.placement import broadcast_sharded, conform
 from jax_cutlass._epilogue.capture import Result
 from jax_cutlass._epilogue.differentiate import Differentiator, Partial
-from jax_cutlass._epilogue.dtypes import BOOL, HALVES, DType, computed_as, is_float, is_narrow_float
 from jax_cutlass._epilogue.errors import MAX_RESULTS
-from jax_cutlass._epilogue.evaluate import spread
-from jax_cutlass._epilogue.placement import broadcast_sharded, conform
 from jax_cutlass._epilogue.program import Builder, Node, casts, keep
 from jax_cutlass._epilogue.residuals import Residuals
 from jax_cutlass._epilogue.scalarize import UnfusableError
-from jax_cutlass._kernels.problem import accumulator_for
 from jax_cutlass._primitive.core import gemm, gemm_p, in_own_dtypes
 from jax_cutlass._primitive.partition import assign_space, space_sharding
 from jax_cutlass._primitive.ragged import by_row, grouped_operands, labels_by_row
 from jax_cutlass._primitive.reference import apply_epilogue
-from jax_cutlass._primitive.spec import Spec, product_dtype
+from jax_cutlass._primitive.spec import Spec
 
 # Tangents of the program's inputs, by ("product" or "operand", number).
 Tangents = dict[tuple[str, int], Any]

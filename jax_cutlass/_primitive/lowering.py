@@ -5,10 +5,10 @@ from typing import Any
 
 from jax.interpreters import mlir
 
-from jax_cutlass._kernels.target import Target, cuda_target
 from jax_cutlass._primitive.core import gemm_p, in_own_dtypes
 from jax_cutlass._primitive.sharding import lower_sharded
 from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._runtime.target import Target, cuda_target
 
 
 def register_target(platform: str | None, find_target: Callable[[], Target | None]) -> None:

@@ -4,12 +4,12 @@
 the value in the forward pass, where the tangent does not exist.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.interpreters import partial_eval as pe
 
+from jax_cutlass._base.compat.rules import define_partial_evaluation
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dead_code import only_results
 from jax_cutlass._primitive.spec import Spec
@@ -30,18 +30,18 @@ def known_and_unknown(
     return [result for result in results if result not in unknown], unknown
 
 
-def _evaluate(trace: Any, *tracers: Any, spec: Spec) -> Sequence[Any]:
-    avals = list(map(jax.typeof, tracers))
-    parts = known_and_unknown(spec, avals, [not tracer.is_known() for tracer in tracers])
+def _evaluate(
+    bind: Callable[..., Any], inputs: Sequence[Any], is_unknown: Sequence[bool], *, spec: Spec
+) -> Sequence[Any]:
+    avals = list(map(jax.typeof, inputs))
+    parts = known_and_unknown(spec, avals, is_unknown)
     if not all(parts):
-        return trace.default_process_primitive(gemm_p, tracers, {"spec": spec})
+        return bind(inputs, spec=spec)
     results: dict[int, Any] = {}
     for kept in parts:
         part, needed = only_results(spec.without_buffer_hints(), avals, kept)
-        inputs = [tracers[index] for index in needed]
-        values = trace.default_process_primitive(gemm_p, inputs, {"spec": part})
-        results |= dict(zip(kept, values, strict=True))
+        results |= dict(zip(kept, bind([inputs[i] for i in needed], spec=part), strict=True))
     return [results[index] for index in sorted(results)]
 
 
-pe.custom_partial_eval_rules[gemm_p] = _evaluate
+define_partial_evaluation(gemm_p, _evaluate)

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
 
+from jax_cutlass._base.labels import Axes, Labels
 from jax_cutlass._epilogue.capture import Result
-from jax_cutlass._epilogue.program import Axes, Labels
 from jax_cutlass._primitive.spec import Spec
 
 MeshAxes = tuple[str, ...]

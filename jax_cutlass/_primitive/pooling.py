@@ -12,8 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_cutlass._epilogue.evaluate import gather, spread
-from jax_cutlass._epilogue.program import Labels
+from jax_cutlass._base.labels import Labels, spread, unspread
 from jax_cutlass._primitive.ragged import owners, pooled_labels, sizes_within
 from jax_cutlass._primitive.spec import Spec
 
@@ -68,6 +67,6 @@ def pool(spec: Spec, inputs: Sequence[Any]) -> list[Any]:
     return [
         sorted_rows(a, spec.a, new.a),
         *(sorted_rows(b, spec.b, new.b) for b in matrices),
-        gather(totals, labels, new.ragged.sizes),
+        unspread(totals, labels, new.ragged.sizes),
         *operands,
     ]

@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cutlass._epilogue.dtypes import DType
-from jax_cutlass._epilogue.evaluate import gather, spread
-from jax_cutlass._epilogue.program import Labels
+from jax_cutlass._base.dtypes import DType
+from jax_cutlass._base.labels import Labels, spread, unspread
 from jax_cutlass._primitive.partition import assign_space, mesh_of, spec_for
 from jax_cutlass._primitive.spec import Ragged, Spec
 
@@ -137,4 +136,4 @@ def ragged_product(
         merged(sizes_within(ragged, sizes, 0, length, length), ragged.sizes, groups),
     )
     order = outer + of_result
-    return gather(result.reshape([extents[label] for label in order]), order, labels)
+    return unspread(result.reshape([extents[label] for label in order]), order, labels)

@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding
 
+from jax_cutlass._base.dtypes import FLOAT8S, accumulator_for, product_dtype
+from jax_cutlass._base.labels import Labels, spread, unspread
+from jax_cutlass._base.placement import broadcast_sharded
 from jax_cutlass._epilogue.capture import Result
-from jax_cutlass._epilogue.dtypes import FLOAT8S
-from jax_cutlass._epilogue.evaluate import evaluate, gather, spread
-from jax_cutlass._epilogue.placement import broadcast_sharded
-from jax_cutlass._epilogue.program import Labels
-from jax_cutlass._kernels.problem import accumulator_for
+from jax_cutlass._epilogue.evaluate import evaluate
 from jax_cutlass._primitive.ragged import by_row, ragged_product
-from jax_cutlass._primitive.spec import Spec, product_dtype
+from jax_cutlass._primitive.spec import Spec
 
 REDUCERS: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
 
@@ -50,7 +49,7 @@ def product(
     result = lax.dot_general(a, b, dimension_numbers(spec), precision, accumulator)
     batch = _batch_labels(spec)
     free = [label for label in spec.a + spec.b if label not in (*batch, *spec.contracted)]
-    return gather(result, (*batch, *free), spec.product_labels)
+    return unspread(result, (*batch, *free), spec.product_labels)
 
 
 def _lay_out(value: jax.Array, result: Result, space: Labels) -> jax.Array:
@@ -58,7 +57,7 @@ def _lay_out(value: jax.Array, result: Result, space: Labels) -> jax.Array:
     if result.reduction is not None:
         reduced = [axis for axis, label in enumerate(space) if label not in result.labels]
         value = reduce(value, result.reduction, reduced)
-    value = gather(value, space, result.labels)
+    value = unspread(value, space, result.labels)
     if result.interleave:
         *batch, n, m = value.shape
         value = value.reshape(*batch, n // result.interleave, result.interleave, m).swapaxes(-1, -2)

@@ -5,9 +5,9 @@ from typing import Any
 
 from jax import ad_checkpoint, lax
 from jax.extend.core import JaxprEqn, Var
-from jax.interpreters import partial_eval as pe
 
-from jax_cutlass._epilogue.graph import variables
+from jax_cutlass._base.compat.rules import define_checkpointing
+from jax_cutlass._base.jaxprs import variables
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dead_code import equation_for
 from jax_cutlass._primitive.partial_evaluation import known_and_unknown
@@ -39,4 +39,4 @@ def _split(
     return eqn, eqn, [False] * count, [True] * count, residuals
 
 
-pe.partial_eval_jaxpr_custom_rules[gemm_p] = _split
+define_checkpointing(gemm_p, _split)

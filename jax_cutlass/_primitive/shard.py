@@ -9,7 +9,7 @@ import jax
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jax_cutlass._epilogue.dtypes import INT32
+from jax_cutlass._base.dtypes import INT32
 from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._primitive import partition
 from jax_cutlass._primitive.partition import Assignment, MeshAxes

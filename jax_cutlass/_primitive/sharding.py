@@ -10,7 +10,6 @@ import jax
 from jax.interpreters import mlir
 from jax.sharding import AxisType
 
-from jax_cutlass._kernels.target import Target
 from jax_cutlass._primitive.auto_axes import lower_auto
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.custom_call import run_kernels
@@ -18,6 +17,7 @@ from jax_cutlass._primitive.partition import mesh_of, partitioned_by_xla
 from jax_cutlass._primitive.reference import reference
 from jax_cutlass._primitive.shard import Split, run_shard
 from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._runtime.target import Target
 
 
 def _axes_of_type(mesh: Any, kind: AxisType) -> tuple[str, ...]:

@@ -4,23 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from jax_cutlass._base.dtypes import DType, accumulator_for
+from jax_cutlass._base.labels import Labels
 from jax_cutlass._epilogue.capture import Result
-from jax_cutlass._epilogue.dtypes import BFLOAT16, FLOAT8S, HALVES, INT8, INT32, DType
-from jax_cutlass._epilogue.program import Labels, Program, casts
+from jax_cutlass._epilogue.program import Program, casts
 from jax_cutlass._kernels.config import GemmConfig
-from jax_cutlass._kernels.problem import accumulator_for
 
 T = TypeVar("T")
 
 # The explicit mesh axes that a label is sharded over.
 Partition = tuple[tuple[int, tuple[str, ...]], ...]
-
-
-def product_dtype(a: DType, b: DType) -> DType:
-    """The dtype that a product has in the user's eyes."""
-    if a == b:
-        return INT32 if a == INT8 else BFLOAT16 if a in FLOAT8S else a
-    return a if a in HALVES else b if b in HALVES else BFLOAT16
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,17 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
+from jax_cutlass._base.dtypes import accumulator_for, product_dtype
+from jax_cutlass._base.labels import Labels
+from jax_cutlass._base.placement import conform
 from jax_cutlass._epilogue.capture import Result
-from jax_cutlass._epilogue.placement import conform
-from jax_cutlass._epilogue.program import Labels, casts
+from jax_cutlass._epilogue.program import casts
 from jax_cutlass._kernels.config import inherited
-from jax_cutlass._kernels.problem import accumulator_for
 from jax_cutlass._primitive.core import gemm, gemm_p, in_own_dtypes
 from jax_cutlass._primitive.partition import axes_by_label, space_sharding
 from jax_cutlass._primitive.ragged import by_row
 from jax_cutlass._primitive.reference import apply_epilogue
-from jax_cutlass._primitive.spec import Spec, product_dtype
+from jax_cutlass._primitive.spec import Spec
 
 
 def _aval(value: Any) -> Any:

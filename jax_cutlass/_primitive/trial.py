@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cutlass._epilogue.dtypes import FLOAT64, is_float
+from jax_cutlass._base.dtypes import FLOAT64, is_float
 from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.spec import Spec

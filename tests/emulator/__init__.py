@@ -9,8 +9,8 @@ from dataclasses import replace
 import jax
 
 from jax_cutlass._kernels.device import KNOWN_DEVICES
-from jax_cutlass._kernels.target import Target
 from jax_cutlass._primitive.lowering import register_target
+from jax_cutlass._runtime.target import Target
 from tests.emulator import compiler
 
 CALL_NAME = "jax_cutlass_emulate"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-from jax_cutlass._kernels.source import INCLUDE_FOLDER
+from jax_cutlass._runtime.headers import INCLUDE_FOLDER
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_cutlass._kernels.target import CUDA_CALL_NAME
+from jax_cutlass._runtime.target import CUDA_CALL_NAME
 
 
 @pytest.mark.gpu

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_cutlass._kernels.device import attached_device
 from jax_cutlass._kernels.plan import PLAN_VERSION
-from jax_cutlass._kernels.target import CUDA_CALL_NAME
+from jax_cutlass._runtime.devices import attached_device
+from jax_cutlass._runtime.target import CUDA_CALL_NAME
 from tests.ffi.checking_driver import ACCEPTED, REFUSED, apart, try_plan
 from tests.kernels.harness import Product, assert_matches, integers
 from tests.processes import ROOT

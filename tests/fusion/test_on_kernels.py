@@ -10,8 +10,8 @@ import pytest
 
 from jax_cutlass import dot_general, fuse
 from jax_cutlass._fusion.rewrite import tuned_device
-from jax_cutlass._kernels import target
-from jax_cutlass._kernels.device import attached_device
+from jax_cutlass._runtime import target
+from jax_cutlass._runtime.devices import attached_device
 from tests.emulator import MULTIPROCESSORS
 from tests.fusion.checks import gelu_mlp, ours, swiglu_mlp, with_pullback
 from tests.oracle import arrays, assert_close, in_float64

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from jax_cutlass import ColumnMajor, GemmConfig, cutlass_gemm
-from jax_cutlass._kernels import plan, target
-from jax_cutlass._kernels.device import attached_device
+from jax_cutlass._kernels import plan
+from jax_cutlass._runtime import target
+from jax_cutlass._runtime.devices import attached_device
 from tests import emulator
 
 LOOPS = ("hopper", "warp", "simt")

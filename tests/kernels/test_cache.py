@@ -7,9 +7,9 @@ from unittest import mock
 
 import pytest
 
-from jax_cutlass._kernels import cache, nvrtc
 from jax_cutlass._kernels.source import Source
-from jax_cutlass._kernels.storage import CACHE_VARIABLE
+from jax_cutlass._runtime import cache, nvrtc
+from jax_cutlass._runtime.storage import CACHE_VARIABLE
 from tests.emulator.compiler import ROOT
 from tests.kernels.test_compilation import needs_nvrtc
 

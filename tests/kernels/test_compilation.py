@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import pytest
 
 from jax_cutlass import ColumnMajorInterleaved, GemmConfig, cutlass_gemm
-from jax_cutlass._kernels import nvrtc, target
-from jax_cutlass._kernels.device import ARCH_VARIABLE, KNOWN_DEVICES
+from jax_cutlass._kernels.device import KNOWN_DEVICES
+from jax_cutlass._runtime import nvrtc, target
+from jax_cutlass._runtime.devices import ARCH_VARIABLE
 from tests.kernels.harness import E4M3, E5M2
 from tests.kernels.test_example import EXAMPLE
 from tests.processes import call_in_fresh_process

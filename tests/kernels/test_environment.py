@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import pytest
 
 from jax_cutlass import GemmConfig, cutlass_gemm, explain, ragged_dot
-from jax_cutlass._kernels.device import ARCH_VARIABLE, target_device
-from jax_cutlass._kernels.storage import CACHE_VARIABLE, cache_folder
+from jax_cutlass._runtime.devices import ARCH_VARIABLE, target_device
+from jax_cutlass._runtime.storage import CACHE_VARIABLE, cache_folder
 
 
 @pytest.mark.parametrize(

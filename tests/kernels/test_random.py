@@ -5,7 +5,7 @@ from hypothesis import Phase, given, reject, seed, settings
 from hypothesis import strategies as st
 
 from jax_cutlass import ColumnMajor, ColumnMajorInterleaved, GemmConfig
-from jax_cutlass._kernels.device import attached_device
+from jax_cutlass._runtime.devices import attached_device
 from tests.kernels.harness import LOOPS, TRANSPOSES, Product, check, integers
 from tests.kernels.test_dtypes import PAIRS
 

@@ -11,8 +11,8 @@ import pytest
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from jax_cutlass import GemmConfig, cutlass_gemm
-from jax_cutlass._kernels.device import attached_device
-from jax_cutlass._kernels.target import CUDA_CALL_NAME
+from jax_cutlass._runtime.devices import attached_device
+from jax_cutlass._runtime.target import CUDA_CALL_NAME
 from tests import emulator
 from tests.lowered import lower_for_cuda
 from tests.oracle import arrays, assert_close, in_float64, plain_gemm, with_gradients

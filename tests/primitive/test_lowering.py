@@ -9,7 +9,7 @@ import pytest
 from jax.ad_checkpoint import print_saved_residuals
 
 from jax_cutlass import ColumnMajor, ColumnMajorInterleaved, cutlass_gemm
-from jax_cutlass._kernels import target
+from jax_cutlass._runtime import target
 from tests.lowered import lower_for_cuda
 
 pytestmark = pytest.mark.every_jax

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import jax
 
-from jax_cutlass._kernels.cache import cubin_for
-from jax_cutlass._kernels.device import ARCH_VARIABLE, KNOWN_DEVICES, Device, target_device
+from jax_cutlass._kernels.device import KNOWN_DEVICES, Device
 from jax_cutlass._kernels.source import Source
+from jax_cutlass._runtime.cache import cubin_for
+from jax_cutlass._runtime.devices import ARCH_VARIABLE, target_device
 
 CUDA_CALL_NAME = "jax_cutlass_launch"
 

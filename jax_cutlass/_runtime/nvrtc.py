@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jax_cutlass._kernels.source import INCLUDE_FOLDER, Source
+from jax_cutlass._kernels.source import Source
+from jax_cutlass._runtime.headers import INCLUDE_FOLDER
 
 OPTIONS = ("--std=c++20", "--diag-suppress=177,550", "--ptxas-options=--verbose")
 

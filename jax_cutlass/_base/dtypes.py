@@ -64,3 +64,16 @@ def allowing(dtypes: Iterable[Any]) -> AbstractContextManager[Any]:
     """
     is_needed = not _WIDE.isdisjoint(dtypes)
     return jax.enable_x64(True) if is_needed else nullcontext()
+
+
+def accumulator_for(a: DType, b: DType) -> DType:
+    if a == b == INT8:
+        return INT32
+    return FLOAT64 if a == FLOAT64 else FLOAT32
+
+
+def product_dtype(a: DType, b: DType) -> DType:
+    """The dtype that a product has in the user's eyes."""
+    if a == b:
+        return INT32 if a == INT8 else BFLOAT16 if a in FLOAT8S else a
+    return a if a in HALVES else b if b in HALVES else BFLOAT16

@@ -3,19 +3,12 @@
 import functools
 from hashlib import sha256
 
-from jax_cutlass._kernels import nvrtc
-from jax_cutlass._kernels.source import INCLUDE_FOLDER, Source
-from jax_cutlass._kernels.storage import cache_folder, publish
+from jax_cutlass._kernels.source import Source
+from jax_cutlass._runtime import nvrtc
+from jax_cutlass._runtime.headers import headers_digest
+from jax_cutlass._runtime.storage import cache_folder, publish
 
 _DIGEST_BYTES = 32
-
-
-@functools.cache
-def headers_digest() -> str:
-    digest = sha256()
-    for header in sorted(INCLUDE_FOLDER.rglob("*.h")):
-        digest.update(header.read_bytes())
-    return digest.hexdigest()
 
 
 @functools.lru_cache(maxsize=1024)

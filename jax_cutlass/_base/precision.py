@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cutlass._epilogue.dtypes import (
+from jax_cutlass._base.dtypes import (
     BFLOAT16,
     EPILOGUE_DTYPES,
     FLOAT8S,
@@ -17,9 +17,9 @@ from jax_cutlass._epilogue.dtypes import (
     INT4,
     INT8,
     DType,
+    accumulator_for,
     is_float,
 )
-from jax_cutlass._kernels.problem import accumulator_for
 
 _PROMOTED = (*HALVES, FLOAT32, FLOAT64, INT8, *FLOAT8S)
 _WIDENED = (INT8, INT4, *FLOAT8S)
@@ -70,7 +70,7 @@ def lax_operand_dtypes(a: DType, b: DType, result: DType) -> tuple[DType, DType]
     return dtypes
 
 
-def allows_tf32(precision: Any, a: DType, b: DType) -> bool:
+def may_use_tf32(precision: Any, a: DType, b: DType) -> bool:
     """Reads a `precision` argument, for operands of these dtypes."""
     dtype = b if b in HALVES else a
     if precision is None:

@@ -11,7 +11,7 @@ from jax_cutlass._kernels.config import GemmConfig, Tiling
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.heuristic import choose
 from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
-from jax_cutlass._kernels.storage import cache_folder, publish
+from jax_cutlass._runtime.storage import cache_folder, publish
 
 TUNING_VERSION = 1
 

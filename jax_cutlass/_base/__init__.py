@@ -1,0 +1,1 @@
+"""What every other layer uses: dtypes, labels, jaxprs, and what depends on JAX's version."""

@@ -1,0 +1,77 @@
+"""Walks, prunes and evaluates the equations of a jaxpr."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
+
+from jax_cutlass._base.compat.equations import bind, open_jaxpr, replace_equations
+
+Atom = Var | Literal
+
+
+def variables(atoms: Iterable[Atom]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def needed_for(atoms: Iterable[Atom], equations: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    """The equations that have effects or lead to these atoms."""
+    live = set(variables(atoms))
+    needed = []
+    for eqn in reversed(equations):
+        if eqn.effects or not live.isdisjoint(eqn.outvars):
+            needed.append(eqn)
+            live.update(variables(eqn.invars))
+    return needed[::-1]
+
+
+def read(atom: Atom, values: dict[Var, Any]) -> Any:
+    return atom.val if isinstance(atom, Literal) else values[atom]
+
+
+def run(equations: Iterable[JaxprEqn], values: dict[Var, Any]) -> None:
+    """Evaluates equations, adding their results to `values`."""
+    for eqn in equations:
+        results = bind(eqn, [read(atom, values) for atom in eqn.invars])
+        values.update(zip(eqn.outvars, results, strict=True))
+
+
+def aval_of(atom: Any) -> Any:
+    """An atom's ShapedArray, which JAX's annotations call only an AbstractValue."""
+    return atom.aval
+
+
+def is_ordinary(eqn: JaxprEqn) -> bool:
+    """Whether it is a pure function of arrays, so that only its inputs decide when it may run."""
+    atoms = (*eqn.invars, *eqn.outvars)
+    return not eqn.effects and all(type(atom.aval) is ShapedArray for atom in atoms)
+
+
+def size_in_bytes(atom: Any) -> int:
+    return aval_of(atom).size * aval_of(atom).dtype.itemsize
+
+
+def equations_in(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """In order, with those of loops, branches and calls in their places."""
+    for eqn in open_jaxpr(jaxpr).eqns:
+        yield from with_nested(eqn)
+
+
+def with_nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """An equation, and then all those inside it."""
+    yield eqn
+    # A dot inside a Pallas kernel is neither ours nor XLA's.
+    if eqn.primitive.name != "pallas_call":
+        for body in jaxprs_in_params(eqn.params):
+            yield from equations_in(body)
+
+
+def dtypes_in(jaxpr: Any) -> Iterator[Any]:
+    for eqn in equations_in(jaxpr):
+        yield from (getattr(atom.aval, "dtype", None) for atom in (*eqn.invars, *eqn.outvars))
+
+
+def with_body(jaxpr: Any, equations: Sequence[JaxprEqn], outputs: Sequence[Atom]) -> Any:
+    """A jaxpr with the same inputs and constants, and those of the equations that it needs."""
+    return replace_equations(jaxpr, needed_for(outputs, equations), outputs)

@@ -1,0 +1,45 @@
+"""A label is a number that names an axis, as a letter does in einsum.
+
+In `ab,bc->ac`, say, A has the labels (0, 1), B has (1, 2) and the product has (0, 2).
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+# A label for each axis of an array.
+Labels = tuple[int, ...]
+# The same, with None for each axis of size 1.
+Axes = tuple[int | None, ...]
+
+
+def labels_of(axes: Axes) -> Labels:
+    return tuple(label for label in axes if label is not None)
+
+
+def own_axes(shape: Sequence[Any]) -> Axes:
+    """Labels each axis with its position."""
+    return tuple(None if size == 1 else axis for axis, size in enumerate(shape))
+
+
+def drop_unit_axes(array: Any, axes: Axes) -> Any:
+    return lax.squeeze(array, [i for i, label in enumerate(axes) if label is None])
+
+
+def add_unit_axes(array: Any, axes: Axes) -> Any:
+    return lax.expand_dims(array, [i for i, label in enumerate(axes) if label is None])
+
+
+def spread(array: Any, labels: Labels, space: Labels) -> jax.Array:
+    """Gives an array one axis for each label of the space, of size 1 where it has none."""
+    array = lax.transpose(array, [labels.index(label) for label in space if label in labels])
+    return lax.expand_dims(array, [i for i, label in enumerate(space) if label not in labels])
+
+
+def unspread(array: jax.Array, space: Labels, labels: Labels) -> jax.Array:
+    """The inverse of `spread`."""
+    array = lax.squeeze(array, [i for i, label in enumerate(space) if label not in labels])
+    kept = [label for label in space if label in labels]
+    return lax.transpose(array, [kept.index(label) for label in labels])
