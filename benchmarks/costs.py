@@ -16,7 +16,7 @@ from benchmarks.epilogues import ROWS
 from benchmarks.row import key
 from examples import gpt2_model
 from jax_cutlass import fuse
-from jax_cutlass._fusion.walk import shards_in
+from jax_cutlass._fusion.walk import problems_in
 from jax_cutlass._kernels.device import H100
 from jax_cutlass._kernels.heuristic import choose
 from jax_cutlass._kernels.recipe import recipe_for
@@ -41,9 +41,9 @@ def _kernel_seconds() -> tuple[float, float]:
     """The slowest of the epilogue rows' kernels: cold, and then from the disk."""
     sources = []
     for row in ROWS:
-        (shard,) = shards_in(jax.make_jaxpr(row.ours)(*jax.eval_shape(row.arguments, key())))
-        problem = shard.flat.problem
-        recipe = recipe_for(problem, choose(problem, shard.spec.config, H100), H100)
+        (local,) = problems_in(jax.make_jaxpr(row.ours)(*jax.eval_shape(row.arguments, key())))
+        problem = local.folded.problem
+        recipe = recipe_for(problem, choose(problem, local.spec.config, H100), H100)
         sources.append(recipe.launches[-1].source)
     with tempfile.TemporaryDirectory() as folder:
         os.environ[CACHE_VARIABLE] = folder

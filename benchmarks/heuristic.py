@@ -10,7 +10,7 @@ import jax
 from benchmarks import timing
 from benchmarks.products import product
 from benchmarks.row import Row, key
-from jax_cutlass._fusion.walk import shards_in
+from jax_cutlass._fusion.walk import problems_in
 from jax_cutlass._kernels.heuristic import ranked
 from jax_cutlass._runtime.devices import attached_device
 
@@ -20,10 +20,10 @@ def _rows(generator: random.Random, candidates: int) -> list[Row]:
     m, n, k = (int(2 ** generator.uniform(least, 14)) // 8 * 8 for least in (4, 8, 8))
     layout = generator.choice(["NN", "NN", "NT", "TN"])
     default = product("random", 1, (m, n, k), layout)
-    (shard,) = shards_in(jax.make_jaxpr(default.ours)(*jax.eval_shape(default.arguments, key())))
+    (local,) = problems_in(jax.make_jaxpr(default.ours)(*jax.eval_shape(default.arguments, key())))
     device = attached_device()
     assert device
-    others = ranked(shard.flat.problem, shard.spec.config, device)[1:candidates]
+    others = ranked(local.folded.problem, local.spec.config, device)[1:candidates]
     return [
         default,
         *(product("random", 1, (m, n, k), layout, config=t.as_config()) for t in others),

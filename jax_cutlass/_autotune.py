@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 
-from jax_cutlass._fusion.shards import Shard
 from jax_cutlass._fusion.tracing import trace
-from jax_cutlass._fusion.walk import shards_in
+from jax_cutlass._fusion.walk import problems_in
 from jax_cutlass._kernels import cost, heuristic
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._kernels.device import TOO_OLD, Device
+from jax_cutlass._primitive.lowering.local_problem import LocalProblem
 from jax_cutlass._primitive.trial import Trial, agree
 from jax_cutlass._runtime import tuning
 from jax_cutlass._runtime.devices import attached_device, target_device
@@ -57,19 +57,19 @@ def autotune(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Tuned]
         raise RuntimeError("autotune times kernels, so it needs an NVIDIA GPU, and JAX finds none.")
     if not device.has_kernels:
         raise RuntimeError(f"autotune has nothing to time on {device.name}: {TOO_OLD}.")
-    found = shards_in(trace(f, args, kwargs).jaxpr)
-    shards = {(shard.flat.problem, shard.spec.config): shard for shard in found}
+    found = problems_in(trace(f, args, kwargs).jaxpr)
+    shards = {(local.folded.problem, local.spec.config): local for local in found}
     try:
         with jax.set_mesh(None):
-            return [_tune(shard, device) for shard in tqdm(shards.values(), "Tuning", unit="GEMM")]
+            return [_tune(local, device) for local in tqdm(shards.values(), "Tuning", unit="GEMM")]
     finally:
         jax.clear_caches()
 
 
-def _tune(shard: Shard, device: Device) -> Tuned:
-    problem, config = shard.flat.problem, shard.spec.config
+def _tune(local: LocalProblem, device: Device) -> Tuned:
+    problem, config = local.folded.problem, local.spec.config
     tilings = heuristic.ranked(problem, config, device)[:_CANDIDATES]
-    trial = Trial(shard.spec, shard.avals, cost.seconds(problem, tilings[0], device))
+    trial = Trial(local.spec, local.avals, cost.seconds(problem, tilings[0], device))
     programs = {tiling: trial.compile(tiling) for tiling in tilings}
 
     default = tilings[0]

@@ -8,9 +8,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass._base.compat.equations import bind
 from jax_cutlass._base.jaxprs import read
-from jax_cutlass._fusion.kernel import bare_kernel
-from jax_cutlass._fusion.reasons import with_reason
-from jax_cutlass._fusion.sites import LeftToXlaError, site_of
+from jax_cutlass._primitive.dots import as_value_of, gemm_on_inputs, label_dot
+from jax_cutlass._primitive.reasons import LeftToXlaError, with_reason
 
 
 def dot_general(
@@ -45,10 +44,11 @@ def dot_general(
             results = bind(eqn, arguments)
         else:
             try:
-                kernel = bare_kernel(site_of(eqn, {}))
+                dot = label_dot(eqn)
             except LeftToXlaError as error:
                 results = bind(with_reason(eqn, str(error)), arguments)
             else:
-                results = kernel.call(*arguments)
+                (product,) = gemm_on_inputs(dot.spec, dot.inputs, arguments)
+                results = [as_value_of(eqn.outvars[0], product, dot.product_axes)]
         values.update(zip(eqn.outvars, results, strict=True))
     return read(closed.jaxpr.outvars[0], values)

@@ -19,7 +19,7 @@ from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._layouts import ColumnMajor, ColumnMajorInterleaved
 from jax_cutlass._primitive.core import product_type
 from jax_cutlass._primitive.entry import enter
-from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._primitive.gemm_spec import GemmSpec
 
 
 def cutlass_gemm(
@@ -81,7 +81,7 @@ def cutlass_gemm(
     axes = own_axes(matmul.shape)
     factors = [drop_unit_axes(a.astype(dtypes[0]), matmul.a)]
     factors += [drop_unit_axes(matrix.astype(dtypes[1]), matmul.b) for matrix in matrices]
-    bare = Spec(
+    bare = GemmSpec(
         a=labels_of(matmul.a),
         b=labels_of(matmul.b),
         space=labels_of(axes),

@@ -17,12 +17,12 @@ from jax_cutlass._base.precision import lax_operand_dtypes, may_use_tf32, operan
 from jax_cutlass._epilogue.capture import Fused, Result, run_epilogue
 from jax_cutlass._epilogue.program import Builder, Node, Program, casts
 from jax_cutlass._epilogue.trace import trace_epilogue
-from jax_cutlass._fusion.reasons import scope_name
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._primitive.core import product_type
 from jax_cutlass._primitive.entry import enter
-from jax_cutlass._primitive.partition import axes_by_label
-from jax_cutlass._primitive.spec import Ragged, Spec
+from jax_cutlass._primitive.gemm_spec import GemmSpec, Ragged
+from jax_cutlass._primitive.reasons import scope_name
+from jax_cutlass._primitive.sharding.assignment import axes_by_label
 
 _M, _N, _K, _GROUPS = range(4)
 
@@ -92,7 +92,7 @@ def ragged_dot(
         inputs.append(drop_unit_axes(_as_bias(bias, groups, n), (_GROUPS, axes[1])))
         if is_float(inputs[-1].dtype) and not is_float(wide):
             wide = nominal = FLOAT32
-    bare = Spec(
+    bare = GemmSpec(
         a=(_M, _K),
         b=(_GROUPS, _K, *columns),
         space=(_M, *columns),

@@ -9,7 +9,7 @@ from unittest import mock
 import jax
 from jax.extend.mlir import ir
 
-from jax_cutlass._primitive import custom_call
+from jax_cutlass._primitive.lowering import custom_call
 from jax_cutlass._runtime import target
 
 _COLLECTIVES = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"

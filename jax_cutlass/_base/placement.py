@@ -6,7 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
+
+from jax_cutlass._base.jaxprs import aval_of
 
 
 def varying_axes(avals: Iterable[Any]) -> frozenset[str]:
@@ -66,3 +69,8 @@ def broadcast_alike(*arrays: jax.Array) -> list[jax.Array]:
     common = next((own.update(spec=spec) for own in shardings if any(own.spec)), None)
     shape = lax.broadcast_shapes(*(array.shape for array in arrays))
     return [broadcast_sharded(array, shape, common) for array in arrays]
+
+
+def has_pending_sum(eqn: JaxprEqn) -> bool:
+    specs = (aval_of(atom).sharding.spec for atom in (*eqn.invars, *eqn.outvars))
+    return any(spec.unreduced or spec.reduced for spec in specs)

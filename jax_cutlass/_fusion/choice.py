@@ -16,7 +16,7 @@ from jax_cutlass._fusion.gain import Appraiser
 from jax_cutlass._fusion.kernel import Kernel, bare_kernel, epilogue_of, kernel_of
 from jax_cutlass._fusion.memory import Memory
 from jax_cutlass._kernels.device import Device
-from jax_cutlass._primitive.flatten import summed_outside
+from jax_cutlass._primitive.lowering.folding import summed_outside
 
 NOTHING_TO_FUSE = "nothing follows that XLA does not fuse itself"
 NO_GAIN = "our kernel is not expected to be faster"
@@ -54,7 +54,7 @@ def choose_kernel(flow: Dataflow, memory: Memory, region: Region, device: Device
     if appraiser.plain.is_partial_sum:
         is_long = summed_outside(site.spec, site.sizes)
         return Choice(None, TOO_LONG if is_long else SHARDED_SUM, kept)
-    problem = appraiser.plain.flat.problem
+    problem = appraiser.plain.folded.problem
     if problem.k == 1:
         return Choice(None, "it sums nothing", kept)
 

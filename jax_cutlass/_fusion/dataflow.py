@@ -23,8 +23,10 @@ from jax_cutlass._fusion.equations import (
     needed_in_memory,
     step_of,
 )
-from jax_cutlass._fusion.sites import LeftToXlaError, Site, is_product, paired, site_of
+from jax_cutlass._fusion.sites import Site, paired, site_of
 from jax_cutlass._fusion.surroundings import Surroundings
+from jax_cutlass._primitive.dots import is_product
+from jax_cutlass._primitive.reasons import LeftToXlaError
 
 _BEFORE_ANY_SITE = -1
 _REARRANGEMENTS = TRANSPARENT | (XLA_LOOPS - REDUCTIONS.keys())

@@ -13,6 +13,7 @@ from jax_cutlass._base.compat.equations import (
 )
 from jax_cutlass._base.dtypes import is_float
 from jax_cutlass._base.jaxprs import aval_of, is_ordinary, variables
+from jax_cutlass._base.placement import has_pending_sum
 from jax_cutlass._epilogue.operations import is_discontinuous, is_elementwise
 from jax_cutlass._epilogue.scalarize import REDUCTIONS, Step, unsharded_step_for
 
@@ -62,11 +63,6 @@ def step_of(eqn: JaxprEqn) -> Step | None:
     if has_pending_sum(eqn) or (eqn.primitive.name == "reshard" and _communicates(eqn)):
         return None
     return unsharded_step_for(eqn, eqn.outvars[0])
-
-
-def has_pending_sum(eqn: JaxprEqn) -> bool:
-    specs = (aval_of(atom).sharding.spec for atom in (*eqn.invars, *eqn.outvars))
-    return any(spec.unreduced or spec.reduced for spec in specs)
 
 
 def _communicates(reshard: JaxprEqn) -> bool:

@@ -10,7 +10,8 @@ from jax_cutlass._base.jaxprs import aval_of, variables
 from jax_cutlass._fusion.dataflow import Dataflow
 from jax_cutlass._fusion.equations import MOVES
 from jax_cutlass._fusion.memory import Memory
-from jax_cutlass._fusion.sites import Input, Site
+from jax_cutlass._fusion.sites import Site
+from jax_cutlass._primitive.dots import Input
 
 _SLICES = frozenset(["slice", "dynamic_slice"])
 _DONE_WHILE_LOADING = MOVES | {"convert_element_type", "add", "sub", "mul", "div"}
@@ -58,7 +59,7 @@ def source_bits(flow: Dataflow, memory: Memory, site: Site, factor: Input) -> in
 
 def narrow_factors(flow: Dataflow, memory: Memory, site: Site) -> tuple[Input, ...] | None:
     """The factors with one side's widening cast left to the main loop, as for quantized weights."""
-    a, matrices, _ = site.spec.split(site.inputs)
+    a, matrices, _ = site.spec.parts(site.inputs)
     if site.is_ours or a.dtype not in HALVES or matrices[0].dtype != a.dtype:
         return None
 

@@ -16,13 +16,13 @@ from jax_cutlass._fusion.dataflow import Dataflow, Region
 from jax_cutlass._fusion.factors import source_bits
 from jax_cutlass._fusion.kernel import Epilogue, Kernel
 from jax_cutlass._fusion.memory import Memory
-from jax_cutlass._fusion.shards import Shard, shard_of
-from jax_cutlass._fusion.sites import Input
 from jax_cutlass._kernels import cost
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.heuristic import choose
 from jax_cutlass._kernels.problem import Reduction, Tensor
 from jax_cutlass._kernels.recipe import recipe_for
+from jax_cutlass._primitive.dots import Input
+from jax_cutlass._primitive.lowering.local_problem import LocalProblem, local_problem
 
 # NVLink's rate in one direction, on an H100 SXM.
 _NETWORK_BYTES_PER_SECOND = 450e9
@@ -54,8 +54,8 @@ class Appraiser:
                 (*inputs[:2], *spec.grouping(inputs)),
             )
         # The existing kernel, or one bare product.
-        self.plain = shard_of(spec, [_aval(source) for source in inputs])
-        sizes = self.plain.flat.sizes
+        self.plain = local_problem(spec, [_aval(source) for source in inputs])
+        sizes = self.plain.folded.sizes
         self._shards = site.elements // math.prod(sizes[label] for label in self.plain.spec.space)
 
     def saved_seconds(self, epilogue: Epilogue, is_reread: bool) -> float:
@@ -71,8 +71,8 @@ class Appraiser:
 
     def lost_seconds(self, kernel: Kernel) -> float:
         """How much longer the kernel takes than the site's own equations."""
-        shard = shard_of(kernel.spec, [_aval(source) for source in kernel.inputs])
-        ours = self._kernel_seconds(shard) + self._copy_seconds(shard, kernel.inputs)
+        local = local_problem(kernel.spec, [_aval(source) for source in kernel.inputs])
+        ours = self._kernel_seconds(local) + self._copy_seconds(local, kernel.inputs)
         read = [source.atom for source in kernel.inputs]
         for factor, width in self._prepared:
             if any(factor.atom is atom for atom in read):
@@ -81,7 +81,7 @@ class Appraiser:
 
     def _wider_sum_seconds(self) -> float:
         """Auto axes may turn out to shard a long K. We then sum accumulators, and XLA 16 bits."""
-        site, problem = self._site, self.plain.flat.problem
+        site, problem = self._site, self.plain.folded.problem
         product = aval_of(site.outputs[0])
         mesh = product.sharding.mesh
         is_auto = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
@@ -99,7 +99,7 @@ class Appraiser:
 
     @functools.cached_property
     def _own_seconds(self) -> float:
-        site, problem, device = self._site, self.plain.flat.problem, self._device
+        site, problem, device = self._site, self.plain.folded.problem, self._device
         plain, copies = (
             self._kernel_seconds(self.plain),
             self._copy_seconds(self.plain, site.inputs),
@@ -119,9 +119,9 @@ class Appraiser:
     def _preparing_seconds(self, factor: Input, width: int) -> float:
         return self._side_seconds(self._elements(factor) * (width + bits(factor.dtype)) / 8)
 
-    def _kernel_seconds(self, shard: Shard) -> float:
-        problem = shard.flat.problem
-        tiling = choose(problem, shard.spec.config, self._device)
+    def _kernel_seconds(self, local: LocalProblem) -> float:
+        problem = local.folded.problem
+        tiling = choose(problem, local.spec.config, self._device)
         seconds = cost.seconds(problem, tiling, self._device)
         if any(isinstance(result, Reduction) for result in problem.results):
             # Partials are written once, and read once to be folded.
@@ -129,18 +129,18 @@ class Appraiser:
             seconds += self._pass_seconds(2 * 4 * sum(map(math.prod, shapes)))
         return seconds
 
-    def _copy_seconds(self, shard: Shard, inputs: Sequence[Input]) -> float:
+    def _copy_seconds(self, local: LocalProblem, inputs: Sequence[Input]) -> float:
         """For the arrays that a kernel cannot read or write as they lie."""
-        flat, problem = shard.flat, shard.flat.problem
+        folded, problem = local.folded, local.folded.problem
         copied: list[float] = [
-            math.prod(flat.sizes[label] for label in order) * source.dtype.itemsize
-            for source, order in zip(inputs, flat.input_orders, strict=False)
+            math.prod(folded.sizes[label] for label in order) * source.dtype.itemsize
+            for source, order in zip(inputs, folded.input_orders, strict=False)
             if order != tuple(label for label in labels_of(source.axes) if label in order)
         ]
         copied += [
             tensor.bytes(problem.batch)
             for tensor, result, order in zip(
-                problem.results, shard.spec.results, flat.result_orders, strict=True
+                problem.results, local.spec.results, folded.result_orders, strict=True
             )
             if isinstance(tensor, Tensor) and order != result.labels
         ]
@@ -167,7 +167,7 @@ class Appraiser:
         )
 
     def _elements(self, factor: Input) -> int:
-        return math.prod(self.plain.flat.sizes[label] for label in labels_of(factor.axes))
+        return math.prod(self.plain.folded.sizes[label] for label in labels_of(factor.axes))
 
     def _side_seconds(self, traffic: float) -> float:
         """A kernel that waits for nothing. XLA merges or overlaps those, which hides the launch."""

@@ -10,8 +10,8 @@ from jax_cutlass._base.compat.equations import body_of_plain_call
 from jax_cutlass._base.inlining import Inliner
 from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary
 from jax_cutlass._epilogue.operations import is_elementwise
-from jax_cutlass._fusion.dots import is_ragged
 from jax_cutlass._fusion.equations import MOVES
+from jax_cutlass._primitive.dots import is_ragged
 
 
 def _identity(eqn: JaxprEqn, inputs: Sequence[Atom]) -> Hashable:

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Var, primitives
+from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.dtypes import HALVES, computed_as, is_narrow_float, product_dtype
 from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary, variables
-from jax_cutlass._base.labels import Axes, add_unit_axes, drop_unit_axes, labels_of
-from jax_cutlass._base.placement import conform
+from jax_cutlass._base.labels import Axes, labels_of
 from jax_cutlass._epilogue.capture import Result
 from jax_cutlass._epilogue.program import Builder, Program, keep
 from jax_cutlass._epilogue.scalarize import REDUCTIONS, Scalarizer, Step
@@ -18,9 +17,9 @@ from jax_cutlass._fusion.dataflow import Dataflow, Region
 from jax_cutlass._fusion.equations import may_round
 from jax_cutlass._fusion.memory import Memory
 from jax_cutlass._fusion.rounding import add_as_written, add_unrounded, shows_two_numbers
-from jax_cutlass._fusion.sites import Input, Site
-from jax_cutlass._primitive.core import gemm
-from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._fusion.sites import Site
+from jax_cutlass._primitive.dots import Input, as_value_of, gemm_on_inputs
+from jax_cutlass._primitive.gemm_spec import GemmSpec
 
 
 @dataclass(frozen=True)
@@ -34,33 +33,15 @@ class Output:
 @dataclass(frozen=True)
 class Kernel:
     site: Site
-    spec: Spec
+    spec: GemmSpec
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
     epilogue: "Epilogue | None" = None
 
     def call(self, *arrays: Any) -> list[jax.Array]:
         """From the values of `inputs` to those of `outputs`."""
-        results = gemm(
-            self.spec,
-            *(
-                drop_unit_axes(jax.lax.convert_element_type(array, source.dtype), source.axes)
-                for array, source in zip(arrays, self.inputs, strict=True)
-            ),
-        )
-        return [
-            _typed_as(add_unit_axes(results[output.result], output.axes), aval_of(output.var))
-            for output in self.outputs
-        ]
-
-
-def _typed_as(array: jax.Array, aval: Any) -> jax.Array:
-    array = conform(array, aval)
-    if array.dtype == aval.dtype and not aval.weak_type:
-        return array
-    return primitives.convert_element_type_p.bind(
-        array, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
-    )
+        results = gemm_on_inputs(self.spec, self.inputs, arrays)
+        return [as_value_of(out.var, results[out.result], out.axes) for out in self.outputs]
 
 
 def bare_kernel(site: Site) -> Kernel:

@@ -12,14 +12,13 @@ from jax.extend.core import JaxprEqn
 from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._base.labels import Labels, labels_of
 from jax_cutlass._epilogue.program import Program
-from jax_cutlass._fusion.dots import input_axes
-from jax_cutlass._fusion.reasons import reason_of
-from jax_cutlass._fusion.sites import LeftToXlaError
-from jax_cutlass._fusion.walk import launched_shard, live_products
+from jax_cutlass._fusion.walk import launched_problem, live_products
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._kernels.device import H100, TOO_OLD, Device
 from jax_cutlass._primitive.core import gemm_p
-from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._primitive.dots import input_axes
+from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.reasons import LeftToXlaError, reason_of
 from jax_cutlass._runtime.devices import target_device
 from jax_cutlass._runtime.tuning import select
 
@@ -134,28 +133,28 @@ def _describe(eqn: JaxprEqn, device: Device) -> Gemm:
         groups = aval_of(eqn.invars[2]).shape[-1] if grouping else None
         return replace(plain, groups=groups, reason=reason_of(eqn) or _NOT_UNDER_FUSE)
 
-    spec: Spec = eqn.params["spec"]
+    spec: GemmSpec = eqn.params["spec"]
     sizes = spec.sizes([aval_of(atom).shape for atom in eqn.invars])
     groups = sizes[spec.ragged.groups] if spec.ragged else None
     space = tuple(x for x in spec.space if not spec.ragged or x != spec.ragged.groups)
     try:
         if not device.has_kernels:
             raise LeftToXlaError(TOO_OLD)
-        shard = launched_shard(eqn)
+        local = launched_problem(eqn)
     except LeftToXlaError as error:
         return replace(
             _plain(eqn, spec.a, spec.b, space, sizes, spec.products),
             groups=groups,
             reason=str(error),
         )
-    tiling = select(shard.flat.problem, spec.config, device)
-    reductions = [result.reduction for result in shard.spec.results if result.reduction]
+    tiling = select(local.folded.problem, spec.config, device)
+    reductions = [result.reduction for result in local.spec.results if result.reduction]
     return replace(
-        _plain(eqn, shard.spec.a, shard.spec.b, space, sizes | shard.flat.sizes, spec.products),
+        _plain(eqn, local.spec.a, local.spec.b, space, sizes | local.folded.sizes, spec.products),
         groups=groups,
         config=tiling.as_config(),
         tiling=str(tiling),
-        operations=(*_operations(shard.spec.program), *(f"reduce_{name}" for name in reductions)),
+        operations=(*_operations(local.spec.program), *(f"reduce_{name}" for name in reductions)),
     )
 
 

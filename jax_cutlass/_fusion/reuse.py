@@ -30,7 +30,7 @@ def with_reuse(
         spec = eqn.params["spec"]
         spent = tuple(
             index
-            for index, atom in enumerate(spec.split(eqn.invars)[2])
+            for index, atom in enumerate(spec.parts(eqn.invars)[2])
             if isinstance(atom, Var) and atom in saved and readers[atom] == 1
         )
         results = tuple(

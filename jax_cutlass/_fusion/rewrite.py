@@ -15,15 +15,15 @@ from jax_cutlass._fusion.dataflow import Dataflow
 from jax_cutlass._fusion.inline import plain_call_inliner
 from jax_cutlass._fusion.kernel import agreeing_on_rounding
 from jax_cutlass._fusion.memory import Memory
-from jax_cutlass._fusion.reasons import with_reason
 from jax_cutlass._fusion.regroup import Regrouping, regroupings
 from jax_cutlass._fusion.reuse import with_reuse
-from jax_cutlass._fusion.sites import is_product
 from jax_cutlass._fusion.splice import Replacement, splice
 from jax_cutlass._fusion.surroundings import Surroundings
 from jax_cutlass._fusion.xla import dot_call, pass_seconds
 from jax_cutlass._kernels.device import H100, Device
 from jax_cutlass._primitive.core import gemm_p
+from jax_cutlass._primitive.dots import is_product
+from jax_cutlass._primitive.reasons import with_reason
 from jax_cutlass._runtime.devices import target_device
 
 # JAX compiles a jitted function once for each jaxpr, so one jaxpr must always become the same one.

@@ -7,9 +7,10 @@ from jax.extend.core import JaxprEqn
 
 from jax_cutlass._base.compat.equations import without_dead_code
 from jax_cutlass._base.jaxprs import aval_of, equations_in
-from jax_cutlass._fusion.shards import Shard, shard_of
-from jax_cutlass._fusion.sites import LeftToXlaError, is_product, site_of
 from jax_cutlass._primitive.core import gemm_p
+from jax_cutlass._primitive.dots import check_runs_on_kernels, is_product
+from jax_cutlass._primitive.lowering.local_problem import LocalProblem, local_problem
+from jax_cutlass._primitive.reasons import LeftToXlaError
 
 
 def live_products(jaxpr: Any) -> Iterator[JaxprEqn]:
@@ -17,18 +18,18 @@ def live_products(jaxpr: Any) -> Iterator[JaxprEqn]:
     return filter(is_product, equations_in(without_dead_code(jaxpr)))
 
 
-def launched_shard(eqn: JaxprEqn) -> Shard:
+def launched_problem(eqn: JaxprEqn) -> LocalProblem:
     """What each device runs for a call of the primitive. Raises LeftToXlaError if XLA runs it."""
-    site_of(eqn, {})
-    return shard_of(eqn.params["spec"], [aval_of(atom) for atom in eqn.invars])
+    check_runs_on_kernels(eqn)
+    return local_problem(eqn.params["spec"], [aval_of(atom) for atom in eqn.invars])
 
 
-def shards_in(jaxpr: Any) -> Iterator[Shard]:
+def problems_in(jaxpr: Any) -> Iterator[LocalProblem]:
     """What each device runs, for each call of the primitive that our kernels take."""
     for eqn in live_products(jaxpr):
         if eqn.primitive is gemm_p:
             try:
-                shard = launched_shard(eqn)
+                local = launched_problem(eqn)
             except LeftToXlaError:
                 continue
-            yield shard
+            yield local

@@ -103,7 +103,7 @@ def _may_split(problem: Problem, shape: GemmConfig, device: Device) -> bool:
 
 
 def _splits(problem: Problem, tiling: Tiling, config: GemmConfig, device: Device) -> set[int]:
-    """Split counts that fill whole waves, each reduced until no split is empty."""
+    """DeviceSplit counts that fill whole waves, each reduced until no split is empty."""
     if config.split_k:
         wanted = {config.split_k}
     else:

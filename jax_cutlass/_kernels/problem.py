@@ -4,13 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-from jax_cutlass._base.dtypes import (
-    HALVES,
-    INT32,
-    DType,
-    accumulator_for,
-    bits,
-)
+from jax_cutlass._base.dtypes import HALVES, INT32, DType, accumulator_for, bits
 from jax_cutlass._epilogue.program import Program
 from jax_cutlass._epilogue.weight import weight
 from jax_cutlass._kernels.config import Share

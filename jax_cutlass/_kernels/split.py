@@ -1,4 +1,4 @@
-"""Split-K as two problems: one that stores partial products, and one that adds them up."""
+"""DeviceSplit-K as two problems: one that stores partial products, and one that adds them up."""
 
 import math
 from dataclasses import replace

@@ -1,13 +1,23 @@
-"""The JAX primitive, with a file for each of its rules."""
+"""The JAX primitive behind every call of our kernels. Importing this registers its rules."""
 
-from jax_cutlass._primitive import (
+from jax_cutlass._primitive.lowering import dispatch
+from jax_cutlass._primitive.rules import (
     batching,
     dead_code,
+    interpreters,
     jvp,
-    lowering,
     partial_evaluation,
     remat,
     transpose,
 )
 
-__all__ = ["batching", "dead_code", "jvp", "lowering", "partial_evaluation", "remat", "transpose"]
+__all__ = [
+    "batching",
+    "dead_code",
+    "dispatch",
+    "interpreters",
+    "jvp",
+    "partial_evaluation",
+    "remat",
+    "transpose",
+]

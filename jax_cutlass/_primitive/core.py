@@ -13,8 +13,8 @@ from jax_cutlass._base.compat.rules import apply_eagerly
 from jax_cutlass._base.dtypes import allowing
 from jax_cutlass._base.labels import Axes
 from jax_cutlass._base.placement import fully_summed, varying_axes, varying_over, varying_type
-from jax_cutlass._primitive import partition
-from jax_cutlass._primitive.spec import Spec, result_shape
+from jax_cutlass._primitive.gemm_spec import GemmSpec, result_shape
+from jax_cutlass._primitive.sharding.assignment import result_shardings
 
 T = TypeVar("T")
 
@@ -26,14 +26,14 @@ def in_own_dtypes(rule: Callable[..., T]) -> Callable[..., T]:
     """Lets a rule that takes `spec=` compute in 64 bits if the epilogue does."""
 
     @functools.wraps(rule)
-    def wrapped(*arguments: Any, spec: Spec) -> T:
+    def wrapped(*arguments: Any, spec: GemmSpec) -> T:
         with allowing(node.dtype for node in spec.program.nodes):
             return rule(*arguments, spec=spec)
 
     return wrapped
 
 
-def gemm(spec: Spec, *inputs: Any) -> Sequence[jax.Array]:
+def gemm(spec: GemmSpec, *inputs: Any) -> Sequence[jax.Array]:
     """Binds the primitive, first making A and B vary over the shard_map axes of every input."""
     varying = varying_axes(map(jax.typeof, inputs))
     summed, count = list(map(fully_summed, inputs)), 1 + spec.products
@@ -41,9 +41,9 @@ def gemm(spec: Spec, *inputs: Any) -> Sequence[jax.Array]:
     return gemm_p.bind(*factors, *summed[count:], spec=spec)
 
 
-def abstract_results(*avals: ShapedArray, spec: Spec) -> list[ShapedArray]:
+def abstract_results(*avals: ShapedArray, spec: GemmSpec) -> list[ShapedArray]:
     sizes = spec.sizes([aval.shape for aval in avals])
-    shardings = partition.result_shardings(spec, avals)
+    shardings = result_shardings(spec, avals)
     return [
         ShapedArray(
             result_shape(result, sizes),
@@ -58,7 +58,7 @@ def abstract_results(*avals: ShapedArray, spec: Spec) -> list[ShapedArray]:
 gemm_p.def_abstract_eval(in_own_dtypes(abstract_results))
 
 
-def product_type(bare: Spec, factors: Sequence[Any], axes: Axes) -> ShapedArray:
+def product_type(bare: GemmSpec, factors: Sequence[Any], axes: Axes) -> ShapedArray:
     """The type of a bare product, with the axes of size 1 that `axes` gives it."""
     avals = [jax.typeof(factor) for factor in factors]
     (aval,) = abstract_results(*avals, spec=bare)
@@ -72,6 +72,6 @@ def product_type(bare: Spec, factors: Sequence[Any], axes: Axes) -> ShapedArray:
 
 @gemm_p.def_impl
 @in_own_dtypes
-def _run_eagerly(*inputs: Any, spec: Spec) -> Sequence[jax.Array]:
+def _run_eagerly(*inputs: Any, spec: GemmSpec) -> Sequence[jax.Array]:
     # Without its rules a program compares by structure, so a fresh lambda compiles nothing.
     return apply_eagerly(gemm_p, *inputs, spec=spec.without_rules())

@@ -10,14 +10,14 @@ from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._kernels.device import H100
 from jax_cutlass._kernels.heuristic import choose
 from jax_cutlass._primitive.core import gemm
-from jax_cutlass._primitive.flatten import flatten
-from jax_cutlass._primitive.partition import Assignment, axes_by_label, pinned
-from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.lowering.folding import fold_axes
+from jax_cutlass._primitive.sharding.assignment import Assignment, axes_by_label, pinned
 from jax_cutlass._runtime.devices import target_device
 
 
 def enter(
-    spec: Spec, factors: Sequence[Any], fused: Fused, preferred: Sequence[Assignment] = ()
+    spec: GemmSpec, factors: Sequence[Any], fused: Fused, preferred: Sequence[Assignment] = ()
 ) -> Sequence[jax.Array]:
     """Raises, on every backend, if the config cannot run on the target GPU or else an H100."""
     inputs = [*factors, *fused.operands]
@@ -29,5 +29,5 @@ def enter(
     if has_kernel and spec.config != GemmConfig():
         device = target_device()
         device = device if device and device.has_kernels else H100
-        choose(flatten(spec, avals).problem, spec.config, device)
+        choose(fold_axes(spec, avals).problem, spec.config, device)
     return gemm(spec, *inputs)

@@ -12,8 +12,8 @@ from jax import lax
 
 from jax_cutlass._base.dtypes import DType
 from jax_cutlass._base.labels import Labels, spread, unspread
-from jax_cutlass._primitive.partition import assign_space, mesh_of, spec_for
-from jax_cutlass._primitive.spec import Ragged, Spec
+from jax_cutlass._primitive.gemm_spec import GemmSpec, Ragged
+from jax_cutlass._primitive.sharding.assignment import assign_space, mesh_of, spec_for
 
 _ALONG_M = lax.RaggedDotDimensionNumbers((([1], [1]), ([], [])), [0], [0])
 _ALONG_K = lax.RaggedDotDimensionNumbers((([1], [0]), ([], [])), [1], [])
@@ -40,21 +40,21 @@ def owners(ragged: Ragged, sizes: jax.Array, labels: Labels, rows: int) -> jax.A
     return (ends <= spread(jnp.arange(rows, dtype=jnp.int32), (ragged.rows,), both)).sum(-1)
 
 
-def pooled_labels(spec: Spec) -> Labels:
+def pooled_labels(spec: GemmSpec) -> Labels:
     """What a group's sum runs over, besides its rows."""
     if spec.ragged is None or spec.ragged.rows in spec.space:
         return ()
     return tuple(label for label in spec.contracted if label != spec.ragged.rows)
 
 
-def grouped_operands(spec: Spec) -> list[int]:
+def grouped_operands(spec: GemmSpec) -> list[int]:
     """The operands from which each row takes its group's entry."""
     if spec.ragged is None or spec.ragged.groups in spec.space:
         return []
     return [index for index, labels in enumerate(spec.operands) if spec.ragged.groups in labels]
 
 
-def labels_by_row(spec: Spec, labels: Labels) -> Labels:
+def labels_by_row(spec: GemmSpec, labels: Labels) -> Labels:
     assert spec.ragged
     own = {*labels, *spec.ragged.sizes, spec.ragged.rows}
     return tuple(label for label in spec.space if label in own)
@@ -65,7 +65,9 @@ def with_zero_group(ragged: Ragged, operand: jax.Array, labels: Labels) -> jax.A
     return jnp.pad(operand, [(0, int(label == ragged.groups)) for label in labels])
 
 
-def by_row(spec: Spec, inputs: Sequence[Any], rows: int | None = None) -> tuple[Spec, list[Any]]:
+def by_row(
+    spec: GemmSpec, inputs: Sequence[Any], rows: int | None = None
+) -> tuple[GemmSpec, list[Any]]:
     """The same call, with each row's entries of the grouped operands looked up."""
     labels, values = list(spec.operands), list(inputs)
     for index in grouped_operands(spec):
@@ -93,7 +95,7 @@ def _look_up(
 
 
 def ragged_product(
-    spec: Spec, a: jax.Array, b: jax.Array, sizes: jax.Array, precision: Any, dtype: DType
+    spec: GemmSpec, a: jax.Array, b: jax.Array, sizes: jax.Array, precision: Any, dtype: DType
 ) -> jax.Array:
     """With the labels `spec.product_labels`. lax maps it only if every array is mapped."""
     assert spec.ragged

@@ -13,8 +13,8 @@ from jax_cutlass._base.labels import Labels, spread, unspread
 from jax_cutlass._base.placement import broadcast_sharded
 from jax_cutlass._epilogue.capture import Result
 from jax_cutlass._epilogue.evaluate import evaluate
+from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.ragged import by_row, ragged_product
-from jax_cutlass._primitive.spec import Spec
 
 REDUCERS: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
 
@@ -24,11 +24,11 @@ def reduce(array: jax.Array, operation: str, axes: Sequence[int]) -> jax.Array:
     return REDUCERS[operation](array, axis=tuple(axes), keepdims=True).astype(array.dtype)
 
 
-def _batch_labels(spec: Spec) -> list[int]:
+def _batch_labels(spec: GemmSpec) -> list[int]:
     return [label for label in spec.product_labels if label in spec.a and label in spec.b]
 
 
-def dimension_numbers(spec: Spec) -> lax.DotDimensionNumbers:
+def dimension_numbers(spec: GemmSpec) -> lax.DotDimensionNumbers:
     def axes(labels: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return tuple(map(spec.a.index, labels)), tuple(map(spec.b.index, labels))
 
@@ -36,7 +36,7 @@ def dimension_numbers(spec: Spec) -> lax.DotDimensionNumbers:
 
 
 def product(
-    spec: Spec, a: jax.Array, b: jax.Array, *grouping: jax.Array, widens: bool
+    spec: GemmSpec, a: jax.Array, b: jax.Array, *grouping: jax.Array, widens: bool
 ) -> jax.Array:
     """With the labels `spec.product_labels`."""
     accumulator = accumulator_for(a.dtype, b.dtype)
@@ -65,7 +65,7 @@ def _lay_out(value: jax.Array, result: Result, space: Labels) -> jax.Array:
 
 
 def apply_epilogue(
-    spec: Spec,
+    spec: GemmSpec,
     sizes: Mapping[int, Any],
     products: Sequence[Any],
     operands: Sequence[Any],
@@ -101,10 +101,10 @@ def apply_epilogue(
     ]
 
 
-def reference(*inputs: jax.Array, spec: Spec, widens: bool = False) -> list[jax.Array]:
+def reference(*inputs: jax.Array, spec: GemmSpec, widens: bool = False) -> list[jax.Array]:
     """`widens` first casts A and B to the accumulator's dtype, which changes no value."""
     spec, arrays = by_row(spec, inputs)
-    a, matrices, operands = spec.split(arrays)
+    a, matrices, operands = spec.parts(arrays)
     products = [product(spec, a, b, *spec.grouping(arrays), widens=widens) for b in matrices]
     sizes = spec.sizes([array.shape for array in arrays])
     return apply_epilogue(spec.without_rules(), sizes, products, operands)

@@ -13,7 +13,7 @@ import numpy as np
 from jax_cutlass._base.dtypes import FLOAT64, is_float
 from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._primitive.core import gemm
-from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._primitive.gemm_spec import GemmSpec
 
 # A short kernel runs on several sets of inputs in one program, which hides the cost of a call from
 # Python and keeps the inputs out of L2.
@@ -24,7 +24,7 @@ _ROUNDS = 5
 
 
 class Trial:
-    def __init__(self, spec: Spec, avals: Sequence[Any], expected_seconds: float) -> None:
+    def __init__(self, spec: GemmSpec, avals: Sequence[Any], expected_seconds: float) -> None:
         self._spec = spec.without_rules()
         count = min(_MOST_SETS, 1 + int(_PROGRAM_SECONDS / expected_seconds))
         self._calls = 1 + int(_ROUND_SECONDS / (count * expected_seconds))

@@ -9,7 +9,7 @@ from dataclasses import replace
 import jax
 
 from jax_cutlass._kernels.device import KNOWN_DEVICES
-from jax_cutlass._primitive.lowering import register_target
+from jax_cutlass._primitive.lowering.dispatch import register_target
 from jax_cutlass._runtime.target import Target
 from tests.emulator import compiler
 

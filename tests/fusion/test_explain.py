@@ -8,7 +8,7 @@ from jax import lax
 from jax_cutlass import GemmConfig, cutlass_gemm, explain, fuse
 from jax_cutlass._fusion import choice, report
 from jax_cutlass._fusion.tracing import trace
-from jax_cutlass._fusion.walk import shards_in
+from jax_cutlass._fusion.walk import problems_in
 from tests.fusion.checks import halves
 from tests.lowered import lower_for_cuda
 
@@ -51,7 +51,7 @@ def test_the_reported_config_can_be_passed_back():
 
 def test_the_problems_are_those_of_the_lowering():
     step = fuse(jax.grad(lambda *values: layer(*values)[0].astype(jnp.float32).sum(), (0, 1, 2)))
-    found = {shard.flat.problem for shard in shards_in(trace(step, (X, W, B), {}).jaxpr)}
+    found = {shard.folded.problem for shard in problems_in(trace(step, (X, W, B), {}).jaxpr)}
     assert found == set(lower_for_cuda(step, X, W, B).problems)
 
 

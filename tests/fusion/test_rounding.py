@@ -9,7 +9,7 @@ from jax import lax
 from jax_cutlass import fuse
 from jax_cutlass._fusion.gain import Appraiser
 from jax_cutlass._fusion.tracing import trace
-from jax_cutlass._fusion.walk import shards_in
+from jax_cutlass._fusion.walk import problems_in
 from tests.fusion.checks import check_fused, error, gelu_mlp, ours, swiglu_mlp, with_pullback
 from tests.oracle import arrays, assert_close, in_float64
 
@@ -109,7 +109,10 @@ def test_each_dot_keeps_its_precision(precision, always):
 
     with jax.default_matmul_precision("highest"):
         jaxpr = trace(fuse(function), arrays((8, 16), (16, 8)), {}).jaxpr
-    assert [shard.spec.allows_tf32 for shard in shards_in(jaxpr)] == [precision == "default", False]
+    assert [shard.spec.allows_tf32 for shard in problems_in(jaxpr)] == [
+        precision == "default",
+        False,
+    ]
 
 
 def test_mixed_dtypes(always):

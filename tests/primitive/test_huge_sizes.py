@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jax_cutlass import cutlass_gemm, dot_general, explain, fuse
-from jax_cutlass._primitive import flatten
+from jax_cutlass._primitive.lowering import folding
 from tests.fusion.checks import halves, with_pullback
 from tests.lowered import lower_for_cuda
 from tests.oracle import arrays, check_with_gradients
@@ -35,7 +35,7 @@ def test_what_no_kernel_can_index_goes_to_lax(shapes):
 
 @pytest.mark.usefixtures("kernels")
 def test_values_under_a_small_limit(monkeypatch):
-    monkeypatch.setattr(flatten, "LONGEST_AXIS", 100)
+    monkeypatch.setattr(folding, "LONGEST_AXIS", 100)
     check_with_gradients(
         lambda gemm, a, b: gemm(a, b, activation="tanh"), *arrays((3, 5, 24, 8), (8, 8))
     )

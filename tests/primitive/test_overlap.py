@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 from jax_cutlass import cutlass_gemm, dot_general, fuse, ragged_dot
-from jax_cutlass._primitive import custom_call
+from jax_cutlass._primitive.lowering import custom_call
 from tests.compiled import compile_for_h100, needs_slice_fusion, needs_xla_for_gpus
 from tests.kernels.harness import integers
 from tests.oracle import plain_gemm, plain_ragged_dot

@@ -11,11 +11,19 @@ from jax.sharding import PartitionSpec
 
 from jax_cutlass._base.dtypes import INT32
 from jax_cutlass._epilogue.program import Builder, Node
-from jax_cutlass._primitive import partition
-from jax_cutlass._primitive.partition import Assignment, MeshAxes
+from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.ragged import by_row, grouped_operands, sizes_within
 from jax_cutlass._primitive.reference import apply_epilogue
-from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._primitive.sharding.assignment import (
+    Assignment,
+    MeshAxes,
+    assign_contracted,
+    assign_space,
+    mesh_axes,
+    result_spec,
+    spec_for,
+    until,
+)
 
 # Computes the primitive on one device, as `run(*inputs, spec=spec)`.
 Run = Callable[..., Sequence[jax.Array]]
@@ -24,42 +32,44 @@ _ALL_REDUCERS = {"sum": lax.psum, "max": lax.pmax, "min": lax.pmin}
 
 
 @dataclass(frozen=True)
-class Split:
+class DeviceSplit:
     """How a call is divided among devices."""
 
-    spec: Spec
+    spec: GemmSpec
     space: Assignment
     contracted: Assignment
 
     @classmethod
-    def of(cls, spec: Spec, inputs: Sequence[Any], preferred: Sequence[Assignment] = ()) -> "Split":
-        space = partition.assign_space(spec, inputs, preferred)
-        return cls(spec, space, partition.assign_contracted(spec, inputs, space))
+    def of(
+        cls, spec: GemmSpec, inputs: Sequence[Any], preferred: Sequence[Assignment] = ()
+    ) -> "DeviceSplit":
+        space = assign_space(spec, inputs, preferred)
+        return cls(spec, space, assign_contracted(spec, inputs, space))
 
     @property
     def factors(self) -> Assignment:
         """How A and B are sharded. A mesh axis that K has can cut the product only afterwards."""
-        summed = partition.mesh_axes(self.contracted)
-        free = {label: partition.until(axes, summed) for label, axes in self.space.items()}
+        summed = mesh_axes(self.contracted)
+        free = {label: until(axes, summed) for label, axes in self.space.items()}
         return {**free, **self.contracted}
 
     @property
     def input_specs(self) -> tuple[PartitionSpec, ...]:
         factors = self.spec.inputs[: self.spec.first_operand]
         return (
-            *(partition.spec_for(labels, self.factors) for labels in factors),
-            *(partition.spec_for(labels, self.space) for labels in self.spec.operands),
+            *(spec_for(labels, self.factors) for labels in factors),
+            *(spec_for(labels, self.space) for labels in self.spec.operands),
         )
 
     @property
     def result_specs(self) -> list[PartitionSpec]:
-        return [partition.result_spec(result, self.space) for result in self.spec.results]
+        return [result_spec(result, self.space) for result in self.spec.results]
 
 
-def run_shard(split: Split, run: Run, *inputs: jax.Array) -> list[jax.Array]:
+def run_shard(split: DeviceSplit, run: Run, *inputs: jax.Array) -> list[jax.Array]:
     """From the shards that `input_specs` describes to those of `result_specs`."""
     spec = replace(split.spec, partition=None)
-    a, matrices, operands = spec.split(inputs)
+    a, matrices, operands = spec.parts(inputs)
     sizes = spec.sizes([array.shape for array in inputs])
     grouping = _local_grouping(spec, inputs, split.factors, sizes)
     if split.contracted:
@@ -71,7 +81,7 @@ def run_shard(split: Split, run: Run, *inputs: jax.Array) -> list[jax.Array]:
         if spec.ragged and grouped_operands(spec):
             factors = [a, *matrices, *_local_grouping(spec, inputs, split.space, sizes)]
             spec, arrays = by_row(spec, [*factors, *operands], sizes[spec.ragged.rows])
-            operands = spec.split(arrays)[2]
+            operands = spec.parts(arrays)[2]
         spec, starts = _with_global_indices(spec, split.space, sizes)
         results: Sequence[jax.Array] = apply_epilogue(spec, sizes, products, [*operands, *starts])
     else:
@@ -82,13 +92,13 @@ def run_shard(split: Split, run: Run, *inputs: jax.Array) -> list[jax.Array]:
     for array, result in zip(results, spec.results, strict=True):
         reduced = {label: axes for label, axes in split.space.items() if label not in result.labels}
         if result.reduction and reduced:
-            array = _ALL_REDUCERS[result.reduction](array, partition.mesh_axes(reduced))
+            array = _ALL_REDUCERS[result.reduction](array, mesh_axes(reduced))
         finished.append(array)
     return finished
 
 
 def _local_grouping(
-    spec: Spec, inputs: Sequence[jax.Array], assignment: Assignment, sizes: dict[int, int]
+    spec: GemmSpec, inputs: Sequence[jax.Array], assignment: Assignment, sizes: dict[int, int]
 ) -> Sequence[jax.Array]:
     """The sizes of the groups' parts among this device's rows."""
     grouping = spec.grouping(inputs)
@@ -99,9 +109,9 @@ def _local_grouping(
     return [sizes_within(spec.ragged, grouping[0], start, rows, total)]
 
 
-def _sum_over_devices(split: Split, product: jax.Array) -> jax.Array:
+def _sum_over_devices(split: DeviceSplit, product: jax.Array) -> jax.Array:
     """Sums partial products, each device receiving only the part that it keeps."""
-    summed = partition.mesh_axes(split.contracted)
+    summed = mesh_axes(split.contracted)
     scattered: MeshAxes = ()
     for dimension, label in enumerate(split.spec.product_labels):
         finer = split.space.get(label, ())[len(split.factors.get(label, ())) :]
@@ -118,8 +128,8 @@ def _sum_over_devices(split: Split, product: jax.Array) -> jax.Array:
 
 
 def _with_global_indices(
-    spec: Spec, space: Assignment, sizes: dict[int, int]
-) -> tuple[Spec, list[jax.Array]]:
+    spec: GemmSpec, space: Assignment, sizes: dict[int, int]
+) -> tuple[GemmSpec, list[jax.Array]]:
     """Makes iota count from the shard's start, which is a new scalar operand."""
     labels = [label for label in spec.program.inputs("index") if label in space]
 

@@ -12,7 +12,7 @@ from jax_cutlass._epilogue.optimize import optimize
 from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._kernels.groups import with_groups
 from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
-from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._primitive.gemm_spec import GemmSpec
 
 _SIZE_LIMIT = 2**31
 # Leaves room for a last tile, and its cluster, to reach beyond the matrix.
@@ -20,7 +20,7 @@ LONGEST_AXIS = _SIZE_LIMIT - 2**12
 
 
 @dataclass(frozen=True)
-class Flat:
+class Folded:
     """A problem, and how the primitive's arrays become its buffers.
 
     Only the labels of a ragged product's rows and groups may have size 1.
@@ -36,7 +36,7 @@ class Flat:
 
 
 @dataclass(frozen=True)
-class _Groups:
+class _Runs:
     m: Labels
     n: Labels
     batch: tuple[Labels, ...]
@@ -72,8 +72,8 @@ def _merge(
     return groups
 
 
-class _Flattener:
-    def __init__(self, spec: Spec, avals: Sequence[Any]) -> None:
+class _Folder:
+    def __init__(self, spec: GemmSpec, avals: Sequence[Any]) -> None:
         self.spec = spec
         self.dtypes: list[DType] = [aval.dtype for aval in avals]
         self.sizes = spec.sizes([aval.shape for aval in avals])
@@ -99,7 +99,7 @@ class _Flattener:
     def size(self, labels: Labels) -> int:
         return math.prod(self.sizes[label] for label in labels)
 
-    def group(self) -> _Groups:
+    def group(self) -> _Runs:
         spec = self.spec
         orders = [self.a, self.b, *map(self.real, spec.operands), *((i,) for i in self.indices)]
         orders += [self.real(result.labels) for result in spec.results if not result.reduction]
@@ -118,7 +118,7 @@ class _Flattener:
 
         m, n = side(self.a, self.b), side(self.b, self.a)
         batch = tuple(group for group in groups if group not in (m, n))
-        return _Groups(m, n, batch, tuple(x for x in sum(batch, ()) if x in spec.space))
+        return _Runs(m, n, batch, tuple(x for x in sum(batch, ()) if x in spec.space))
 
     def readable(self, order: Labels, rows: Labels) -> Labels:
         """An operand's own order, if a kernel can read it. Otherwise the order to copy it to."""
@@ -132,7 +132,7 @@ class _Flattener:
         buffer: int | None,
         dtype: DType,
         order: Labels,
-        groups: _Groups,
+        groups: _Runs,
         rows: Labels,
         columns: Labels,
         *,
@@ -156,7 +156,7 @@ class _Flattener:
         return Tensor(buffer, dtype, *shape, row_stride, column_stride, batch_strides)
 
     def result(
-        self, buffer: int, dtype: DType, result: Result, groups: _Groups
+        self, buffer: int, dtype: DType, result: Result, groups: _Runs
     ) -> tuple[Tensor | Reduction, Labels]:
         m, n = groups.m, groups.n
         if result.reduction:
@@ -185,7 +185,7 @@ class _Flattener:
         return tensor, order
 
 
-def summed_outside(spec: Spec, sizes: Mapping[int, int]) -> Labels:
+def summed_outside(spec: GemmSpec, sizes: Mapping[int, int]) -> Labels:
     """The outer labels of a sum that is too long for a kernel's K. XLA sums over those."""
     inner = spec.contracted
     while len(inner) > 1 and math.prod(sizes[label] for label in inner) > LONGEST_AXIS:
@@ -193,9 +193,9 @@ def summed_outside(spec: Spec, sizes: Mapping[int, int]) -> Labels:
     return () if spec.ragged else spec.contracted[: len(spec.contracted) - len(inner)]
 
 
-def flatten(spec: Spec, avals: Sequence[Any]) -> Flat:
+def fold_axes(spec: GemmSpec, avals: Sequence[Any]) -> Folded:
     """For a product with no axis of size 0."""
-    state = _Flattener(spec, avals)
+    state = _Folder(spec, avals)
     groups = state.group()
     while (orders := (state.readable(state.a, groups.m), state.readable(state.b, groups.n))) != (
         state.a,
@@ -277,4 +277,4 @@ def flatten(spec: Spec, avals: Sequence[Any]) -> Flat:
         sizes = state.tensor(len(factors), INT32, order, groups, (), state.ragged[1:], dense=False)
         problem = with_groups(problem, "m" if along_m else "k", sizes)
     input_orders = (state.a, *[state.b] * spec.products, *grouping, *operand_orders)
-    return Flat(problem, state.sizes, input_orders, result_orders)
+    return Folded(problem, state.sizes, input_orders, result_orders)

@@ -10,11 +10,13 @@ from jax_cutlass._base.compat.rules import define_dead_code
 from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._epilogue.program import Builder, Node, keep
 from jax_cutlass._primitive.core import gemm_p
-from jax_cutlass._primitive.partition import pinned
-from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.sharding.assignment import pinned
 
 
-def only_results(spec: Spec, avals: Sequence[Any], kept: Sequence[int]) -> tuple[Spec, list[int]]:
+def only_results(
+    spec: GemmSpec, avals: Sequence[Any], kept: Sequence[int]
+) -> tuple[GemmSpec, list[int]]:
     """The call that gives just the results `kept`, and the positions of its inputs."""
     program = spec.program.rewritten(keep, kept)
     products = program.inputs("product") or [0]

@@ -32,10 +32,10 @@ from jax_cutlass._epilogue.program import Builder, Node, casts, keep
 from jax_cutlass._epilogue.residuals import Residuals
 from jax_cutlass._epilogue.scalarize import UnfusableError
 from jax_cutlass._primitive.core import gemm, gemm_p, in_own_dtypes
-from jax_cutlass._primitive.partition import assign_space, space_sharding
+from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.ragged import by_row, grouped_operands, labels_by_row
 from jax_cutlass._primitive.reference import apply_epilogue
-from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._primitive.sharding.assignment import assign_space, space_sharding
 
 # Tangents of the program's inputs, by ("product" or "operand", number).
 Tangents = dict[tuple[str, int], Any]
@@ -49,16 +49,16 @@ def _zero_like(value: Any) -> ad.Zero:
     return ad.Zero(jax.typeof(value).to_tangent_aval())
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Spec) -> tuple[Any, Any]:
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: GemmSpec) -> tuple[Any, Any]:
     spec = spec.without_buffer_hints()
-    a, matrices, _ = spec.split(primals)
-    a_dot, matrix_dots, operand_dots = spec.split(tangents)
+    a, matrices, _ = spec.parts(primals)
+    a_dot, matrix_dots, operand_dots = spec.parts(tangents)
     dtypes = (jax.typeof(a).dtype, jax.typeof(matrices[0]).dtype)
     if not any(map(is_float, spec.result_dtypes)) or all(map(_is_zero, tangents)):
         results = gemm(spec, *primals)
         return results, [_zero_like(result) for result in results]
 
-    def product_tangents(bare: Spec) -> Tangents:
+    def product_tangents(bare: GemmSpec) -> Tangents:
         found = {}
         for index, (b, b_dot) in enumerate(zip(matrices, matrix_dots, strict=True)):
             pairs = [(a_dot, b)] * (not _is_zero(a_dot)) + [(a, b_dot)] * (not _is_zero(b_dot))
@@ -84,7 +84,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: Spec) -> tupl
 
 
 def _by_row_tangent(
-    spec: Spec, primals: Sequence[Any], index: int, dot: Any, carrier: DType
+    spec: GemmSpec, primals: Sequence[Any], index: int, dot: Any, carrier: DType
 ) -> jax.Array:
     """A ragged product with ones. Its transpose, unlike a gather's, sums in a fixed order."""
     assert spec.ragged
@@ -92,7 +92,7 @@ def _by_row_tangent(
     carrier = max(carrier, jax.typeof(dot).dtype, key=lambda dtype: dtype.itemsize)
     rows, labels = spec.ragged.rows, labels_by_row(spec, spec.operands[index])
     ones = jnp.ones(jax.typeof(primals[0]).shape[spec.a.index(rows)], carrier)
-    repeat = Spec(
+    repeat = GemmSpec(
         a=(rows,),
         b=spec.operands[index],
         space=labels,
@@ -105,7 +105,7 @@ def _by_row_tangent(
     return gemm(repeat, ones, dot.astype(carrier), *spec.grouping(primals))[0]
 
 
-def _carrier_dtype(spec: Spec, dtypes: tuple[DType, DType]) -> DType:
+def _carrier_dtype(spec: GemmSpec, dtypes: tuple[DType, DType]) -> DType:
     """The dtype of saved partials and the product's tangent: 16 bits if the results have that."""
     narrow = all(
         is_narrow_float(dtype) or result.ends_narrow or not is_float(dtype)
@@ -125,7 +125,7 @@ def saves_only_inputs(*_: Any, **__: Any) -> bool:
     return False
 
 
-def _in_xla(spec: Spec, primals: Sequence[Any], rest: Spec) -> Callable[..., Any]:
+def _in_xla(spec: GemmSpec, primals: Sequence[Any], rest: GemmSpec) -> Callable[..., Any]:
     """`rest`, which has no product, as a function of its operands over the space of `spec`."""
     avals = list(map(jax.typeof, primals))
     sizes = spec.sizes([aval.shape for aval in avals])
@@ -135,7 +135,11 @@ def _in_xla(spec: Spec, primals: Sequence[Any], rest: Spec) -> Callable[..., Any
 
 
 def _with_saved(
-    spec: Spec, primals: Sequence[Any], builder: Builder, outputs: list[int], saved: Sequence[int]
+    spec: GemmSpec,
+    primals: Sequence[Any],
+    builder: Builder,
+    outputs: list[int],
+    saved: Sequence[int],
 ) -> tuple[Sequence[jax.Array], list[jax.Array]]:
     """Runs the forward kernel, which also writes the nodes `saved` unless it already does."""
     stores = list(zip(outputs, spec.results, strict=True))
@@ -147,7 +151,7 @@ def _with_saved(
 
 
 def _from_partials(
-    spec: Spec, primals: Sequence[Any], moving: Tangents, carrier: DType
+    spec: GemmSpec, primals: Sequence[Any], moving: Tangents, carrier: DType
 ) -> tuple[Any, Any]:
     """Saves the distinct partial derivatives that depend on the product."""
     differentiator = Differentiator(spec.program)
@@ -202,7 +206,7 @@ def _from_partials(
         operands=(*spec.operands, *[spec.space] * len(saved), *labels),
         results=tuple(spec.results[index] for index in live),
     )
-    inputs = [*spec.split(primals)[2], *arrays, *moving.values()]
+    inputs = [*spec.parts(primals)[2], *arrays, *moving.values()]
     result_dots = dict(zip(live, _in_xla(spec, primals, linear)(inputs), strict=True))
     return results, [
         _typed_as(result_dots[i], result) if i in result_dots else _zero_like(result)
@@ -241,7 +245,7 @@ def _weighted_sum(
 
 
 def _from_products(
-    spec: Spec, primals: Sequence[Any], moving: Tangents, accumulator: DType
+    spec: GemmSpec, primals: Sequence[Any], moving: Tangents, accumulator: DType
 ) -> tuple[Any, Any]:
     """Saves the unrounded products, and lets JAX differentiate the rest."""
     builder = Builder()
@@ -261,7 +265,7 @@ def _from_products(
         program=spec.program.rewritten(as_operand),
         operands=(*spec.operands, *[spec.space] * spec.products),
     )
-    inputs = [*spec.split(primals)[2], *products]
+    inputs = [*spec.parts(primals)[2], *products]
     places = [index + (first if kind == "product" else 0) for kind, index in moving]
 
     def epilogue(*values: Any) -> list[jax.Array]:
@@ -285,7 +289,7 @@ def _typed_as(dot: Any, primal: Any) -> jax.Array:
     return conform(jnp.asarray(dot, aval.dtype), aval)
 
 
-def _widened(dot: jax.Array, spec: Spec, product: jax.Array) -> jax.Array:
+def _widened(dot: jax.Array, spec: GemmSpec, product: jax.Array) -> jax.Array:
     """Gives a product's tangent the saved product's dtype and labels."""
     aval = jax.typeof(product)
     dot = spread(dot.astype(aval.dtype), spec.product_labels, spec.space)

@@ -9,9 +9,9 @@ from jax.extend.core import JaxprEqn, Var
 from jax_cutlass._base.compat.rules import define_checkpointing
 from jax_cutlass._base.jaxprs import variables
 from jax_cutlass._primitive.core import gemm_p
-from jax_cutlass._primitive.dead_code import equation_for
-from jax_cutlass._primitive.partial_evaluation import known_and_unknown
 from jax_cutlass._primitive.reference import dimension_numbers
+from jax_cutlass._primitive.rules.dead_code import equation_for
+from jax_cutlass._primitive.rules.partial_evaluation import known_and_unknown
 
 
 def _split(

@@ -12,11 +12,11 @@ from jax_cutlass._base.dtypes import accumulator_for
 from jax_cutlass._base.labels import Labels
 from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._primitive.core import gemm, gemm_p, in_own_dtypes
-from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._primitive.gemm_spec import GemmSpec
 
 
 def _batch(
-    axis_data: Any, inputs: Sequence[Any], axes: Sequence[int | None], *, spec: Spec
+    axis_data: Any, inputs: Sequence[Any], axes: Sequence[int | None], *, spec: GemmSpec
 ) -> tuple[Sequence[jax.Array], list[int | None]]:
     if all(axis is None for axis in axes):
         return gemm(spec, *inputs), [None] * len(spec.results)
@@ -33,7 +33,7 @@ def _batch(
         return labels if axis is None else (*labels[:axis], new, *labels[axis:])
 
     labels = list(map(inserted, spec.inputs, axes))
-    a, (b, *_), operands = spec.split(labels)
+    a, (b, *_), operands = spec.parts(labels)
     partition = spec.partition
     if partition is not None and axis_data.explicit_mesh_axis:
         partition += ((new, tuple(axis_data.explicit_mesh_axis)),)
@@ -51,7 +51,7 @@ def _batch(
 
 
 def _batch_half_of_pair(
-    axis_data: Any, inputs: list[Any], axes: list[int | None], spec: Spec
+    axis_data: Any, inputs: list[Any], axes: list[int | None], spec: GemmSpec
 ) -> tuple[Sequence[jax.Array], list[int | None]]:
     """A pair shares its labels, so the shared matrix's product becomes an operand."""
     shared = axes.index(None, 1, 3)

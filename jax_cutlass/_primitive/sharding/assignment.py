@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
 
 from jax_cutlass._base.labels import Axes, Labels
 from jax_cutlass._epilogue.capture import Result
-from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._primitive.gemm_spec import GemmSpec
 
 MeshAxes = tuple[str, ...]
 Assignment = Mapping[int, MeshAxes]
@@ -50,12 +50,12 @@ def _assign(
     return assigned
 
 
-def input_wishes(spec: Spec, inputs: Sequence[Any]) -> list[dict[int, MeshAxes]]:
+def input_wishes(spec: GemmSpec, inputs: Sequence[Any]) -> list[dict[int, MeshAxes]]:
     return list(map(axes_by_label, spec.inputs, (value.sharding.spec for value in inputs)))
 
 
 def assign_space(
-    spec: Spec, inputs: Sequence[Any], preferred: Sequence[Assignment] = ()
+    spec: GemmSpec, inputs: Sequence[Any], preferred: Sequence[Assignment] = ()
 ) -> dict[int, MeshAxes]:
     """How the results are sharded. The inputs need only a shape and a NamedSharding."""
     sizes = spec.sizes([value.shape for value in inputs])
@@ -70,14 +70,16 @@ def assign_space(
     return _assign([*preferred, *wishes], units, mesh_of(inputs))
 
 
-def pinned(spec: Spec, avals: Sequence[Any], preferred: Sequence[Assignment] = ()) -> Spec:
+def pinned(spec: GemmSpec, avals: Sequence[Any], preferred: Sequence[Assignment] = ()) -> GemmSpec:
     """Fixes the results' sharding, so that it no longer follows from the inputs."""
     space = assign_space(spec, avals, preferred)
     # Off an Explicit mesh there is nothing to fix, and equal calls stay equal.
     return replace(spec, partition=tuple(space.items())) if space else spec
 
 
-def assign_contracted(spec: Spec, inputs: Sequence[Any], space: Assignment) -> dict[int, MeshAxes]:
+def assign_contracted(
+    spec: GemmSpec, inputs: Sequence[Any], space: Assignment
+) -> dict[int, MeshAxes]:
     """How K is sharded.
 
     Where A and B agree, nothing moves before the product, even if a result wants the same mesh
@@ -105,19 +107,19 @@ def mesh_of(inputs: Sequence[Any]) -> Any:
     return next((mesh for mesh in meshes if not mesh.empty), get_abstract_mesh())
 
 
-def result_shardings(spec: Spec, avals: Sequence[Any]) -> list[NamedSharding]:
+def result_shardings(spec: GemmSpec, avals: Sequence[Any]) -> list[NamedSharding]:
     assignment = assign_space(spec, avals)
     return [NamedSharding(mesh_of(avals), result_spec(r, assignment)) for r in spec.results]
 
 
-def space_sharding(spec: Spec, avals: Sequence[Any]) -> NamedSharding | None:
+def space_sharding(spec: GemmSpec, avals: Sequence[Any]) -> NamedSharding | None:
     """None where no Explicit axis shards it."""
     assignment = assign_space(spec, avals)
     return NamedSharding(mesh_of(avals), spec_for(spec.space, assignment)) if assignment else None
 
 
 def partitioned_by_xla(
-    function: Callable[..., Sequence[jax.Array]], spec: Spec, inputs: Sequence[Any]
+    function: Callable[..., Sequence[jax.Array]], spec: GemmSpec, inputs: Sequence[Any]
 ) -> Sequence[jax.Array]:
     """Calls a definition of the primitive in `lax`, in which XLA follows any Explicit axes."""
     avals = list(map(jax.typeof, inputs))
@@ -130,3 +132,13 @@ def partitioned_by_xla(
             function, axes=mesh.explicit_axes, out_sharding=shardings
         )
         return automatic(*inputs)
+
+
+def auto_size(mesh: Any) -> int:
+    return math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+
+
+def has_mixed_axes(avals: Sequence[Any]) -> bool:
+    """Whether Auto axes remain beside others. XLA cannot partition a custom call there."""
+    mesh = mesh_of(avals)
+    return 1 < auto_size(mesh) < mesh.size

@@ -31,7 +31,7 @@ class Ragged:
 
 
 @dataclass(frozen=True, repr=False)
-class Spec:
+class GemmSpec:
     """Describes `gemm(a, *b, *operands)` with labels, so that no rule has to move data.
 
     The products have the labels `space`. Any other label of A is also B's, and is summed over. A
@@ -87,7 +87,7 @@ class Spec:
         bare = casts(self.program.nodes[0].dtype, self.result_dtypes)
         return self.program == bare and result.reduction is None and not result.interleave
 
-    def split(self, inputs: Sequence[T]) -> tuple[T, Sequence[T], Sequence[T]]:
+    def parts(self, inputs: Sequence[T]) -> tuple[T, Sequence[T], Sequence[T]]:
         """A, the Bs and the operands."""
         return inputs[0], inputs[1 : 1 + self.products], inputs[self.first_operand :]
 
@@ -102,7 +102,7 @@ class Spec:
             for label, size in zip(labels, shape, strict=True)
         }
 
-    def bare(self, operand_dtypes: tuple[DType, DType], dtypes: Sequence[DType]) -> "Spec":
+    def bare(self, operand_dtypes: tuple[DType, DType], dtypes: Sequence[DType]) -> "GemmSpec":
         """The same products with no epilogue, one for each of `dtypes`."""
         return replace(
             self,
@@ -114,17 +114,17 @@ class Spec:
             products=len(dtypes),
         )
 
-    def partial_sums(self, operand_dtypes: tuple[DType, DType], outer: Labels = ()) -> "Spec":
+    def partial_sums(self, operand_dtypes: tuple[DType, DType], outer: Labels = ()) -> "GemmSpec":
         """The unrounded products alone, and not yet summed over the labels `outer`."""
         dtypes = [accumulator_for(*operand_dtypes)] * self.products
         return replace(self, space=outer + self.space).bare(operand_dtypes, dtypes)
 
-    def without_buffer_hints(self) -> "Spec":
+    def without_buffer_hints(self) -> "GemmSpec":
         """For a call whose operands and results are about to get more readers."""
         results = tuple(replace(result, is_stacked=False) for result in self.results)
         return replace(self, spent=(), results=results)
 
-    def without_rules(self) -> "Spec":
+    def without_rules(self) -> "GemmSpec":
         return replace(self, program=self.program.without_rules())
 
     def __repr__(self) -> str:

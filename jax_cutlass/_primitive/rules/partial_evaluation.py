@@ -11,12 +11,12 @@ import jax
 
 from jax_cutlass._base.compat.rules import define_partial_evaluation
 from jax_cutlass._primitive.core import gemm_p
-from jax_cutlass._primitive.dead_code import only_results
-from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.rules.dead_code import only_results
 
 
 def known_and_unknown(
-    spec: Spec, avals: Sequence[Any], is_unknown: Sequence[bool]
+    spec: GemmSpec, avals: Sequence[Any], is_unknown: Sequence[bool]
 ) -> tuple[list[int], list[int]]:
     """The results that need no unknown input, and the others."""
     results = range(len(spec.results))
@@ -31,7 +31,7 @@ def known_and_unknown(
 
 
 def _evaluate(
-    bind: Callable[..., Any], inputs: Sequence[Any], is_unknown: Sequence[bool], *, spec: Spec
+    bind: Callable[..., Any], inputs: Sequence[Any], is_unknown: Sequence[bool], *, spec: GemmSpec
 ) -> Sequence[Any]:
     avals = list(map(jax.typeof, inputs))
     parts = known_and_unknown(spec, avals, is_unknown)

@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 
 from jax_cutlass._base.labels import Labels, spread, unspread
+from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.ragged import owners, pooled_labels, sizes_within
-from jax_cutlass._primitive.spec import Spec
 
 
-def pooled_spec(spec: Spec) -> Spec:
+def pooled_spec(spec: GemmSpec) -> GemmSpec:
     if spec.ragged is None or not (pooled := pooled_labels(spec)):
         return spec
     ragged = spec.ragged
@@ -32,7 +32,7 @@ def pooled_spec(spec: Spec) -> Spec:
     return replace(spec, a=factor(spec.a), b=factor(spec.b), ragged=replace(ragged, sizes=sizes))
 
 
-def pool(spec: Spec, inputs: Sequence[Any]) -> list[Any]:
+def pool(spec: GemmSpec, inputs: Sequence[Any]) -> list[Any]:
     """The inputs of `pooled_spec(spec)`."""
     if spec.ragged is None or not (pooled := pooled_labels(spec)):
         return list(inputs)
@@ -63,7 +63,7 @@ def pool(spec: Spec, inputs: Sequence[Any]) -> list[Any]:
     labels = (*outer, *pooled, ragged.groups)
     clipped = expanded(sizes_within(ragged, sizes, 0, length, length), ragged.sizes, labels)
     totals = clipped.sum(range(len(outer), len(labels) - 1), keepdims=True, dtype=jnp.int32)
-    a, matrices, operands = spec.split(inputs)
+    a, matrices, operands = spec.parts(inputs)
     return [
         sorted_rows(a, spec.a, new.a),
         *(sorted_rows(b, spec.b, new.b) for b in matrices),

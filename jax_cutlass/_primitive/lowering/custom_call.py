@@ -18,18 +18,18 @@ from jax_cutlass._kernels import plan, ports
 from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
 from jax_cutlass._kernels.recipe import recipe_for
-from jax_cutlass._primitive.flatten import Flat, flatten, summed_outside
-from jax_cutlass._primitive.pooling import pool, pooled_spec
+from jax_cutlass._primitive.gemm_spec import GemmSpec, result_shape
+from jax_cutlass._primitive.lowering.folding import Folded, fold_axes, summed_outside
+from jax_cutlass._primitive.lowering.pooling import pool, pooled_spec
 from jax_cutlass._primitive.ragged import grouped_operands, with_zero_group
 from jax_cutlass._primitive.reference import apply_epilogue, reduce, reference
-from jax_cutlass._primitive.spec import Spec, result_shape
 from jax_cutlass._runtime.target import Target
 from jax_cutlass._runtime.tuning import select
 
 _VECTOR_BYTES = 16
 
 
-def run_kernels(target: Target, *inputs: jax.Array, spec: Spec) -> list[jax.Array]:
+def run_kernels(target: Target, *inputs: jax.Array, spec: GemmSpec) -> list[jax.Array]:
     if not all(isinstance(size, int) for array in inputs for size in array.shape):
         raise ValueError(
             "cutlass_gemm picks its GPU kernel by shape, so it cannot be lowered for symbolic "
@@ -41,7 +41,7 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: Spec) -> list[jax.Arra
 
     sizes = spec.sizes([array.shape for array in inputs])
     if outer := summed_outside(spec, sizes):
-        a, matrices, operands = spec.split(inputs)
+        a, matrices, operands = spec.parts(inputs)
         parts = run_kernels(
             target, a, *matrices, spec=spec.partial_sums((a.dtype, matrices[0].dtype), outer)
         )
@@ -49,16 +49,16 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: Spec) -> list[jax.Arra
         return apply_epilogue(spec, sizes, products, operands)
 
     spec, inputs = pooled_spec(spec), tuple(pool(spec, inputs))
-    flat = flatten(spec, inputs)
-    problem = flat.problem
+    folded = fold_axes(spec, inputs)
+    problem = folded.problem
     tiling = select(problem, spec.config, target.device)
     recipe = recipe_for(problem, tiling, target.device)
 
-    buffers = list(map(_in_order, inputs, spec.inputs, flat.input_orders))
+    buffers = list(map(_in_order, inputs, spec.inputs, folded.input_orders))
     for index in grouped_operands(spec):
         assert spec.ragged
         buffer = spec.first_operand + index
-        buffers[buffer] = with_zero_group(spec.ragged, buffers[buffer], flat.input_orders[buffer])
+        buffers[buffer] = with_zero_group(spec.ragged, buffers[buffer], folded.input_orders[buffer])
     for buffer, (length, padded) in recipe.paddings.items():
         # XLA does this for nothing inside the producer's kernel, and once for all consumers.
         buffers[buffer] = jnp.pad(
@@ -66,11 +66,11 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: Spec) -> list[jax.Arra
         )
     shapes = [
         jax.ShapeDtypeStruct(
-            recipe.partials_shapes.get(output.buffer or 0) or _stored_shape(flat, result, order),
+            recipe.partials_shapes.get(output.buffer or 0) or _stored_shape(folded, result, order),
             output.dtype,
         )
         for output, result, order in zip(
-            problem.results, spec.results, flat.result_orders, strict=True
+            problem.results, spec.results, folded.result_orders, strict=True
         )
     ]
     shapes += [jax.ShapeDtypeStruct((size,), np.uint8) for size in recipe.workspace_bytes]
@@ -99,11 +99,11 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: Spec) -> list[jax.Arra
         )
     ]
     return list(
-        map(partial(_finish, flat), outputs, problem.results, spec.results, flat.result_orders)
+        map(partial(_finish, folded), outputs, problem.results, spec.results, folded.result_orders)
     )
 
 
-def _aliases(spec: Spec, problem: Problem, tiling: Tiling, arrays: list[Any]) -> dict[int, int]:
+def _aliases(spec: GemmSpec, problem: Problem, tiling: Tiling, arrays: list[Any]) -> dict[int, int]:
     """Pairs spent operands with results that lie as they do.
 
     A warp waits for TMA to load a slice before it stores that slice, and no other warp touches it.
@@ -128,19 +128,19 @@ def _in_order(array: jax.Array, labels: Labels, order: Labels) -> jax.Array:
     return array if order == labels else unspread(array, labels, order)
 
 
-def _stored_shape(flat: Flat, result: Result, order: Labels) -> tuple[Any, ...]:
-    return result_shape(result if result.interleave else Result(order), flat.sizes)
+def _stored_shape(folded: Folded, result: Result, order: Labels) -> tuple[Any, ...]:
+    return result_shape(result if result.interleave else Result(order), folded.sizes)
 
 
 def _finish(
-    flat: Flat, array: jax.Array, output: Tensor | Reduction, result: Result, order: Labels
+    folded: Folded, array: jax.Array, output: Tensor | Reduction, result: Result, order: Labels
 ) -> jax.Array:
     """Folds partials, and puts the labels in the result's order."""
     if result.interleave:
-        return array.reshape(result_shape(result, flat.sizes))
+        return array.reshape(result_shape(result, folded.sizes))
     if isinstance(output, Reduction):
         array = reduce(array, output.operation, [-2]).reshape(
-            [flat.sizes[label] for label in order]
+            [folded.sizes[label] for label in order]
         )
     if reduced := [axis for axis, label in enumerate(order) if label not in result.labels]:
         assert result.reduction is not None

@@ -23,3 +23,7 @@ def with_reason(eqn: JaxprEqn, reason: str) -> JaxprEqn:
 def reason_of(eqn: JaxprEqn) -> str | None:
     found = _PATTERN.findall(str(eqn.source_info.name_stack))
     return found[-1] if found else None
+
+
+class LeftToXlaError(Exception):
+    """Our kernels cannot run a product. The message says why."""

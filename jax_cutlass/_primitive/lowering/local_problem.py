@@ -8,26 +8,26 @@ from typing import Any
 
 import jax
 
-from jax_cutlass._primitive.flatten import Flat, flatten, summed_outside
-from jax_cutlass._primitive.partition import mesh_of
-from jax_cutlass._primitive.pooling import pool, pooled_spec
+from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.lowering.folding import Folded, fold_axes, summed_outside
+from jax_cutlass._primitive.lowering.pooling import pool, pooled_spec
 from jax_cutlass._primitive.ragged import pooled_labels
-from jax_cutlass._primitive.shard import Split
-from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._primitive.sharding.assignment import mesh_of
+from jax_cutlass._primitive.sharding.per_device import DeviceSplit
 
 
 @dataclass(frozen=True)
-class Shard:
-    spec: Spec
+class LocalProblem:
+    spec: GemmSpec
     avals: Sequence[Any]
-    flat: Flat
+    folded: Folded
     # With K sharded or too long, the kernel is a bare product. XLA sums and runs the epilogue.
     is_partial_sum: bool
 
 
-def shard_of(spec: Spec, avals: Sequence[Any]) -> Shard:
+def local_problem(spec: GemmSpec, avals: Sequence[Any]) -> LocalProblem:
     """Follows Explicit mesh axes. How Auto axes divide a product is not known while tracing."""
-    split, mesh = Split.of(spec, avals), mesh_of(avals)
+    split, mesh = DeviceSplit.of(spec, avals), mesh_of(avals)
     sizes = spec.sizes([aval.shape for aval in avals])
     for label, axes in split.factors.items():
         sizes[label] //= math.prod(mesh.shape[axis] for axis in axes)
@@ -41,4 +41,4 @@ def shard_of(spec: Spec, avals: Sequence[Any]) -> Shard:
     ]
     if pooled_labels(spec):
         spec, local = pooled_spec(spec), jax.eval_shape(functools.partial(pool, spec), local)
-    return Shard(spec, local, flatten(spec, local), is_partial_sum)
+    return LocalProblem(spec, local, fold_axes(spec, local), is_partial_sum)

@@ -14,17 +14,17 @@ from jax_cutlass._epilogue.capture import Result
 from jax_cutlass._epilogue.program import casts
 from jax_cutlass._kernels.config import inherited
 from jax_cutlass._primitive.core import gemm, gemm_p, in_own_dtypes
-from jax_cutlass._primitive.partition import axes_by_label, space_sharding
+from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.ragged import by_row
 from jax_cutlass._primitive.reference import apply_epilogue
-from jax_cutlass._primitive.spec import Spec
+from jax_cutlass._primitive.sharding.assignment import axes_by_label, space_sharding
 
 
 def _aval(value: Any) -> Any:
     return value.aval if ad.is_undefined_primal(value) else jax.typeof(value)
 
 
-def _transpose(cotangents: Sequence[Any], *inputs: Any, spec: Spec) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *inputs: Any, spec: GemmSpec) -> list[Any]:
     if not spec.is_plain:
         return _transpose_linear_epilogue(cotangents, inputs, spec)
     (cotangent,), (a, b, *grouping) = cotangents, inputs
@@ -62,7 +62,7 @@ def _transpose(cotangents: Sequence[Any], *inputs: Any, spec: Spec) -> list[Any]
     return [gradient if ad.is_undefined_primal(value) else None for value in inputs]
 
 
-def _summed_later(spec: Spec, wanted: Labels) -> Labels:
+def _summed_later(spec: GemmSpec, wanted: Labels) -> Labels:
     """The labels that a gradient sums over, but that a ragged kernel cannot."""
     if (ragged := spec.ragged) is None:
         return ()
@@ -73,7 +73,7 @@ def _summed_later(spec: Spec, wanted: Labels) -> Labels:
 
 
 def _transpose_linear_epilogue(
-    cotangents: Sequence[Any], inputs: Sequence[Any], spec: Spec
+    cotangents: Sequence[Any], inputs: Sequence[Any], spec: GemmSpec
 ) -> list[Any]:
     """For linear_transpose, and for calls that a user's own JVP rule makes on tangents."""
     unknown = [index for index, value in enumerate(inputs) if ad.is_undefined_primal(value)]
@@ -85,7 +85,7 @@ def _transpose_linear_epilogue(
     def unfused(*values: jax.Array) -> list[jax.Array]:
         known = dict(zip(unknown, values, strict=True))
         dense, arrays = by_row(spec, [known.get(i, v) for i, v in enumerate(inputs)])
-        a, matrices, operands = spec.split(arrays)
+        a, matrices, operands = spec.parts(arrays)
         products = [gemm(bare, a, b, *spec.grouping(arrays))[0] for b in matrices]
         return apply_epilogue(dense, sizes, products, operands, space_sharding(spec, avals))
 

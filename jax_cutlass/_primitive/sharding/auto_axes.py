@@ -16,62 +16,50 @@ from jax.experimental.custom_partitioning import (
     custom_partitioning,
 )
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-import jax_cutlass
+from jax_cutlass._base.compat.lowering import backend_devices, is_for_export, lower_with_devices
 from jax_cutlass._base.labels import Labels
 from jax_cutlass._epilogue.capture import Result
-from jax_cutlass._primitive.custom_call import run_kernels
-from jax_cutlass._primitive.partition import axes_by_label
+from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.reference import reference
-from jax_cutlass._primitive.shard import Split, run_shard
-from jax_cutlass._primitive.spec import Spec
-from jax_cutlass._runtime.headers import headers_digest
-from jax_cutlass._runtime.target import Target
+from jax_cutlass._primitive.sharding.assignment import axes_by_label
+from jax_cutlass._primitive.sharding.per_device import DeviceSplit, Run, run_shard
 
 
-def lower_auto(target: Target, count: int, context: Any, values: Sequence[Any], spec: Spec) -> Any:
-    module = context.module_context
-    if module.lowering_parameters.for_export:
+def lower_auto(
+    run: Run, identity: str, count: int, context: Any, values: Sequence[Any], spec: GemmSpec
+) -> Any:
+    """Lowers a call for `count` devices. `identity` must change whenever `run`'s code would."""
+    if is_for_export(context):
         raise ValueError(
             "jax_cutlass cannot be exported for several devices under Auto mesh axes, where XLA "
             "calls back into this process. Use Explicit axes or jax.shard_map."
         )
-    # custom_partitioning wants devices, which JAX withholds from third parties' primitives. Only
-    # their positions reach the program, so any will do.
-    devices = (module.backend.devices() if module.backend else jax.devices())[:count]
+    # Only the devices' positions reach the program, so any will do.
+    devices = backend_devices(context)[:count]
     if len(devices) < count:
         raise ValueError(
             f"Lowering jax_cutlass under Auto mesh axes needs the mesh's {count} devices. With an "
             "AbstractMesh, use Explicit axes or jax.shard_map."
         )
-    with_devices = mlir.ShardingContext(count, tuple(devices))
 
     call = custom_partitioning(lambda *inputs: reference(*inputs, spec=spec))
     call.def_partition(
-        functools.partial(_partition, target, spec, devices, jax.enable_x64.value),
+        functools.partial(_partition, run, spec, devices, jax.enable_x64.value),
         decode_shardings=False,
         sharding_rule=_sharding_rule(spec),
     )
 
     def identified(*inputs: jax.Array) -> Any:
         # The callback is only an address, which JAX can be told to leave out of its cache key.
-        with set_xla_metadata(jax_cutlass=_digest(target, spec)):
+        with set_xla_metadata(jax_cutlass=sha256(identity.encode()).hexdigest()):
             return call(*inputs)
 
-    inner = context.replace(module_context=module.replace(axis_context=with_devices))
-    results = mlir.lower_fun(identified)(inner, *values)
-    context.set_tokens_out(inner.tokens_out)
-    return results
+    return lower_with_devices(identified, context, values, devices)
 
 
-def _digest(target: Target, spec: Spec) -> str:
-    identity = (vars(spec), target.device, jax_cutlass.__version__, headers_digest())
-    return sha256(repr(identity).encode()).hexdigest()
-
-
-def _sharding_rule(spec: Spec) -> SdyShardingRule:
+def _sharding_rule(spec: GemmSpec) -> SdyShardingRule:
     """Each label is a factor. An interleaved result's N is two: the panels, and their width."""
     widths = {result.labels[-2]: result.interleave for result in spec.results if result.interleave}
 
@@ -95,8 +83,8 @@ def _sharding_rule(spec: Spec) -> SdyShardingRule:
 
 
 def _partition(
-    target: Target,
-    spec: Spec,
+    run: Run,
+    spec: GemmSpec,
     devices: Sequence[Any],
     x64: bool,
     _: Any,
@@ -109,12 +97,12 @@ def _partition(
         for value, own in zip(inputs, specs, strict=False)
     ]
     wished = map(axes_by_label, (result.labels for result in spec.results), specs[len(inputs) :])
-    split = Split.of(dataclasses.replace(spec, partition=None), named, list(wished))
+    split = DeviceSplit.of(dataclasses.replace(spec, partition=None), named, list(wished))
 
     def shard(*arrays: jax.Array) -> list[jax.Array]:
         # XLA may call from a thread of its own.
         with jax.enable_x64(x64):
-            return run_shard(split, functools.partial(run_kernels, target), *arrays)
+            return run_shard(split, run, *arrays)
 
     sharding = functools.partial(NamedSharding, mesh)
     return (

@@ -1,0 +1,1 @@
+"""How a call becomes one device's problem, and then a custom call to our kernels."""

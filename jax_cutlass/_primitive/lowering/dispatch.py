@@ -1,0 +1,68 @@
+"""Picks a call's lowering: our kernels or XLA's operations, for the kind of mesh around it."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from jax_cutlass._base.compat.lowering import devices_outside_shard_map, platforms_of
+from jax_cutlass._base.version import VERSION
+from jax_cutlass._primitive.core import gemm_p, in_own_dtypes
+from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.lowering.custom_call import run_kernels
+from jax_cutlass._primitive.reference import reference
+from jax_cutlass._primitive.sharding.assignment import (
+    auto_size,
+    has_mixed_axes,
+    mesh_of,
+    partitioned_by_xla,
+)
+from jax_cutlass._primitive.sharding.auto_axes import lower_auto
+from jax_cutlass._primitive.sharding.explicit_axes import over_explicit_axes
+from jax_cutlass._runtime.headers import headers_digest
+from jax_cutlass._runtime.target import Target, cuda_target
+
+
+def _lower(target: Target | None, context: Any, values: Sequence[Any], spec: GemmSpec) -> Any:
+    def lower(function: Callable[..., Any], *first: Any) -> Any:
+        return mlir.lower_fun(functools.partial(function, *first, spec=spec))(context, *values)
+
+    avals = context.avals_in
+    mesh = mesh_of(avals)
+    # XLA's CPU runtime has a bfloat16 product with a float32 result for only some orders of axes.
+    widens = "cpu" in platforms_of(context)
+    if target is None or any(aval.size == 0 for aval in avals):
+        return lower(_in_xla, widens)
+    if has_mixed_axes(avals):
+        warnings.warn(
+            f"XLA runs this product, not jax_cutlass: the mesh {mesh} has Auto axes beside Manual "
+            "or Explicit ones. Make all of its axes Auto, or none.",
+            stacklevel=1,
+        )
+        return lower(_in_xla, widens)
+    if mesh.explicit_axes:
+        return lower(over_explicit_axes, mesh)
+    count = devices_outside_shard_map(context) or auto_size(mesh)
+    if count > 1:
+        run = functools.partial(run_kernels, target)
+        identity = (vars(spec), target.device, VERSION, headers_digest())
+        return lower_auto(run, repr(identity), count, context, values, spec)
+    return lower(run_kernels, target)
+
+
+def _in_xla(widens: bool, *inputs: jax.Array, spec: GemmSpec) -> Sequence[jax.Array]:
+    return partitioned_by_xla(functools.partial(reference, spec=spec, widens=widens), spec, inputs)
+
+
+def register_target(platform: str | None, find_target: Callable[[], Target | None]) -> None:
+    def rule(context: Any, *values: Any, spec: GemmSpec) -> Any:
+        return _lower(find_target(), context, values, spec.without_rules())
+
+    mlir.register_lowering(gemm_p, in_own_dtypes(rule), platform=platform)
+
+
+register_target(None, lambda: None)
+register_target("cuda", cuda_target)

@@ -1,0 +1,1 @@
+"""How the primitive behaves under each of JAX's transformations."""
