@@ -12,8 +12,9 @@ from jax_cutlass._base.dtypes import accumulator_for, product_dtype
 from jax_cutlass._base.labels import drop_unit_axes, labels_of, own_axes
 from jax_cutlass._base.placement import conform
 from jax_cutlass._base.precision import may_use_tf32, operand_dtypes
-from jax_cutlass._epilogue.capture import Fused, Result, run_epilogue
+from jax_cutlass._epilogue.capture import Fused, run_epilogue
 from jax_cutlass._epilogue.program import casts
+from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.trace import trace_epilogue
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._layouts import ColumnMajor, ColumnMajorInterleaved

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jax_cutlass._base.labels import Axes, labels_of
-from jax_cutlass._epilogue.capture import Result
+from jax_cutlass._epilogue.results import Result
 
 
 @dataclass(frozen=True)

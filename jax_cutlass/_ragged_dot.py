@@ -14,8 +14,9 @@ from jax_cutlass._base.dtypes import FLOAT32, DType, accumulator_for, is_float, 
 from jax_cutlass._base.labels import drop_unit_axes, labels_of, own_axes
 from jax_cutlass._base.placement import conform
 from jax_cutlass._base.precision import lax_operand_dtypes, may_use_tf32, operand_dtypes
-from jax_cutlass._epilogue.capture import Fused, Result, run_epilogue
+from jax_cutlass._epilogue.capture import Fused, run_epilogue
 from jax_cutlass._epilogue.program import Builder, Node, Program, casts
+from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.trace import trace_epilogue
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._primitive.core import product_type

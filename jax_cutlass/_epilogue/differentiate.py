@@ -10,9 +10,10 @@ import jax
 from jax_cutlass._base.compat.equations import bind
 from jax_cutlass._base.dtypes import BOOL, DType, computed_as, is_float
 from jax_cutlass._base.jaxprs import aval_of
+from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.operations import apply_in_jax
 from jax_cutlass._epilogue.program import Builder, Node, Program, with_operands
-from jax_cutlass._epilogue.scalarize import Rule, UnfusableError, scalarize_whole
+from jax_cutlass._epilogue.scalarize import Rule, scalarize_whole
 
 # Their slopes may be infinite at finite arguments.
 _STEEP = """

@@ -6,6 +6,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from jax_cutlass._base.compat.equations import hide_from_source_lines
+from jax_cutlass._epilogue.program import Program
 
 MAX_OPERATIONS = 1024
 MAX_OPERANDS = 24
@@ -33,7 +34,17 @@ def cannot_fuse(eqn: JaxprEqn, reason: str) -> EpilogueError:
     )
 
 
-def check_limit(what: str, count: int, limit: int) -> None:
+class UnfusableError(Exception):
+    """Something has no scalar form."""
+
+
+def check_limits(program: Program, operands: int, results: int) -> None:
+    _check_limit("operations", len(program.nodes), MAX_OPERATIONS)
+    _check_limit("array operands", operands, MAX_OPERANDS)
+    _check_limit("results", results, MAX_RESULTS)
+
+
+def _check_limit(what: str, count: int, limit: int) -> None:
     if count > limit:
         raise EpilogueError(
             f"epilogue has {count} {what}, but a kernel takes at most {limit}. Move some of its "

@@ -12,20 +12,10 @@ from jax_cutlass._base.dtypes import EPILOGUE_DTYPES, INT32
 from jax_cutlass._base.inlining import with_calls_inlined
 from jax_cutlass._base.jaxprs import Atom, aval_of
 from jax_cutlass._base.labels import Axes, own_axes
+from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.operations import add_equation, is_elementwise
 from jax_cutlass._epilogue.program import Builder, Node, Program
-
-REDUCTIONS = {
-    "reduce_sum": "sum",
-    "reduce_max": "max",
-    "reduce_min": "min",
-    "reduce_or": "max",
-    "reduce_and": "min",
-}
-
-
-class UnfusableError(Exception):
-    """Something has no scalar form."""
+from jax_cutlass._epilogue.reducers import reducer_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +62,11 @@ def step_for(eqn: JaxprEqn, var: Var) -> Step | None:
         targets = eqn.params["broadcast_dimensions"]
     elif name == "transpose":
         targets = [eqn.params["permutation"].index(axis) for axis in range(len(before))]
-    elif name in ("squeeze", *REDUCTIONS) or (name == "reshape" and not eqn.params["dimensions"]):
+    elif (
+        name == "squeeze"
+        or reducer_for(eqn)
+        or (name == "reshape" and not eqn.params["dimensions"])
+    ):
         if [size for size in before if size != 1] != [size for size in after if size != 1]:
             return None
         kept = (axis for axis, size in enumerate(after) if size != 1)

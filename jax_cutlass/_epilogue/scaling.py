@@ -1,5 +1,6 @@
 """The scaling by alpha and beta: its definition, and how to recognise it in a program."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -28,37 +29,64 @@ def _scale_source_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array
 scale_source.defjvp(_scale_source_jvp, symbolic_zeros=True)
 
 
-def _with_source(product: str, beta: str, c: str) -> str:
-    return f"add({product},select_n(eq({beta},0),mul({beta},{c}),0))"
+@dataclass(frozen=True)
+class LinearScaling:
+    """Which terms of `alpha * product + beta * c` a program has. Its operands are in that order."""
+
+    has_alpha: bool
+    has_source: bool
+
+    @property
+    def scalars(self) -> int:
+        return self.has_alpha + self.has_source
+
+    @property
+    def operands(self) -> int:
+        return self.scalars + self.has_source
 
 
-_FORMS = {
-    "product0": (False, False),
-    "mul(operand0,product0)": (True, False),
-    _with_source("product0", "operand0", "operand1"): (False, True),
-    _with_source("mul(operand0,product0)", "operand1", "operand2"): (True, True),
-}
-_LARGEST_FORM = 16
-
-
-def as_linear_scaling(program: Program) -> tuple[bool, bool] | None:
-    """Whether alpha and whether beta * c are there, if the program is only those and a cast."""
-    if len(program.outputs) != 1 or len(program.nodes) > _LARGEST_FORM:
+def as_linear_scaling(program: Program) -> LinearScaling | None:
+    """None unless the program is only that scaling, in the accumulator's dtype, and a cast."""
+    if len(program.outputs) != 1:
         return None
     output = unrounded(program, program.outputs[0])
     dtype = program.nodes[output].dtype
 
-    def spell(number: int) -> str:
+    def matches(number: int, pattern: "_Pattern") -> bool:
         node = program.nodes[number]
-        if computed_as(node.dtype) != dtype and node.operation != "eq":
-            return "?"
-        if node.operation == "constant":
-            return "0" if node.value == 0 else "?"
+        if node.operation != "eq" and computed_as(node.dtype) != dtype:
+            return False
         if node.operation == "convert_element_type" and node.dtype == dtype:
-            return spell(node.arguments[0])
-        if node.arguments:
-            return f"{node.operation}({','.join(map(spell, node.arguments))})"
-        return f"{node.operation}{node.detail}"
+            # The ports widen a 16-bit operand themselves.
+            return matches(node.arguments[0], pattern)
+        detail = node.value if node.operation == "constant" else node.detail
+        return (
+            (node.operation, detail) == (pattern.operation, pattern.detail)
+            and len(node.arguments) == len(pattern.arguments)
+            and all(map(matches, node.arguments, pattern.arguments))
+        )
 
-    form = _FORMS.get(spell(output))
-    return form if is_float(dtype) or form == (False, False) else None
+    terms = (False, True) if is_float(dtype) else (False,)
+    forms = (LinearScaling(alpha, source) for alpha in terms for source in terms)
+    return next((form for form in forms if matches(output, _pattern(form))), None)
+
+
+@dataclass(frozen=True)
+class _Pattern:
+    operation: str
+    arguments: tuple["_Pattern", ...] = ()
+    detail: int | None = None
+
+
+def _pattern(form: LinearScaling) -> _Pattern:
+    """What `alpha * product + scale_source(beta, c)` becomes in a program."""
+    operands = (_Pattern("operand", detail=index) for index in range(form.operands))
+    total, zero = _Pattern("product", detail=0), _Pattern("constant", detail=0)
+    if form.has_alpha:
+        total = _Pattern("mul", (next(operands), total))
+    if form.has_source:
+        beta, c = operands
+        cases = _Pattern("mul", (beta, c)), zero
+        source = _Pattern("select_n", (_Pattern("eq", (beta, zero)), *cases))
+        total = _Pattern("add", (total, source))
+    return total

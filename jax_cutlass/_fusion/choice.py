@@ -3,13 +3,14 @@
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Var
 
 from jax_cutlass._base.jaxprs import aval_of, size_in_bytes, variables
 from jax_cutlass._epilogue import errors
+from jax_cutlass._epilogue.front_end import Reduction
 from jax_cutlass._fusion import xla
 from jax_cutlass._fusion.cut import cheapest_cut
-from jax_cutlass._fusion.dataflow import Dataflow, Region
+from jax_cutlass._fusion.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.equations import is_move, may_round, widens
 from jax_cutlass._fusion.factors import narrow_factors
 from jax_cutlass._fusion.gain import Appraiser
@@ -39,12 +40,12 @@ class Choice:
 @dataclass(frozen=True)
 class _Selection:
     stored: list[Var]
-    reductions: list[JaxprEqn]
+    reductions: list[Reduction]
     # Whether anything after the kernel recomputes from what it stores.
     is_reread: bool
 
 
-def choose_kernel(flow: Dataflow, memory: Memory, region: Region, device: Device) -> Choice:
+def choose_kernel(flow: Dataflow, memory: Memory, region: SiteRegion, device: Device) -> Choice:
     site = region.site
     try:
         appraiser = Appraiser(flow, memory, region, device)
@@ -87,7 +88,9 @@ def choose_kernel(flow: Dataflow, memory: Memory, region: Region, device: Device
     best, most = None, 0.0
     for kernel, saved in candidates:
         try:
-            _check_limits(kernel)
+            errors.check_limits(
+                kernel.spec.program, len(kernel.spec.operands), len(kernel.spec.results)
+            )
             gain = saved - appraiser.lost_seconds(kernel)
         except ValueError:
             reason = TOO_LARGE if reason == NOTHING_TO_FUSE else reason
@@ -99,14 +102,7 @@ def choose_kernel(flow: Dataflow, memory: Memory, region: Region, device: Device
     return Choice(best, reason, stored, most)
 
 
-def _check_limits(kernel: Kernel) -> None:
-    spec = kernel.spec
-    errors.check_limit("operations", len(spec.program.nodes), errors.MAX_OPERATIONS)
-    errors.check_limit("array operands", len(spec.operands), errors.MAX_OPERANDS)
-    errors.check_limit("results", len(spec.results), errors.MAX_RESULTS)
-
-
-def _selections(flow: Dataflow, region: Region) -> Iterator[_Selection]:
+def _selections(flow: Dataflow, region: SiteRegion) -> Iterator[_Selection]:
     """With every reduction that a kernel can do, with those over rows alone, and with none."""
     spec, sizes = region.site.spec, region.site.sizes
     sides = [
@@ -114,8 +110,8 @@ def _selections(flow: Dataflow, region: Region) -> Iterator[_Selection]:
         for own, other in [(spec.a, spec.b), (spec.b, spec.a)]
     ]
     longest = {max(side, key=sizes.__getitem__) for side in sides if side}
-    possible = [eqn for eqn in region.reductions if longest & xla.reduced_labels(region, eqn)]
-    over_rows = [e for e in possible if aval_of(e.invars[0]).ndim - 1 not in e.params["axes"]]
+    possible = [each for each in region.reductions if longest & each.reduced_labels]
+    over_rows = [each for each in possible if len(each.source_axes) - 1 not in each.positions]
 
     seen = []
     for reductions in (possible, over_rows, []):
@@ -129,21 +125,21 @@ def _selections(flow: Dataflow, region: Region) -> Iterator[_Selection]:
             yield selection
 
 
-def _selection(flow: Dataflow, region: Region, reductions: list[JaxprEqn]) -> _Selection:
+def _selection(flow: Dataflow, region: SiteRegion, reductions: list[Reduction]) -> _Selection:
     """Stores the roots, and the fewest further bytes from which all else can be recomputed."""
     values = region.axes
     inputs = {
         var: [source for source in flow.inputs(flow.definitions[var]) if source in values]
         for var in values
     }
-    inside = {flow.definitions[var] for var in values} | set(reductions)
+    inside = {flow.definitions[var] for var in values} | {each.eqn for each in reductions}
     wanted = [
         var for var in values if var not in flow.roots and not inside.issuperset(flow.users[var])
     ]
     # Of two choices of equal size, the one with fewer arrays is a little cheaper.
     prices = {var: 8 * aval_of(var).dtype.itemsize + 1 for var in values}
     kept = set(flow.roots.intersection(values))
-    reduced = [var for eqn in reductions for var in variables(eqn.invars)]
+    reduced = [each.source for each in reductions]
     while True:
         prices = {var: 0 if var in kept else price for var, price in prices.items()}
         chosen = kept.union(cheapest_cut(inputs, prices, wanted))
@@ -166,11 +162,11 @@ def _sources(
     return {var for var in found if var not in given}
 
 
-def _is_safe(flow: Dataflow, reduction: JaxprEqn, selection: _Selection) -> bool:
+def _is_safe(flow: Dataflow, reduction: Reduction, selection: _Selection) -> bool:
     """A maximum must be among the values that later work sees, as softmax relies on that."""
-    if reduction.primitive.name not in ("reduce_max", "reduce_min") or not selection.stored:
+    if not reduction.reducer.selects or not selection.stored:
         return True
-    (var,) = variables(reduction.invars)
+    var = reduction.source
     while var not in selection.stored:
         step = flow.steps.get(var)
         if step is None or not (is_move(step) or widens(step.eqn)):

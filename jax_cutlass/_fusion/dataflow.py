@@ -4,20 +4,23 @@ Sites are numbered in order, and a value's *stage* is the number of the last sit
 on. A kernel reads only values of earlier stages, so no choice of epilogues can make a cycle.
 """
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.dtypes import is_float
 from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary, variables, with_nested
-from jax_cutlass._base.labels import Axes
-from jax_cutlass._epilogue.scalarize import REDUCTIONS, Step
+from jax_cutlass._epilogue.errors import UnfusableError
+from jax_cutlass._epilogue.front_end import Region
+from jax_cutlass._epilogue.reducers import reducer_for
+from jax_cutlass._epilogue.scalarize import Step
 from jax_cutlass._fusion.equations import (
     RANKINGS,
+    REARRANGEMENTS,
     TRANSPARENT,
-    XLA_LOOPS,
     holds_floats,
     is_test,
     needed_in_memory,
@@ -29,17 +32,13 @@ from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.reasons import LeftToXlaError
 
 _BEFORE_ANY_SITE = -1
-_REARRANGEMENTS = TRANSPARENT | (XLA_LOOPS - REDUCTIONS.keys())
 
 
-@dataclass
-class Region:
-    """The values that have one element for each of a site's, and need nothing of a later stage."""
+@dataclass(kw_only=True)
+class SiteRegion(Region):
+    """The region that grows from a site's products, and needs nothing of a later stage."""
 
     site: Site
-    # In order of definition, from the site's seeds on.
-    axes: dict[Var, Axes]
-    reductions: list[JaxprEqn] = field(default_factory=list)
 
 
 class Dataflow:
@@ -110,21 +109,21 @@ class Dataflow:
         found: set[Var] = set()
         for eqn in reversed(self.equations):
             passes_on = not found.isdisjoint(eqn.outvars) and (
-                eqn.outvars[0] in self.steps or eqn.primitive.name in _REARRANGEMENTS
+                eqn.outvars[0] in self.steps or eqn.primitive.name in REARRANGEMENTS
             )
             if passes_on or any(map(matches, with_nested(eqn))):
                 found.update(filter(holds_floats, variables(eqn.invars)))
         return found
 
     def _find_regions(self) -> None:
-        self.regions: list[Region] = []
+        self.regions: list[SiteRegion] = []
         self._stages: dict[Var, int] = {}
         last_effect = _BEFORE_ANY_SITE
         for eqn in self.equations:
             if site := self._sites.get(eqn):
                 if eqn is site.equations[0]:
                     self._stages.update(dict.fromkeys(site.outputs, len(self.regions)))
-                    self.regions.append(Region(site, dict(site.seeds)))
+                    self.regions.append(SiteRegion(dict(site.seeds), site=site))
                 continue
             stage = max(map(self.stage, variables(eqn.invars)), default=_BEFORE_ANY_SITE)
             if not is_ordinary(eqn):
@@ -134,17 +133,17 @@ class Dataflow:
             if stage != _BEFORE_ANY_SITE and is_live and is_ordinary(eqn):
                 self._extend(self.regions[stage], eqn, stage)
 
-    def _extend(self, region: Region, eqn: JaxprEqn, stage: int) -> None:
+    def _extend(self, region: SiteRegion, eqn: JaxprEqn, stage: int) -> None:
         if any(v not in region.axes and self.stage(v) == stage for v in variables(eqn.invars)):
             return
         if not region.site.shares_context(eqn):
             return
-        var = eqn.outvars[0]
-        if var in self.steps:
-            if (axes := _output_axes(self.steps[var], region.axes)) is not None:
-                region.axes[var] = axes
-        elif eqn.primitive.name in REDUCTIONS and eqn.params.get("out_sharding") is None:
-            region.reductions.append(eqn)
+        if (step := self.steps.get(eqn.outvars[0])) is not None:
+            if _stays_on_its_devices(step, region):
+                with contextlib.suppress(UnfusableError):
+                    region.add_value(eqn.outvars[0], step)
+        elif (reducer := reducer_for(eqn)) and eqn.params.get("out_sharding") is None:
+            region.add_reduction(eqn, reducer)
 
     def _pairs(self) -> Iterator[Site]:
         """Dots that share a factor, and whose values meet in one elementwise equation."""
@@ -170,18 +169,15 @@ def _is_ranking(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in RANKINGS
 
 
-def _output_axes(step: Step, known: dict[Var, Axes]) -> Axes | None:
-    """None if the step mixes or repeats elements, or moves them to other devices."""
+def _stays_on_its_devices(step: Step, region: Region) -> bool:
+    """Whether each element of the output lies where the region's element that it comes from does."""
     output = aval_of(step.eqn.outvars[0])
-    found = set()
     for atom, source in zip(step.eqn.invars, step.sources, strict=True):
-        if isinstance(atom, Var) and atom in known:
+        if isinstance(atom, Var) and atom in region.axes:
             aval = aval_of(atom)
-            if aval.size != output.size or aval.manual_axis_type != output.manual_axis_type:
-                return None
             moved = zip(source, aval.sharding.spec, strict=False)
-            if any(axis is not None and output.sharding.spec[axis] != own for axis, own in moved):
-                return None
-            labels = dict(zip(source, known[atom], strict=True))
-            found.add(tuple(labels.get(axis) for axis in range(output.ndim)))
-    return found.pop() if len(found) == 1 else None
+            if aval.manual_axis_type != output.manual_axis_type or any(
+                axis is not None and output.sharding.spec[axis] != own for axis, own in moved
+            ):
+                return False
+    return True

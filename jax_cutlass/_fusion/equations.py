@@ -15,7 +15,8 @@ from jax_cutlass._base.dtypes import is_float
 from jax_cutlass._base.jaxprs import aval_of, is_ordinary, variables
 from jax_cutlass._base.placement import has_pending_sum
 from jax_cutlass._epilogue.operations import is_discontinuous, is_elementwise
-from jax_cutlass._epilogue.scalarize import REDUCTIONS, Step, unsharded_step_for
+from jax_cutlass._epilogue.reducers import REDUCERS, reducer_for
+from jax_cutlass._epilogue.scalarize import Step, unsharded_step_for
 
 MOVES = frozenset(["broadcast_in_dim", "transpose", "squeeze", "reshape"])
 
@@ -27,7 +28,8 @@ _LOOPS = """
     argmax argmin concatenate dynamic_slice dynamic_update_slice gather pad random_bits reduce_prod
     rev slice split stack tile unstack
 """
-XLA_LOOPS = frozenset([*_LOOPS.split(), *REDUCTIONS])
+REARRANGEMENTS = TRANSPARENT.union(_LOOPS.split())
+XLA_LOOPS = frozenset(_LOOPS.split()).union(*(reducer.primitives for reducer in REDUCERS))
 
 _EXACT = MOVES | TRANSPARENT | {"abs", "copy", "max", "min", "neg", "reshard", "stop_gradient"}
 
@@ -73,7 +75,7 @@ def _communicates(reshard: JaxprEqn) -> bool:
 def is_move(step: Step) -> bool:
     """Whether it only adds, drops or permutes axes, and repeats no element."""
     eqn = step.eqn
-    moves = eqn.primitive.name in MOVES or eqn.primitive.name in REDUCTIONS
+    moves = eqn.primitive.name in MOVES or reducer_for(eqn) is not None
     return moves and aval_of(eqn.invars[0]).size == aval_of(eqn.outvars[0]).size
 
 

@@ -12,14 +12,14 @@ from jax_cutlass._base.dtypes import bits
 from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
 from jax_cutlass._base.labels import labels_of
 from jax_cutlass._fusion import xla
-from jax_cutlass._fusion.dataflow import Dataflow, Region
+from jax_cutlass._fusion.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.factors import source_bits
 from jax_cutlass._fusion.kernel import Epilogue, Kernel
 from jax_cutlass._fusion.memory import Memory
 from jax_cutlass._kernels import cost
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.heuristic import choose
-from jax_cutlass._kernels.problem import Reduction, Tensor
+from jax_cutlass._kernels.problem import Partials, Tensor
 from jax_cutlass._kernels.recipe import recipe_for
 from jax_cutlass._primitive.dots import Input
 from jax_cutlass._primitive.lowering.local_problem import LocalProblem, local_problem
@@ -43,7 +43,7 @@ def _aval(source: Input) -> Any:
 class Appraiser:
     """Compares kernels for one region with what runs there otherwise."""
 
-    def __init__(self, flow: Dataflow, memory: Memory, region: Region, device: Device) -> None:
+    def __init__(self, flow: Dataflow, memory: Memory, region: SiteRegion, device: Device) -> None:
         self._flow, self._memory, self._device = flow, memory, device
         self._site = site = region.site
         self.xla_dot = xla.dot_call(flow, memory, region)
@@ -123,7 +123,7 @@ class Appraiser:
         problem = local.folded.problem
         tiling = choose(problem, local.spec.config, self._device)
         seconds = cost.seconds(problem, tiling, self._device)
-        if any(isinstance(result, Reduction) for result in problem.results):
+        if any(isinstance(result, Partials) for result in problem.results):
             # Partials are written once, and read once to be folded.
             shapes = recipe_for(problem, tiling, self._device).partials_shapes.values()
             seconds += self._pass_seconds(2 * 4 * sum(map(math.prod, shapes)))

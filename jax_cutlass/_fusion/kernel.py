@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Var
 
 from jax_cutlass._base.dtypes import HALVES, computed_as, is_narrow_float, product_dtype
-from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary, variables
+from jax_cutlass._base.jaxprs import aval_of, is_ordinary, variables
 from jax_cutlass._base.labels import Axes, labels_of
-from jax_cutlass._epilogue.capture import Result
+from jax_cutlass._epilogue.front_end import Reduction, Wanted, translate
 from jax_cutlass._epilogue.program import Builder, Program, keep
-from jax_cutlass._epilogue.scalarize import REDUCTIONS, Scalarizer, Step
-from jax_cutlass._fusion.dataflow import Dataflow, Region
+from jax_cutlass._epilogue.results import Result
+from jax_cutlass._epilogue.scalarize import Step
+from jax_cutlass._fusion.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.equations import may_round
 from jax_cutlass._fusion.memory import Memory
 from jax_cutlass._fusion.rounding import add_as_written, add_unrounded, shows_two_numbers
@@ -57,9 +58,9 @@ class Epilogue:
     Its products are the site's outputs. Its outputs are `stored`, then what `reductions` reduce.
     """
 
-    region: Region
+    region: SiteRegion
     stored: tuple[Var, ...]
-    reductions: tuple[JaxprEqn, ...]
+    reductions: tuple[Reduction, ...]
     program: Program
     operands: tuple[Input, ...]
     # The 16-bit values that it computes, and that are rounded only if `rounds_as_written`.
@@ -70,38 +71,24 @@ class Epilogue:
 def epilogue_of(
     flow: Dataflow,
     memory: Memory,
-    region: Region,
+    region: SiteRegion,
     stored: Sequence[Var],
-    reductions: Sequence[JaxprEqn],
+    reductions: Sequence[Reduction],
 ) -> Epilogue:
     site, elements = region.site, region.site.elements
-    operands: dict[tuple[int, Axes], Input] = {}
-
-    steps: dict[Var, Step | None] = {}
 
     def step(var: Var) -> Step | None:
         found = flow.steps.get(var) if var in region.axes else memory.step(var, elements)
-        steps[var] = found if found and site.shares_context(found.eqn) else None
-        return steps[var]
+        return found if found and site.shares_context(found.eqn) else None
 
-    def leaf(atom: Atom, axes: Axes) -> int:
-        dtype = aval_of(atom).dtype
-        if isinstance(atom, Var) and atom in site.seeds:
-            return builder.add("product", (), dtype, site.outputs.index(atom))
-        operands.setdefault((id(atom), axes), Input(atom, axes, dtype))
-        number = len(site.spec.operands) + list(operands).index((id(atom), axes))
-        return builder.add("operand", (), dtype, number)
-
-    scalarizer = Scalarizer(step, leaf)
-    builder = scalarizer.builder
-    nodes = [scalarizer.node(var, region.axes[var]) for var in stored]
-    for eqn in reductions:
-        (source,) = variables(eqn.invars)
-        node = scalarizer.node(source, region.axes[source])
-        # A maximum with any tangent makes the primitive's JVP save the product in float32.
-        is_constant = eqn.outvars[0] not in flow.differentiable
-        nodes.append(builder.apply("stop_gradient", node) if is_constant else node)
-    program = builder.finish(nodes)
+    wanted = [Wanted(var, aval_of(var).dtype) for var in stored]
+    # A maximum with any tangent would make the primitive's JVP save the product in float32.
+    wanted += [
+        Wanted(each.source, aval_of(each.source).dtype, each.result in flow.differentiable)
+        for each in reductions
+    ]
+    translation = translate(region, site.outputs, wanted, step, len(site.spec.operands))
+    program, steps = translation.program, translation.visited
 
     halves = {var: own for var, own in steps.items() if aval_of(var).dtype in HALVES}
     intermediates = frozenset(var for var, own in halves.items() if own and may_round(own))
@@ -115,7 +102,7 @@ def epilogue_of(
         tuple(stored),
         tuple(reductions),
         program,
-        tuple(operands.values()),
+        tuple(Input(atom, axes, aval_of(atom).dtype) for atom, axes in translation.operands),
         intermediates.difference(stored),
         rounds_as_written,
     )
@@ -143,14 +130,10 @@ def kernel_of(epilogue: Epilogue) -> Kernel:
             store(var, node, result, ())
     for var, node in zip(epilogue.stored, nodes, strict=False):
         store(var, node, Result(labels_of(region.axes[var])), region.axes[var])
-    for eqn, node in zip(epilogue.reductions, nodes[count:], strict=True):
-        (source,), (var,) = variables(eqn.invars), eqn.outvars
-        kept = tuple(
-            axis for i, axis in enumerate(region.axes[source]) if i not in eqn.params["axes"]
-        )
-        dtype = aval_of(var).dtype
-        result = Result(labels_of(kept), REDUCTIONS[eqn.primitive.name], is_narrow_float(dtype))
-        store(var, builder.convert(node, computed_as(dtype)), result, kept)
+    for reduction, node in zip(epilogue.reductions, nodes[count:], strict=True):
+        dtype, axes = aval_of(reduction.result).dtype, reduction.result_axes
+        result = Result(labels_of(axes), reduction.reducer, is_narrow_float(dtype))
+        store(reduction.result, builder.convert(node, computed_as(dtype)), result, axes)
 
     spec = replace(
         site.spec,

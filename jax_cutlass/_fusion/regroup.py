@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn, Var
 from jax_cutlass._base.compat.equations import bind
 from jax_cutlass._base.jaxprs import Atom, aval_of, read, size_in_bytes, variables
 from jax_cutlass._epilogue.operations import is_elementwise
-from jax_cutlass._fusion.dataflow import Dataflow, Region
+from jax_cutlass._fusion.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.equations import is_move
 from jax_cutlass._fusion.splice import Replacement
 
@@ -56,7 +56,7 @@ def _is_sharded(eqn: JaxprEqn) -> bool:
     return any(any(aval_of(atom).sharding.spec.partitions) for atom in (*eqn.invars, *eqn.outvars))
 
 
-def _chain(flow: Dataflow, region: Region) -> list[JaxprEqn]:
+def _chain(flow: Dataflow, region: SiteRegion) -> list[JaxprEqn]:
     """The dot, and then elementwise equations for as long as nothing else uses their values."""
     chain = [region.site.equations[0]]
     while (var := chain[-1].outvars[0]) not in flow.outputs and len(flow.users[var]) == 1:

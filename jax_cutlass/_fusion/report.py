@@ -148,7 +148,7 @@ def _describe(eqn: JaxprEqn, device: Device) -> Gemm:
             reason=str(error),
         )
     tiling = select(local.folded.problem, spec.config, device)
-    reductions = [result.reduction for result in local.spec.results if result.reduction]
+    reductions = [result.reducer.name for result in local.spec.results if result.reducer]
     return replace(
         _plain(eqn, local.spec.a, local.spec.b, space, sizes | local.folded.sizes, spec.products),
         groups=groups,

@@ -13,11 +13,7 @@ from jax_cutlass._epilogue.program import casts
 from jax_cutlass._epilogue.scalarize import Step
 from jax_cutlass._fusion.equations import is_move
 from jax_cutlass._primitive.core import gemm_p
-from jax_cutlass._primitive.dots import (
-    Input,
-    check_runs_on_kernels,
-    label_dot,
-)
+from jax_cutlass._primitive.dots import Input, check_runs_on_kernels, label_dot
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 
 
@@ -77,7 +73,7 @@ def _call_site(eqn: JaxprEqn) -> Site:
     seeds = {
         var: result.labels
         for var, result in zip(eqn.outvars, spec.results, strict=True)
-        if result.reduction is None and not result.interleave and 1 not in aval_of(var).shape
+        if result.reducer is None and not result.interleave and 1 not in aval_of(var).shape
     }
     return Site((eqn,), spec, inputs, seeds)
 

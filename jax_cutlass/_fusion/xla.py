@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jax_cutlass._base.dtypes import FLOAT32, FLOAT64, HALVES, bits
-from jax_cutlass._base.jaxprs import aval_of, variables
+from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._epilogue.program import keep
 from jax_cutlass._epilogue.weight import weight
-from jax_cutlass._fusion.dataflow import Dataflow, Region
+from jax_cutlass._fusion.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.equations import is_move
 from jax_cutlass._fusion.kernel import Epilogue
 from jax_cutlass._fusion.memory import Memory
@@ -105,7 +105,7 @@ class DotCall:
     residuals: int = 0
 
 
-def dot_call(flow: Dataflow, memory: Memory, region: Region) -> DotCall:
+def dot_call(flow: Dataflow, memory: Memory, region: SiteRegion) -> DotCall:
     site = region.site
     if site.is_ours:
         return DotCall(frozenset(site.seeds))
@@ -183,23 +183,18 @@ def epilogue_seconds(
     roots = [var for var in epilogue.stored if var in flow.roots and var not in xla_dot.results]
     total = seconds([epilogue.stored.index(var) for var in roots], roots) if roots else 0.0
 
-    passes: dict[frozenset[int | None], list[int]] = {}
-    for index, eqn in enumerate(epilogue.reductions):
-        passes.setdefault(reduced_labels(region, eqn), []).append(index)
+    passes: dict[frozenset[int], list[int]] = {}
+    for index, reduction in enumerate(epilogue.reductions):
+        passes.setdefault(reduction.reduced_labels, []).append(index)
     for indices in passes.values():
-        eqn = epilogue.reductions[indices[0]]
-        shape = aval_of(eqn.invars[0]).shape
-        is_row = tuple(eqn.params["axes"]) == (len(shape) - 1,) and shape[-1] <= _LONGEST_ROW
+        reduction = epilogue.reductions[indices[0]]
+        shape = aval_of(reduction.source).shape
+        is_row = reduction.positions == (len(shape) - 1,) and shape[-1] <= _LONGEST_ROW
         if is_row and is_reread:
             # Assumed: softmax always takes one pass, and a layer norm half the time.
-            share = 0.5 if eqn.primitive.name == "reduce_sum" else 0.0
+            share = 0.0 if reduction.reducer.selects else 0.5
         else:
             # Assumed: half the time, a reduction shares the kernel that writes its input.
             share = 0.5 if roots else 1.0
         total += share * seconds([len(epilogue.stored) + index for index in indices], ())
     return total
-
-
-def reduced_labels(region: Region, eqn: JaxprEqn) -> frozenset[int | None]:
-    axes = region.axes[variables(eqn.invars)[0]]
-    return frozenset(axes[axis] for axis in eqn.params["axes"]) - {None}

@@ -13,7 +13,7 @@ from jax_cutlass._kernels import hopper, portable, ports, tma
 from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.grid import grid_for
-from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
+from jax_cutlass._kernels.problem import Partials, Problem, Tensor
 from jax_cutlass._kernels.split import first_half
 
 _CLOCK = 1.7e9
@@ -162,7 +162,7 @@ def _epilogue_instructions(problem: Problem, tiling: Tiling) -> float:
     """For each element of a thread."""
     moves, by_tma = 0.0, ports.stores_by_tma(problem, tiling)
     for tensor in (*problem.operands, *problem.results):
-        if isinstance(tensor, Reduction):
+        if isinstance(tensor, Partials):
             moves += _REDUCTION
         elif tensor.is_dense:
             moves += _BYTE * tensor.dtype.itemsize

@@ -15,7 +15,7 @@ from jax_cutlass._kernels.config import (
 )
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.grid import grid_for
-from jax_cutlass._kernels.problem import Problem, Reduction
+from jax_cutlass._kernels.problem import Partials, Problem
 from jax_cutlass._kernels.split import first_half, split_length
 
 _INDEX_LIMIT = 2**31
@@ -129,7 +129,7 @@ def _has_spare_registers(problem: Problem, tiling: Tiling, device: Device) -> bo
         return True
     for_ports = 5 * len(problem.operands) + 4 * len(problem.results)
     for tensor in (*problem.operands, *problem.results):
-        if isinstance(tensor, Reduction):
+        if isinstance(tensor, Partials):
             for_ports += 14
         elif tensor.is_dense:
             # Each narrow access has an address and a predicate of its own.

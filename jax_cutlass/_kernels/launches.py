@@ -17,12 +17,12 @@ from jax_cutlass._kernels.plan import (
     TensorMap,
     tensor_fields,
 )
-from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
+from jax_cutlass._kernels.problem import Partials, Problem, Tensor
 from jax_cutlass._kernels.source import Footprint, gemm_source, transpose_source
 from jax_cutlass._kernels.split import split_length
 
 
-def partials_shape(problem: Problem, tiling: Tiling, result: Reduction) -> tuple[int, ...]:
+def partials_shape(problem: Problem, tiling: Tiling, result: Partials) -> tuple[int, ...]:
     """Every warp writes its partials, even one whose tile lies beyond the edge."""
     along = int(result.per_row)
     grid = grid_for(problem, tiling)
@@ -30,7 +30,7 @@ def partials_shape(problem: Problem, tiling: Tiling, result: Reduction) -> tuple
     return (*grid.batch, parts * tiling.warps[along], (problem.n, problem.m)[along])
 
 
-def _partials(problem: Problem, tiling: Tiling, result: Reduction) -> Tensor:
+def _partials(problem: Problem, tiling: Tiling, result: Partials) -> Tensor:
     shape = partials_shape(problem, tiling, result)
     *batch_strides, length = (math.prod(shape[axis + 1 :]) for axis in range(len(shape) - 1))
     if problem.grouped_axis == "m":
@@ -84,7 +84,7 @@ def gemm_launch(
 ) -> Launch:
     all_ports = ports.ports_for(problem, tiling)
     results = [
-        _partials(problem, tiling, r) if isinstance(r, Reduction) else r for r in problem.results
+        _partials(problem, tiling, r) if isinstance(r, Partials) else r for r in problem.results
     ]
     tensors = [problem.a, *problem.b, *problem.operands, *results]
     rows, columns = tiling.cluster

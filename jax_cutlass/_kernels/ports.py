@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from jax_cutlass._base.dtypes import CPP_NAMES, computed_as
 from jax_cutlass._base.integers import divide_up, round_up
 from jax_cutlass._kernels.config import Tiling
-from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
-
-_OPERATIONS = {"sum": "Sum", "max": "Maximum", "min": "Minimum"}
+from jax_cutlass._kernels.problem import Partials, Problem, Tensor
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ def layout_name(tensor: Tensor) -> str:
     return "RowMajor" if tensor.rows_contiguous else "ColumnMajor"
 
 
-def suits_tma(tensor: Tensor | Reduction) -> bool:
+def suits_tma(tensor: Tensor | Partials) -> bool:
     return isinstance(tensor, Tensor) and tensor.is_aligned and not tensor.interleave
 
 
@@ -59,11 +57,11 @@ def operand_port(tensor: Tensor, tiling: Tiling) -> Port:
     return Port("MatrixOperand", (element, layout_name(tensor), tensor.alignment))
 
 
-def result_port(result: Tensor | Reduction, tiling: Tiling, by_tma: bool) -> Port:
+def result_port(result: Tensor | Partials, tiling: Tiling, by_tma: bool) -> Port:
     element = CPP_NAMES[result.dtype]
-    if isinstance(result, Reduction):
+    if isinstance(result, Partials):
         template = "PerRowReduction" if result.per_row else "PerColumnReduction"
-        return Port(template, (f"{_OPERATIONS[result.operation]}<{element}>",))
+        return Port(template, (f"{result.reducer.cpp_name}<{element}>",))
     layout, size = layout_name(result), _slice_bytes(result, tiling)
     if by_tma and suits_tma(result):
         return Port("TmaResult", (element, layout), 2 * size, True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from jax_cutlass._base.dtypes import HALVES, INT32, DType, accumulator_for, bits
 from jax_cutlass._epilogue.program import Program
+from jax_cutlass._epilogue.reducers import Reducer
 from jax_cutlass._epilogue.weight import weight
 from jax_cutlass._kernels.config import Share
 
@@ -77,13 +78,12 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Reduction:
+class Partials:
     """A result that leaves as partials: [batch..., parts, M] or [batch..., parts, N]."""
 
     buffer: int
     dtype: DType
-    # "sum", "max" or "min".
-    operation: str
+    reducer: Reducer
     per_row: bool
 
 
@@ -107,7 +107,7 @@ class Problem:
     a: Tensor
     b: tuple[Tensor, ...]
     operands: tuple[Tensor, ...]
-    results: tuple[Tensor | Reduction, ...]
+    results: tuple[Tensor | Partials, ...]
     # Optimized, and with operands in place of index nodes.
     program: Program
     # Whether float32 operands may be rounded to TF32.

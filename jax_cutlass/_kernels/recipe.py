@@ -9,7 +9,7 @@ from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.grid import grid_for
 from jax_cutlass._kernels.launches import gemm_launch, partials_shape, transpose_launch
 from jax_cutlass._kernels.plan import Launch
-from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
+from jax_cutlass._kernels.problem import Partials, Problem, Tensor
 
 
 @dataclass
@@ -62,7 +62,7 @@ def recipe_for(problem: Problem, tiling: Tiling, device: Device) -> Recipe:
         recipe.launches.append(groups.table_launch(problem, height, table))
     recipe.launches.append(gemm_launch(problem, tiling, device, table))
     for result in problem.results:
-        if isinstance(result, Reduction):
+        if isinstance(result, Partials):
             recipe.partials_shapes[result.buffer] = partials_shape(problem, tiling, result)
     return recipe
 

@@ -38,14 +38,10 @@ class Footprint:
 
 def _functor(problem: Problem) -> str:
     form = as_linear_scaling(problem.program)
-    if (
-        form is not None
-        and len(problem.operands) == form[0] + 2 * form[1]
-        and problem.products == 1
-    ):
-        scalars = problem.operands[: sum(form)]
+    if form is not None and len(problem.operands) == form.operands and problem.products == 1:
+        scalars = problem.operands[: form.scalars]
         if not any(tensor.row_stride or tensor.column_stride for tensor in scalars):
-            flags = ", ".join(str(flag).lower() for flag in form)
+            flags = ", ".join(str(flag).lower() for flag in (form.has_alpha, form.has_source))
             return f"using Generated = LinearScaling<{CPP_NAMES[problem.accumulator]}, {flags}>;\n"
     dtypes = [tensor.dtype for tensor in problem.operands]
     return print_functor(problem.program, problem.accumulator, problem.products, dtypes)

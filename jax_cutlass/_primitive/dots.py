@@ -15,8 +15,8 @@ from jax_cutlass._base.jaxprs import Atom, aval_of
 from jax_cutlass._base.labels import Axes, add_unit_axes, drop_unit_axes, labels_of, own_axes
 from jax_cutlass._base.placement import conform, has_pending_sum
 from jax_cutlass._base.precision import lax_operand_dtypes, may_use_tf32
-from jax_cutlass._epilogue.capture import Result
 from jax_cutlass._epilogue.program import casts
+from jax_cutlass._epilogue.results import Result
 from jax_cutlass._primitive.core import gemm, gemm_p
 from jax_cutlass._primitive.gemm_spec import GemmSpec, Ragged
 from jax_cutlass._primitive.lowering.folding import LONGEST_AXIS

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from jax_cutlass._base.dtypes import DType, accumulator_for
 from jax_cutlass._base.labels import Labels
-from jax_cutlass._epilogue.capture import Result
 from jax_cutlass._epilogue.program import Program, casts
+from jax_cutlass._epilogue.results import Result
 from jax_cutlass._kernels.config import GemmConfig
 
 T = TypeVar("T")
@@ -85,7 +85,7 @@ class GemmSpec:
             return False
         (result,) = self.results
         bare = casts(self.program.nodes[0].dtype, self.result_dtypes)
-        return self.program == bare and result.reduction is None and not result.interleave
+        return self.program == bare and result.reducer is None and not result.interleave
 
     def parts(self, inputs: Sequence[T]) -> tuple[T, Sequence[T], Sequence[T]]:
         """A, the Bs and the operands."""
@@ -131,7 +131,7 @@ class GemmSpec:
         def spell(labels: Labels) -> str:
             return "".join(chr(ord("a") + label) for label in labels)
 
-        results = (f"{r.reduction or ''}[{spell(r.labels)}]" for r in self.results)
+        results = (f"{r.reducer or ''}[{spell(r.labels)}]" for r in self.results)
         operations = [node.operation for node in self.program.nodes if node.arguments]
         return f"{','.join(map(spell, self.inputs))}->{','.join(results)} {operations}"
 

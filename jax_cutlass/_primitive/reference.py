@@ -1,27 +1,19 @@
 """The primitive's definition in XLA's own operations, which other backends run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding
 
 from jax_cutlass._base.dtypes import FLOAT8S, accumulator_for, product_dtype
 from jax_cutlass._base.labels import Labels, spread, unspread
 from jax_cutlass._base.placement import broadcast_sharded
-from jax_cutlass._epilogue.capture import Result
 from jax_cutlass._epilogue.evaluate import evaluate
+from jax_cutlass._epilogue.results import Result
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.ragged import by_row, ragged_product
-
-REDUCERS: dict[str, Callable[..., jax.Array]] = {"sum": jnp.sum, "max": jnp.max, "min": jnp.min}
-
-
-def reduce(array: jax.Array, operation: str, axes: Sequence[int]) -> jax.Array:
-    """Keeps the axes, and the dtype."""
-    return REDUCERS[operation](array, axis=tuple(axes), keepdims=True).astype(array.dtype)
 
 
 def _batch_labels(spec: GemmSpec) -> list[int]:
@@ -54,9 +46,9 @@ def product(
 
 def _lay_out(value: jax.Array, result: Result, space: Labels) -> jax.Array:
     """Turns a program's output, which has the labels `space`, into a result."""
-    if result.reduction is not None:
+    if result.reducer is not None:
         reduced = [axis for axis, label in enumerate(space) if label not in result.labels]
-        value = reduce(value, result.reduction, reduced)
+        value = lax.expand_dims(result.reducer.reduce(value, tuple(reduced)), reduced)
     value = unspread(value, space, result.labels)
     if result.interleave:
         *batch, n, m = value.shape
@@ -91,7 +83,7 @@ def apply_epilogue(
     )
     values = [
         lax.optimization_barrier(value)
-        if pins_extrema and result.reduction in ("max", "min")
+        if pins_extrema and result.reducer and result.reducer.selects
         else value
         for value, result in zip(values, spec.results, strict=True)
     ]

@@ -10,7 +10,7 @@ from typing import Any
 from jax_cutlass._kernels.config import GemmConfig, Tiling
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.heuristic import choose
-from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
+from jax_cutlass._kernels.problem import Partials, Problem, Tensor
 from jax_cutlass._runtime.storage import cache_folder, publish
 
 TUNING_VERSION = 1
@@ -64,8 +64,10 @@ def _key(problem: Problem, config: GemmConfig, device: Device) -> dict[str, Any]
     }
 
 
-def _describe(tensor: Tensor | Reduction) -> str:
-    if isinstance(tensor, Reduction):
-        return f"{tensor.dtype} {tensor.operation} of each {'row' if tensor.per_row else 'column'}"
+def _describe(tensor: Tensor | Partials) -> str:
+    if isinstance(tensor, Partials):
+        return (
+            f"{tensor.dtype} {tensor.reducer.name} of each {'row' if tensor.per_row else 'column'}"
+        )
     strides = (*tensor.batch_strides, tensor.row_stride, tensor.column_stride)
     return f"{tensor.dtype} strides {' '.join(map(str, strides))}"

@@ -13,16 +13,16 @@ from jax import lax
 from jax_cutlass._base.dtypes import bits
 from jax_cutlass._base.integers import divide_up
 from jax_cutlass._base.labels import Labels, spread, unspread
-from jax_cutlass._epilogue.capture import Result
+from jax_cutlass._epilogue.results import Result
 from jax_cutlass._kernels import plan, ports
 from jax_cutlass._kernels.config import Tiling
-from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
+from jax_cutlass._kernels.problem import Partials, Problem, Tensor
 from jax_cutlass._kernels.recipe import recipe_for
 from jax_cutlass._primitive.gemm_spec import GemmSpec, result_shape
 from jax_cutlass._primitive.lowering.folding import Folded, fold_axes, summed_outside
 from jax_cutlass._primitive.lowering.pooling import pool, pooled_spec
 from jax_cutlass._primitive.ragged import grouped_operands, with_zero_group
-from jax_cutlass._primitive.reference import apply_epilogue, reduce, reference
+from jax_cutlass._primitive.reference import apply_epilogue, reference
 from jax_cutlass._runtime.target import Target
 from jax_cutlass._runtime.tuning import select
 
@@ -133,16 +133,14 @@ def _stored_shape(folded: Folded, result: Result, order: Labels) -> tuple[Any, .
 
 
 def _finish(
-    folded: Folded, array: jax.Array, output: Tensor | Reduction, result: Result, order: Labels
+    folded: Folded, array: jax.Array, output: Tensor | Partials, result: Result, order: Labels
 ) -> jax.Array:
     """Folds partials, and puts the labels in the result's order."""
     if result.interleave:
         return array.reshape(result_shape(result, folded.sizes))
-    if isinstance(output, Reduction):
-        array = reduce(array, output.operation, [-2]).reshape(
-            [folded.sizes[label] for label in order]
-        )
+    if isinstance(output, Partials):
+        array = output.reducer.fold(array, -2).reshape([folded.sizes[label] for label in order])
     if reduced := [axis for axis, label in enumerate(order) if label not in result.labels]:
-        assert result.reduction is not None
-        array = lax.squeeze(reduce(array, result.reduction, reduced), reduced)
+        assert result.reducer is not None
+        array = result.reducer.reduce(array, tuple(reduced))
     return spread(array, tuple(label for label in order if label in result.labels), result.labels)

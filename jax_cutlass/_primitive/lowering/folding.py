@@ -7,11 +7,11 @@ from typing import Any
 
 from jax_cutlass._base.dtypes import INT32, DType, is_narrow_float
 from jax_cutlass._base.labels import Labels
-from jax_cutlass._epilogue.capture import Result
 from jax_cutlass._epilogue.optimize import optimize
 from jax_cutlass._epilogue.program import Builder, Node
+from jax_cutlass._epilogue.results import Result
 from jax_cutlass._kernels.groups import with_groups
-from jax_cutlass._kernels.problem import Problem, Reduction, Tensor
+from jax_cutlass._kernels.problem import Partials, Problem, Tensor
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 
 _SIZE_LIMIT = 2**31
@@ -102,7 +102,7 @@ class _Folder:
     def group(self) -> _Runs:
         spec = self.spec
         orders = [self.a, self.b, *map(self.real, spec.operands), *((i,) for i in self.indices)]
-        orders += [self.real(result.labels) for result in spec.results if not result.reduction]
+        orders += [self.real(result.labels) for result in spec.results if not result.reducer]
         # An interleaved result's last two labels must be exactly the kernel's N and M.
         fixed = [
             label for result in spec.results if result.interleave for label in result.labels[-2:]
@@ -157,17 +157,17 @@ class _Folder:
 
     def result(
         self, buffer: int, dtype: DType, result: Result, groups: _Runs
-    ) -> tuple[Tensor | Reduction, Labels]:
+    ) -> tuple[Tensor | Partials, Labels]:
         m, n = groups.m, groups.n
-        if result.reduction:
+        if result.reducer:
             reduced = [group and group[0] not in result.labels for group in (n, m)]
             # Reducing along an axis of size 1 changes nothing, so that will do as well.
             for per_row, applies in zip((True, False) * 2, [*reduced, not n, not m], strict=True):
                 if applies:
                     order = groups.outer + (m if per_row else n)
-                    return Reduction(buffer, dtype, result.reduction, per_row), order
+                    return Partials(buffer, dtype, result.reducer, per_row), order
         order = self.real(result.labels)
-        if result.reduction or (order and order[-1] not in m + n):
+        if result.reducer or (order and order[-1] not in m + n):
             order = groups.outer + m + n
         tensor = self.tensor(buffer, dtype, order, groups, m, n, dense=True)
         if width := result.interleave:
@@ -207,7 +207,7 @@ def fold_axes(spec: GemmSpec, avals: Sequence[Any]) -> Folded:
     dtypes = state.dtypes
     factors = [(0, state.a)] + [(1 + index, state.b) for index in range(spec.products)]
     # Kernels store fastest along N, and the product is symmetric.
-    stored = next((state.real(r.labels) for r in spec.results if not r.reduction), ())
+    stored = next((state.real(r.labels) for r in spec.results if not r.reducer), ())
     swaps = spec.products == 1 and not any(result.interleave for result in spec.results)
     along_m = spec.ragged is not None and spec.ragged.rows in spec.space
     if swaps and not along_m and stored and stored[-1] in groups.m and groups.n:

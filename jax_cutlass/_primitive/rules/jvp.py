@@ -25,12 +25,11 @@ from jax_cutlass._base.dtypes import (
 )
 from jax_cutlass._base.labels import spread
 from jax_cutlass._base.placement import broadcast_sharded, conform
-from jax_cutlass._epilogue.capture import Result
 from jax_cutlass._epilogue.differentiate import Differentiator, Partial
-from jax_cutlass._epilogue.errors import MAX_RESULTS
+from jax_cutlass._epilogue.errors import MAX_RESULTS, UnfusableError
 from jax_cutlass._epilogue.program import Builder, Node, casts, keep
 from jax_cutlass._epilogue.residuals import Residuals
-from jax_cutlass._epilogue.scalarize import UnfusableError
+from jax_cutlass._epilogue.results import Result
 from jax_cutlass._primitive.core import gemm, gemm_p, in_own_dtypes
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.ragged import by_row, grouped_operands, labels_by_row
@@ -159,7 +158,8 @@ def _from_partials(
     partials = [differentiator.partials(*key) for key in moving]
     by_result = [list(column) for column in zip(*partials, strict=True)]
     live = [index for index, column in enumerate(by_result) if any(column)]
-    if any(spec.results[index].reduction in ("max", "min") for index in live):
+    reducers = [spec.results[index].reducer for index in live]
+    if any(reducer and not reducer.is_linear for reducer in reducers):
         raise UnfusableError
     cores = list(
         dict.fromkeys(

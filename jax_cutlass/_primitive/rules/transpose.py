@@ -10,8 +10,8 @@ from jax.interpreters import ad
 from jax_cutlass._base.dtypes import accumulator_for, product_dtype
 from jax_cutlass._base.labels import Labels
 from jax_cutlass._base.placement import conform
-from jax_cutlass._epilogue.capture import Result
 from jax_cutlass._epilogue.program import casts
+from jax_cutlass._epilogue.results import Result
 from jax_cutlass._kernels.config import inherited
 from jax_cutlass._primitive.core import gemm, gemm_p, in_own_dtypes
 from jax_cutlass._primitive.gemm_spec import GemmSpec

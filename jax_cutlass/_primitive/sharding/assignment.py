@@ -10,7 +10,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
 
 from jax_cutlass._base.labels import Axes, Labels
-from jax_cutlass._epilogue.capture import Result
+from jax_cutlass._epilogue.results import Result
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 
 MeshAxes = tuple[str, ...]

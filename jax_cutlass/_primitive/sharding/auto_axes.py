@@ -20,7 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_cutlass._base.compat.lowering import backend_devices, is_for_export, lower_with_devices
 from jax_cutlass._base.labels import Labels
-from jax_cutlass._epilogue.capture import Result
+from jax_cutlass._epilogue.results import Result
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.reference import reference
 from jax_cutlass._primitive.sharding.assignment import axes_by_label

@@ -28,8 +28,6 @@ from jax_cutlass._primitive.sharding.assignment import (
 # Computes the primitive on one device, as `run(*inputs, spec=spec)`.
 Run = Callable[..., Sequence[jax.Array]]
 
-_ALL_REDUCERS = {"sum": lax.psum, "max": lax.pmax, "min": lax.pmin}
-
 
 @dataclass(frozen=True)
 class DeviceSplit:
@@ -91,8 +89,8 @@ def run_shard(split: DeviceSplit, run: Run, *inputs: jax.Array) -> list[jax.Arra
     finished = []
     for array, result in zip(results, spec.results, strict=True):
         reduced = {label: axes for label, axes in split.space.items() if label not in result.labels}
-        if result.reduction and reduced:
-            array = _ALL_REDUCERS[result.reduction](array, mesh_axes(reduced))
+        if result.reducer and reduced:
+            array = result.reducer.across_devices(array, mesh_axes(reduced))
         finished.append(array)
     return finished
 

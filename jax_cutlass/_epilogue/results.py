@@ -1,0 +1,21 @@
+"""How each output of a scalar program is stored."""
+
+from dataclasses import dataclass
+
+from jax_cutlass._base.labels import Labels
+from jax_cutlass._epilogue.reducers import Reducer
+
+
+@dataclass(frozen=True)
+class Result:
+    """How one output of a program leaves the kernel."""
+
+    labels: Labels
+    # Reduces over the product's labels that `labels` lacks.
+    reducer: Reducer | None = None
+    # A reduced value is stored wide. This says that it ends up in 16 bits all the same.
+    ends_narrow: bool = False
+    # With a width k, the last two labels are N and M, and are stored as [N / k, M, k].
+    interleave: int = 0
+    # Whether it goes only into a `scan`'s stacked output, in which no operand can lie.
+    is_stacked: bool = False
