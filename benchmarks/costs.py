@@ -19,7 +19,7 @@ from jax_cutlass import fuse
 from jax_cutlass._fusion.walk import problems_in
 from jax_cutlass._kernels.device import H100
 from jax_cutlass._kernels.heuristic import choose
-from jax_cutlass._kernels.recipe import recipe_for
+from jax_cutlass._kernels.planning import recipe_for
 from jax_cutlass._runtime.cache import cubin_for
 from jax_cutlass._runtime.storage import CACHE_VARIABLE
 

@@ -11,6 +11,7 @@ from benchmarks import timing
 from benchmarks.products import product
 from benchmarks.row import Row, key
 from jax_cutlass._fusion.walk import problems_in
+from jax_cutlass._kernels.config import config_of
 from jax_cutlass._kernels.heuristic import ranked
 from jax_cutlass._runtime.devices import attached_device
 
@@ -26,7 +27,7 @@ def _rows(generator: random.Random, candidates: int) -> list[Row]:
     others = ranked(local.folded.problem, local.spec.config, device)[1:candidates]
     return [
         default,
-        *(product("random", 1, (m, n, k), layout, config=t.as_config()) for t in others),
+        *(product("random", 1, (m, n, k), layout, config=config_of(t)) for t in others),
     ]
 
 

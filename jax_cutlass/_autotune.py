@@ -9,9 +9,10 @@ import jax
 
 from jax_cutlass._fusion.tracing import trace
 from jax_cutlass._fusion.walk import problems_in
-from jax_cutlass._kernels import cost, heuristic
-from jax_cutlass._kernels.config import GemmConfig
+from jax_cutlass._kernels import heuristic
+from jax_cutlass._kernels.config import GemmConfig, config_of
 from jax_cutlass._kernels.device import TOO_OLD, Device
+from jax_cutlass._kernels.planning import estimated_seconds
 from jax_cutlass._primitive.lowering.local_problem import LocalProblem
 from jax_cutlass._primitive.trial import Trial, agree
 from jax_cutlass._runtime import tuning
@@ -69,7 +70,7 @@ def autotune(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Tuned]
 def _tune(local: LocalProblem, device: Device) -> Tuned:
     problem, config = local.folded.problem, local.spec.config
     tilings = heuristic.ranked(problem, config, device)[:_CANDIDATES]
-    trial = Trial(local.spec, local.avals, cost.seconds(problem, tilings[0], device))
+    trial = Trial(local.spec, local.avals, estimated_seconds(problem, tilings[0], device))
     programs = {tiling: trial.compile(tiling) for tiling in tilings}
 
     default = tilings[0]
@@ -78,8 +79,8 @@ def _tune(local: LocalProblem, device: Device) -> Tuned:
         if not all(map(agree, trial.results(programs[tiling]), expected)):
             del programs[tiling]
             warnings.warn(
-                f"autotune drops {tiling.as_config()}, whose result differs from that of "
-                f"{default.as_config()} for a {problem.m}x{problem.n}x{problem.k} product. This is "
+                f"autotune drops {config_of(tiling)}, whose result differs from that of "
+                f"{config_of(default)} for a {problem.m}x{problem.n}x{problem.k} product. This is "
                 "a fault in jax_cutlass: please report it.",
                 stacklevel=2,
             )
@@ -87,4 +88,4 @@ def _tune(local: LocalProblem, device: Device) -> Tuned:
     winner = min(seconds, key=lambda t: seconds[t] * (1 if t == default else _LEAST_GAIN))
     tuning.remember(problem, config, device, winner)
     shape = (*(size for size in problem.batch if size > 1), problem.m, problem.n, problem.k)
-    return Tuned(shape, winner.as_config(), seconds[winner], seconds[default])
+    return Tuned(shape, config_of(winner), seconds[winner], seconds[default])

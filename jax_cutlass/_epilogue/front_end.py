@@ -3,7 +3,7 @@
 The caller grows a `Region` from the products, an equation at a time, and decides which of its
 values leave the kernel. `translate` then builds the program for one element of those:
 
-    y = gelu(z + bias[None, :])    ->    gelu(add(product 0, operand 0)), and bias has the label of N
+    y = gelu(z + bias[None, :])    ->    gelu(add(product 0, operand 0)), where bias has N's label
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -102,7 +102,7 @@ def translate(
     step_of: Callable[[Var], Step | None],
     first_operand: int = 0,
 ) -> Translation:
-    """Computes each variable for which `step_of` gives a step, and reads any other as an operand."""
+    """A variable for which `step_of` gives no step becomes an operand."""
     operands: dict[tuple[int, Axes], tuple[Atom, Axes]] = {}
     visited: dict[Var, Step | None] = {}
 

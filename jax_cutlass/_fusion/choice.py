@@ -65,7 +65,7 @@ def choose_kernel(flow: Dataflow, memory: Memory, region: SiteRegion, device: De
         )
 
     narrow = narrow_factors(flow, memory, site)
-    is_slow_in_xla = xla.misalignment(problem) > 1 or problem.groups is not None
+    is_slow_in_xla = xla.misalignment(problem, device) > 1 or problem.groups is not None
     wins_alone = not site.is_ours and (is_slow_in_xla or narrow is not None)
     reason, candidates = NOTHING_TO_FUSE, []
     for selection in _selections(flow, region):

@@ -170,7 +170,7 @@ def _is_ranking(eqn: JaxprEqn) -> bool:
 
 
 def _stays_on_its_devices(step: Step, region: Region) -> bool:
-    """Whether each element of the output lies where the region's element that it comes from does."""
+    """Whether no element of the region has to move to another device."""
     output = aval_of(step.eqn.outvars[0])
     for atom, source in zip(step.eqn.invars, step.sources, strict=True):
         if isinstance(atom, Var) and atom in region.axes:

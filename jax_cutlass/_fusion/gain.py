@@ -16,16 +16,12 @@ from jax_cutlass._fusion.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.factors import source_bits
 from jax_cutlass._fusion.kernel import Epilogue, Kernel
 from jax_cutlass._fusion.memory import Memory
-from jax_cutlass._kernels import cost
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.heuristic import choose
+from jax_cutlass._kernels.planning import estimated_seconds, recipe_for
 from jax_cutlass._kernels.problem import Partials, Tensor
-from jax_cutlass._kernels.recipe import recipe_for
 from jax_cutlass._primitive.dots import Input
 from jax_cutlass._primitive.lowering.local_problem import LocalProblem, local_problem
-
-# NVLink's rate in one direction, on an H100 SXM.
-_NETWORK_BYTES_PER_SECOND = 450e9
 
 
 def _aval(source: Input) -> Any:
@@ -88,7 +84,12 @@ class Appraiser:
         if site.is_ours or not is_auto or problem.k <= min(problem.m, problem.n):
             return 0.0
         extra = problem.accumulator.itemsize - product.dtype.itemsize
-        return site.spec.products * site.elements * extra / _NETWORK_BYTES_PER_SECOND
+        return (
+            site.spec.products
+            * site.elements
+            * extra
+            / self._device.profile.xla.network_bytes_per_second
+        )
 
     @functools.cached_property
     def _prepared(self) -> list[tuple[Input, int]]:
@@ -122,7 +123,7 @@ class Appraiser:
     def _kernel_seconds(self, local: LocalProblem) -> float:
         problem = local.folded.problem
         tiling = choose(problem, local.spec.config, self._device)
-        seconds = cost.seconds(problem, tiling, self._device)
+        seconds = estimated_seconds(problem, tiling, self._device)
         if any(isinstance(result, Partials) for result in problem.results):
             # Partials are written once, and read once to be folded.
             shapes = recipe_for(problem, tiling, self._device).partials_shapes.values()

@@ -13,7 +13,7 @@ from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._base.labels import Labels, labels_of
 from jax_cutlass._epilogue.program import Program
 from jax_cutlass._fusion.walk import launched_problem, live_products
-from jax_cutlass._kernels.config import GemmConfig
+from jax_cutlass._kernels.config import GemmConfig, config_of
 from jax_cutlass._kernels.device import H100, TOO_OLD, Device
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import input_axes
@@ -152,7 +152,7 @@ def _describe(eqn: JaxprEqn, device: Device) -> Gemm:
     return replace(
         _plain(eqn, local.spec.a, local.spec.b, space, sizes | local.folded.sizes, spec.products),
         groups=groups,
-        config=tiling.as_config(),
+        config=config_of(tiling),
         tiling=str(tiling),
         operations=(*_operations(local.spec.program), *(f"reduce_{name}" for name in reductions)),
     )

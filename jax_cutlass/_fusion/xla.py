@@ -17,38 +17,18 @@ from jax_cutlass._fusion.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.equations import is_move
 from jax_cutlass._fusion.kernel import Epilogue
 from jax_cutlass._fusion.memory import Memory
-from jax_cutlass._kernels.cost import MEMORY_EFFICIENCY
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.problem import Problem, Tensor
-
-_LAUNCH_SECONDS = 2e-6
-# For one multiprocessor, each second: 16-bit tensor operations at the power limit, and elementwise
-# instructions.
-_OPERATIONS = 740e12 / 132
-_INSTRUCTIONS = 128 * 1.7e9
-# XLA rounds after every operation, and always uses accurate functions.
-_INSTRUCTIONS_FOR_EACH_OF_OURS = 1.5
-# The most that a small dot takes.
-_LATENCY_SECONDS = 4.5e-6
-_ODD_WIDTH_FACTOR = 3.1
-# Assumed: rows on 4 or 8 bytes allow asynchronous copies, though not TMA.
-_EVEN_WIDTH_FACTOR = 1.5
-# A dot that widens quantized weights reaches this share of the memory's rate.
-_WIDENING_EFFICIENCY = 0.7
-# Assumed: the share of the tensor cores' rate for any dot that computes its factors.
-_CONVERTING_EFFICIENCY = 0.75
-# Assumed: it normalizes a row of up to this length in one pass, reductions and all.
-_LONGEST_ROW = 16384
 
 
 def pass_seconds(traffic: float, device: Device, instructions: float = 0) -> float:
     """One elementwise kernel that moves this many bytes."""
-    arithmetic = instructions / (_INSTRUCTIONS * device.multiprocessors)
-    return _LAUNCH_SECONDS + max(memory_seconds(traffic, device), arithmetic)
+    arithmetic = instructions / (device.profile.xla.instructions * device.multiprocessors)
+    return device.profile.xla.launch_seconds + max(memory_seconds(traffic, device), arithmetic)
 
 
 def memory_seconds(traffic: float, device: Device) -> float:
-    return traffic / (MEMORY_EFFICIENCY * device.memory_bytes_per_second)
+    return traffic / (device.profile.memory.efficiency * device.memory_bytes_per_second)
 
 
 def _bounds(problem: Problem, device: Device) -> tuple[float, float]:
@@ -58,17 +38,18 @@ def _bounds(problem: Problem, device: Device) -> tuple[float, float]:
     width = max(bits(problem.a.dtype), bits(problem.b[0].dtype))
     slowness = width / 16 if width <= 32 and problem.allows_tf32 else 14
     operations = 2 * problem.m * problem.n * problem.k * math.prod(problem.batch)
-    rate = _OPERATIONS * device.multiprocessors / slowness
+    rate = device.profile.xla.operations * device.multiprocessors / slowness
     return memory_seconds(traffic, device), operations / rate
 
 
-def misalignment(problem: Problem) -> float:
+def misalignment(problem: Problem, device: Device) -> float:
     """How many times slower XLA's tensor cores run, because rows do not start on 16 bytes."""
     if bits(problem.a.dtype) > 16:
         return 1.0
     tensors = [t for t in (problem.a, *problem.b, *problem.results) if isinstance(t, Tensor)]
     least = min(tensor.alignment * bits(tensor.dtype) // 8 for tensor in tensors)
-    return _ODD_WIDTH_FACTOR if least < 4 else _EVEN_WIDTH_FACTOR if least < 16 else 1.0
+    costs = device.profile.xla
+    return costs.odd_width if least < 4 else costs.even_width if least < 16 else 1.0
 
 
 def dot_seconds(problem: Problem, ours: float, device: Device) -> float:
@@ -80,19 +61,21 @@ def dot_seconds(problem: Problem, ours: float, device: Device) -> float:
     traffic, arithmetic = _bounds(problem, device)
     if problem.groups:
         # It multiplies every row by every group's matrix, and masks the rest.
-        return _LATENCY_SECONDS + max(traffic, arithmetic)
+        return device.profile.xla.dot_latency_seconds + max(traffic, arithmetic)
     dtype = problem.a.dtype
     parity = 0.97 if dtype in HALVES else 0.85 if dtype in (FLOAT32, FLOAT64) else 0.92
-    efficient = _LATENCY_SECONDS + 1.08 * max(traffic, arithmetic)
-    return max(min(parity * ours, efficient), misalignment(problem) * arithmetic * parity)
+    efficient = device.profile.xla.dot_latency_seconds + 1.08 * max(traffic, arithmetic)
+    return max(min(parity * ours, efficient), misalignment(problem, device) * arithmetic * parity)
 
 
 def converting_dot_seconds(problem: Problem, extra_bytes: float, device: Device) -> float:
     """A bare product that reads this many more bytes, because it computes its factors itself."""
     traffic, arithmetic = _bounds(problem, device)
     traffic += memory_seconds(extra_bytes, device)
-    traffic /= _WIDENING_EFFICIENCY if extra_bytes < 0 else 1
-    return _LAUNCH_SECONDS + max(traffic, arithmetic / _CONVERTING_EFFICIENCY)
+    traffic /= device.profile.xla.widening_efficiency if extra_bytes < 0 else 1
+    return device.profile.xla.launch_seconds + max(
+        traffic, arithmetic / device.profile.xla.converting_efficiency
+    )
 
 
 @dataclass(frozen=True)
@@ -177,7 +160,7 @@ def epilogue_seconds(
         arrays = [s.atom for s in operands if aval_of(s.atom).size == region.site.elements]
         moved = [*xla_dot.results, *arrays[xla_dot.residuals :], *written]
         width = sum(aval_of(atom).dtype.itemsize for atom in moved)
-        instructions = _INSTRUCTIONS_FOR_EACH_OF_OURS * weight(part)
+        instructions = device.profile.xla.instructions_for_each_of_ours * weight(part)
         return pass_seconds(elements * width, device, elements * instructions)
 
     roots = [var for var in epilogue.stored if var in flow.roots and var not in xla_dot.results]
@@ -189,7 +172,9 @@ def epilogue_seconds(
     for indices in passes.values():
         reduction = epilogue.reductions[indices[0]]
         shape = aval_of(reduction.source).shape
-        is_row = reduction.positions == (len(shape) - 1,) and shape[-1] <= _LONGEST_ROW
+        is_row = (
+            reduction.positions == (len(shape) - 1,) and shape[-1] <= device.profile.xla.longest_row
+        )
         if is_row and is_reread:
             # Assumed: softmax always takes one pass, and a layer norm half the time.
             share = 0.0 if reduction.reducer.selects else 0.5

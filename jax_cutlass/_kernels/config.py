@@ -1,15 +1,14 @@
-"""What a user may ask of a kernel, and the whole description that the heuristic makes of it."""
+"""What a user may ask of a kernel."""
 
 import numbers
 from dataclasses import dataclass
 
-KERNELS = ("hopper", "warp", "simt")
-SCHEDULES = ("cooperative", "pingpong")
-CLUSTERS = ((1, 1), (2, 1), (1, 2))
+from jax_cutlass._kernels.families import FAMILIES, families_for
+from jax_cutlass._kernels.tiling import CLUSTERS, WARP_SCHEDULES, Request, Tiling
 
 
 @dataclass(frozen=True, kw_only=True)
-class GemmConfig:
+class GemmConfig(Request):
     """Overrides the choice of kernel. The heuristic fills in every field that is None.
 
     Attributes:
@@ -26,18 +25,14 @@ class GemmConfig:
 
     __module__ = "jax_cutlass"
 
-    kernel: str | None = None
-    split_k: int | None = None
-    tile_m: int | None = None
-    tile_n: int | None = None
-    stages: int | None = None
-    cluster: tuple[int, int] | None = None
-    schedule: str | None = None
-
     def __post_init__(self) -> None:
         if isinstance(self.cluster, list):
             object.__setattr__(self, "cluster", tuple(self.cluster))
-        for name, choices in [("kernel", KERNELS), ("schedule", SCHEDULES), ("cluster", CLUSTERS)]:
+        for name, choices in [
+            ("kernel", tuple(FAMILIES)),
+            ("schedule", WARP_SCHEDULES),
+            ("cluster", CLUSTERS),
+        ]:
             value = getattr(self, name)
             if value is not None and value not in choices:
                 raise ValueError(f"GemmConfig's {name} is {value!r}. Use one of {choices}.")
@@ -55,7 +50,7 @@ class GemmConfig:
             if value not in allowed:
                 raise ValueError(f"GemmConfig's {name} is {value}, but must be {rule}.")
             object.__setattr__(self, name, int(value))
-        if not kernels_allowed(self):
+        if not families_for(self):
             raise ValueError(
                 f"GemmConfig's schedule and cluster are for the hopper kernel, not {self.kernel!r}."
             )
@@ -69,65 +64,14 @@ def inherited(config: GemmConfig) -> GemmConfig:
     return config if config == GemmConfig() else InheritedConfig(**vars(config))
 
 
-def kernels_allowed(config: GemmConfig) -> list[str]:
-    needs_hopper = config.schedule or config.cluster not in (None, (1, 1))
-    kernels = ("hopper",) if needs_hopper else KERNELS
-    return [kernel for kernel in kernels if config.kernel in (None, kernel)]
-
-
-class UnfitError(ValueError):
-    """A kernel cannot run a problem on a device. The message says why."""
-
-
-@dataclass(frozen=True)
-class Share:
-    """A warp's part of a tile, as the C++ Accumulators describe it."""
-
-    rows: int
-    columns: int
-    row_run: int = 1
-    column_run: int = 2
-
-    @property
-    def strip_rows(self) -> int:
-        return max(16, 8 * self.row_run)
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """Every choice that makes a kernel."""
-
-    kernel: str
-    tile_m: int
-    tile_n: int
-    tile_k: int
-    stages: int
-    share: Share
-    # How many columns the epilogue takes at a time, and how many such slices TMA loads ahead.
-    slice_columns: int
-    lookahead: int = 0
-    cluster: tuple[int, int] = (1, 1)
-    schedule: str | None = None
-    split_k: int = 1
-
-    @property
-    def warps(self) -> tuple[int, int]:
-        """The warps along (M, N) that work on one tile."""
-        return self.tile_m // self.share.rows, self.tile_n // self.share.columns
-
-    def as_config(self) -> GemmConfig:
-        return GemmConfig(
-            kernel=self.kernel,
-            split_k=self.split_k,
-            tile_m=self.tile_m,
-            tile_n=self.tile_n,
-            stages=self.stages,
-            cluster=self.cluster,
-            schedule=self.schedule,
-        )
-
-    def __str__(self) -> str:
-        parts = [f"{self.kernel} {self.tile_m}x{self.tile_n}x{self.tile_k}", self.schedule or ""]
-        parts += [f"cluster {self.cluster[0]}x{self.cluster[1]}"] * (self.cluster != (1, 1))
-        parts += [f"{self.stages} stages", *[f"split {self.split_k}"] * (self.split_k > 1)]
-        return ", ".join(filter(None, parts))
+def config_of(tiling: Tiling) -> GemmConfig:
+    """The config that asks for exactly this tiling."""
+    return GemmConfig(
+        kernel=tiling.kernel,
+        split_k=tiling.split_k,
+        tile_m=tiling.tile_m,
+        tile_n=tiling.tile_n,
+        stages=tiling.stages,
+        cluster=tiling.cluster,
+        schedule=tiling.warp_schedule,
+    )

@@ -1,6 +1,10 @@
 """What the kernels need to know of a GPU, and those facts for common ones."""
 
+import functools
 from dataclasses import dataclass
+
+from jax_cutlass._kernels.profiles import profile_for
+from jax_cutlass._kernels.profiles.profile import Profile
 
 TOO_OLD = "our kernels need sm_80 or later"
 
@@ -15,6 +19,23 @@ class Device:
     shared_bytes: int
     l2_bytes: int
     memory_bytes_per_second: float
+    # None takes the profile of the card that `name` names.
+    fitted: Profile | None = None
+
+    @functools.cached_property
+    def profile(self) -> Profile:
+        return self.fitted or profile_for(self.name)
+
+    @property
+    def memory_bytes_per_cycle(self) -> float:
+        """What a kernel reaches, over all multiprocessors."""
+        reached = self.profile.memory.efficiency * self.memory_bytes_per_second
+        return reached / self.profile.rates.clock
+
+    @property
+    def float64_products_per_cycle(self) -> float:
+        """On one multiprocessor's tensor cores, which only data-center cards have many of."""
+        return 128.0 if self.capability in (80, 90) else 16.0
 
     @property
     def has_kernels(self) -> bool:

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from jax_cutlass._base.integers import divide_up
-from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.problem import Problem
+from jax_cutlass._kernels.tiling import Tiling
 
 
 @dataclass(frozen=True)

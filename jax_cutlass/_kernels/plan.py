@@ -7,37 +7,11 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 from jax_cutlass._base.integers import round_up
-from jax_cutlass._kernels.problem import Tensor
+from jax_cutlass._kernels.parameter import TENSOR_MAP_WORDS, Field, Pointer, TensorMap
 from jax_cutlass._kernels.source import Source
 
 PLAN_VERSION = 2
 _LAUNCH_STEP = 1
-TENSOR_MAP_WORDS = 16
-
-
-@dataclass(frozen=True)
-class Pointer:
-    buffer: int
-
-
-@dataclass(frozen=True)
-class TensorMap:
-    buffer: int
-    element_bytes: int
-    rounds_to_tf32: bool
-    # Both from the contiguous axis outwards.
-    sizes: tuple[int, int, int]
-    stride_bytes: tuple[int, int]
-    box: tuple[int, int]
-
-
-Field = int | Pointer | TensorMap
-
-
-def tensor_fields(tensor: Tensor) -> list[Field]:
-    """The C++ TensorDesc."""
-    data = 0 if tensor.buffer is None else Pointer(tensor.buffer)
-    return [data, tensor.row_stride, tensor.column_stride, *tensor.batch_strides]
 
 
 @dataclass(frozen=True)

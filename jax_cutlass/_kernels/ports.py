@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from jax_cutlass._base.dtypes import CPP_NAMES, computed_as
 from jax_cutlass._base.integers import divide_up, round_up
-from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.problem import Partials, Problem, Tensor
+from jax_cutlass._kernels.tiling import Tiling
 
 
 @dataclass(frozen=True)
 class Port:
     template: str
+    # Under epilogue/.
+    header: str
     # The template's arguments after the fragment iterator.
     arguments: tuple[object, ...] = ()
     bytes_per_warp: int = 0
@@ -34,45 +36,45 @@ def suits_tma(tensor: Tensor | Partials) -> bool:
 
 
 def _slice_bytes(tensor: Tensor, tiling: Tiling) -> int:
-    return tiling.share.strip_rows * tiling.slice_columns * tensor.dtype.itemsize
-
-
-def stores_by_tma(problem: Problem, tiling: Tiling) -> bool:
-    """TMA cannot stop at the end of a group."""
-    return tiling.kernel == "hopper" and problem.grouped_axis != "m"
+    return tiling.warp_tile.strip_rows * tiling.slice_columns * tensor.dtype.itemsize
 
 
 def operand_port(tensor: Tensor, tiling: Tiling) -> Port:
     element = CPP_NAMES[tensor.dtype]
     if tensor.buffer is None:
-        return Port("IndexOperand")
+        return Port("IndexOperand", "operands")
     if tensor.column_stride == 0:
-        return Port("PerRowOperand" if tensor.row_stride else "ScalarOperand", (element,))
+        return Port(
+            "PerRowOperand" if tensor.row_stride else "ScalarOperand", "operands", (element,)
+        )
     if tensor.row_stride == 0:
-        columns = divide_up(tiling.share.columns, 32) * 32
-        return Port("PerColumnOperand", (element,), columns * computed_as(tensor.dtype).itemsize)
+        columns = divide_up(tiling.warp_tile.columns, 32) * 32
+        return Port(
+            "PerColumnOperand", "operands", (element,), columns * computed_as(tensor.dtype).itemsize
+        )
     if tiling.lookahead and suits_tma(tensor):
         ring = tiling.lookahead * (_slice_bytes(tensor, tiling) + 8)
-        return Port("TmaOperand", (element, layout_name(tensor), tiling.lookahead), ring, True)
-    return Port("MatrixOperand", (element, layout_name(tensor), tensor.alignment))
+        return Port(
+            "TmaOperand", "tma_ports", (element, layout_name(tensor), tiling.lookahead), ring, True
+        )
+    return Port("MatrixOperand", "operands", (element, layout_name(tensor), tensor.alignment))
 
 
-def result_port(result: Tensor | Partials, tiling: Tiling, by_tma: bool) -> Port:
+def result_port(result: Tensor | Partials, tiling: Tiling) -> Port:
     element = CPP_NAMES[result.dtype]
     if isinstance(result, Partials):
         template = "PerRowReduction" if result.per_row else "PerColumnReduction"
-        return Port(template, (f"{result.reducer.cpp_name}<{element}>",))
+        return Port(template, "reductions", (f"{result.reducer.cpp_name}<{element}>",))
     layout, size = layout_name(result), _slice_bytes(result, tiling)
-    if by_tma and suits_tma(result):
-        return Port("TmaResult", (element, layout), 2 * size, True)
-    return Port("MatrixResult", (element, layout, result.alignment), size)
+    if tiling.stores_by_tma and suits_tma(result):
+        return Port("TmaResult", "tma_ports", (element, layout), 2 * size, True)
+    return Port("MatrixResult", "matrix_result", (element, layout, result.alignment), size)
 
 
 def ports_for(problem: Problem, tiling: Tiling) -> list[Port]:
     """The operands' ports, then the results'."""
     operands = [operand_port(tensor, tiling) for tensor in problem.operands]
-    by_tma = stores_by_tma(problem, tiling)
-    return operands + [result_port(result, tiling, by_tma) for result in problem.results]
+    return operands + [result_port(result, tiling) for result in problem.results]
 
 
 def shared_bytes(ports: Sequence[Port], warps: int) -> int:

@@ -1,14 +1,16 @@
 """A GEMM as a kernel sees it: flat sizes, and strides into numbered buffers."""
 
+import dataclasses
 import functools
 import math
 from dataclasses import dataclass
+from typing import TypeVar
 
 from jax_cutlass._base.dtypes import HALVES, INT32, DType, accumulator_for, bits
 from jax_cutlass._epilogue.program import Program
 from jax_cutlass._epilogue.reducers import Reducer
 from jax_cutlass._epilogue.weight import weight
-from jax_cutlass._kernels.config import Share
+from jax_cutlass._kernels.tiling import WarpTile
 
 VECTOR_BITS = 128
 
@@ -77,6 +79,23 @@ class Tensor:
         return stored * self.matrices(batch) * rows * columns * bits(self.dtype) / 8
 
 
+AnyTensor = TypeVar("AnyTensor", bound=Tensor)
+
+
+@dataclass(frozen=True)
+class Factor(Tensor):
+    """A or one of the Bs: a tensor that has K along its columns, and that a main loop reads."""
+
+    @classmethod
+    def of(cls, values: Tensor) -> "Factor":
+        return cls(**{own.name: getattr(values, own.name) for own in dataclasses.fields(Tensor)})
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """All that the main loop reads for it, which is where a format's scales belong."""
+        return (self,)
+
+
 @dataclass(frozen=True)
 class Partials:
     """A result that leaves as partials: [batch..., parts, M] or [batch..., parts, N]."""
@@ -104,8 +123,8 @@ class Problem:
     # Never empty: a single product has the batch (1,).
     batch: tuple[int, ...]
     # A is M x K and each B is N x K.
-    a: Tensor
-    b: tuple[Tensor, ...]
+    a: Factor
+    b: tuple[Factor, ...]
     operands: tuple[Tensor, ...]
     results: tuple[Tensor | Partials, ...]
     # Optimized, and with operands in place of index nodes.
@@ -119,6 +138,20 @@ class Problem:
         return self.groups.axis if self.groups else None
 
     @property
+    def factors(self) -> tuple[Factor, ...]:
+        return (self.a, *self.b)
+
+    @property
+    def factor_bytes(self) -> float:
+        return sum(each.bytes(self.batch) for factor in self.factors for each in factor.tensors)
+
+    @property
+    def epilogue_bytes(self) -> float:
+        """Of the operands and the results, less the partial results of reductions."""
+        tensors = [each for each in (*self.operands, *self.results) if isinstance(each, Tensor)]
+        return sum(tensor.bytes(self.batch) for tensor in tensors)
+
+    @property
     def products(self) -> int:
         return len(self.b)
 
@@ -129,9 +162,9 @@ class Problem:
             return INT32
         return accumulator_for(self.a.dtype, self.b[0].dtype)
 
-    def accumulator_registers(self, share: Share) -> int:
+    def accumulator_registers(self, warp_tile: WarpTile) -> int:
         """In each thread of a warp."""
-        return share.rows * share.columns * self.products * self.accumulator.itemsize // 128
+        return warp_tile.rows * warp_tile.columns * self.products * self.accumulator.itemsize // 128
 
     @property
     def widens(self) -> bool:

@@ -1,22 +1,15 @@
 """Prints the few lines of CUDA C++ that turn the templates into a kernel."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from jax_cutlass._base.dtypes import CPP_NAMES, bits
+from jax_cutlass._base.dtypes import CPP_NAMES
 from jax_cutlass._epilogue.printer import print_functor
 from jax_cutlass._epilogue.scaling import as_linear_scaling
-from jax_cutlass._kernels import hopper, portable, ports, wgmma
-from jax_cutlass._kernels.config import Tiling
-from jax_cutlass._kernels.device import Device
-from jax_cutlass._kernels.problem import Problem, Tensor
-
-_PORT_HEADERS = {
-    "TmaOperand": "tma_ports",
-    "TmaResult": "tma_ports",
-    "MatrixResult": "matrix_result",
-    "PerRowReduction": "reductions",
-    "PerColumnReduction": "reductions",
-}
+from jax_cutlass._kernels import ports
+from jax_cutlass._kernels.parameter import Parameter
+from jax_cutlass._kernels.problem import Problem
+from jax_cutlass._kernels.work import Work
 
 
 @dataclass(frozen=True)
@@ -25,15 +18,6 @@ class Source:
     text: str
     # Printed headers, as (name, text).
     headers: tuple[tuple[str, str], ...] = ()
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """What the host assumes of a kernel. The source asserts that the templates agree."""
-
-    threads: int
-    shared_bytes: int
-    parameter_bytes: int
 
 
 def _functor(problem: Problem) -> str:
@@ -47,78 +31,69 @@ def _functor(problem: Problem) -> str:
     return print_functor(problem.program, problem.accumulator, problem.products, dtypes)
 
 
-def _kernel(name: str, headers: list[str], body: str, footprint: Footprint) -> str:
+@dataclass(frozen=True)
+class Outline:
+    """What a family says of a GEMM kernel: its C++ types, and how it is launched."""
+
+    # Under jax_cutlass/, without the extension.
+    headers: tuple[str, ...]
+    mainloop: str
+    # The template that takes the main loop and the epilogue.
+    kernel: str
+    blocks: int
+    threads: int
+    shared_bytes: int
+    # The (rows, columns) in which TMA loads A and each B. Empty if it does not.
+    boxes: tuple[tuple[int, int], ...] = ()
+    # A C++ type, in which {} stands for the usual epilogue.
+    epilogue: str = "{}"
+    printed_headers: tuple[tuple[str, str], ...] = ()
+
+
+def kernel_text(
+    name: str,
+    headers: Iterable[str],
+    body: str,
+    threads: int,
+    shared_bytes: int,
+    parameter: Parameter,
+) -> str:
+    """`body` defines Kernel and Arguments. The text asserts what the host assumes of them."""
     includes = "".join(f"#include <jax_cutlass/{header}.h>\n" for header in sorted(set(headers)))
     return f"""{includes}
 using namespace jax_cutlass;
 
 {body}
-static_assert(Kernel::kThreads == {footprint.threads});
-static_assert(Kernel::kSharedBytes == {footprint.shared_bytes});
-static_assert(sizeof(Arguments) == {footprint.parameter_bytes});
-
+static_assert(Kernel::kThreads == {threads});
+static_assert(Kernel::kSharedBytes == {shared_bytes});
+{parameter.assertions()}
 JC_KERNEL({name}, Arguments, Kernel::kThreads, 1) {{ Kernel::run(arguments); }}
 """
 
 
-def gemm_source(problem: Problem, tiling: Tiling, device: Device, footprint: Footprint) -> Source:
+def gemm_source(work: Work, outline: Outline, parameter: Parameter) -> Source:
+    problem, tiling = work.problem, work.tiling
     all_ports = ports.ports_for(problem, tiling)
-    headers = ["core/approximate", "core/math", "epilogue/epilogue"]
-    headers += [f"epilogue/{_PORT_HEADERS.get(port.template, 'operands')}" for port in all_ports]
-    printed: tuple[tuple[str, str], ...] = ()
-    maps = 0
-    if tiling.kernel == "hopper":
-        headers.append("gemm/hopper_kernel")
-        mainloop = hopper.mainloop_type(problem, tiling)
-        width = problem.products * tiling.tile_n
-        printed = ((wgmma.HEADER_NAME, wgmma.print_header(problem.a, problem.b[0], width)),)
-        maps = 1 + problem.products + sum(port.uses_tma for port in all_ports)
-    elif tiling.kernel == "sum":
-        headers += ["gemm/portable_kernel", "gemm/partial_sum_mainloop"]
-        mainloop = (
-            f"PartialSumMainloop<{CPP_NAMES[problem.b[0].dtype]}, {problem.products}, "
-            f"GemmShape<16, {tiling.tile_n}, {tiling.tile_k}>, {tiling.warps[1]}>"
-        )
-    else:
-        headers += ["gemm/portable_kernel", f"gemm/{tiling.kernel}_mainloop"]
-        mainloop = portable.mainloop_type(problem, tiling, device)
+    headers = ["core/approximate", "core/math", "epilogue/epilogue", *outline.headers]
+    headers += [f"epilogue/{port.header}" for port in all_ports]
+    maps = len(outline.boxes) + sum(port.uses_tma for port in all_ports)
+    arguments = [f"GemmDesc<{len(problem.batch)}, {problem.products}, {len(all_ports)}>", str(maps)]
+    if work.scheduler:
+        header, scheduler, _ = work.scheduler
+        headers.append(header)
+        arguments.append(scheduler)
 
     operands = ", ".join(map(str, all_ports[: len(problem.operands)]))
     results = ", ".join(map(str, all_ports[len(problem.operands) :]))
-    kernel = "HopperKernel" if tiling.kernel == "hopper" else "PortableKernel"
-    desc = f"GemmDesc<{len(problem.batch)}, {problem.products}, {len(all_ports)}>"
-    schedule = ""
-    if problem.groups:
-        headers.append("gemm/groups")
-        schedule = f", GroupsAlong{problem.groups.axis.upper()}"
-    epilogue = "Epilogue<Fragments, Generated, Operands, Results>"
-    if deferred := hopper.deferred_slices(problem, tiling):
-        headers.append("epilogue/deferring_epilogue")
-        epilogue = f"DeferringEpilogue<{epilogue}, {deferred}, {len(problem.batch)}>"
+    epilogue = outline.epilogue.format("Epilogue<Fragments, Generated, Operands, Results>")
     body = f"""{_functor(problem)}
-using Mainloop = {mainloop};
+using Mainloop = {outline.mainloop};
 using Fragments = FragmentIterator<Mainloop::Accumulators, {tiling.slice_columns}>;
 using Operands = List<{operands}>;
 using Results = List<{results}>;
-using Kernel = {kernel}<Mainloop, {epilogue}>;
-using Arguments = GemmArguments<{desc}, {maps}{schedule}>;
+using Kernel = {outline.kernel}<Mainloop, {epilogue}>;
+using Arguments = GemmArguments<{", ".join(arguments)}>;
 """
     name = f"jax_cutlass_{tiling.kernel}_{tiling.tile_m}x{tiling.tile_n}"
-    return Source(name, _kernel(name, headers, body, footprint), printed)
-
-
-def transpose_source(tensor: Tensor, footprint: Footprint) -> Source:
-    factor = f"Factor<uint{bits(tensor.dtype)}, ColumnMajor, {tensor.alignment}>"
-    body = f"""using Kernel = TransposeKernel<{factor}>;
-using Arguments = GemmArguments<GemmDesc<{len(tensor.batch_strides)}, 1, 1>>;
-"""
-    name = "jax_cutlass_transpose"
-    return Source(name, _kernel(name, ["gemm/transpose_kernel"], body, footprint))
-
-
-def group_table_source(batch_rank: int, footprint: Footprint) -> Source:
-    body = f"""using Kernel = GroupTableKernel;
-using Arguments = GemmArguments<GemmDesc<{batch_rank}, 1, 1>>;
-"""
-    name = "jax_cutlass_group_table"
-    return Source(name, _kernel(name, ["gemm/group_table_kernel"], body, footprint))
+    text = kernel_text(name, headers, body, outline.threads, outline.shared_bytes, parameter)
+    return Source(name, text, outline.printed_headers)

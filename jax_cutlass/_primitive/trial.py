@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cutlass._base.dtypes import FLOAT64, is_float
-from jax_cutlass._kernels.config import Tiling
+from jax_cutlass._kernels.config import config_of
+from jax_cutlass._kernels.tiling import Tiling
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 
@@ -41,7 +42,7 @@ class Trial:
         self._exact = [signs[:factors] + inputs[factors:]] * count
 
     def compile(self, tiling: Tiling) -> Callable[..., Any]:
-        spec = replace(self._spec, config=tiling.as_config())
+        spec = replace(self._spec, config=config_of(tiling))
         once = jax.jit(lambda inputs: gemm(spec, *inputs))
         return jax.jit(lambda sets: list(map(once, sets))).lower(self._sets).compile()
 

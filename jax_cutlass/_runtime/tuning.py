@@ -7,10 +7,11 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from jax_cutlass._kernels.config import GemmConfig, Tiling
+from jax_cutlass._kernels.config import GemmConfig, config_of
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.heuristic import choose
 from jax_cutlass._kernels.problem import Partials, Problem, Tensor
+from jax_cutlass._kernels.tiling import Tiling
 from jax_cutlass._runtime.storage import cache_folder, publish
 
 TUNING_VERSION = 1
@@ -37,7 +38,7 @@ def select(problem: Problem, config: GemmConfig, device: Device) -> Tiling:
 
 def remember(problem: Problem, config: GemmConfig, device: Device, winner: Tiling) -> None:
     key = _key(problem, config, device)
-    entry = {"version": TUNING_VERSION, "key": key, "winner": _given(winner.as_config())}
+    entry = {"version": TUNING_VERSION, "key": key, "winner": _given(config_of(winner))}
     publish(_path(key), json.dumps(entry, indent=1).encode())
 
 

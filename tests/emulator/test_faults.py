@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_cutlass._kernels.plan import Pointer, TensorMap
+from jax_cutlass._kernels.parameter import Pointer, TensorMap
 from jax_cutlass._kernels.source import Source
 from tests.kernels.harness import launch
 

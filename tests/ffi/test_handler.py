@@ -11,7 +11,8 @@ import pytest
 
 from jax_cutlass import GemmConfig, cutlass_gemm
 from jax_cutlass._kernels import plan
-from jax_cutlass._kernels.plan import Launch, Pointer, TensorMap
+from jax_cutlass._kernels.parameter import Pointer, TensorMap
+from jax_cutlass._kernels.plan import Launch
 from jax_cutlass._kernels.source import Source
 from tests import emulator
 from tests.kernels.harness import Product, assert_matches, recording

@@ -11,7 +11,7 @@ from scipy import special
 
 from jax_cutlass import GemmConfig, cutlass_gemm
 from jax_cutlass._epilogue import optimize
-from jax_cutlass._kernels.plan import Pointer
+from jax_cutlass._kernels.parameter import Pointer
 from jax_cutlass._kernels.source import Source
 from tests.kernels.harness import assert_matches, launch, run, widen
 

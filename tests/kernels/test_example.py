@@ -5,7 +5,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jax_cutlass._kernels.plan import Pointer
+from jax_cutlass._kernels.parameter import Pointer
 from jax_cutlass._kernels.source import Source
 from tests.kernels.harness import Product, assert_matches, integers, launch
 

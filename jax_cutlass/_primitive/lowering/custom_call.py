@@ -15,9 +15,9 @@ from jax_cutlass._base.integers import divide_up
 from jax_cutlass._base.labels import Labels, spread, unspread
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._kernels import plan, ports
-from jax_cutlass._kernels.config import Tiling
+from jax_cutlass._kernels.planning import recipe_for
 from jax_cutlass._kernels.problem import Partials, Problem, Tensor
-from jax_cutlass._kernels.recipe import recipe_for
+from jax_cutlass._kernels.tiling import Tiling
 from jax_cutlass._primitive.gemm_spec import GemmSpec, result_shape
 from jax_cutlass._primitive.lowering.folding import Folded, fold_axes, summed_outside
 from jax_cutlass._primitive.lowering.pooling import pool, pooled_spec

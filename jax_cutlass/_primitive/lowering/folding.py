@@ -10,8 +10,8 @@ from jax_cutlass._base.labels import Labels
 from jax_cutlass._epilogue.optimize import optimize
 from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._epilogue.results import Result
-from jax_cutlass._kernels.groups import with_groups
-from jax_cutlass._kernels.problem import Partials, Problem, Tensor
+from jax_cutlass._kernels.problem import Factor, Partials, Problem, Tensor
+from jax_cutlass._kernels.schedules.groups import with_groups
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 
 _SIZE_LIMIT = 2**31
@@ -218,7 +218,7 @@ def fold_axes(spec: GemmSpec, avals: Sequence[Any]) -> Folded:
             raise ValueError(f"{name} is {state.size(group)}, but must be below 2^31.")
 
     a, *b = (
-        state.tensor(buffer, dtypes[buffer], order, groups, rows, state.k, dense=True)
+        Factor.of(state.tensor(buffer, dtypes[buffer], order, groups, rows, state.k, dense=True))
         for (buffer, order), rows in zip(factors, [groups.m, groups.n, groups.n], strict=False)
     )
     operand_orders = [state.real(labels) for labels in spec.operands]

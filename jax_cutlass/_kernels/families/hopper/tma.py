@@ -2,8 +2,8 @@
 
 from jax_cutlass._base.dtypes import bits
 from jax_cutlass._base.integers import round_up
-from jax_cutlass._kernels.config import Tiling
 from jax_cutlass._kernels.problem import Problem, Tensor
+from jax_cutlass._kernels.tiling import Tiling
 
 
 def needs_transposing(factor: Tensor) -> bool:

@@ -1,7 +1,6 @@
 """Prints arch/wgmma_instructions.h, the wrapper of the one wgmma that a kernel uses."""
 
-from jax_cutlass._base.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, INT8, bits
-from jax_cutlass._kernels.hopper import element_name
+from jax_cutlass._base.dtypes import BFLOAT16, CPP_NAMES, E4M3, E5M2, FLOAT16, FLOAT32, INT8, bits
 from jax_cutlass._kernels.problem import Tensor
 
 HEADER_NAME = "jax_cutlass/arch/wgmma_instructions.h"
@@ -48,3 +47,7 @@ struct Wgmma<{key}> {{
 
 }}  // namespace jax_cutlass::arch
 """
+
+
+def element_name(tensor: Tensor) -> str:
+    return "TFloat32" if tensor.dtype == FLOAT32 else CPP_NAMES[tensor.dtype]

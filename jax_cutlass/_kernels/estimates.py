@@ -1,0 +1,53 @@
+"""The parts of the cost model that every family shares: overlap, and the epilogue's demands."""
+
+from jax_cutlass._kernels import ports
+from jax_cutlass._kernels.device import Device
+from jax_cutlass._kernels.problem import Partials, Problem
+from jax_cutlass._kernels.tiling import Tiling
+
+# What a consumer thread of the hopper kernel has. The portable kernels have a few more.
+_REGISTERS = 232
+# The epilogue is unrolled over a thread's elements. With more instructions it is slow to compile.
+_MOST_UNROLLED_INSTRUCTIONS = 6000
+
+
+def overlap(*cycles: float) -> float:
+    """Work that runs at the same time takes a little longer than its slowest part."""
+    return float(sum(part**6 for part in cycles) ** (1 / 6))
+
+
+def epilogue_instructions(problem: Problem, tiling: Tiling, device: Device) -> float:
+    """For each element of a thread."""
+    costs, moves = device.profile.epilogue, 0.0
+    for tensor in (*problem.operands, *problem.results):
+        if isinstance(tensor, Partials):
+            moves += costs.reduction
+        elif tensor.is_dense:
+            moves += costs.byte * tensor.dtype.itemsize
+            if not (tiling.stores_by_tma and ports.suits_tma(tensor)):
+                moves += costs.narrow_access * (1 / tensor.alignment + 8 / tiling.slice_columns)
+    return problem.epilogue_weight + moves + costs.slice / tiling.slice_columns
+
+
+def epilogue_fits(problem: Problem, tiling: Tiling) -> bool:
+    """Whether the accumulators leave the epilogue enough registers, and its code stays small."""
+    # This leaves out the second set that fp8 needs on Hopper, which is free by then.
+    accumulators = problem.accumulator_registers(tiling.warp_tile)
+    for_ports = 5 * len(problem.operands) + 4 * len(problem.results)
+    for tensor in (*problem.operands, *problem.results):
+        if isinstance(tensor, Partials):
+            for_ports += 14
+        elif tensor.is_dense:
+            # Each narrow access has an address and a predicate of its own.
+            for_ports += 6 if tensor.is_aligned else 30
+    if problem.products == 2:
+        # Each element of a pair frees two accumulators, which leaves more room for its results.
+        for_ports -= 3 * len(problem.results)
+    elif tiling.stores_by_tma:
+        for_ports -= 2 * sum(map(ports.suits_tma, problem.results))
+    needed = 8 + for_ports + min(int(problem.epilogue_weight), 64)
+    elements = tiling.warp_tile.rows * tiling.warp_tile.columns // 32
+    return (
+        accumulators + needed <= _REGISTERS
+        and elements * problem.epilogue_weight <= _MOST_UNROLLED_INSTRUCTIONS
+    )

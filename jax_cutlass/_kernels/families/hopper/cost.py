@@ -1,0 +1,140 @@
+"""Predicts a `hopper` kernel's time.
+
+Tiles run in waves, one on each multiprocessor. A step of the main loop takes as long as the slowest
+of the tensor cores, TMA, L2 and the loads' latency. profiles/profile.py describes the constants.
+"""
+
+import math
+from dataclasses import dataclass
+
+from jax_cutlass._base.dtypes import FLOAT8S, bits
+from jax_cutlass._base.integers import round_up
+from jax_cutlass._kernels.device import Device
+from jax_cutlass._kernels.estimates import epilogue_instructions, overlap
+from jax_cutlass._kernels.families.hopper import tma
+from jax_cutlass._kernels.families.hopper.tilings import deferred_slices
+from jax_cutlass._kernels.grid import grid_for
+from jax_cutlass._kernels.problem import Problem, Tensor
+from jax_cutlass._kernels.profiles.profile import HopperCosts
+from jax_cutlass._kernels.tiling import Tiling
+from jax_cutlass._kernels.work import Work
+
+_LINE_BYTES = 128
+
+
+def blocks(work: Work, device: Device) -> int:
+    """One for each multiprocessor, unless memory alone sets the pace.
+
+    Multiprocessors get unequal shares of its bandwidth, so the GPU then deals out short blocks.
+    """
+    size = math.prod(work.tiling.cluster)
+    clusters = device.multiprocessors // size
+    if work.bytes / device.memory_bytes_per_cycle > 1.5 * cycles(work, device, memory=0):
+        wanted = min(work.tiles // 4, int(work.bytes // device.profile.rates.block_bytes)) // size
+        clusters = wanted if wanted > 4 * clusters else clusters
+    return min(grid_for(work.problem, work.tiling).units, clusters) * size
+
+
+@dataclass(frozen=True)
+class _Lines:
+    """What a step brings of one factor to a block, weighted by how slow each line is."""
+
+    loaded: float
+    # With zeros: on average, and in the tile at the edge.
+    filled: float
+    most_filled: float
+    # How many blocks share the work.
+    sharers: int
+
+
+def _lines(
+    tensor: Tensor, tiling: Tiling, rows: int, blocks: int, count: int, costs: HopperCosts
+) -> _Lines:
+    """For `count` tiles of `rows`, where a cluster has `blocks` along them."""
+    sharers = math.prod(tiling.cluster) // blocks
+    covered = round_up(tensor.rows, rows * blocks)
+    inside = tensor.rows / covered
+    pitch = (
+        _LINE_BYTES if tma.needs_copy(tensor) else tensor.leading_dimension * tensor.dtype.itemsize
+    )
+    weight = float(count)
+    if not tensor.rows_contiguous and not tma.needs_transposing(tensor):
+        weight *= 1 + costs.narrow_box * (64 / tma.box(tensor, tiling, rows, 1)[0] - 1)
+    straddling = 1 + costs.straddle * (1 - math.gcd(pitch, _LINE_BYTES) / _LINE_BYTES)
+    most = min(covered - tensor.rows, rows / sharers)
+    return _Lines(
+        weight * straddling * rows * inside,
+        weight * rows * (1 - inside) / sharers,
+        weight * most,
+        sharers,
+    )
+
+
+def _heat(problem: Problem, device: Device) -> float:
+    """From 0 to 1: how surely a product of this size runs at the power limit."""
+    products = problem.m * problem.n * problem.k * problem.products
+    products *= 1 if problem.groups else math.prod(problem.batch)
+    return min(
+        1,
+        products * bits(problem.a.dtype) / device.multiprocessors / device.profile.hopper.hot_bits,
+    )
+
+
+def cycles(work: Work, device: Device, memory: float) -> float:
+    """`memory` is the cycles that device memory needs for the kernel's traffic."""
+    problem, tiling, costs = work.problem, work.tiling, device.profile.hopper
+    epilogue_share = 1 - problem.factor_bytes / work.bytes
+    width, (rows, columns) = tiling.tile_n * problem.products, tiling.cluster
+    height, is_pingpong = tma.loaded_rows(problem, tiling), tiling.warp_schedule == "pingpong"
+    a = _lines(problem.a, tiling, height, rows, 1, costs)
+    b = _lines(problem.b[0], tiling, tiling.tile_n, columns, problem.products, costs)
+    asked = a.loaded / a.sharers + b.loaded / b.sharers
+    received = sum(x.loaded * (costs.multicast if x.sharers > 1 else costs.receive) for x in (a, b))
+    # Each instruction reads its 64 rows of A and all of B from shared memory.
+    reads = tiling.tile_m / 64 * (64 + width)
+    tensor_cores = max(tiling.tile_m * width * 64 / device.profile.rates.wgmma, reads)
+    if problem.a.dtype in FLOAT8S:
+        tensor_cores *= costs.pingpong_promotion if is_pingpong else costs.promotion
+    thin = costs.thin_energy * max(tiling.tile_m, width) * (min(tiling.tile_m, width) <= 64)
+    energy = _heat(problem, device) * (
+        costs.serve_energy * asked + costs.read_energy * reads + thin
+    )
+    elements = tiling.warp_tile.rows * tiling.warp_tile.columns / 32
+    instructions = elements * epilogue_instructions(problem, tiling, device)
+    slots = device.multiprocessors // (rows * columns) * rows * columns
+    full, rest = divmod(work.tiles - 1, slots)
+    if full > 2 and not problem.groups:
+        # Tiles that an edge cuts short leave their blocks with less to move than others.
+        covered = work.tiles * height * tiling.tile_n / math.prod(problem.batch)
+        memory *= (covered / (problem.m * problem.n)) ** costs.imbalance
+    # Loads wait longer behind the epilogue's traffic.
+    load = min(1, epilogue_share * memory * slots / (work.tiles * work.steps * tensor_cores))
+    latency = (costs.load_latency + costs.queue_latency * load) / (tiling.stages - 0.5)
+
+    def main_loop(busy: float, filled: float) -> float:
+        return work.steps * overlap(
+            tensor_cores + busy * energy,
+            costs.request * asked + costs.zero_fill * filled,
+            (costs.cluster_serve if rows * columns > 1 else costs.serve) * busy * asked,
+            received,
+            latency,
+        )
+
+    def wave(tiles: int, is_last: bool) -> float:
+        main, traffic = main_loop(tiles / slots, a.filled + b.filled), memory * tiles / work.tiles
+        if not is_pingpong:
+            # All blocks reach their epilogues together, and then wait for memory.
+            stores = costs.cooperative_tile + costs.burst * epilogue_share * traffic
+            if not is_last and deferred_slices(problem, tiling):
+                stores *= costs.deferred
+            return overlap(main + costs.cooperative_instruction * instructions + stores, traffic)
+        both = main + costs.pingpong_instruction * instructions + costs.pingpong_tile
+        if is_last:
+            return overlap(both, traffic)
+        return overlap(main + costs.instruction_energy * instructions, both / 2, traffic)
+
+    # The kernel lasts as long as the block with the most tiles at an edge.
+    slowest = main_loop(1, a.most_filled + b.most_filled) - main_loop(1, a.filled + b.filled)
+    edge = costs.edge * max(0, slowest) * math.sqrt(full + 1)
+    start = costs.launch + costs.cluster_launch * (rows * columns > 1)
+    return start + edge + full * wave(slots, is_last=False) + wave(rest + 1, is_last=True)

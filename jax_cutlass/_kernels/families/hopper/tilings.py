@@ -1,0 +1,169 @@
+"""The `hopper` family's tilings, and what each takes of registers and shared memory."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from jax_cutlass._base.dtypes import FLOAT8S, bits
+from jax_cutlass._kernels import ports
+from jax_cutlass._kernels.device import Device
+from jax_cutlass._kernels.families.hopper import tma
+from jax_cutlass._kernels.grid import grid_for
+from jax_cutlass._kernels.problem import Problem, Tensor
+from jax_cutlass._kernels.tiling import (
+    CLUSTERS,
+    WARP_SCHEDULES,
+    Request,
+    Tiling,
+    UnfitError,
+    WarpTile,
+)
+
+_CONSUMER_WARPS = 8
+_STAGE_DEPTH_BYTES = 128
+# With more, the assembler spills, and the kernel is four times slower.
+_MOST_ACCUMULATORS = 192
+# What an operand of the epilogue may hold through the main loop.
+_OPERAND_REGISTERS = 8
+_STAGED_SLICES = 2
+_MOST_STAGES = 12
+_TILES_N = (16, 32, 48, 64, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
+
+
+def shapes(request: Request) -> Iterator[Request]:
+    """Fills in the tile, the schedule and the cluster in every way that is worth a look."""
+    for schedule, tile_m, tile_n, cluster in itertools.product(
+        [request.schedule] if request.schedule else WARP_SCHEDULES,
+        [request.tile_m] if request.tile_m else (128, 256, 64, 192),
+        [request.tile_n] if request.tile_n else _TILES_N,
+        [request.cluster] if request.cluster else CLUSTERS,
+    ):
+        yield replace(request, schedule=schedule, tile_m=tile_m, tile_n=tile_n, cluster=cluster)
+
+
+def _main_loop_registers(problem: Problem, warp_tile: WarpTile) -> int:
+    """fp8 needs a second set, for one strip at a time."""
+    promoted = 16 * (problem.a.dtype in FLOAT8S)
+    return problem.accumulator_registers(replace(warp_tile, rows=warp_tile.rows + promoted))
+
+
+def deferred_slices(problem: Problem, tiling: Tiling) -> int:
+    """How many of a tile's slices wait in registers, to be stored during the next main loop."""
+    results = [r for r in problem.results if isinstance(r, Tensor) and ports.suits_tma(r)]
+    # Ping-pong hides its stores anyway, and fp8's main loop has no time to spare for them.
+    if tiling.warp_schedule != "cooperative" or problem.a.dtype in FLOAT8S:
+        return 0
+    if len(results) < len(problem.results) or not tiling.stores_by_tma:
+        return 0
+    # Only 16-bit elements always share their registers.
+    widths = [2 if r.dtype.itemsize == 2 else max(4, r.dtype.itemsize) for r in results]
+    registers = sum(widths) * tiling.slice_columns // 8
+    spare = _MOST_ACCUMULATORS - _main_loop_registers(problem, tiling.warp_tile)
+    spare -= _OPERAND_REGISTERS * len(problem.operands)
+    slices = tiling.warp_tile.rows // 16 * tiling.warp_tile.columns // tiling.slice_columns
+    return max(0, min(_STAGED_SLICES, slices - _STAGED_SLICES, spare // registers))
+
+
+def stage_bytes(problem: Problem, tiling: Tiling) -> int:
+    return (tiling.tile_m + problem.products * tiling.tile_n) * _STAGE_DEPTH_BYTES
+
+
+def shared_bytes(problem: Problem, tiling: Tiling) -> int:
+    epilogue = ports.shared_bytes(ports.ports_for(problem, tiling), _CONSUMER_WARPS)
+    return tiling.stages * (stage_bytes(problem, tiling) + 16) + epilogue
+
+
+def tiling_for(problem: Problem, request: Request, device: Device) -> Tiling:
+    assert request.tile_m and request.tile_n and request.cluster
+    warpgroups = 2 if request.schedule == "cooperative" else 1
+    if request.tile_m % (64 * warpgroups):
+        raise UnfitError(f"tile_m must be a multiple of {64 * warpgroups} when {request.schedule}")
+    if request.tile_n * problem.products > 256:
+        raise UnfitError(f"tile_n must be at most {256 // problem.products}")
+    warp_tile = WarpTile(request.tile_m // warpgroups // 4, request.tile_n)
+    if _main_loop_registers(problem, warp_tile) > _MOST_ACCUMULATORS:
+        raise UnfitError(
+            f"a {request.schedule} tile of {request.tile_m}x{request.tile_n} needs "
+            f"{_main_loop_registers(problem, warp_tile)} accumulators in each thread, and "
+            f"{_MOST_ACCUMULATORS} fit"
+        )
+
+    depth = 8 * _STAGE_DEPTH_BYTES // bits(problem.a.dtype)
+    base = Tiling(
+        kernel="hopper",
+        tile_m=request.tile_m,
+        tile_n=request.tile_n,
+        tile_k=depth,
+        stages=0,
+        warp_tile=warp_tile,
+        slice_columns=0,
+        cluster=request.cluster,
+        warp_schedule=request.schedule,
+        # TMA cannot stop at the end of a group.
+        stores_by_tma=problem.grouped_axis != "m",
+    )
+    most = request.stages or _most_stages(problem, base, device)
+    tilings = []
+    for columns, lookahead in _epilogue_shapes(problem, warp_tile):
+        tiling = replace(base, slice_columns=columns, lookahead=lookahead)
+        room = device.shared_bytes - shared_bytes(problem, tiling)
+        stages = min(room // (stage_bytes(problem, tiling) + 16), most)
+        if stages >= min(most, _wanted_stages(problem, request)) and columns > 16 and lookahead:
+            return replace(tiling, stages=stages)
+        tilings.append(replace(tiling, stages=stages))
+    best = max(tilings, key=lambda tiling: min(tiling.stages, request.stages or 4))
+    if best.stages < (request.stages or 2):
+        raise UnfitError(
+            f"{request.stages or 2} stages of a {request.tile_m}x{request.tile_n} tile and this "
+            f"epilogue do not fit into {device.shared_bytes} bytes of shared memory"
+        )
+    return best
+
+
+def _wanted_stages(problem: Problem, request: Request) -> int:
+    """Four stages are worth any slices. With a long K, a fifth is worth slices of 32 columns."""
+    is_long = problem.k * bits(problem.a.dtype) > 8 * 8 * _STAGE_DEPTH_BYTES
+    return request.stages or 4 + is_long
+
+
+def _most_stages(problem: Problem, tiling: Tiling, device: Device) -> int:
+    if not _streams(problem, tiling, device):
+        return _MOST_STAGES
+    rows, columns = tiling.cluster
+    lines = tma.loaded_rows(problem, tiling) / columns + problem.products * tiling.tile_n / rows
+    blocks = min(grid_for(problem, tiling).units * rows * columns, device.multiprocessors)
+    return min(
+        max(4, int(device.profile.rates.bytes_in_flight / (blocks * lines * _STAGE_DEPTH_BYTES))),
+        _MOST_STAGES,
+    )
+
+
+def _streams(problem: Problem, tiling: Tiling, device: Device) -> bool:
+    """Whether A or B passes through L2 only once, and is too large to stay there."""
+    grid = grid_for(problem, tiling)
+    return any(
+        readers == 1
+        and tensor.matrices(problem.batch) == math.prod(problem.batch)
+        and tensor.bytes(problem.batch) > device.l2_bytes
+        for tensor, readers in [(problem.a, grid.unit_columns), (problem.b[0], grid.unit_rows)]
+    )
+
+
+def _epilogue_shapes(problem: Problem, warp_tile: WarpTile) -> Iterator[tuple[int, int]]:
+    """Slice widths and TMA lookaheads, from the fastest to the smallest."""
+    matrices = [
+        t for t in (*problem.operands, *problem.results) if isinstance(t, Tensor) and t.is_dense
+    ]
+    # TMA swizzles lines of up to 128 bytes.
+    widest = 128 // max((tensor.dtype.itemsize for tensor in matrices), default=2)
+    if len(matrices) > 2 or (
+        len(problem.operands) and _main_loop_registers(problem, warp_tile) > 160
+    ):
+        widest = min(widest, 32)
+    widths = [width for width in (64, 32, 16) if width <= widest and warp_tile.columns % width == 0]
+    for width in widths:
+        slices = warp_tile.rows // 16 * warp_tile.columns // width
+        yield width, min(slices, 4)
+        yield width, min(slices, 2)
+    yield widths[-1], 0

@@ -1,0 +1,54 @@
+"""What the rest of the package needs from a main loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import ClassVar
+
+from jax_cutlass._kernels.device import Device
+from jax_cutlass._kernels.problem import Problem
+from jax_cutlass._kernels.recipe import Recipe
+from jax_cutlass._kernels.source import Outline
+from jax_cutlass._kernels.tiling import Request, Tiling
+from jax_cutlass._kernels.work import Work
+
+
+class Family(ABC):
+    """All the kernels that are built around one main loop."""
+
+    # As `GemmConfig.kernel` spells it.
+    name: ClassVar[str]
+    # Whether to consider it only if no earlier family can run the problem.
+    is_last_resort: ClassVar[bool] = False
+
+    def accepts(self, request: Request) -> bool:
+        """Whether it has the features that the request asks for, whatever the problem."""
+        return request.schedule is None and request.cluster in (None, (1, 1))
+
+    @abstractmethod
+    def shapes(self, problem: Problem, request: Request, device: Device) -> Iterable[Request]:
+        """The request, with its tile filled in in every way that is worth a look.
+
+        Raises UnfitError if no kernel of the family can run the problem.
+        """
+
+    @abstractmethod
+    def tiling_for(self, problem: Problem, shape: Request, device: Device) -> Tiling:
+        """Makes the remaining choices for one of `shapes`. Raises UnfitError if it cannot."""
+
+    def spills(self, problem: Problem, tiling: Tiling, device: Device) -> bool:
+        """Whether the main loop would run out of registers, which makes it slow."""
+        return False
+
+    @abstractmethod
+    def cycles(self, work: Work, device: Device) -> float:
+        """The cost model's estimate for one kernel."""
+
+    @abstractmethod
+    def outline(self, work: Work, device: Device) -> Outline: ...
+
+    def copy_factors(self, problem: Problem, recipe: Recipe) -> Problem:
+        """Adds copies of any factors that it cannot read as they lie, and reads those instead."""
+        return problem
+
+    def copying_cycles(self, problem: Problem, device: Device) -> float:
+        return 0.0

@@ -1,0 +1,179 @@
+"""What the cost model knows of one kind of GPU."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import get_type_hints
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What the hardware does. Rates are for one multiprocessor."""
+
+    # Cycles a second, under load.
+    clock: float
+    # Products of 16-bit elements a cycle.
+    wgmma: float
+    # Products of float32 elements a cycle, without tensor cores.
+    simt: float
+    # What a block should move in its life, where blocks are not persistent.
+    block_bytes: float
+    # A matrix that is read once streams more slowly with more than this requested at a time.
+    bytes_in_flight: float
+
+
+@dataclass(frozen=True)
+class MemoryCosts:
+    """Device memory, and the small kernels that only copy or add."""
+
+    # The fraction of memory's peak rate that a kernel reaches.
+    efficiency: float
+    # Cycles to start a kernel that copies a factor or adds up partial sums.
+    small_launch: float
+    # The fraction of the usual rate at which partial sums are read back.
+    partials_efficiency: float
+
+
+@dataclass(frozen=True)
+class EpilogueCosts:
+    """Instructions that a thread spends on moving an element, besides the program's own."""
+
+    # For each byte of a matrix operand or result.
+    byte: float
+    # For each row of a slice, shared among the row's elements.
+    slice: float
+    # For a load or store without TMA, shared among the elements that it moves.
+    narrow_access: float
+    # For each reduction.
+    reduction: float
+
+
+@dataclass(frozen=True)
+class HopperCosts:
+    """The `hopper` main loop. Times are cycles of one multiprocessor. A line is 128 bytes of L2."""
+
+    # To start the kernel.
+    launch: float
+    # More, if it has clusters.
+    cluster_launch: float
+    # For TMA to request a line.
+    request: float
+    # For L2 to serve a line while every multiprocessor is asking.
+    serve: float
+    # The same, in a kernel with clusters.
+    cluster_serve: float
+    # For a multiprocessor to receive a line.
+    receive: float
+    # The same, for a line that goes to several.
+    multicast: float
+    # For TMA to fill a line beyond the matrix with zeros, which is slower than loading it.
+    zero_fill: float
+    # The fraction of an edge tile's extra time that the whole kernel waits for.
+    edge: float
+    # Extra lines for each row of a tile that starts in the middle of a line.
+    straddle: float
+    # Extra lines for each line, when TMA's boxes are half as wide.
+    narrow_box: float
+    # From a stage's release until it is full again.
+    load_latency: float
+    # The most that the epilogue's traffic adds to that.
+    queue_latency: float
+    # Memory's time grows by this power of the tiles' area over the product's.
+    imbalance: float
+    # At its power limit the card slows down. Cycles lost for each line that L2 serves.
+    serve_energy: float
+    # Cycles lost for each line that wgmma reads from shared memory.
+    read_energy: float
+    # Cycles lost for each line of a tile's longer side, when the shorter is 64 or less.
+    thin_energy: float
+    # Cycles lost for each epilogue instruction that ping-pong hides.
+    instruction_energy: float
+    # The work (products times operand bits) after which a multiprocessor is at that limit.
+    hot_bits: float
+    # How many times slower fp8 runs because it waits for each step's sums.
+    promotion: float
+    # The same in ping-pong, where the other warpgroup cannot hide the wait.
+    pingpong_promotion: float
+    # For each epilogue instruction of a thread, in a cooperative tile.
+    cooperative_instruction: float
+    # The same in ping-pong.
+    pingpong_instruction: float
+    # To start and finish a cooperative tile.
+    cooperative_tile: float
+    # The same in ping-pong.
+    pingpong_tile: float
+    # The fraction of its traffic's time that a cooperative epilogue waits for.
+    burst: float
+    # The fraction of that wait which remains when the last slices are deferred.
+    deferred: float
+
+
+@dataclass(frozen=True)
+class PortableCosts:
+    """The `warp` and `simt` main loops. Times are cycles of one multiprocessor."""
+
+    # To start the kernel.
+    launch: float
+    # Products of 16-bit elements a cycle that mma.sync sustains.
+    mma_rate: float
+    # Bytes a cycle from L2.
+    copy_rate: float
+    # From issuing a cp.async until its data has arrived.
+    copy_latency: float
+    # For each step of K.
+    step: float
+    # To start and finish a tile.
+    tile: float
+    # Memory's time over TMA's, with many blocks on each multiprocessor.
+    memory: float
+    # What that grows by with just one.
+    lone_block: float
+
+
+@dataclass(frozen=True)
+class XlaCosts:
+    """XLA's own kernels, as of JAX 0.11.2. Unlike the others, these are set by hand."""
+
+    # To start an elementwise kernel.
+    launch_seconds: float
+    # The most that a small dot takes.
+    dot_latency_seconds: float
+    # 16-bit tensor operations a second on one multiprocessor, at the power limit.
+    operations: float
+    # Elementwise instructions a second on one multiprocessor.
+    instructions: float
+    # XLA rounds after every operation, and always uses accurate functions.
+    instructions_for_each_of_ours: float
+    # How many times slower its tensor cores run on rows that do not start on 4 bytes.
+    odd_width: float
+    # Assumed: the same on 4 or 8 bytes, which allow asynchronous copies but not TMA.
+    even_width: float
+    # The fraction of memory's rate that a dot reaches as it widens quantized weights.
+    widening_efficiency: float
+    # Assumed: the fraction of the tensor cores' rate for a dot that computes its factors.
+    converting_efficiency: float
+    # Assumed: it normalizes a row of up to this length in one pass, reductions and all.
+    longest_row: float
+    # NVLink, in one direction.
+    network_bytes_per_second: float
+
+
+# Equal by identity, which keeps the heuristic's cache keys cheap.
+@dataclass(frozen=True, eq=False)
+class Profile:
+    card: str
+    rates: Rates
+    memory: MemoryCosts
+    epilogue: EpilogueCosts
+    hopper: HopperCosts
+    portable: PortableCosts
+    xla: XlaCosts
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Profile":
+        data = json.loads(text)
+        groups = get_type_hints(cls)
+        return cls(data.pop("card"), **{name: groups[name](**own) for name, own in data.items()})
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), indent=2) + "\n"

@@ -1,0 +1,72 @@
+"""Every choice that makes a kernel, and a request that leaves some of them open."""
+
+from dataclasses import dataclass
+
+WARP_SCHEDULES = ("cooperative", "pingpong")
+CLUSTERS = ((1, 1), (2, 1), (1, 2))
+
+
+class UnfitError(ValueError):
+    """A kernel cannot run a problem on a device. The message says why."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The fields of a `GemmConfig`, which documents and checks them. None leaves a choice open."""
+
+    kernel: str | None = None
+    split_k: int | None = None
+    tile_m: int | None = None
+    tile_n: int | None = None
+    stages: int | None = None
+    cluster: tuple[int, int] | None = None
+    schedule: str | None = None
+
+
+@dataclass(frozen=True)
+class WarpTile:
+    """A warp's part of a tile, as the C++ Accumulators describe it."""
+
+    rows: int
+    columns: int
+    row_run: int = 1
+    column_run: int = 2
+
+    @property
+    def strip_rows(self) -> int:
+        return max(16, 8 * self.row_run)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Every choice that makes a kernel."""
+
+    # The name of the family.
+    kernel: str
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    stages: int
+    warp_tile: WarpTile
+    # How many columns the epilogue takes at a time, and how many such slices TMA loads ahead.
+    slice_columns: int
+    lookahead: int = 0
+    cluster: tuple[int, int] = (1, 1)
+    warp_schedule: str | None = None
+    split_k: int = 1
+    # Whether TMA stores the results that are aligned for it.
+    stores_by_tma: bool = False
+
+    @property
+    def warps(self) -> tuple[int, int]:
+        """The warps along (M, N) that work on one tile."""
+        return self.tile_m // self.warp_tile.rows, self.tile_n // self.warp_tile.columns
+
+    def __str__(self) -> str:
+        parts = [
+            f"{self.kernel} {self.tile_m}x{self.tile_n}x{self.tile_k}",
+            self.warp_schedule or "",
+        ]
+        parts += [f"cluster {self.cluster[0]}x{self.cluster[1]}"] * (self.cluster != (1, 1))
+        parts += [f"{self.stages} stages", *[f"split {self.split_k}"] * (self.split_k > 1)]
+        return ", ".join(filter(None, parts))
