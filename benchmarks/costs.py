@@ -16,7 +16,7 @@ from benchmarks.epilogues import ROWS
 from benchmarks.row import key
 from examples import gpt2_model
 from jax_cutlass import fuse
-from jax_cutlass._fusion.walk import problems_in
+from jax_cutlass._fusion.analysis.products import problems_in
 from jax_cutlass._kernels.device import H100
 from jax_cutlass._kernels.heuristic import choose
 from jax_cutlass._kernels.planning import recipe_for

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
+from jax_cutlass._fusion.analysis.products import problems_in
 from jax_cutlass._fusion.tracing import trace
-from jax_cutlass._fusion.walk import problems_in
 from jax_cutlass._kernels import heuristic
 from jax_cutlass._kernels.config import GemmConfig, config_of
 from jax_cutlass._kernels.device import TOO_OLD, Device

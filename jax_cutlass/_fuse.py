@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jax_cutlass._fusion.rewrite import rewrite_program, tuned_device
+from jax_cutlass._fusion.pipeline import rewrite_program, tuned_device
 from jax_cutlass._fusion.tracing import as_pytree, call_transformed
 
 P = ParamSpec("P")

@@ -12,7 +12,7 @@ from jax_cutlass._base.dtypes import accumulator_for, product_dtype
 from jax_cutlass._base.labels import drop_unit_axes, labels_of, own_axes
 from jax_cutlass._base.placement import conform
 from jax_cutlass._base.precision import may_use_tf32, operand_dtypes
-from jax_cutlass._epilogue.capture import Fused, run_epilogue
+from jax_cutlass._epilogue.capture import CapturedEpilogue, run_epilogue
 from jax_cutlass._epilogue.program import casts
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.trace import trace_epilogue
@@ -98,7 +98,7 @@ def cutlass_gemm(
     result_dtypes = traced.dtypes if out_dtype is None else [_arguments.as_dtype(out_dtype)]
     laid_out = False
 
-    def kernel(fused: Fused) -> Sequence[jax.Array]:
+    def kernel(fused: CapturedEpilogue) -> Sequence[jax.Array]:
         nonlocal laid_out
         spec = replace(bare, program=fused.program, operands=fused.operand_labels)
         is_matrix = fused.results == bare.results and None not in axes[-2:]

@@ -14,7 +14,7 @@ from jax_cutlass._base.dtypes import FLOAT32, DType, accumulator_for, is_float, 
 from jax_cutlass._base.labels import drop_unit_axes, labels_of, own_axes
 from jax_cutlass._base.placement import conform
 from jax_cutlass._base.precision import lax_operand_dtypes, may_use_tf32, operand_dtypes
-from jax_cutlass._epilogue.capture import Fused, run_epilogue
+from jax_cutlass._epilogue.capture import CapturedEpilogue, run_epilogue
 from jax_cutlass._epilogue.program import Builder, Node, Program, casts
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.trace import trace_epilogue
@@ -109,7 +109,7 @@ def ragged_dot(
     traced = trace_epilogue(_arguments.as_function(None, epilogue), products, {}, nominal)
     _arguments.check_single(traced.shapes, products[0].shape, out_sharding=out_sharding)
 
-    def kernel(fused: Fused) -> Sequence[jax.Array]:
+    def kernel(fused: CapturedEpilogue) -> Sequence[jax.Array]:
         row = (_M,) * (axes[0] is None)
         spec = replace(
             bare,
@@ -176,7 +176,7 @@ def _dtypes(
     return lax_operand_dtypes(a.dtype, b.dtype, result.dtype), result.dtype
 
 
-def _biased(fused: Fused, accumulator: DType, dtype: DType) -> Program:
+def _biased(fused: CapturedEpilogue, accumulator: DType, dtype: DType) -> Program:
     """Makes the bias the first operand, and adds it to the product."""
 
     def rewrite(builder: Builder, node: Node) -> int | None:

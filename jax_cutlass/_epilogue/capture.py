@@ -19,11 +19,11 @@ from jax_cutlass._epilogue.front_end import Region, Wanted, translate
 from jax_cutlass._epilogue.program import Program
 from jax_cutlass._epilogue.reducers import reducer_for
 from jax_cutlass._epilogue.results import Result
-from jax_cutlass._epilogue.scalarize import Step, unsharded_step_for
+from jax_cutlass._epilogue.scalarize import ElementMap, element_map_for
 
 
 @dataclass(frozen=True)
-class Fused:
+class CapturedEpilogue:
     program: Program
     operands: tuple[Any, ...]
     operand_labels: tuple[Labels, ...]
@@ -37,7 +37,7 @@ def run_epilogue(
     axes: Axes,
     arguments: Sequence[Any],
     dtypes: Sequence[DType],
-    kernel: Callable[[Fused], Sequence[Any]],
+    kernel: Callable[[CapturedEpilogue], Sequence[Any]],
 ) -> list[Any]:
     """Evaluates a jaxpr of products and then `arguments`, and casts its outputs to `dtypes`.
 
@@ -60,14 +60,14 @@ def run_epilogue(
     for reduction in region.reductions:
         wanted.append(Wanted(reduction.source, computed_as(aval_of(reduction.source).dtype)))
         results.append(Result(labels_of(reduction.result_axes), reduction.reducer, ends_narrow))
-    translation = translate(region, products, wanted, phases.steps.get)
+    translation = translate(region, products, wanted, phases.element_maps.get)
     errors.check_limits(translation.program, len(translation.operands), len(results))
 
     values = flat.constants | dict(zip(flat.inputs[len(products) :], arguments, strict=True))
     needed = [atom for atom, _ in translation.operands] + flat.outputs
     needed += [atom for eqn in phases.after for atom in eqn.invars]
     run(needed_for(needed, phases.before), values)
-    captured = Fused(
+    captured = CapturedEpilogue(
         translation.program,
         tuple(drop_unit_axes(read(atom, values), own) for atom, own in translation.operands),
         tuple(labels_of(own) for _, own in translation.operands),
@@ -98,7 +98,7 @@ class _Phases:
         self.region = Region(products)
         self.after: list[JaxprEqn] = []
         # How the kernel computes a value. Besides the region's, it may compute masks and the like.
-        self.steps: dict[Var, Step] = {}
+        self.element_maps: dict[Var, ElementMap] = {}
         # The values that follow from a reduction, and the name of its primitive.
         self.reduced: dict[Var, str] = {}
         self._left_to_xla: set[Var] = set()
@@ -126,24 +126,24 @@ class _Phases:
     def _add_before(self, eqn: JaxprEqn) -> None:
         self.before.append(eqn)
         for var in eqn.outvars:
-            step = unsharded_step_for(eqn, var)
+            element_map = element_map_for(eqn, var)
             # XLA adds elementwise work to a producer's kernel for free, and may narrow its result.
             follows_xla = any(
                 source in self._left_to_xla and aval_of(source).size == aval_of(var).size
                 for source in variables(eqn.invars)
             )
-            if step is None or eqn.effects or follows_xla:
+            if element_map is None or eqn.effects or follows_xla:
                 self._left_to_xla.add(var)
             else:
-                self.steps[var] = step
+                self.element_maps[var] = element_map
 
     def _add_to_kernel(self, eqn: JaxprEqn) -> None:
         if eqn.effects:
             raise UnfusableError("it has a side effect")
         for var in eqn.outvars:
-            if (step := unsharded_step_for(eqn, var)) is not None:
-                self.steps[var] = step
-                self.region.add_value(var, step)
+            if (element_map := element_map_for(eqn, var)) is not None:
+                self.element_maps[var] = element_map
+                self.region.add_value(var, element_map)
             elif reducer := reducer_for(eqn):
                 reduction = self.region.add_reduction(eqn, reducer)
                 if max(reduction.positions) < len(reduction.source_axes) - 2:
@@ -162,6 +162,6 @@ def _why_unfusable(eqn: JaxprEqn) -> str:
     others = [
         f", but this has `{inner.primitive.name}`"
         for inner in with_calls_inlined(body).equations
-        if any(unsharded_step_for(inner, var) is None for var in inner.outvars)
+        if any(element_map_for(inner, var) is None for var in inner.outvars)
     ]
     return f"a function with its own derivative must be elementwise{''.join(others[:1])}"

@@ -13,7 +13,7 @@ from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.operations import apply_in_jax
 from jax_cutlass._epilogue.program import Builder, Node, Program, with_operands
-from jax_cutlass._epilogue.scalarize import Rule, scalarize_whole
+from jax_cutlass._epilogue.scalarize import CustomRule, scalarize_whole
 
 # Their slopes may be infinite at finite arguments.
 _STEEP = """
@@ -22,7 +22,7 @@ _STEEP = """
 
 
 @dataclass(frozen=True)
-class Partial:
+class Slope:
     """A derivative as the product of two nodes, of which only `core` depends on the GEMM.
 
     Many inputs share a core, so that few have to be saved: in gelu(alpha * z + bias) those of z
@@ -54,9 +54,9 @@ class Differentiator:
             )
         return self._depends[number]
 
-    def partials(self, kind: str, index: int) -> list[Partial | None]:
+    def partials(self, kind: str, index: int) -> list[Slope | None]:
         """Each output's derivative with respect to one input, or None where it is zero."""
-        tangents: dict[int, Partial] = {}
+        tangents: dict[int, Slope] = {}
         for number, node in enumerate(self.builder.nodes[: self._count]):
             if not is_float(node.dtype) or node.operation == "stop_gradient":
                 continue
@@ -64,14 +64,12 @@ class Differentiator:
             active = {i: tangents[source] for i, source in enumerate(inputs) if source in tangents}
             if (node.operation, node.detail) == (kind, index):
                 one = self.builder.constant(1, computed_as(node.dtype))
-                tangents[number] = Partial(one, one, self.open)
+                tangents[number] = Slope(one, one, self.open)
             elif active and (partial := self._through(node, inputs, active)) is not None:
                 tangents[number] = partial
         return [tangents.get(output) for output in self.outputs]
 
-    def _through(
-        self, node: Node, inputs: Sequence[int], active: dict[int, Partial]
-    ) -> Partial | None:
+    def _through(self, node: Node, inputs: Sequence[int], active: dict[int, Slope]) -> Slope | None:
         builder = self.builder
         # Derivatives stay unrounded through casts and 16-bit arithmetic.
         wide = computed_as(node.dtype)
@@ -108,8 +106,8 @@ class Differentiator:
         if node.operation in _STEEP.split() and self.open not in gates:
             core = self.gated(core, gate)
         if self.depends_on_product(core):
-            return Partial(scale, core, gate)
-        return Partial(builder.apply("mul", scale, core), one, gate)
+            return Slope(scale, core, gate)
+        return Slope(builder.apply("mul", scale, core), one, gate)
 
     def gated(self, number: int, gate: int) -> int:
         """The node where the gate is open, and zero elsewhere."""
@@ -200,7 +198,7 @@ def _template(node: Node, dtypes: tuple[DType, ...], active: tuple[int, ...]) ->
     return scalarize_whole(jaxpr, 0, ())[0]
 
 
-def _custom_template(rule: Rule, active: tuple[int, ...]) -> Program:
+def _custom_template(rule: CustomRule, active: tuple[int, ...]) -> Program:
     # A backward function need not be linear (it may clip), so it has no partial derivative.
     if rule.eqn.primitive.name != "custom_jvp_call":
         raise UnfusableError

@@ -23,7 +23,7 @@ from jax_cutlass._base.labels import (
 from jax_cutlass._base.placement import broadcast_sharded, conform
 from jax_cutlass._epilogue.operations import apply_in_jax
 from jax_cutlass._epilogue.program import Program
-from jax_cutlass._epilogue.scalarize import Rule
+from jax_cutlass._epilogue.scalarize import CustomRule
 
 
 def evaluate(
@@ -56,7 +56,7 @@ def evaluate(
     return [values[number] for number in program.outputs]
 
 
-def _call(rule: Rule, arguments: Sequence[jax.Array], space: Labels) -> jax.Array:
+def _call(rule: CustomRule, arguments: Sequence[jax.Array], space: Labels) -> jax.Array:
     """Calls the user's function at the shapes it was traced with, mapped over any newer axes."""
     mapped = tuple(
         label

@@ -17,7 +17,7 @@ from jax_cutlass._base.labels import Axes, labels_of
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.program import Program
 from jax_cutlass._epilogue.reducers import Reducer
-from jax_cutlass._epilogue.scalarize import Scalarizer, Step
+from jax_cutlass._epilogue.scalarize import ElementMap, Scalarizer
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,11 +56,11 @@ class Region:
     axes: dict[Var, Axes]
     reductions: list[Reduction] = field(default_factory=list)
 
-    def add_value(self, var: Var, step: Step) -> None:
+    def add_value(self, var: Var, element_map: ElementMap) -> None:
         """Adds what an equation makes of the region's values. UnfusableError says why not."""
         shape = aval_of(var).shape
         found: set[Axes] = set()
-        for atom, source in zip(step.eqn.invars, step.sources, strict=True):
+        for atom, source in zip(element_map.eqn.invars, element_map.sources, strict=True):
             if isinstance(atom, Var) and atom in self.axes:
                 labels = dict(zip(source, self.axes[atom], strict=True))
                 found.add(tuple(labels.get(axis) for axis in range(len(shape))))
@@ -92,22 +92,22 @@ class Translation:
     # The arrays that it reads, in the order of its operands, with their labels.
     operands: tuple[tuple[Atom, Axes], ...]
     # Every variable that it touches, and how it computes those that it does not read.
-    visited: Mapping[Var, Step | None]
+    visited: Mapping[Var, ElementMap | None]
 
 
 def translate(
     region: Region,
     products: Sequence[Var],
     wanted: Sequence[Wanted],
-    step_of: Callable[[Var], Step | None],
+    element_map_of: Callable[[Var], ElementMap | None],
     first_operand: int = 0,
 ) -> Translation:
     """A variable for which `step_of` gives no step becomes an operand."""
     operands: dict[tuple[int, Axes], tuple[Atom, Axes]] = {}
-    visited: dict[Var, Step | None] = {}
+    visited: dict[Var, ElementMap | None] = {}
 
-    def visit(var: Var) -> Step | None:
-        visited[var] = step_of(var)
+    def visit(var: Var) -> ElementMap | None:
+        visited[var] = element_map_of(var)
         return visited[var]
 
     def leaf(atom: Atom, axes: Axes) -> int:

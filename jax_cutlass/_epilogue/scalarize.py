@@ -19,7 +19,7 @@ from jax_cutlass._epilogue.reducers import reducer_for
 
 
 @dataclass(frozen=True, eq=False)
-class Rule:
+class CustomRule:
     """A custom_jvp or custom_vjp call, kept at its traced shapes for JAX to differentiate."""
 
     eqn: JaxprEqn
@@ -29,7 +29,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Step:
+class ElementMap:
     """How one output of an equation follows from single elements of its inputs.
 
     `sources` gives, for each axis of each input, the axis of the output that it runs along.
@@ -45,15 +45,15 @@ class Step:
         return [tuple(None if i is None else axes[i] for i in source) for source in self.sources]
 
 
-def step_for(eqn: JaxprEqn, var: Var) -> Step | None:
+def _element_map(eqn: JaxprEqn, var: Var) -> ElementMap | None:
     """None unless the equation is elementwise, an iota, or only moves or adds axes."""
     name = eqn.primitive.name
     if aval_of(var).dtype not in EPILOGUE_DTYPES:
         return None
     if is_custom_call(eqn) and all(isinstance(x.aval, ShapedArray) for x in eqn.invars):
-        return _custom_step(eqn, eqn.outvars.index(var))
+        return _custom_map(eqn, eqn.outvars.index(var))
     if is_elementwise(eqn) or (name == "iota" and not eqn.invars):
-        return Step(eqn, tuple(own_axes(aval_of(atom).shape) for atom in eqn.invars))
+        return ElementMap(eqn, tuple(own_axes(aval_of(atom).shape) for atom in eqn.invars))
     if len(eqn.invars) != 1:
         return None
 
@@ -74,17 +74,17 @@ def step_for(eqn: JaxprEqn, var: Var) -> Step | None:
     else:
         return None
     source = tuple(None if size == 1 else axis for size, axis in zip(before, targets, strict=True))
-    return Step(eqn, (source,))
+    return ElementMap(eqn, (source,))
 
 
-def unsharded_step_for(eqn: JaxprEqn, var: Var) -> Step | None:
+def element_map_for(eqn: JaxprEqn, var: Var) -> ElementMap | None:
     """Also goes through `reshard`, which `where` inserts, for callers that place the results."""
     if eqn.primitive.name == "reshard" and aval_of(var).dtype in EPILOGUE_DTYPES:
-        return Step(eqn, (own_axes(aval_of(var).shape),))
-    return step_for(eqn, var)
+        return ElementMap(eqn, (own_axes(aval_of(var).shape),))
+    return _element_map(eqn, var)
 
 
-def _custom_step(eqn: JaxprEqn, output: int) -> Step | None:
+def _custom_map(eqn: JaxprEqn, output: int) -> ElementMap | None:
     shape = aval_of(eqn.outvars[output]).shape
     try:
         body, used = scalarize_whole(custom_body(eqn), output, own_axes(shape))
@@ -100,7 +100,7 @@ def _custom_step(eqn: JaxprEqn, output: int) -> Step | None:
         if aval_of(atom).dtype not in EPILOGUE_DTYPES or not (index in used or fits):
             return None
         sources.append(used.get(index, aligned))
-    return Step(eqn, tuple(sources), body, output)
+    return ElementMap(eqn, tuple(sources), body, output)
 
 
 def scalarize_whole(jaxpr: Any, output: int, axes: Axes) -> tuple[Program, dict[int, Axes]]:
@@ -116,7 +116,7 @@ def scalarize_whole(jaxpr: Any, output: int, axes: Axes) -> tuple[Program, dict[
         return scalarizer.builder.add("operand", (), aval_of(atom).dtype, index)
 
     scalarizer = Scalarizer(
-        lambda var: unsharded_step_for(definitions[var], var) if var in definitions else None, leaf
+        lambda var: element_map_for(definitions[var], var) if var in definitions else None, leaf
     )
     return scalarizer.builder.finish([scalarizer.node(graph.outputs[output], axes)]), used
 
@@ -125,38 +125,40 @@ class Scalarizer:
     """Builds nodes for values. It goes through those that have a step, and asks for the others."""
 
     def __init__(
-        self, step: Callable[[Var], Step | None], leaf: Callable[[Atom, Axes], int]
+        self, element_map: Callable[[Var], ElementMap | None], leaf: Callable[[Atom, Axes], int]
     ) -> None:
         self.builder = Builder()
-        self._step = step
+        self._map_of = element_map
         self._leaf = leaf
         self._nodes: dict[tuple[int, Axes], int] = {}
 
     def node(self, root: Atom, root_axes: Axes) -> int:
         # A stack of its own, since an epilogue may be deeper than Python's recursion limit.
-        stack: list[tuple[Atom, Axes, Step | None]] = [(root, root_axes, None)]
+        stack: list[tuple[Atom, Axes, ElementMap | None]] = [(root, root_axes, None)]
         while stack:
-            atom, axes, step = stack.pop()
+            atom, axes, element_map = stack.pop()
             if (id(atom), axes) in self._nodes:
                 continue
-            if step is not None:
-                self._nodes[id(atom), axes] = self._build(step, axes)
+            if element_map is not None:
+                self._nodes[id(atom), axes] = self._build(element_map, axes)
             elif isinstance(atom, Literal) and not aval_of(atom).shape:
                 self._nodes[id(atom), axes] = self.builder.constant(atom.val, aval_of(atom).dtype)
-            elif isinstance(atom, Var) and (step := self._step(atom)) is not None:
-                stack.append((atom, axes, step))
-                inputs = list(zip(step.eqn.invars, step.input_axes(axes), strict=True))
+            elif isinstance(atom, Var) and (element_map := self._map_of(atom)) is not None:
+                stack.append((atom, axes, element_map))
+                inputs = list(
+                    zip(element_map.eqn.invars, element_map.input_axes(axes), strict=True)
+                )
                 stack.extend((source, wanted, None) for source, wanted in reversed(inputs))
             else:
                 self._nodes[id(atom), axes] = self._leaf(atom, axes)
         return self._nodes[id(root), root_axes]
 
-    def _build(self, step: Step, axes: Axes) -> int:
-        eqn, input_axes = step.eqn, step.input_axes(axes)
+    def _build(self, element_map: ElementMap, axes: Axes) -> int:
+        eqn, input_axes = element_map.eqn, element_map.input_axes(axes)
         arguments = [
             self._nodes[id(atom), own] for atom, own in zip(eqn.invars, input_axes, strict=True)
         ]
-        if step.body is not None:
+        if element_map.body is not None:
 
             def substitute(builder: Builder, node: Node) -> int | None:
                 if node.operation == "operand":
@@ -168,8 +170,8 @@ class Scalarizer:
                     return node.arguments[0]
                 return None
 
-            (value,) = self.builder.inline(step.body, substitute)
-            rule = Rule(eqn, step.output, tuple(input_axes), axes)
+            (value,) = self.builder.inline(element_map.body, substitute)
+            rule = CustomRule(eqn, element_map.output, tuple(input_axes), axes)
             return self.builder.add(
                 "custom", (value, *arguments), self.builder.nodes[value].dtype, rule
             )

@@ -14,7 +14,7 @@ from jax_cutlass._epilogue.scaling import scale_source
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedEpilogue:
     # Of the products and then the leaves of the terms.
     jaxpr: Any
     # The results, as a pytree of ShapeDtypeStructs.
@@ -27,7 +27,7 @@ def trace_epilogue(
     products: Sequence[ShapedArray],
     terms: Mapping[str, jax.Array],
     nominal: DType,
-) -> Traced:
+) -> TracedEpilogue:
     """Traces `finish(alpha * product + beta * c + bias, ...)` on unrounded products.
 
     `nominal` is the dtype that plain JAX would round the products to.
@@ -54,7 +54,7 @@ def trace_epilogue(
         if nominal != wide:
             rounded = [product.update(dtype=nominal) for product in products]
             dtypes = _nominal_dtypes(finish, rounded, dtypes)
-    return Traced(jaxpr, shapes, dtypes)
+    return TracedEpilogue(jaxpr, shapes, dtypes)
 
 
 def _linear(

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._base.labels import Labels, labels_of
 from jax_cutlass._epilogue.program import Program
-from jax_cutlass._fusion.walk import launched_problem, live_products
+from jax_cutlass._fusion.analysis.products import launched_problem, live_products
 from jax_cutlass._kernels.config import GemmConfig, config_of
 from jax_cutlass._kernels.device import H100, TOO_OLD, Device
 from jax_cutlass._primitive.core import gemm_p

@@ -37,7 +37,7 @@ def _separate(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
 
 
 @dataclass(frozen=True)
-class Call:
+class TracedCall:
     jaxpr: Any
     arrays: list[Any]
     # From the jaxpr's outputs to what the function returned.
@@ -51,7 +51,7 @@ def as_pytree(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> TracedCall:
     """Traces the arrays among the arguments. Anything else reaches the function as it is."""
     arrays, arguments = _separate((as_pytree(function), args, kwargs))
     results = []
@@ -65,7 +65,7 @@ def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
     # JAX's errors name the function that it was tracing.
     flat.__name__ = flat.__qualname__ = str(getattr(function, "__name__", "function"))
     jaxpr = make_jaxpr_strictly(flat, *arrays)
-    return Call(jaxpr, arrays, results[0])
+    return TracedCall(jaxpr, arrays, results[0])
 
 
 def call_transformed(

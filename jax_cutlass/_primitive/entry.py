@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jax_cutlass._epilogue.capture import Fused
+from jax_cutlass._epilogue.capture import CapturedEpilogue
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._kernels.device import H100
 from jax_cutlass._kernels.heuristic import choose
@@ -17,7 +17,10 @@ from jax_cutlass._runtime.devices import target_device
 
 
 def enter(
-    spec: GemmSpec, factors: Sequence[Any], fused: Fused, preferred: Sequence[Assignment] = ()
+    spec: GemmSpec,
+    factors: Sequence[Any],
+    fused: CapturedEpilogue,
+    preferred: Sequence[Assignment] = (),
 ) -> Sequence[jax.Array]:
     """Raises, on every backend, if the config cannot run on the target GPU or else an H100."""
     inputs = [*factors, *fused.operands]

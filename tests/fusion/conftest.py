@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from jax_cutlass._fusion.gain import Appraiser
+from jax_cutlass._fusion.pricing.gain import Appraiser
 
 
 @pytest.fixture(autouse=True)

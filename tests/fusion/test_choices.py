@@ -8,8 +8,8 @@ from jax.sharding import AxisType
 
 from jax_cutlass import explain, fuse
 from jax_cutlass._base.jaxprs import equations_in
-from jax_cutlass._fusion import choice
-from jax_cutlass._fusion.cut import cheapest_cut
+from jax_cutlass._fusion.analysis.min_cut import cheapest_cut
+from jax_cutlass._fusion.pricing import choice
 from tests.fusion.checks import gelu_mlp, halves, ours, swiglu_mlp, with_pullback
 
 TOKENS, WIDTH, HIDDEN = 16384, 768, 3072

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 from jax_cutlass import dot_general, fuse
-from jax_cutlass._fusion.rewrite import tuned_device
+from jax_cutlass._fusion.pipeline import tuned_device
 from jax_cutlass._runtime import target
 from jax_cutlass._runtime.devices import attached_device
 from tests.emulator import MULTIPROCESSORS

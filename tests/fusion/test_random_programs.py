@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 from jax_cutlass import cutlass_gemm, fuse
-from jax_cutlass._fusion.gain import Appraiser
+from jax_cutlass._fusion.pricing.gain import Appraiser
 from tests.fusion.checks import check_fused, ours
 from tests.oracle import arrays, assert_close, loss
 

@@ -8,7 +8,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_cutlass import dot_general, explain, fuse
-from jax_cutlass._fusion import choice, sites
+from jax_cutlass._fusion.pricing import choice
+from jax_cutlass._primitive.dots import MIXED_MESH
 from tests.fusion.checks import check_fused, ours
 from tests.lowered import collectives
 from tests.oracle import arrays, assert_close
@@ -102,7 +103,7 @@ def test_auto_axes_beside_manual_ones_are_left_to_xla():
         axis_names={"data"},
     )
     (gemm,) = explain(fuse(function), X, UP)
-    assert gemm.reason == sites.MIXED_MESH
+    assert gemm.reason == MIXED_MESH
 
 
 @pytest.mark.parametrize("out_sharding", [P("data"), P(), P("data", "model")])

@@ -25,7 +25,7 @@ from jax_cutlass._base.dtypes import (
 )
 from jax_cutlass._base.labels import spread
 from jax_cutlass._base.placement import broadcast_sharded, conform
-from jax_cutlass._epilogue.differentiate import Differentiator, Partial
+from jax_cutlass._epilogue.differentiate import Differentiator, Slope
 from jax_cutlass._epilogue.errors import MAX_RESULTS, UnfusableError
 from jax_cutlass._epilogue.program import Builder, Node, casts, keep
 from jax_cutlass._epilogue.residuals import Residuals
@@ -216,7 +216,7 @@ def _from_partials(
 
 def _weighted_sum(
     differentiator: Differentiator,
-    partials: Sequence[Partial | None],
+    partials: Sequence[Slope | None],
     dots: Sequence[int],
     stand_ins: dict[int, int],
     dtype: DType,

@@ -11,11 +11,11 @@ from jax.sharding import PartitionSpec
 from jax_cutlass._base.dtypes import bits
 from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
 from jax_cutlass._base.labels import labels_of
-from jax_cutlass._fusion import xla
-from jax_cutlass._fusion.dataflow import Dataflow, SiteRegion
-from jax_cutlass._fusion.factors import source_bits
-from jax_cutlass._fusion.kernel import Epilogue, Kernel
-from jax_cutlass._fusion.memory import Memory
+from jax_cutlass._fusion.analysis.candidates import Candidate, Epilogue
+from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
+from jax_cutlass._fusion.analysis.factors import source_bits
+from jax_cutlass._fusion.analysis.residency import Residency
+from jax_cutlass._fusion.pricing import xla
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.heuristic import choose
 from jax_cutlass._kernels.planning import estimated_seconds, recipe_for
@@ -39,10 +39,12 @@ def _aval(source: Input) -> Any:
 class Appraiser:
     """Compares kernels for one region with what runs there otherwise."""
 
-    def __init__(self, flow: Dataflow, memory: Memory, region: SiteRegion, device: Device) -> None:
-        self._flow, self._memory, self._device = flow, memory, device
+    def __init__(
+        self, flow: Dataflow, residency: Residency, region: SiteRegion, device: Device
+    ) -> None:
+        self._flow, self._residency, self._device = flow, residency, device
         self._site = site = region.site
-        self.xla_dot = xla.dot_call(flow, memory, region)
+        self.xla_dot = xla.dot_call(flow, residency, region)
         spec, inputs = site.spec, site.inputs
         if not site.is_ours:
             spec, inputs = (
@@ -61,15 +63,15 @@ class Appraiser:
         )
         arrays = [s.atom for s in epilogue.operands if aval_of(s.atom).size == self._site.elements]
         for atom in arrays:
-            if isinstance(atom, Var) and not self._memory.holds(atom):
+            if isinstance(atom, Var) and not self._residency.holds(atom):
                 saved -= self._side_seconds(size_in_bytes(atom) / self._shards)
         return saved - self._state_copy_seconds(epilogue, arrays)
 
-    def lost_seconds(self, kernel: Kernel) -> float:
+    def lost_seconds(self, candidate: Candidate) -> float:
         """How much longer the kernel takes than the site's own equations."""
-        local = local_problem(kernel.spec, [_aval(source) for source in kernel.inputs])
-        ours = self._kernel_seconds(local) + self._copy_seconds(local, kernel.inputs)
-        read = [source.atom for source in kernel.inputs]
+        local = local_problem(candidate.spec, [_aval(source) for source in candidate.inputs])
+        ours = self._kernel_seconds(local) + self._copy_seconds(local, candidate.inputs)
+        read = [source.atom for source in candidate.inputs]
         for factor, width in self._prepared:
             if any(factor.atom is atom for atom in read):
                 ours += self._preparing_seconds(factor, width)
@@ -95,7 +97,7 @@ class Appraiser:
     def _prepared(self) -> list[tuple[Input, int]]:
         """The factors that XLA can make as it loads, and the bits that it reads for an element."""
         factors = () if self._site.is_ours else self._site.inputs[: 1 + self._site.spec.products]
-        widths = ((f, source_bits(self._flow, self._memory, self._site, f)) for f in factors)
+        widths = ((f, source_bits(self._flow, self._residency, self._site, f)) for f in factors)
         return [(factor, width) for factor, width in widths if width is not None]
 
     @functools.cached_property

@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import is_recomputation, open_jaxpr
 from jax_cutlass._base.jaxprs import Atom, equations_in
-from jax_cutlass._fusion.equations import RANKINGS
+from jax_cutlass._fusion.analysis.equations import RANKINGS
 from jax_cutlass._primitive.rules.jvp import saves_only_inputs
 
 

@@ -13,12 +13,12 @@ from jax_cutlass._base.labels import Axes, labels_of
 from jax_cutlass._epilogue.front_end import Reduction, Wanted, translate
 from jax_cutlass._epilogue.program import Builder, Program, keep
 from jax_cutlass._epilogue.results import Result
-from jax_cutlass._epilogue.scalarize import Step
-from jax_cutlass._fusion.dataflow import Dataflow, SiteRegion
-from jax_cutlass._fusion.equations import may_round
-from jax_cutlass._fusion.memory import Memory
-from jax_cutlass._fusion.rounding import add_as_written, add_unrounded, shows_two_numbers
-from jax_cutlass._fusion.sites import Site
+from jax_cutlass._epilogue.scalarize import ElementMap
+from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
+from jax_cutlass._fusion.analysis.dot_sites import DotSite
+from jax_cutlass._fusion.analysis.equations import may_round
+from jax_cutlass._fusion.analysis.residency import Residency
+from jax_cutlass._fusion.analysis.rounding import add_as_written, add_unrounded, shows_two_numbers
 from jax_cutlass._primitive.dots import Input, as_value_of, gemm_on_inputs
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 
@@ -32,8 +32,8 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Kernel:
-    site: Site
+class Candidate:
+    site: DotSite
     spec: GemmSpec
     inputs: tuple[Input, ...]
     outputs: tuple[Output, ...]
@@ -45,10 +45,10 @@ class Kernel:
         return [as_value_of(out.var, results[out.result], out.axes) for out in self.outputs]
 
 
-def bare_kernel(site: Site) -> Kernel:
+def bare_candidate(site: DotSite) -> Candidate:
     """What the site's own equations compute."""
     outputs = [Output(var, i, site.seeds.get(var, ())) for i, var in enumerate(site.outputs)]
-    return Kernel(site, site.spec, site.inputs, tuple(outputs))
+    return Candidate(site, site.spec, site.inputs, tuple(outputs))
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,19 @@ class Epilogue:
 
 def epilogue_of(
     flow: Dataflow,
-    memory: Memory,
+    residency: Residency,
     region: SiteRegion,
     stored: Sequence[Var],
     reductions: Sequence[Reduction],
 ) -> Epilogue:
     site, elements = region.site, region.site.elements
 
-    def step(var: Var) -> Step | None:
-        found = flow.steps.get(var) if var in region.axes else memory.step(var, elements)
+    def element_map(var: Var) -> ElementMap | None:
+        found = (
+            flow.element_maps.get(var)
+            if var in region.axes
+            else residency.element_map(var, elements)
+        )
         return found if found and site.shares_context(found.eqn) else None
 
     wanted = [Wanted(var, aval_of(var).dtype) for var in stored]
@@ -87,14 +91,16 @@ def epilogue_of(
         Wanted(each.source, aval_of(each.source).dtype, each.result in flow.differentiable)
         for each in reductions
     ]
-    translation = translate(region, site.outputs, wanted, step, len(site.spec.operands))
-    program, steps = translation.program, translation.visited
+    translation = translate(region, site.outputs, wanted, element_map, len(site.spec.operands))
+    program, element_maps = translation.program, translation.visited
 
-    halves = {var: own for var, own in steps.items() if aval_of(var).dtype in HALVES}
+    halves = {var: own for var, own in element_maps.items() if aval_of(var).dtype in HALVES}
     intermediates = frozenset(var for var, own in halves.items() if own and may_round(own))
     rounds_as_written = (
         flow.surroundings.recomputes
-        or any(var in halves or var in region.axes for var in flow.tested.intersection(steps))
+        or any(
+            var in halves or var in region.axes for var in flow.tested.intersection(element_maps)
+        )
         or shows_two_numbers(program, program.outputs[: len(stored)])
     )
     return Epilogue(
@@ -108,7 +114,7 @@ def epilogue_of(
     )
 
 
-def kernel_of(epilogue: Epilogue) -> Kernel:
+def candidate_of(epilogue: Epilogue) -> Candidate:
     region, site = epilogue.region, epilogue.region.site
     builder = Builder()
     own = builder.inline(site.spec.program, keep)
@@ -141,10 +147,10 @@ def kernel_of(epilogue: Epilogue) -> Kernel:
         results=tuple(result for _, result in results),
         operands=(*site.spec.operands, *(labels_of(source.axes) for source in epilogue.operands)),
     )
-    return Kernel(site, spec, site.inputs + epilogue.operands, tuple(outputs), epilogue)
+    return Candidate(site, spec, site.inputs + epilogue.operands, tuple(outputs), epilogue)
 
 
-def _before_rounding(builder: Builder, number: int, site: Site) -> int:
+def _before_rounding(builder: Builder, number: int, site: DotSite) -> int:
     """The accumulator, if the node only rounds it to the 16 bits that a product has in JAX."""
     node = builder.nodes[number]
     nominal = product_dtype(site.inputs[0].dtype, site.inputs[1].dtype)
@@ -154,23 +160,25 @@ def _before_rounding(builder: Builder, number: int, site: Site) -> int:
     return source if builder.nodes[source].operation == "product" else number
 
 
-def agreeing_on_rounding(flow: Dataflow, kernels: Sequence[Kernel]) -> list[Kernel]:
+def agreeing_on_rounding(flow: Dataflow, candidates: Sequence[Candidate]) -> list[Candidate]:
     """Makes a kernel round as written if XLA, or a kernel that does so, computes its values too."""
-    defining = {output.var: kernel for kernel in kernels for output in kernel.outputs}
+    defining = {output.var: candidate for candidate in candidates for output in candidate.outputs}
     pending = list(flow.outputs)
     pending += [v for eqn in flow.equations if not is_ordinary(eqn) for v in variables(eqn.invars)]
     needed: set[Var] = set()
     while pending:
         if (var := pending.pop()) not in needed and var in flow.definitions:
             needed.add(var)
-            kernel = defining.get(var)
+            candidate = defining.get(var)
             pending += variables(
-                [s.atom for s in kernel.inputs] if kernel else flow.definitions[var].invars
+                [s.atom for s in candidate.inputs] if candidate else flow.definitions[var].invars
             )
 
     rounded = needed - defining.keys()
-    epilogues = {i: kernel.epilogue for i, kernel in enumerate(kernels) if kernel.epilogue}
-    agreed = list(kernels)
+    epilogues = {
+        i: candidate.epilogue for i, candidate in enumerate(candidates) if candidate.epilogue
+    }
+    agreed = list(candidates)
     while found := [
         index
         for index, epilogue in epilogues.items()
@@ -180,6 +188,6 @@ def agreeing_on_rounding(flow: Dataflow, kernels: Sequence[Kernel]) -> list[Kern
             epilogue = epilogues.pop(index)
             rounded |= epilogue.intermediates
             if not epilogue.rounds_as_written:
-                kernel = kernel_of(replace(epilogue, rounds_as_written=True))
-                agreed[index] = replace(kernel, inputs=kernels[index].inputs)
+                candidate = candidate_of(replace(epilogue, rounds_as_written=True))
+                agreed[index] = replace(candidate, inputs=candidates[index].inputs)
     return agreed

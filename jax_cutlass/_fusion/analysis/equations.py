@@ -16,7 +16,7 @@ from jax_cutlass._base.jaxprs import aval_of, is_ordinary, variables
 from jax_cutlass._base.placement import has_pending_sum
 from jax_cutlass._epilogue.operations import is_discontinuous, is_elementwise
 from jax_cutlass._epilogue.reducers import REDUCERS, reducer_for
-from jax_cutlass._epilogue.scalarize import Step, unsharded_step_for
+from jax_cutlass._epilogue.scalarize import ElementMap, element_map_for
 
 MOVES = frozenset(["broadcast_in_dim", "transpose", "squeeze", "reshape"])
 
@@ -55,7 +55,7 @@ def needed_in_memory(eqn: JaxprEqn) -> list[Var]:
     return variables(a for a, var in zip(eqn.invars, body.invars, strict=True) if var in needed)
 
 
-def step_of(eqn: JaxprEqn) -> Step | None:
+def element_map_of(eqn: JaxprEqn) -> ElementMap | None:
     """None unless `fuse` may move the equation into an epilogue."""
     if len(eqn.outvars) != 1 or not is_ordinary(eqn) or is_on_host(eqn):
         return None
@@ -64,7 +64,7 @@ def step_of(eqn: JaxprEqn) -> Step | None:
         return None
     if has_pending_sum(eqn) or (eqn.primitive.name == "reshard" and _communicates(eqn)):
         return None
-    return unsharded_step_for(eqn, eqn.outvars[0])
+    return element_map_for(eqn, eqn.outvars[0])
 
 
 def _communicates(reshard: JaxprEqn) -> bool:
@@ -72,9 +72,9 @@ def _communicates(reshard: JaxprEqn) -> bool:
     return any(old is not None and old != new for old, new in zip(before, after, strict=False))
 
 
-def is_move(step: Step) -> bool:
+def is_move(element_map: ElementMap) -> bool:
     """Whether it only adds, drops or permutes axes, and repeats no element."""
-    eqn = step.eqn
+    eqn = element_map.eqn
     moves = eqn.primitive.name in MOVES or reducer_for(eqn) is not None
     return moves and aval_of(eqn.invars[0]).size == aval_of(eqn.outvars[0]).size
 
@@ -94,10 +94,10 @@ def holds_floats(atom: Any) -> bool:
     return type(atom.aval) is ShapedArray and is_float(atom.aval.dtype)
 
 
-def may_round(step: Step) -> bool:
+def may_round(element_map: ElementMap) -> bool:
     """Whether it makes new floats, and does not just move, negate or widen those that it reads."""
-    eqn = step.eqn
-    if not holds_floats(eqn.outvars[0]) or eqn.primitive.name in _EXACT or is_move(step):
+    eqn = element_map.eqn
+    if not holds_floats(eqn.outvars[0]) or eqn.primitive.name in _EXACT or is_move(element_map):
         return False
     return not widens(eqn)
 

@@ -10,15 +10,15 @@ from jax_cutlass._base.dtypes import accumulator_for
 from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._base.labels import Axes, labels_of
 from jax_cutlass._epilogue.program import casts
-from jax_cutlass._epilogue.scalarize import Step
-from jax_cutlass._fusion.equations import is_move
+from jax_cutlass._epilogue.scalarize import ElementMap
+from jax_cutlass._fusion.analysis.equations import is_move
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import Input, check_runs_on_kernels, label_dot
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class DotSite:
     # One equation, or two dots that make a pair. Their outputs are the results of `spec`.
     equations: tuple[JaxprEqn, ...]
     spec: GemmSpec
@@ -53,18 +53,18 @@ class Site:
         return math.prod(sizes[label] for label in self.spec.space)
 
 
-def site_of(eqn: JaxprEqn, steps: Mapping[Var, Step]) -> Site:
+def site_of(eqn: JaxprEqn, element_maps: Mapping[Var, ElementMap]) -> DotSite:
     """Raises LeftToXlaError. A dot's factors are read from behind any of `steps` that move axes."""
     if eqn.primitive is gemm_p:
         check_runs_on_kernels(eqn)
         return _call_site(eqn)
     dot = label_dot(eqn)
-    a, b = (_behind_moves(source, steps) for source in dot.inputs[:2])
+    a, b = (_behind_moves(source, element_maps) for source in dot.inputs[:2])
     spec = replace(dot.spec, a=labels_of(a.axes), b=labels_of(b.axes))
-    return Site((eqn,), spec, (a, b, *dot.inputs[2:]), {eqn.outvars[0]: dot.product_axes})
+    return DotSite((eqn,), spec, (a, b, *dot.inputs[2:]), {eqn.outvars[0]: dot.product_axes})
 
 
-def _call_site(eqn: JaxprEqn) -> Site:
+def _call_site(eqn: JaxprEqn) -> DotSite:
     spec: GemmSpec = eqn.params["spec"]
     inputs = tuple(
         Input(atom, labels, aval_of(atom).dtype)
@@ -75,16 +75,22 @@ def _call_site(eqn: JaxprEqn) -> Site:
         for var, result in zip(eqn.outvars, spec.results, strict=True)
         if result.reducer is None and not result.interleave and 1 not in aval_of(var).shape
     }
-    return Site((eqn,), spec, inputs, seeds)
+    return DotSite((eqn,), spec, inputs, seeds)
 
 
-def _behind_moves(source: Input, steps: Mapping[Var, Step]) -> Input:
-    while isinstance(source.atom, Var) and (step := steps.get(source.atom)) and is_move(step):
-        source = Input(step.eqn.invars[0], step.input_axes(source.axes)[0], source.dtype)
+def _behind_moves(source: Input, element_maps: Mapping[Var, ElementMap]) -> Input:
+    while (
+        isinstance(source.atom, Var)
+        and (element_map := element_maps.get(source.atom))
+        and is_move(element_map)
+    ):
+        source = Input(
+            element_map.eqn.invars[0], element_map.input_axes(source.axes)[0], source.dtype
+        )
     return source
 
 
-def paired(first: Site, second: Site) -> Site | None:
+def paired(first: DotSite, second: DotSite) -> DotSite | None:
     """One site for two dots that share a factor, if a kernel can compute both."""
     if first.is_ours or second.is_ours or first.spec != second.spec:
         return None
@@ -105,5 +111,7 @@ def paired(first: Site, second: Site) -> Site | None:
                 results=first.spec.results * 2,
             )
             equations = first.equations + second.equations
-            return Site(equations, spec, (a, b, b_too, *grouping), {**first.seeds, **second.seeds})
+            return DotSite(
+                equations, spec, (a, b, b_too, *grouping), {**first.seeds, **second.seeds}
+            )
     return None

@@ -7,10 +7,10 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.dtypes import FLOAT8S, HALVES, INT4, INT8, bits
 from jax_cutlass._base.jaxprs import aval_of, variables
-from jax_cutlass._fusion.dataflow import Dataflow
-from jax_cutlass._fusion.equations import MOVES
-from jax_cutlass._fusion.memory import Memory
-from jax_cutlass._fusion.sites import Site
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.dot_sites import DotSite
+from jax_cutlass._fusion.analysis.equations import MOVES
+from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._primitive.dots import Input
 
 _SLICES = frozenset(["slice", "dynamic_slice"])
@@ -18,7 +18,7 @@ _DONE_WHILE_LOADING = MOVES | {"convert_element_type", "add", "sub", "mul", "div
 _MOST_EQUATIONS = 16
 
 
-def _private_definition(flow: Dataflow, site: Site, factor: Input) -> JaxprEqn | None:
+def _private_definition(flow: Dataflow, site: DotSite, factor: Input) -> JaxprEqn | None:
     """The equation of a factor that nothing but this site wants."""
     var = factor.atom
     if not isinstance(var, Var) or var in flow.outputs:
@@ -26,7 +26,7 @@ def _private_definition(flow: Dataflow, site: Site, factor: Input) -> JaxprEqn |
     return flow.definitions.get(var) if set(flow.users[var]) <= set(site.equations) else None
 
 
-def source_bits(flow: Dataflow, memory: Memory, site: Site, factor: Input) -> int | None:
+def source_bits(flow: Dataflow, residency: Residency, site: DotSite, factor: Input) -> int | None:
     """How many bits XLA's dot would read for each element of a factor that it makes as it loads.
 
     None if the factor is in memory either way.
@@ -41,7 +41,7 @@ def source_bits(flow: Dataflow, memory: Memory, site: Site, factor: Input) -> in
     for _ in range(_MOST_EQUATIONS):
         var = pending.pop()
         eqn = flow.definitions.get(var)
-        if eqn is None or memory.is_result(var) or (var is not root and memory.holds(var)):
+        if eqn is None or residency.is_result(var) or (var is not root and residency.holds(var)):
             widths[var] = bits(aval_of(var).dtype)
             is_copied |= var in flow.surroundings.slices
         elif eqn.primitive.name in _SLICES:
@@ -57,7 +57,7 @@ def source_bits(flow: Dataflow, memory: Memory, site: Site, factor: Input) -> in
     return None
 
 
-def narrow_factors(flow: Dataflow, memory: Memory, site: Site) -> tuple[Input, ...] | None:
+def narrow_factors(flow: Dataflow, residency: Residency, site: DotSite) -> tuple[Input, ...] | None:
     """The factors with one side's widening cast left to the main loop, as for quantized weights."""
     a, matrices, _ = site.spec.parts(site.inputs)
     if site.is_ours or a.dtype not in HALVES or matrices[0].dtype != a.dtype:
@@ -68,7 +68,7 @@ def narrow_factors(flow: Dataflow, memory: Memory, site: Site) -> tuple[Input, .
         if eqn is None or eqn.primitive.name != "convert_element_type":
             return factor
         (source,) = eqn.invars
-        if not isinstance(source, Var) or not memory.holds(source):
+        if not isinstance(source, Var) or not residency.holds(source):
             return factor
         return replace(factor, atom=source, dtype=aval_of(source).dtype)
 

@@ -13,10 +13,10 @@ from jax_cutlass._base.dtypes import FLOAT32, FLOAT64, HALVES, bits
 from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._epilogue.program import keep
 from jax_cutlass._epilogue.weight import weight
-from jax_cutlass._fusion.dataflow import Dataflow, SiteRegion
-from jax_cutlass._fusion.equations import is_move
-from jax_cutlass._fusion.kernel import Epilogue
-from jax_cutlass._fusion.memory import Memory
+from jax_cutlass._fusion.analysis.candidates import Epilogue
+from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
+from jax_cutlass._fusion.analysis.equations import is_move
+from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.problem import Problem, Tensor
 
@@ -88,7 +88,7 @@ class DotCall:
     residuals: int = 0
 
 
-def dot_call(flow: Dataflow, memory: Memory, region: SiteRegion) -> DotCall:
+def dot_call(flow: Dataflow, residency: Residency, region: SiteRegion) -> DotCall:
     site = region.site
     if site.is_ours:
         return DotCall(frozenset(site.seeds))
@@ -99,7 +99,7 @@ def dot_call(flow: Dataflow, memory: Memory, region: SiteRegion) -> DotCall:
             (eqn,) = flow.users[var]
             if eqn.outvars[0] not in region.axes:
                 break
-            role = _role(flow, memory, eqn, var)
+            role = _role(flow, residency, eqn, var)
             if role is None or (role != "move" and not done.isdisjoint([role, "relu"])):
                 break
             done.add(role)
@@ -109,13 +109,13 @@ def dot_call(flow: Dataflow, memory: Memory, region: SiteRegion) -> DotCall:
     return DotCall(frozenset(results), residuals)
 
 
-def _role(flow: Dataflow, memory: Memory, eqn: JaxprEqn, var: Var) -> str | None:
-    step, name = flow.steps[eqn.outvars[0]], eqn.primitive.name
+def _role(flow: Dataflow, residency: Residency, eqn: JaxprEqn, var: Var) -> str | None:
+    element_map, name = flow.element_maps[eqn.outvars[0]], eqn.primitive.name
     others = [atom for atom in eqn.invars if atom is not var]
-    if is_move(step) or name in ("copy", "name", "stop_gradient"):
+    if is_move(element_map) or name in ("copy", "name", "stop_gradient"):
         return "move"
-    if step.body is not None:
-        operations = [node.operation for node in step.body.nodes]
+    if element_map.body is not None:
+        operations = [node.operation for node in element_map.body.nodes]
         return "relu" if sorted(operations) == ["constant", "max", "operand"] else None
     if len(others) != 1:
         return None
@@ -123,7 +123,7 @@ def _role(flow: Dataflow, memory: Memory, eqn: JaxprEqn, var: Var) -> str | None
     if name == "max" and isinstance(other, Literal):
         return "relu"
     size = aval_of(var).size
-    while isinstance(other, Var) and (inner := memory.step(other, size)):
+    while isinstance(other, Var) and (inner := residency.element_map(other, size)):
         if inner.eqn.primitive.name != "broadcast_in_dim":
             break
         other = inner.eqn.invars[0]
@@ -135,7 +135,7 @@ def _role(flow: Dataflow, memory: Memory, eqn: JaxprEqn, var: Var) -> str | None
         return "bias"
     # XLA offers a sum to the call on its left. If that has its residual, it tries no other.
     left = eqn.invars[0]
-    return None if isinstance(left, Var) and memory.has_xlas_residual(left) else "residual"
+    return None if isinstance(left, Var) and residency.has_xlas_residual(left) else "residual"
 
 
 def epilogue_seconds(

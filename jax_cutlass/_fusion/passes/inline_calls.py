@@ -1,6 +1,10 @@
-"""Builds one flat list of equations, so that a dot and what follows it can see each other."""
+"""Inlines plain `jit` calls and merges repeats, so that a dot and what follows it see each other.
+
+z = x @ w; y = jit(gelu)(z); t = tanh(x @ w)    ->    z = x @ w; y = gelu(z); t = tanh(z)
+"""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +12,22 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jax_cutlass._base.compat.equations import body_of_plain_call
 from jax_cutlass._base.inlining import Inliner
-from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary
+from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary, needed_for
 from jax_cutlass._epilogue.operations import is_elementwise
-from jax_cutlass._fusion.equations import MOVES
-from jax_cutlass._primitive.dots import is_ragged
+from jax_cutlass._fusion.analysis.equations import MOVES
+from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._primitive.dots import is_product, is_ragged
+
+
+def inline_calls(body: Body) -> Body:
+    # A lone jitted call stays one, so that it is still compiled as a whole when called eagerly.
+    if len(body.equations) == 1 and not is_product(body.equations[0]):
+        return body
+    inliner = plain_call_inliner()
+    for eqn in body.equations:
+        inliner.add(eqn)
+    outputs = inliner.renamed(body.outputs)
+    return replace(body, equations=needed_for(outputs, inliner.equations), outputs=outputs)
 
 
 def _identity(eqn: JaxprEqn, inputs: Sequence[Atom]) -> Hashable:

@@ -1,24 +1,23 @@
-"""Tells each kernel which buffers it may share with its neighbours."""
+"""Tells each kernel which buffers it may share with its neighbours.
+
+z, h = gemm(x, w); dz = gemm(dy, v, z)    ->    dz is written over z, if nothing else reads z
+scan(lambda _, x: (_, gemm(x, w)), ...)   ->    the kernel writes straight into the stack
+"""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.jaxprs import Atom, variables
+from jax_cutlass._base.jaxprs import variables
+from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._primitive.core import gemm_p
 
 _VIEWS = frozenset(["broadcast_in_dim", "name", "reshape", "squeeze"])
 
 
-def with_reuse(
-    equations: Sequence[JaxprEqn], outputs: Sequence[Atom], stacked: Collection[int]
-) -> list[JaxprEqn]:
-    """`stacked` numbers the outputs that a `scan` stacks.
-
-    A kernel may write over a saved array that it is the last to read, and straight into a stack.
-    """
+def share_buffers(body: Body) -> Body:
+    equations, outputs, stacked = body.equations, body.outputs, body.surroundings.stacked
     readers = Counter(variables([*outputs, *(atom for eqn in equations for atom in eqn.invars)]))
     saved = {var for eqn in equations if eqn.primitive is gemm_p for var in eqn.outvars}
     only_stacked = {var for var in variables(outputs[i] for i in stacked) if readers[var] == 1}
@@ -41,4 +40,4 @@ def with_reuse(
             params=eqn.params | {"spec": replace(spec, spent=spent, results=results)}
         )
 
-    return [marked(eqn) if eqn.primitive is gemm_p else eqn for eqn in equations]
+    return body.with_equations([marked(e) if e.primitive is gemm_p else e for e in equations])

@@ -2,16 +2,16 @@
 
 import graphlib
 import heapq
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.inlining import Inliner
 from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary, needed_for, variables
-from jax_cutlass._fusion.inline import plain_call_inliner
+from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._fusion.passes.inline_calls import plain_call_inliner
 
 
 @dataclass(frozen=True)
@@ -32,28 +32,29 @@ class Replacement:
 
 
 def splice(
-    equations: Sequence[JaxprEqn], outputs: Sequence[Atom], replacements: Sequence[Replacement]
-) -> Inliner:
-    """The new equations, with the new name of each variable."""
+    body: Body, replacements: Sequence[Replacement]
+) -> tuple[Body, Callable[[Iterable[Atom]], list[Atom]]]:
+    """The new body, and a function from the old body's variables to the new one's."""
     # An equation with a replacement's inputs and outputs stands for it until its place is known.
     stand_ins = {
         new.anchor: new.anchor.replace(invars=list(new.inputs), outvars=list(new.outputs))
         for new in replacements
     }
-    bodies = {stand_ins[new.anchor]: new.traced() for new in replacements}
+    functions = {stand_ins[new.anchor]: new.traced() for new in replacements}
     redefined = {var for new in replacements for var in new.outputs}
     remaining = [
         stand_ins.get(eqn, eqn)
-        for eqn in equations
+        for eqn in body.equations
         if eqn in stand_ins or redefined.isdisjoint(eqn.outvars)
     ]
     inliner = plain_call_inliner()
-    for eqn in needed_for(outputs, list(_in_order(remaining))):
-        if eqn in bodies:
-            inliner.add_call(eqn, bodies[eqn])
+    for eqn in needed_for(body.outputs, list(_in_order(remaining))):
+        if eqn in functions:
+            inliner.add_call(eqn, functions[eqn])
         else:
             inliner.add(eqn)
-    return inliner
+    outputs = inliner.renamed(body.outputs)
+    return replace(body, equations=inliner.equations, outputs=outputs), inliner.renamed
 
 
 def _in_order(equations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:

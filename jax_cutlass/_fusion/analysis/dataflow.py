@@ -16,18 +16,18 @@ from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary, variables, with
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.front_end import Region
 from jax_cutlass._epilogue.reducers import reducer_for
-from jax_cutlass._epilogue.scalarize import Step
-from jax_cutlass._fusion.equations import (
+from jax_cutlass._epilogue.scalarize import ElementMap
+from jax_cutlass._fusion.analysis.dot_sites import DotSite, paired, site_of
+from jax_cutlass._fusion.analysis.equations import (
     RANKINGS,
     REARRANGEMENTS,
     TRANSPARENT,
+    element_map_of,
     holds_floats,
     is_test,
     needed_in_memory,
-    step_of,
 )
-from jax_cutlass._fusion.sites import Site, paired, site_of
-from jax_cutlass._fusion.surroundings import Surroundings
+from jax_cutlass._fusion.analysis.surroundings import Surroundings
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.reasons import LeftToXlaError
 
@@ -38,7 +38,7 @@ _BEFORE_ANY_SITE = -1
 class SiteRegion(Region):
     """The region that grows from a site's products, and needs nothing of a later stage."""
 
-    site: Site
+    site: DotSite
 
 
 class Dataflow:
@@ -47,16 +47,17 @@ class Dataflow:
     ) -> None:
         self.surroundings = surroundings
         self.equations = equations
-        self.results = outputs
         self.outputs = set(variables(outputs))
         self.definitions = {var: eqn for eqn in equations for var in eqn.outvars}
-        self.steps = {eqn.outvars[0]: step for eqn in equations if (step := step_of(eqn))}
+        self.element_maps = {
+            eqn.outvars[0]: element_map for eqn in equations if (element_map := element_map_of(eqn))
+        }
         # Why a product has no site.
         self.refusals: dict[JaxprEqn, str] = {}
-        self._sites: dict[JaxprEqn, Site] = {}
+        self._sites: dict[JaxprEqn, DotSite] = {}
         for eqn in filter(is_product, equations):
             try:
-                self._sites[eqn] = site_of(eqn, self.steps)
+                self._sites[eqn] = site_of(eqn, self.element_maps)
             except LeftToXlaError as error:
                 self.refusals[eqn] = str(error)
 
@@ -91,7 +92,7 @@ class Dataflow:
             name, inputs = eqn.primitive.name, self.inputs(eqn)
             for var in dict.fromkeys(inputs):
                 self.users[var].append(eqn)
-            is_step = any(var in self.steps for var in eqn.outvars)
+            is_step = any(var in self.element_maps for var in eqn.outvars)
             if name in TRANSPARENT and not is_step:
                 self.roots.update(inputs if eqn.outvars[0] in self.roots else ())
             elif not is_step:
@@ -109,7 +110,7 @@ class Dataflow:
         found: set[Var] = set()
         for eqn in reversed(self.equations):
             passes_on = not found.isdisjoint(eqn.outvars) and (
-                eqn.outvars[0] in self.steps or eqn.primitive.name in REARRANGEMENTS
+                eqn.outvars[0] in self.element_maps or eqn.primitive.name in REARRANGEMENTS
             )
             if passes_on or any(map(matches, with_nested(eqn))):
                 found.update(filter(holds_floats, variables(eqn.invars)))
@@ -138,21 +139,21 @@ class Dataflow:
             return
         if not region.site.shares_context(eqn):
             return
-        if (step := self.steps.get(eqn.outvars[0])) is not None:
-            if _stays_on_its_devices(step, region):
+        if (element_map := self.element_maps.get(eqn.outvars[0])) is not None:
+            if _stays_on_its_devices(element_map, region):
                 with contextlib.suppress(UnfusableError):
-                    region.add_value(eqn.outvars[0], step)
+                    region.add_value(eqn.outvars[0], element_map)
         elif (reducer := reducer_for(eqn)) and eqn.params.get("out_sharding") is None:
             region.add_reduction(eqn, reducer)
 
-    def _pairs(self) -> Iterator[Site]:
+    def _pairs(self) -> Iterator[DotSite]:
         """Dots that share a factor, and whose values meet in one elementwise equation."""
         taken: set[int] = set()
         for stage, second in enumerate(self.regions):
             met = {
                 self.stage(var)
                 for value in second.axes
-                if value in self.steps
+                if value in self.element_maps
                 for var in self.inputs(self.definitions[value])
                 if self.stage(var) != _BEFORE_ANY_SITE and var in self.regions[self.stage(var)].axes
             }
@@ -169,10 +170,10 @@ def _is_ranking(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in RANKINGS
 
 
-def _stays_on_its_devices(step: Step, region: Region) -> bool:
+def _stays_on_its_devices(element_map: ElementMap, region: Region) -> bool:
     """Whether no element of the region has to move to another device."""
-    output = aval_of(step.eqn.outvars[0])
-    for atom, source in zip(step.eqn.invars, step.sources, strict=True):
+    output = aval_of(element_map.eqn.outvars[0])
+    for atom, source in zip(element_map.eqn.invars, element_map.sources, strict=True):
         if isinstance(atom, Var) and atom in region.axes:
             aval = aval_of(atom)
             moved = zip(source, aval.sharding.spec, strict=False)

@@ -1,0 +1,1 @@
+"""Reads a jaxpr, and finds the kernels that could run parts of it. It changes nothing."""

@@ -1,0 +1,1 @@
+"""The rewrites, one idea each. `pipeline.py` lists them in order."""

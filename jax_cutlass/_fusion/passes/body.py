@@ -1,0 +1,38 @@
+"""What a pass takes and returns."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from jax.extend.core import JaxprEqn
+
+from jax_cutlass._base.jaxprs import Atom
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.surroundings import Surroundings
+from jax_cutlass._fusion.pricing.choice import Choice, choose_candidates
+from jax_cutlass._kernels.device import Device
+
+
+@dataclass(frozen=True)
+class Body:
+    """The equations of one jaxpr, with all that `fuse` has worked out about them."""
+
+    equations: Sequence[JaxprEqn]
+    outputs: Sequence[Atom]
+    surroundings: Surroundings
+    # The GPU to estimate gains for, or None on an accelerator that our estimates do not fit.
+    device: Device | None
+
+    def with_equations(self, equations: Sequence[JaxprEqn]) -> "Body":
+        return replace(self, equations=equations)
+
+    @functools.cached_property
+    def flow(self) -> Dataflow:
+        return Dataflow(self.equations, self.outputs, self.surroundings)
+
+    @functools.cached_property
+    def choices(self) -> list[Choice]:
+        """For each of `flow.regions`."""
+        if self.device is None:
+            return [Choice(None, "fuse is tuned only for sm_90", ())] * len(self.flow.regions)
+        return choose_candidates(self.flow, self.device)

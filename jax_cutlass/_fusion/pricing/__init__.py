@@ -1,0 +1,1 @@
+"""Estimates our time and XLA's, and so chooses among the kernels that could run."""
