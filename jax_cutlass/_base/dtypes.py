@@ -52,7 +52,7 @@ def is_narrow_float(dtype: DType) -> bool:
 
 
 def computed_as(dtype: DType) -> DType:
-    """The dtype of the registers that hold a value."""
+    """The dtype that a kernel computes a value in: float32 for a narrower float."""
     return FLOAT32 if is_narrow_float(dtype) else dtype
 
 
@@ -67,13 +67,14 @@ def allowing(dtypes: Iterable[Any]) -> AbstractContextManager[Any]:
 
 
 def accumulator_for(a: DType, b: DType) -> DType:
+    """The dtype in which a kernel sums the products of these two."""
     if a == b == INT8:
         return INT32
     return FLOAT64 if a == FLOAT64 else FLOAT32
 
 
 def product_dtype(a: DType, b: DType) -> DType:
-    """The dtype that a product has in the user's eyes."""
+    """The dtype of `cutlass_gemm(a, b)` when nothing else decides it."""
     if a == b:
         return INT32 if a == INT8 else BFLOAT16 if a in FLOAT8S else a
     return a if a in HALVES else b if b in HALVES else BFLOAT16

@@ -43,7 +43,7 @@ def aval_of(atom: Any) -> Any:
 
 
 def is_ordinary(eqn: JaxprEqn) -> bool:
-    """Whether it is a pure function of arrays, so that only its inputs decide when it may run."""
+    """Whether it has no effects and only handles arrays, so that it may be moved or repeated."""
     atoms = (*eqn.invars, *eqn.outvars)
     return not eqn.effects and all(type(atom.aval) is ShapedArray for atom in atoms)
 
@@ -53,7 +53,7 @@ def size_in_bytes(atom: Any) -> int:
 
 
 def equations_in(jaxpr: Any) -> Iterator[JaxprEqn]:
-    """In order, with those of loops, branches and calls in their places."""
+    """Every equation in order, including those inside loops, branches and calls."""
     for eqn in open_jaxpr(jaxpr).eqns:
         yield from with_nested(eqn)
 
@@ -68,6 +68,7 @@ def with_nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
 
 
 def dtypes_in(jaxpr: Any) -> Iterator[Any]:
+    """The dtype of every value in a jaxpr, with repeats."""
     for eqn in equations_in(jaxpr):
         yield from (getattr(atom.aval, "dtype", None) for atom in (*eqn.invars, *eqn.outvars))
 

@@ -20,7 +20,7 @@ def labels_of(axes: Axes) -> Labels:
 
 
 def own_axes(shape: Sequence[Any]) -> Axes:
-    """Labels each axis with its position."""
+    """Labels each axis with its position: the shape (4, 1, 8) gives (0, None, 2)."""
     return tuple(None if size == 1 else axis for axis, size in enumerate(shape))
 
 
@@ -33,13 +33,16 @@ def add_unit_axes(array: Any, axes: Axes) -> Any:
 
 
 def spread(array: Any, labels: Labels, space: Labels) -> jax.Array:
-    """Gives an array one axis for each label of the space, of size 1 where it has none."""
+    """Transposes and adds axes of size 1, so that it broadcasts against the labels `space`.
+
+    With the labels (2, 0) and the space (0, 1, 2), an array of shape [c, a] becomes [a, 1, c].
+    """
     array = lax.transpose(array, [labels.index(label) for label in space if label in labels])
     return lax.expand_dims(array, [i for i, label in enumerate(space) if label not in labels])
 
 
 def unspread(array: jax.Array, space: Labels, labels: Labels) -> jax.Array:
-    """The inverse of `spread`."""
+    """Undoes `spread`: drops the axes that `labels` lacks, and puts the rest in its order."""
     array = lax.squeeze(array, [i for i, label in enumerate(space) if label not in labels])
     kept = [label for label in space if label in labels]
     return lax.transpose(array, [kept.index(label) for label in labels])

@@ -27,7 +27,10 @@ def varying_over(value: Any, axes: frozenset[str]) -> Any:
 
 
 def fully_summed(value: Any) -> Any:
-    """Drops a sharding's `reduced` and `unreduced` axes, so that JAX does any pending sum."""
+    """Completes a sum over devices that is still pending.
+
+    It drops the `reduced` and `unreduced` axes of its sharding, and JAX adds the collective.
+    """
     sharding = jax.typeof(value).sharding
     plain = jax.P(*sharding.spec.partitions)
     if plain == sharding.spec:
@@ -72,5 +75,6 @@ def broadcast_alike(*arrays: jax.Array) -> list[jax.Array]:
 
 
 def has_pending_sum(eqn: JaxprEqn) -> bool:
+    """Whether any of an equation's values has `reduced` or `unreduced` mesh axes."""
     specs = (aval_of(atom).sharding.spec for atom in (*eqn.invars, *eqn.outvars))
     return any(spec.unreduced or spec.reduced for spec in specs)

@@ -55,7 +55,10 @@ def operand_dtypes(a: Any, b: Any) -> tuple[DType, DType]:
 
 
 def lax_operand_dtypes(a: DType, b: DType, result: DType) -> tuple[DType, DType]:
-    """The same for a product in `lax`, if a kernel can give its result."""
+    """The dtypes to multiply in, for a `lax` dot of `a` and `b` that gives `result`.
+
+    Raises TypeError if no kernel would give the same values as `lax`.
+    """
     refusal = TypeError(f"no kernel multiplies {a} by {b} into {result}")
     try:
         dtypes = operand_dtypes(jax.ShapeDtypeStruct((), a), jax.ShapeDtypeStruct((), b))
@@ -71,7 +74,7 @@ def lax_operand_dtypes(a: DType, b: DType, result: DType) -> tuple[DType, DType]
 
 
 def may_use_tf32(precision: Any, a: DType, b: DType) -> bool:
-    """Reads a `precision` argument, for operands of these dtypes."""
+    """Whether `precision` lets float32 be rounded to TF32. Raises ValueError if it is bad."""
     dtype = b if b in HALVES else a
     if precision is None:
         precision = getattr(jax.config, "jax_default_matmul_precision", None)

@@ -24,6 +24,8 @@ from jax_cutlass._epilogue.scalarize import ElementMap, element_map_for
 
 @dataclass(frozen=True)
 class CapturedEpilogue:
+    """The part of an epilogue that runs in the kernel, and the arrays that it reads."""
+
     program: Program
     operands: tuple[Any, ...]
     operand_labels: tuple[Labels, ...]
@@ -154,6 +156,7 @@ class _Phases:
 
 
 def _why_unfusable(eqn: JaxprEqn) -> str:
+    """The reason to give the user, for an equation that is neither elementwise nor a reduction."""
     for atom in [*eqn.invars, *eqn.outvars]:
         if aval_of(atom).dtype not in EPILOGUE_DTYPES:
             return f"kernels do not compute in {aval_of(atom).dtype}"

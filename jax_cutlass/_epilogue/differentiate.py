@@ -15,7 +15,7 @@ from jax_cutlass._epilogue.operations import apply_in_jax
 from jax_cutlass._epilogue.program import Builder, Node, Program, with_operands
 from jax_cutlass._epilogue.scalarize import CustomRule, scalarize_whole
 
-# Their slopes may be infinite at finite arguments.
+# Operations whose slope can be infinite at a finite argument, so that a closed gate must zero it.
 _STEEP = """
     acos acosh asin atan2 atanh cbrt custom div erf_inv integer_pow log log1p log2 pow rsqrt sqrt
 """
@@ -23,13 +23,13 @@ _STEEP = """
 
 @dataclass(frozen=True)
 class Slope:
-    """A derivative as the product of two nodes, of which only `core` depends on the GEMM.
+    """A derivative, as `scale * core`. Both are nodes, and only `core` depends on the GEMM.
 
-    Many inputs share a core, so that few have to be saved: in gelu(alpha * z + bias) those of z
-    and the bias differ by the scale alpha.
+    Many inputs share a core, so that few have to be saved: in gelu(alpha * z + bias), the slopes of
+    z and of the bias differ only by the scale alpha.
 
-    `gate` is false where a `select` cuts the input off. Reverse mode gives zero there whatever
-    follows, as in sqrt(relu(z)), while zero times an infinite slope would be NaN.
+    `gate` is a boolean node that is false where a `select` cuts the input off, as relu does below
+    zero. The gradient of sqrt(relu(z)) must be zero there, not zero times an infinite slope.
     """
 
     scale: int
@@ -70,6 +70,7 @@ class Differentiator:
         return [tangents.get(output) for output in self.outputs]
 
     def _through(self, node: Node, inputs: Sequence[int], active: dict[int, Slope]) -> Slope | None:
+        """The chain rule for one node, given the slopes of those of its inputs that have one."""
         builder = self.builder
         # Derivatives stay unrounded through casts and 16-bit arithmetic.
         wide = computed_as(node.dtype)
@@ -117,7 +118,12 @@ class Differentiator:
         return self.builder.apply("select_n", gate, zero, number)
 
     def _gate(self, template: Program, numbers: Sequence[int], incoming: dict[int, int]) -> int:
-        """Follows the gates of a template's tangent operands to its output."""
+        """The gate after one operation.
+
+        `template` is that operation's derivative, `numbers` its nodes in our builder, and
+        `incoming` the gate of each of its tangent operands. A `select` in it closes the gate where
+        it picks zero.
+        """
         builder = self.builder
         shut = builder.constant(False, BOOL)
         gates: dict[int, int] = {}
@@ -187,6 +193,7 @@ def _trace_jvp(function: Callable[..., Any], avals: Sequence[Any], active: Seque
 
 @functools.cache
 def _template(node: Node, dtypes: tuple[DType, ...], active: tuple[int, ...]) -> Program:
+    """One operation's tangent, as a program of its arguments, then the `active` ones' tangents."""
     if node.operation == "reduce_precision":
         # It rounds its tangent, which is not linear.
         raise UnfusableError
@@ -199,6 +206,7 @@ def _template(node: Node, dtypes: tuple[DType, ...], active: tuple[int, ...]) ->
 
 
 def _custom_template(rule: CustomRule, active: tuple[int, ...]) -> Program:
+    """As `_template`, from the user's own `custom_jvp` rule."""
     # A backward function need not be linear (it may clip), so it has no partial derivative.
     if rule.eqn.primitive.name != "custom_jvp_call":
         raise UnfusableError

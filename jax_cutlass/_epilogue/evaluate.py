@@ -33,7 +33,10 @@ def evaluate(
     operands: Sequence[Any],
     sharding: NamedSharding | None = None,
 ) -> list[jax.Array]:
-    """Inputs and outputs are spread over the labels of `sizes`, and broadcast along them."""
+    """`sizes` gives each label's size. Inputs and outputs have an axis for each, in that order.
+
+    An axis along which an array does not vary has the size 1.
+    """
     space = tuple(sizes)
     values: list[Any] = []
     for node in program.nodes:
@@ -57,7 +60,10 @@ def evaluate(
 
 
 def _call(rule: CustomRule, arguments: Sequence[jax.Array], space: Labels) -> jax.Array:
-    """Calls the user's function at the shapes it was traced with, mapped over any newer axes."""
+    """Calls a function that has its own derivative, so that JAX differentiates it by that rule.
+
+    It must get the shapes that it was traced with. Any axes that `vmap` has added since are mapped.
+    """
     mapped = tuple(
         label
         for axis, label in enumerate(space)

@@ -102,7 +102,10 @@ def translate(
     element_map_of: Callable[[Var], ElementMap | None],
     first_operand: int = 0,
 ) -> Translation:
-    """A variable for which `step_of` gives no step becomes an operand."""
+    """Builds the program of the `wanted` values, working back from each to the products.
+
+    `element_map_of` says how to compute a variable. One that it gives None for is an operand.
+    """
     operands: dict[tuple[int, Axes], tuple[Atom, Axes]] = {}
     visited: dict[Var, ElementMap | None] = {}
 

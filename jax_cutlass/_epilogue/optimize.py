@@ -66,6 +66,7 @@ def _power(builder: Builder, base: int, exponent: int, detail: str | None = None
 
 
 def _approximate(builder: Builder, node: Node) -> int | None:
+    """The node's fast form in float32, or None if it has none."""
     operation, arguments = node.operation, node.arguments
     if operation == "neg":
         return _scale(builder, arguments[0], -1.0)

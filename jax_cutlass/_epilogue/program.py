@@ -35,11 +35,13 @@ class Node:
 
 @dataclass(frozen=True)
 class Program:
+    """Nodes refer to earlier ones by their positions, and so do `outputs`."""
+
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
 
     def inputs(self, kind: str) -> list[int]:
-        """The details of the `product`, `operand` or `index` nodes."""
+        """Which products, operands or index labels it reads: `kind` is the nodes' operation."""
         return sorted({node.detail for node in self.nodes if node.operation == kind})
 
     def ancestors(self, numbers: Iterable[int]) -> set[int]:
@@ -53,7 +55,10 @@ class Program:
         return builder.finish(results if outputs is None else [results[i] for i in outputs])
 
     def without_rules(self) -> "Program":
-        """The same values, in a program that compares by structure but has wrong derivatives."""
+        """Drops custom derivative rules and `stop_gradient`, which leaves the values as they are.
+
+        Equal epilogues then give equal programs, as caches need. Do not differentiate the result.
+        """
 
         def unwrap(builder: Builder, node: Node) -> int | None:
             return node.arguments[0] if node.operation in ("custom", "stop_gradient") else None
@@ -96,6 +101,7 @@ class Builder:
         return node.value if node.operation == "constant" else None
 
     def convert(self, number: int, dtype: DType) -> int:
+        """Adds a cast, unless it would change nothing or only undo a widening."""
         node = self.nodes[number]
         if node.dtype == dtype:
             return number

@@ -13,7 +13,7 @@ class Result:
     labels: Labels
     # Reduces over the product's labels that `labels` lacks.
     reducer: Reducer | None = None
-    # A reduced value is stored wide. This says that it ends up in 16 bits all the same.
+    # A reduction is stored in float32. If it is cast to 16 bits later, it may use fast functions.
     ends_narrow: bool = False
     # With a width k, the last two labels are N and M, and are stored as [N / k, M, k].
     interleave: int = 0

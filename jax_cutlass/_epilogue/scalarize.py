@@ -30,9 +30,10 @@ class CustomRule:
 
 @dataclass(frozen=True)
 class ElementMap:
-    """How one output of an equation follows from single elements of its inputs.
+    """Says which element of each input an element of an equation's output is computed from.
 
-    `sources` gives, for each axis of each input, the axis of the output that it runs along.
+    `sources` gives, for each axis of each input, the axis of the output that it runs along. For a
+    bias of shape [n] that is broadcast to [m, n], it is ((1,),).
     """
 
     eqn: JaxprEqn
@@ -46,7 +47,7 @@ class ElementMap:
 
 
 def _element_map(eqn: JaxprEqn, var: Var) -> ElementMap | None:
-    """None unless the equation is elementwise, an iota, or only moves or adds axes."""
+    """As `element_map_for`, but not for `reshard`."""
     name = eqn.primitive.name
     if aval_of(var).dtype not in EPILOGUE_DTYPES:
         return None
@@ -78,13 +79,17 @@ def _element_map(eqn: JaxprEqn, var: Var) -> ElementMap | None:
 
 
 def element_map_for(eqn: JaxprEqn, var: Var) -> ElementMap | None:
-    """Also goes through `reshard`, which `where` inserts, for callers that place the results."""
+    """None unless the equation is elementwise, an iota, or only moves or adds axes.
+
+    It also looks through `reshard`, which `where` inserts. The caller shards the results.
+    """
     if eqn.primitive.name == "reshard" and aval_of(var).dtype in EPILOGUE_DTYPES:
         return ElementMap(eqn, (own_axes(aval_of(var).shape),))
     return _element_map(eqn, var)
 
 
 def _custom_map(eqn: JaxprEqn, output: int) -> ElementMap | None:
+    """For a function with its own derivative, if its body is elementwise."""
     shape = aval_of(eqn.outvars[output]).shape
     try:
         body, used = scalarize_whole(custom_body(eqn), output, own_axes(shape))
@@ -104,7 +109,10 @@ def _custom_map(eqn: JaxprEqn, output: int) -> ElementMap | None:
 
 
 def scalarize_whole(jaxpr: Any, output: int, axes: Axes) -> tuple[Program, dict[int, Axes]]:
-    """One output as a program whose operands are the jaxpr's inputs, and the axes of those used."""
+    """One output of a wholly elementwise jaxpr, as a program whose operands are the jaxpr's inputs.
+
+    It also gives the labels of each input that the program reads. Raises UnfusableError.
+    """
     graph = with_calls_inlined(jaxpr)
     definitions = graph.definitions()
     used: dict[int, Axes] = {}
@@ -122,7 +130,10 @@ def scalarize_whole(jaxpr: Any, output: int, axes: Axes) -> tuple[Program, dict[
 
 
 class Scalarizer:
-    """Builds nodes for values. It goes through those that have a step, and asks for the others."""
+    """Builds the node for one element of a value.
+
+    It computes a value for which `element_map` gives a map, and calls `leaf` for any other.
+    """
 
     def __init__(
         self, element_map: Callable[[Var], ElementMap | None], leaf: Callable[[Atom, Axes], int]

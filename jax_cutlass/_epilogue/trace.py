@@ -15,7 +15,7 @@ from jax_cutlass._epilogue.scaling import scale_source
 
 @dataclass(frozen=True)
 class TracedEpilogue:
-    # Of the products and then the leaves of the terms.
+    # Its inputs are the products, and then those of alpha, beta, bias and c that were given.
     jaxpr: Any
     # The results, as a pytree of ShapeDtypeStructs.
     shapes: Any
@@ -73,6 +73,7 @@ def _linear(
 def _nominal_dtypes(
     finish: Callable[..., Any], products: Sequence[ShapedArray], dtypes: list[DType]
 ) -> list[DType]:
+    """The results' dtypes if the products had been rounded first, as they are in plain JAX."""
     try:
         avals = jax.make_jaxpr(finish)(*products).out_avals
     except (TypeError, ValueError):

@@ -161,6 +161,8 @@ def _describe(eqn: JaxprEqn, device: Device) -> Gemm:
 def _plain(
     eqn: JaxprEqn, a: Labels, b: Labels, space: Labels, sizes: dict[int, Any], products: int
 ) -> Gemm:
+    """A record of sizes and dtypes alone, from the labels of A, B and the product."""
+
     def size(in_a: bool, in_b: bool, in_space: bool) -> Any:
         return math.prod(
             size

@@ -45,7 +45,7 @@ class TracedCall:
 
 
 def as_pytree(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A module may be the function itself, or own it as a method. Either way it is an argument."""
+    """Turns an NNX module's bound method into a pytree, so that the module's arrays are traced."""
     if inspect.ismethod(function) and _modules(function.__self__):
         return jax.tree_util.Partial(function.__func__, function.__self__)
     return function

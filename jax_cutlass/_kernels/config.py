@@ -57,7 +57,7 @@ class GemmConfig(Request):
 
 
 class InheritedConfig(GemmConfig):
-    """A backward product's, which gives way where its dtypes and layouts rule the choice out."""
+    """The config of a backward product. If it cannot run there, the heuristic's choice does."""
 
 
 def inherited(config: GemmConfig) -> GemmConfig:

@@ -17,7 +17,7 @@ from jax_cutlass._kernels.work import Work
 
 
 def partials_shape(problem: Problem, tiling: Tiling, result: Partials) -> tuple[int, ...]:
-    """Every warp writes its partials, even one whose tile lies beyond the edge."""
+    """The shape of a reduction's partial results. Every warp writes some, even beyond the edge."""
     along = int(result.per_row)
     grid = grid_for(problem, tiling)
     parts = (grid.unit_rows, grid.unit_columns)[along] * tiling.cluster[along]
@@ -34,7 +34,7 @@ def _partials(problem: Problem, tiling: Tiling, result: Partials) -> Tensor:
 
 
 def _mapped(problem: Problem, tensor: Tensor, box: tuple[int, int]) -> tuple[TensorMap, Tensor]:
-    """A tensor's map, and the tensor with its batch strides counted in the map's planes."""
+    """A tensor's TMA map, and the tensor with batch strides counted along the map's third axis."""
     assert tensor.buffer is not None
     is_factor = isinstance(tensor, Factor)
     # HopperMainloop starts a group along K at a plane of its own.
@@ -57,9 +57,10 @@ def _mapped(problem: Problem, tensor: Tensor, box: tuple[int, int]) -> tuple[Ten
 
 
 def _band_rows(problem: Problem, tiling: Tiling, device: Device) -> int:
-    """Makes the tiles in flight about square, which loads the least.
+    """How many rows of units the scheduler goes down before it moves to the next column.
 
-    A small B stays in L2 if every wave reads all of it, however much the results push through.
+    The tiles in flight load least if they form a square. But a small B stays in L2 only if every
+    wave reads all of it, so the band is then made flatter.
     """
     height = tiling.tile_m * tiling.cluster[0]
     area = device.multiprocessors * tiling.tile_m * tiling.tile_n * problem.products

@@ -11,6 +11,8 @@ from jax_cutlass._kernels.tiling import Tiling
 
 @dataclass(frozen=True)
 class Port:
+    """The C++ class that reads one operand or writes one result, for one warp."""
+
     template: str
     # Under epilogue/.
     header: str

@@ -19,7 +19,7 @@ VECTOR_BITS = 128
 class Tensor:
     """A batch of matrices. Strides count elements, and are 0 where the data is shared."""
 
-    # None for the tensor of an element's own index, whose offsets are its values.
+    # None for an `iota`, which has no memory: an element's offset is its value.
     buffer: int | None
     dtype: DType
     rows: int
@@ -57,7 +57,7 @@ class Tensor:
 
     @functools.cached_property
     def alignment(self) -> int:
-        """The most elements that every access can move."""
+        """How many neighbouring elements one load or store can move, anywhere in the tensor."""
         if not self.is_dense or self.has_ragged_lines:
             return 1
         return math.gcd(
@@ -98,7 +98,7 @@ class Factor(Tensor):
 
 @dataclass(frozen=True)
 class Partials:
-    """A result that leaves as partials: [batch..., parts, M] or [batch..., parts, N]."""
+    """A reduced result. A kernel writes a part for each warp: [batch..., parts, M or N]."""
 
     buffer: int
     dtype: DType
@@ -108,7 +108,7 @@ class Partials:
 
 @dataclass(frozen=True)
 class Groups:
-    """See `groups.with_groups`."""
+    """Sizes on the device that divide M or K. `schedules.groups.with_groups` has the rules."""
 
     # "m" or "k".
     axis: str
@@ -163,7 +163,7 @@ class Problem:
         return accumulator_for(self.a.dtype, self.b[0].dtype)
 
     def accumulator_registers(self, warp_tile: WarpTile) -> int:
-        """In each thread of a warp."""
+        """How many registers each thread needs for its part of a warp's tile."""
         return warp_tile.rows * warp_tile.columns * self.products * self.accumulator.itemsize // 128
 
     @property

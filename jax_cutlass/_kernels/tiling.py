@@ -29,11 +29,13 @@ class WarpTile:
 
     rows: int
     columns: int
+    # How many neighbouring rows, and neighbouring columns, one lane holds.
     row_run: int = 1
     column_run: int = 2
 
     @property
     def strip_rows(self) -> int:
+        """The height of a slice, which is what the epilogue handles at a time."""
         return max(16, 8 * self.row_run)
 
 

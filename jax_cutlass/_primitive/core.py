@@ -34,7 +34,7 @@ def in_own_dtypes(rule: Callable[..., T]) -> Callable[..., T]:
 
 
 def gemm(spec: GemmSpec, *inputs: Any) -> Sequence[jax.Array]:
-    """Binds the primitive, first making A and B vary over the shard_map axes of every input."""
+    """Binds the primitive. In `shard_map`, the results vary over the axes that any input does."""
     varying = varying_axes(map(jax.typeof, inputs))
     summed, count = list(map(fully_summed, inputs)), 1 + spec.products
     factors = [varying_over(factor, varying) for factor in summed[:count]]

@@ -61,7 +61,10 @@ def is_scaled(eqn: JaxprEqn) -> bool:
 
 
 def input_axes(eqn: JaxprEqn) -> list[Axes]:
-    """Of the factors, and any group sizes. The product's labels are its positions."""
+    """The labels of a dot's factors, and of any group sizes.
+
+    The product's axes are labelled 0, 1, 2 and so on, and the summed axes get the next numbers.
+    """
     shapes = [aval_of(atom).shape for atom in eqn.invars]
     rank = aval_of(eqn.outvars[0]).ndim
     numbers = eqn.params.get("ragged_dot_dimension_numbers")
@@ -149,6 +152,7 @@ def label_dot(eqn: JaxprEqn) -> LabelledDot:
 
 
 def _ragged(eqn: JaxprEqn) -> Ragged:
+    """Raises LeftToXlaError for the forms of `ragged_dot_general` that no kernel has."""
     numbers = eqn.params["ragged_dot_dimension_numbers"]
     (summed, _), (batch, _) = numbers.dot_dimension_numbers
     (axis,) = numbers.lhs_ragged_dimensions

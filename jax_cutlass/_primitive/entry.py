@@ -22,7 +22,10 @@ def enter(
     fused: CapturedEpilogue,
     preferred: Sequence[Assignment] = (),
 ) -> Sequence[jax.Array]:
-    """Raises, on every backend, if the config cannot run on the target GPU or else an H100."""
+    """Binds the primitive for `cutlass_gemm` or `ragged_dot`.
+
+    A config that cannot run raises ValueError on every backend. With no GPU, an H100 is assumed.
+    """
     inputs = [*factors, *fused.operands]
     avals = list(map(jax.typeof, inputs))
     # An epilogue that reshards its result has each device compute just that part.

@@ -18,11 +18,13 @@ Partition = tuple[tuple[int, tuple[str, ...]], ...]
 
 @dataclass(frozen=True)
 class Ragged:
-    """Groups divide A's label `rows`, and an int32 input with the labels `sizes` says how.
+    """Says that groups divide the axis of A that has the label `rows`.
 
-    If `rows` is in the space, only B and operands have the label `groups`, and each row takes its
-    group's part of them. Otherwise `groups` is in the space, and each group has a sum of its own,
-    over its rows and any other label that A and B sum over.
+    An int32 input, with the labels `sizes`, holds the groups' sizes along the label `groups`.
+
+    In `ragged_dot` itself, `rows` is an axis of the product, and each row takes its group's part of
+    B and of any operand that has the label `groups`. In the gradient of its weights, `rows` is
+    summed over, and `groups` is an axis of the product: each group has a sum of its own.
     """
 
     rows: int
@@ -34,8 +36,9 @@ class Ragged:
 class GemmSpec:
     """Describes `gemm(a, *b, *operands)` with labels, so that no rule has to move data.
 
-    The products have the labels `space`. Any other label of A is also B's, and is summed over. A
-    ragged product has its group sizes before the operands.
+    For `gelu(x @ w + bias)`, `a` is (0, 2), `b` is (2, 1) and `operands` is ((1,),). `space` holds
+    the labels that the epilogue runs over, here (0, 1). Any other label of A is also B's, and is
+    summed over. A ragged product has its group sizes between the Bs and the operands.
     """
 
     a: Labels
@@ -61,7 +64,7 @@ class GemmSpec:
 
     @property
     def first_operand(self) -> int:
-        """How many inputs make the products."""
+        """The position of the first operand of the epilogue among the inputs."""
         return 1 + self.products + (self.ragged is not None)
 
     @property
@@ -70,7 +73,7 @@ class GemmSpec:
 
     @property
     def product_labels(self) -> Labels:
-        """The part of the space that the products vary along."""
+        """The labels of `space` that the products have. `vmap` of an operand alone adds others."""
         own = sum(self.inputs[: self.first_operand], ())
         return tuple(label for label in self.space if label in own)
 
@@ -80,7 +83,7 @@ class GemmSpec:
 
     @property
     def is_plain(self) -> bool:
-        """Whether this is one bare product, perhaps cast."""
+        """Whether this is one product with no epilogue but a cast."""
         if self.products > 1 or self.operands or len(self.results) > 1:
             return False
         (result,) = self.results
@@ -88,7 +91,7 @@ class GemmSpec:
         return self.program == bare and result.reducer is None and not result.interleave
 
     def parts(self, inputs: Sequence[T]) -> tuple[T, Sequence[T], Sequence[T]]:
-        """A, the Bs and the operands."""
+        """Picks A, the Bs and the operands out of anything that is in the order of the inputs."""
         return inputs[0], inputs[1 : 1 + self.products], inputs[self.first_operand :]
 
     def grouping(self, inputs: Sequence[T]) -> Sequence[T]:

@@ -20,7 +20,7 @@ _ALONG_K = lax.RaggedDotDimensionNumbers((([1], [0]), ([], [])), [1], [])
 
 
 def _group_ends(ragged: Ragged, sizes: jax.Array, length: int) -> jax.Array:
-    """Negative sizes count as zero, and no sum passes `length` or overflows."""
+    """The row at which each group ends. Negative sizes count as zero, and ends stop at `length`."""
     clipped = sizes.clip(0, length).astype(jnp.uint32)
     axis = ragged.sizes.index(ragged.groups)
     ends = lax.associative_scan(lambda x, y: jnp.minimum(x + y, length), clipped, axis=axis)
@@ -28,20 +28,20 @@ def _group_ends(ragged: Ragged, sizes: jax.Array, length: int) -> jax.Array:
 
 
 def sizes_within(ragged: Ragged, sizes: jax.Array, start: Any, count: int, total: int) -> jax.Array:
-    """How many of each group's rows lie among the `count` from `start` on, of `total`."""
+    """Each group's size within the rows `start` to `start + count`, of `total` rows in all."""
     ends = (_group_ends(ragged, sizes, total) - start).clip(0, count)
     return jnp.diff(ends, axis=ragged.sizes.index(ragged.groups), prepend=jnp.int32(0))
 
 
 def owners(ragged: Ragged, sizes: jax.Array, labels: Labels, rows: int) -> jax.Array:
-    """Each row's group, spread over the labels. Rows beyond the last group get the next number."""
+    """The group of each row. Rows beyond the last group get the number of groups."""
     both = (*labels, ragged.groups)
     ends = spread(_group_ends(ragged, sizes, rows), ragged.sizes, both)
     return (ends <= spread(jnp.arange(rows, dtype=jnp.int32), (ragged.rows,), both)).sum(-1)
 
 
 def pooled_labels(spec: GemmSpec) -> Labels:
-    """What a group's sum runs over, besides its rows."""
+    """The batch labels that the gradient of experts' weights sums over, besides the rows."""
     if spec.ragged is None or spec.ragged.rows in spec.space:
         return ()
     return tuple(label for label in spec.contracted if label != spec.ragged.rows)
@@ -55,6 +55,7 @@ def grouped_operands(spec: GemmSpec) -> list[int]:
 
 
 def labels_by_row(spec: GemmSpec, labels: Labels) -> Labels:
+    """An operand's labels once each row has its own copy of its group's entry."""
     assert spec.ragged
     own = {*labels, *spec.ragged.sizes, spec.ragged.rows}
     return tuple(label for label in spec.space if label in own)
@@ -68,7 +69,7 @@ def with_zero_group(ragged: Ragged, operand: jax.Array, labels: Labels) -> jax.A
 def by_row(
     spec: GemmSpec, inputs: Sequence[Any], rows: int | None = None
 ) -> tuple[GemmSpec, list[Any]]:
-    """The same call, with each row's entries of the grouped operands looked up."""
+    """The same call, with an operand such as a [groups, N] bias expanded to [rows, N]."""
     labels, values = list(spec.operands), list(inputs)
     for index in grouped_operands(spec):
         assert spec.ragged
@@ -97,7 +98,7 @@ def _look_up(
 def ragged_product(
     spec: GemmSpec, a: jax.Array, b: jax.Array, sizes: jax.Array, precision: Any, dtype: DType
 ) -> jax.Array:
-    """With the labels `spec.product_labels`. lax maps it only if every array is mapped."""
+    """A grouped product in `lax`, with the labels `spec.product_labels`."""
     assert spec.ragged
     ragged, pooled = spec.ragged, pooled_labels(spec)
     if pooled:

@@ -30,7 +30,7 @@ def dimension_numbers(spec: GemmSpec) -> lax.DotDimensionNumbers:
 def product(
     spec: GemmSpec, a: jax.Array, b: jax.Array, *grouping: jax.Array, widens: bool
 ) -> jax.Array:
-    """With the labels `spec.product_labels`."""
+    """One bare product in `lax`, unrounded, with the labels `spec.product_labels`."""
     accumulator = accumulator_for(a.dtype, b.dtype)
     if widens or a.dtype != b.dtype or a.dtype in FLOAT8S:
         common = accumulator if widens else product_dtype(a.dtype, b.dtype)
@@ -94,7 +94,10 @@ def apply_epilogue(
 
 
 def reference(*inputs: jax.Array, spec: GemmSpec, widens: bool = False) -> list[jax.Array]:
-    """`widens` first casts A and B to the accumulator's dtype, which changes no value."""
+    """The whole call in `lax`.
+
+    `widens` casts A and B to the accumulator's dtype. The CPU needs that, and no value changes.
+    """
     spec, arrays = by_row(spec, inputs)
     a, matrices, operands = spec.parts(arrays)
     products = [product(spec, a, b, *spec.grouping(arrays), widens=widens) for b in matrices]

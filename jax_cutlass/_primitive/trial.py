@@ -25,6 +25,8 @@ _ROUNDS = 5
 
 
 class Trial:
+    """Random inputs for one call, on which programs with different tilings take turns."""
+
     def __init__(self, spec: GemmSpec, avals: Sequence[Any], expected_seconds: float) -> None:
         self._spec = spec.without_rules()
         count = min(_MOST_SETS, 1 + int(_PROGRAM_SECONDS / expected_seconds))

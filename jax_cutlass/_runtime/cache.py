@@ -13,7 +13,10 @@ _DIGEST_BYTES = 32
 
 @functools.lru_cache(maxsize=1024)
 def cubin_for(source: Source, architecture: str) -> bytes:
-    """An entry is the cubin's SHA-256 and then the cubin. One that does not match is rebuilt."""
+    """Compiles a kernel, or finds it in the cache folder.
+
+    A file there holds the cubin's SHA-256 and then the cubin. One that does not match is rebuilt.
+    """
     identity = (source, architecture, nvrtc.OPTIONS, nvrtc.version(), headers_digest())
     path = cache_folder() / "kernels" / f"{sha256(repr(identity).encode()).hexdigest()}.bin"
     try:

@@ -52,7 +52,7 @@ def _given(config: GemmConfig) -> dict[str, Any]:
 
 
 def _key(problem: Problem, config: GemmConfig, device: Device) -> dict[str, Any]:
-    """Part of the stored format: a change here loses every result that users have."""
+    """What identifies a problem in the cache. A change here loses every result that users have."""
     return {
         **({"groups_along": problem.grouped_axis} if problem.groups else {}),
         "gpu": device.name,

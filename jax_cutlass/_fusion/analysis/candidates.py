@@ -1,4 +1,4 @@
-"""Turns a choice of values to store into one call of the primitive."""
+"""Builds the call of the primitive that writes a chosen set of a region's values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +25,8 @@ from jax_cutlass._primitive.gemm_spec import GemmSpec
 
 @dataclass(frozen=True)
 class Output:
+    """A variable of the jaxpr, and which of a candidate's results takes its place."""
+
     var: Var
     # The result that holds it, and its axes there. An interleaved result has no such axes.
     result: int
@@ -33,6 +35,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Candidate:
+    """A call of the primitive that could replace a site and some of the work after it."""
+
     site: DotSite
     spec: GemmSpec
     inputs: tuple[Input, ...]
@@ -46,8 +50,8 @@ class Candidate:
 
 
 def bare_candidate(site: DotSite) -> Candidate:
-    """What the site's own equations compute."""
-    outputs = [Output(var, i, site.seeds.get(var, ())) for i, var in enumerate(site.outputs)]
+    """The call that computes what the site's own equations do, and no more."""
+    outputs = [Output(var, i, site.starts.get(var, ())) for i, var in enumerate(site.outputs)]
     return Candidate(site, site.spec, site.inputs, tuple(outputs))
 
 
@@ -75,6 +79,7 @@ def epilogue_of(
     stored: Sequence[Var],
     reductions: Sequence[Reduction],
 ) -> Epilogue:
+    """Translates the values `stored` and the `reductions`, and decides how they are rounded."""
     site, elements = region.site, region.site.elements
 
     def element_map(var: Var) -> ElementMap | None:
@@ -115,6 +120,7 @@ def epilogue_of(
 
 
 def candidate_of(epilogue: Epilogue) -> Candidate:
+    """Appends the epilogue to the site's own program."""
     region, site = epilogue.region, epilogue.region.site
     builder = Builder()
     own = builder.inline(site.spec.program, keep)
@@ -132,7 +138,7 @@ def candidate_of(epilogue: Epilogue) -> Candidate:
         outputs.append(Output(var, results.setdefault((node, result), len(results)), axes))
 
     for var, node, result in zip(site.outputs, own, site.spec.results, strict=True):
-        if var not in site.seeds:
+        if var not in site.starts:
             store(var, node, result, ())
     for var, node in zip(epilogue.stored, nodes, strict=False):
         store(var, node, Result(labels_of(region.axes[var])), region.axes[var])

@@ -1,7 +1,8 @@
 """Finds, for each product, the values that its kernel could compute.
 
-Sites are numbered in order, and a value's *stage* is the number of the last site that it depends
-on. A kernel reads only values of earlier stages, so no choice of epilogues can make a cycle.
+Sites are numbered in program order, and a value's *stage* is the number of the last site that it
+depends on. In `h = gelu(x @ w); y = h @ v + h`, h has the stage 0 and y the stage 1. A kernel reads
+only values of earlier stages, so no choice of epilogues can make a cycle.
 """
 
 import contextlib
@@ -42,6 +43,8 @@ class SiteRegion(Region):
 
 
 class Dataflow:
+    """Who defines and who reads each value of a flat list of equations, and its regions."""
+
     def __init__(
         self, equations: Sequence[JaxprEqn], outputs: Sequence[Atom], surroundings: Surroundings
     ) -> None:
@@ -62,7 +65,7 @@ class Dataflow:
                 self.refusals[eqn] = str(error)
 
         self.users: dict[Var, list[JaxprEqn]] = defaultdict(list)
-        # The values that something needs in memory, however they are computed.
+        # The values that must be written to memory, such as outputs and the factors of other dots.
         self.roots = set(self.outputs)
         # The values that a gradient can reach.
         self.differentiable = set(self.outputs)
@@ -77,6 +80,7 @@ class Dataflow:
             self._find_regions()
 
     def inputs(self, eqn: JaxprEqn) -> list[Var]:
+        """What an equation reads. For a site, that is its factors from before any transposes."""
         site = self._sites.get(eqn)
         return variables([source.atom for source in site.inputs] if site else eqn.invars)
 
@@ -124,7 +128,7 @@ class Dataflow:
             if site := self._sites.get(eqn):
                 if eqn is site.equations[0]:
                     self._stages.update(dict.fromkeys(site.outputs, len(self.regions)))
-                    self.regions.append(SiteRegion(dict(site.seeds), site=site))
+                    self.regions.append(SiteRegion(dict(site.starts), site=site))
                 continue
             stage = max(map(self.stage, variables(eqn.invars)), default=_BEFORE_ANY_SITE)
             if not is_ordinary(eqn):
@@ -135,6 +139,7 @@ class Dataflow:
                 self._extend(self.regions[stage], eqn, stage)
 
     def _extend(self, region: SiteRegion, eqn: JaxprEqn, stage: int) -> None:
+        """Adds an equation to the region of its stage, if a tile could compute it."""
         if any(v not in region.axes and self.stage(v) == stage for v in variables(eqn.invars)):
             return
         if not region.site.shares_context(eqn):

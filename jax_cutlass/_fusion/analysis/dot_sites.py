@@ -19,12 +19,14 @@ from jax_cutlass._primitive.gemm_spec import GemmSpec
 
 @dataclass(frozen=True, eq=False)
 class DotSite:
+    """A dot, a pair of dots, or an existing call of the primitive."""
+
     # One equation, or two dots that make a pair. Their outputs are the results of `spec`.
     equations: tuple[JaxprEqn, ...]
     spec: GemmSpec
     inputs: tuple[Input, ...]
-    # The outputs that an epilogue can go on from.
-    seeds: Mapping[Var, Axes]
+    # The outputs from which an epilogue can continue, with their labels. Reductions are not.
+    starts: Mapping[Var, Axes]
 
     @property
     def is_ours(self) -> bool:
@@ -54,7 +56,10 @@ class DotSite:
 
 
 def site_of(eqn: JaxprEqn, element_maps: Mapping[Var, ElementMap]) -> DotSite:
-    """Raises LeftToXlaError. A dot's factors are read from behind any of `steps` that move axes."""
+    """Raises LeftToXlaError if no kernel can run the product.
+
+    A kernel reads a factor in any order of axes, so the site's inputs precede any transposes.
+    """
     if eqn.primitive is gemm_p:
         check_runs_on_kernels(eqn)
         return _call_site(eqn)
@@ -70,15 +75,16 @@ def _call_site(eqn: JaxprEqn) -> DotSite:
         Input(atom, labels, aval_of(atom).dtype)
         for atom, labels in zip(eqn.invars, spec.inputs, strict=True)
     )
-    seeds = {
+    starts = {
         var: result.labels
         for var, result in zip(eqn.outvars, spec.results, strict=True)
         if result.reducer is None and not result.interleave and 1 not in aval_of(var).shape
     }
-    return DotSite((eqn,), spec, inputs, seeds)
+    return DotSite((eqn,), spec, inputs, starts)
 
 
 def _behind_moves(source: Input, element_maps: Mapping[Var, ElementMap]) -> Input:
+    """Follows an input back through transposes and axes of size 1, adjusting its labels."""
     while (
         isinstance(source.atom, Var)
         and (element_map := element_maps.get(source.atom))
@@ -112,6 +118,6 @@ def paired(first: DotSite, second: DotSite) -> DotSite | None:
             )
             equations = first.equations + second.equations
             return DotSite(
-                equations, spec, (a, b, b_too, *grouping), {**first.seeds, **second.seeds}
+                equations, spec, (a, b, b_too, *grouping), {**first.starts, **second.starts}
             )
     return None

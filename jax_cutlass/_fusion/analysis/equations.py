@@ -1,4 +1,4 @@
-"""What kind of equation this is, to an epilogue and to XLA."""
+"""Sorts equations into kinds, by what an epilogue can do with them and by what XLA does."""
 
 from typing import Any
 
@@ -56,10 +56,10 @@ def needed_in_memory(eqn: JaxprEqn) -> list[Var]:
 
 
 def element_map_of(eqn: JaxprEqn) -> ElementMap | None:
-    """None unless `fuse` may move the equation into an epilogue."""
+    """How an epilogue would compute the equation's output. None unless `fuse` may move it there."""
     if len(eqn.outvars) != 1 or not is_ordinary(eqn) or is_on_host(eqn):
         return None
-    # A checkpoint policy must still find the name, unless differentiation has been there.
+    # A checkpoint policy looks for names while differentiating. Until then, they must stay.
     if eqn.primitive.name == "name" and not was_differentiated(eqn):
         return None
     if has_pending_sum(eqn) or (eqn.primitive.name == "reshard" and _communicates(eqn)):

@@ -1,4 +1,7 @@
-"""The work before a dot. XLA can do some as it loads a factor, but our kernels need an array."""
+"""Looks at the work just before a dot, such as `w.astype(bf16)` in `x @ w.astype(bf16)`.
+
+XLA can do some of it as it loads the factor. Our kernels need it done beforehand, except for casts.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +22,7 @@ _MOST_EQUATIONS = 16
 
 
 def _private_definition(flow: Dataflow, site: DotSite, factor: Input) -> JaxprEqn | None:
-    """The equation of a factor that nothing but this site wants."""
+    """The equation that computes a factor, if nothing but this site reads that factor."""
     var = factor.atom
     if not isinstance(var, Var) or var in flow.outputs:
         return None
@@ -58,7 +61,10 @@ def source_bits(flow: Dataflow, residency: Residency, site: DotSite, factor: Inp
 
 
 def narrow_factors(flow: Dataflow, residency: Residency, site: DotSite) -> tuple[Input, ...] | None:
-    """The factors with one side's widening cast left to the main loop, as for quantized weights."""
+    """The site's inputs with 8-bit or 4-bit weights in place of their 16-bit cast, or None.
+
+    The main loop then widens them itself, and the cast is never written.
+    """
     a, matrices, _ = site.spec.parts(site.inputs)
     if site.is_ours or a.dtype not in HALVES or matrices[0].dtype != a.dtype:
         return None

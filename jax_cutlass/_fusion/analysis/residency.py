@@ -1,4 +1,4 @@
-"""Tracks which arrays exist, and which of the others an epilogue can recompute from them."""
+"""Tracks which values are in memory, and which others an epilogue can recompute from those."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -13,7 +13,7 @@ from jax_cutlass._epilogue.scalarize import ElementMap
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.equations import MOVES, TRANSPARENT, XLA_LOOPS, is_move, may_round
 
-# These keep a residual stream from being summed up again in every layer.
+# Limits on a recomputation. Without them, each layer would add up all earlier residuals again.
 _MOST_ARRAYS = 2
 _MOST_DEPTH = 24
 
@@ -26,7 +26,7 @@ class _Recomputation:
 
 
 class Residency:
-    """It learns of the stages in order, as each kernel's results are decided."""
+    """Call `finish_stage` for each stage in order, once the results of its GEMM are decided."""
 
     def __init__(self, flow: Dataflow) -> None:
         self._flow = flow
@@ -44,6 +44,7 @@ class Residency:
         return var in self._stored or var not in self._flow.definitions
 
     def is_result(self, var: Var) -> bool:
+        """Whether a GEMM writes it, ours or XLA's."""
         return var in self._results
 
     def has_xlas_residual(self, var: Var) -> bool:
@@ -51,7 +52,10 @@ class Residency:
         return var in self._with_xlas_residual
 
     def element_map(self, var: Var, elements: int) -> ElementMap | None:
-        """How an epilogue over this many elements computes a value. None means that it reads it."""
+        """How an epilogue computes a value from outside its region. None means that it reads it.
+
+        `elements` is the size of the product.
+        """
         element_map = self._flow.element_maps.get(var)
         if element_map is None or var in self._stored:
             return None
@@ -85,6 +89,7 @@ class Residency:
                 self._stored.add(var)
 
     def _recomputation(self, var: Var, element_map: ElementMap) -> _Recomputation | None:
+        """What it would take to compute the value again in a later kernel, if that is worth it."""
         size = aval_of(var).size
         sources = [v for v in variables(element_map.eqn.invars) if aval_of(v).size == size]
         parts = [
@@ -100,11 +105,11 @@ class Residency:
         # A guard in XLA and the code that it guards here could round it differently.
         if var in self._flow.tested and may_round(element_map):
             return None
-        # If XLA must run a kernel for this value anyway, it may as well finish the job.
+        # If XLA would first have to write inputs as large as this value, it writes the value.
         width = sum(aval_of(array).dtype.itemsize for array in arrays)
         if width >= aval_of(var).dtype.itemsize and not all(map(self.holds, arrays)):
             return None
-        # A maximum's gradient finds it by equality, among values that XLA rounded its own way.
+        # The gradient of a maximum tests `x == max(x)`, so it must read the x that XLA reduced.
         compares = element_map.eqn.primitive.name in COMPARISONS
         if compares and any(is_float(aval_of(v).dtype) and not self.holds(v) for v in sources):
             return None

@@ -17,6 +17,8 @@ from jax_cutlass._fusion.analysis.min_cut import cheapest_cut
 
 @dataclass(frozen=True)
 class Selection:
+    """What a kernel writes."""
+
     stored: list[Var]
     reductions: list[Reduction]
     # Whether anything after the kernel recomputes from what it stores.
@@ -24,7 +26,7 @@ class Selection:
 
 
 def selections(flow: Dataflow, region: SiteRegion) -> Iterator[Selection]:
-    """With every reduction that a kernel can do, with those over rows alone, and with none."""
+    """Up to three: with every possible reduction, with only those over rows, and with none."""
     spec, sizes = region.site.spec, region.site.sizes
     sides = [
         [label for label in own if label in spec.space and label not in other]
@@ -47,7 +49,7 @@ def selections(flow: Dataflow, region: SiteRegion) -> Iterator[Selection]:
 
 
 def _selection(flow: Dataflow, region: SiteRegion, reductions: list[Reduction]) -> Selection:
-    """Stores the roots, and the fewest further bytes from which all else can be recomputed."""
+    """Stores the values that must be in memory, and the fewest bytes from which the rest follow."""
     values = region.axes
     inputs = {
         var: [source for source in flow.inputs(flow.definitions[var]) if source in values]
@@ -86,7 +88,10 @@ def _sources(
 
 
 def _is_safe(flow: Dataflow, reduction: Reduction, selection: Selection) -> bool:
-    """A maximum must be among the values that later work sees, as softmax relies on that."""
+    """Whether later work sees the very values that a maximum or minimum was taken over.
+
+    Softmax relies on `x - max(x) <= 0`, so x must be stored, and not be recomputed by XLA.
+    """
     if not reduction.reducer.selects or not selection.stored:
         return True
     var = reduction.source

@@ -31,6 +31,7 @@ def move_reshapes(body: Body) -> Body:
 
 
 def _reshaping(chain: Sequence[JaxprEqn], users: Sequence[JaxprEqn]) -> Regrouping | None:
+    """None unless the reshape only regroups A's free axes among themselves, and B's likewise."""
     dot, (reshape, *others) = chain[0], users
     if others or reshape.primitive.name != "reshape" or reshape.params["dimensions"]:
         return None

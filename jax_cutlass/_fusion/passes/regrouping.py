@@ -25,6 +25,8 @@ from jax_cutlass._fusion.pricing.xla import pass_seconds
 
 @dataclass(frozen=True)
 class Regrouping:
+    """A proposed rewrite of one chain."""
+
     replacement: Replacement
     # The size of a factor that must now be copied.
     copied_bytes: int = 0
@@ -100,6 +102,7 @@ def _goes_on(flow: Dataflow, var: Var) -> bool:
 
 
 def free_axes(dot: JaxprEqn, side: int) -> list[int]:
+    """The axes of the left (0) or right (1) factor that are neither summed nor batch axes."""
     summed, batch = (numbers[side] for numbers in dot.params["dimension_numbers"])
     return [axis for axis in range(aval_of(dot.invars[side]).ndim) if axis not in (*summed, *batch)]
 

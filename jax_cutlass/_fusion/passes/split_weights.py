@@ -28,6 +28,7 @@ def split_weights(body: Body) -> Body:
 
 
 def _halving(chain: Sequence[JaxprEqn], users: Sequence[JaxprEqn]) -> Regrouping | None:
+    """None unless the readers cut the product in two along an axis of just one factor."""
     dot = chain[0]
     if (halves := _halves(users)) is None:
         return None

@@ -31,6 +31,8 @@ TOO_LONG = "it is too large for our kernels"
 
 @dataclass(frozen=True)
 class Choice:
+    """The decision for one site."""
+
     # None leaves the site as it is, for this reason.
     candidate: Candidate | None
     reason: str
@@ -81,8 +83,8 @@ def _choose(flow: Dataflow, residency: Residency, region: SiteRegion, device: De
         elif (saved := appraiser.saved_seconds(epilogue, selection.is_reread)) > 0 or wins_alone:
             candidates.append((candidate_of(epilogue), saved))
     if wins_alone and all(candidate.spec != site.spec for candidate, _ in candidates):
-        # XLA's own call would have added the bias, which now takes a pass.
-        left = appraiser.xla_dot.results - set(site.seeds)
+        # With a bare kernel, a bias that XLA's GEMM would have added takes a pass of its own.
+        left = appraiser.xla_dot.results - set(site.starts)
         lost = sum(xla.pass_seconds(2 * size_in_bytes(var), device) for var in left)
         candidates.append((bare_candidate(site), -lost))
     if narrow is not None:

@@ -37,7 +37,7 @@ def _aval(source: Input) -> Any:
 
 
 class Appraiser:
-    """Compares kernels for one region with what runs there otherwise."""
+    """Prices the candidates for one region. A gain is `saved_seconds` less `lost_seconds`."""
 
     def __init__(
         self, flow: Dataflow, residency: Residency, region: SiteRegion, device: Device
@@ -57,7 +57,7 @@ class Appraiser:
         self._shards = site.elements // math.prod(sizes[label] for label in self.plain.spec.space)
 
     def saved_seconds(self, epilogue: Epilogue, is_reread: bool) -> float:
-        """What XLA no longer runs after the product, less what it runs only for this epilogue."""
+        """The time of XLA's passes that the epilogue replaces, less those that write operands."""
         saved = xla.epilogue_seconds(
             self._flow, epilogue, self.xla_dot, is_reread, self._shards, self._device
         )
@@ -78,7 +78,10 @@ class Appraiser:
         return ours + self._wider_sum_seconds() - self._own_seconds
 
     def _wider_sum_seconds(self) -> float:
-        """Auto axes may turn out to shard a long K. We then sum accumulators, and XLA 16 bits."""
+        """Extra time on the network, if Auto axes turn out to shard a long K.
+
+        We would then sum float32 accumulators over the devices, where XLA sums 16-bit results.
+        """
         site, problem = self._site, self.plain.folded.problem
         product = aval_of(site.outputs[0])
         mesh = product.sharding.mesh
@@ -95,13 +98,14 @@ class Appraiser:
 
     @functools.cached_property
     def _prepared(self) -> list[tuple[Input, int]]:
-        """The factors that XLA can make as it loads, and the bits that it reads for an element."""
+        """The factors that XLA can cast or scale as it loads them, and their stored bit widths."""
         factors = () if self._site.is_ours else self._site.inputs[: 1 + self._site.spec.products]
         widths = ((f, source_bits(self._flow, self._residency, self._site, f)) for f in factors)
         return [(factor, width) for factor, width in widths if width is not None]
 
     @functools.cached_property
     def _own_seconds(self) -> float:
+        """The time of the site's own equations, as they stand."""
         site, problem, device = self._site, self.plain.folded.problem, self._device
         plain, copies = (
             self._kernel_seconds(self.plain),
@@ -133,7 +137,7 @@ class Appraiser:
         return seconds
 
     def _copy_seconds(self, local: LocalProblem, inputs: Sequence[Input]) -> float:
-        """For the arrays that a kernel cannot read or write as they lie."""
+        """For XLA's transposing copies of arrays that the kernel cannot use as they lie."""
         folded, problem = local.folded, local.folded.problem
         copied: list[float] = [
             math.prod(folded.sizes[label] for label in order) * source.dtype.itemsize
@@ -173,7 +177,7 @@ class Appraiser:
         return math.prod(self.plain.folded.sizes[label] for label in labels_of(factor.axes))
 
     def _side_seconds(self, traffic: float) -> float:
-        """A kernel that waits for nothing. XLA merges or overlaps those, which hides the launch."""
+        """For a pass that does not need the GEMM. XLA merges it with others: it has no launch."""
         return xla.memory_seconds(traffic, self._device)
 
     def _pass_seconds(self, traffic: float) -> float:

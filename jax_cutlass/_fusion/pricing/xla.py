@@ -1,7 +1,4 @@
-"""What XLA does with a product and the work that follows it, and how long that takes.
-
-The constants fit kernel times of JAX 0.11.2 on an H100 SXM, unless they say that they are assumed.
-"""
+"""What XLA does with a product and the work that follows it, and how long that takes."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +19,7 @@ from jax_cutlass._kernels.problem import Problem, Tensor
 
 
 def pass_seconds(traffic: float, device: Device, instructions: float = 0) -> float:
-    """One elementwise kernel that moves this many bytes."""
+    """The time of one elementwise kernel that moves `traffic` bytes."""
     arithmetic = instructions / (device.profile.xla.instructions * device.multiprocessors)
     return device.profile.xla.launch_seconds + max(memory_seconds(traffic, device), arithmetic)
 
@@ -53,7 +50,7 @@ def misalignment(problem: Problem, device: Device) -> float:
 
 
 def dot_seconds(problem: Problem, ours: float, device: Device) -> float:
-    """A bare product, given our own estimate for it.
+    """XLA's time for a bare product, given our own estimate for it.
 
     Taking XLA to be a little faster than we are, whatever the shape, keeps an error in our
     estimate from passing for a gain.
@@ -69,7 +66,7 @@ def dot_seconds(problem: Problem, ours: float, device: Device) -> float:
 
 
 def converting_dot_seconds(problem: Problem, extra_bytes: float, device: Device) -> float:
-    """A bare product that reads this many more bytes, because it computes its factors itself."""
+    """XLA's time for a dot that casts or scales its factors, and so reads `extra_bytes` more."""
     traffic, arithmetic = _bounds(problem, device)
     traffic += memory_seconds(extra_bytes, device)
     traffic /= device.profile.xla.widening_efficiency if extra_bytes < 0 else 1
@@ -89,11 +86,12 @@ class DotCall:
 
 
 def dot_call(flow: Dataflow, residency: Residency, region: SiteRegion) -> DotCall:
+    """Follows each product through the operations that XLA's GEMM absorbs."""
     site = region.site
     if site.is_ours:
-        return DotCall(frozenset(site.seeds))
+        return DotCall(frozenset(site.starts))
     results, residuals = set(), 0
-    for var in site.seeds:
+    for var in site.starts:
         done: set[str] = set()
         while var not in flow.roots and len(flow.users[var]) == 1:
             (eqn,) = flow.users[var]
@@ -110,6 +108,10 @@ def dot_call(flow: Dataflow, residency: Residency, region: SiteRegion) -> DotCal
 
 
 def _role(flow: Dataflow, residency: Residency, eqn: JaxprEqn, var: Var) -> str | None:
+    """What XLA's GEMM would make of an equation that reads `var`.
+
+    That is "move", "scale", "bias", "residual" or "relu", or None if it takes a pass of its own.
+    """
     element_map, name = flow.element_maps[eqn.outvars[0]], eqn.primitive.name
     others = [atom for atom in eqn.invars if atom is not var]
     if is_move(element_map) or name in ("copy", "name", "stop_gradient"):
@@ -133,7 +135,7 @@ def _role(flow: Dataflow, residency: Residency, eqn: JaxprEqn, var: Var) -> str 
         return None
     if aval_of(other).size < size:
         return "bias"
-    # XLA offers a sum to the call on its left. If that has its residual, it tries no other.
+    # For `p + q`, XLA tries only the GEMM of p, and a GEMM adds at most one full array.
     left = eqn.invars[0]
     return None if isinstance(left, Var) and residency.has_xlas_residual(left) else "residual"
 
@@ -146,9 +148,10 @@ def epilogue_seconds(
     shards: int,
     device: Device,
 ) -> float:
-    """The kernels after XLA's GEMM call that an epilogue makes unnecessary.
+    """The time of the passes after XLA's GEMM that an epilogue makes unnecessary.
 
-    `is_reread` says that XLA still has to go over the product's elements afterwards.
+    `is_reread` says that XLA still has to go over the product's elements afterwards. `shards` is
+    the number of devices that share them.
     """
     region, program = epilogue.region, epilogue.program
     elements = region.site.elements / shards

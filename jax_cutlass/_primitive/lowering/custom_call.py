@@ -30,6 +30,7 @@ _VECTOR_BYTES = 16
 
 
 def run_kernels(target: Target, *inputs: jax.Array, spec: GemmSpec) -> list[jax.Array]:
+    """Plans and compiles the kernels, and calls them with whatever XLA must do before and after."""
     if not all(isinstance(size, int) for array in inputs for size in array.shape):
         raise ValueError(
             "cutlass_gemm picks its GPU kernel by shape, so it cannot be lowered for symbolic "
@@ -104,9 +105,10 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: GemmSpec) -> list[jax.
 
 
 def _aliases(spec: GemmSpec, problem: Problem, tiling: Tiling, arrays: list[Any]) -> dict[int, int]:
-    """Pairs spent operands with results that lie as they do.
+    """Pairs each operand that nothing reads afterwards with a result of the same layout, if any.
 
-    A warp waits for TMA to load a slice before it stores that slice, and no other warp touches it.
+    That result may then overwrite it: a warp has loaded a slice before it stores that slice, and no
+    other warp touches it.
     """
     if tiling.split_k > 1 or problem.groups:
         return {}
@@ -135,7 +137,7 @@ def _stored_shape(folded: Folded, result: Result, order: Labels) -> tuple[Any, .
 def _finish(
     folded: Folded, array: jax.Array, output: Tensor | Partials, result: Result, order: Labels
 ) -> jax.Array:
-    """Folds partials, and puts the labels in the result's order."""
+    """Turns a buffer that the kernel wrote into a result: combines partial ones, and transposes."""
     if result.interleave:
         return array.reshape(result_shape(result, folded.sizes))
     if isinstance(output, Partials):

@@ -1,4 +1,7 @@
-"""Collapses labelled axes into a kernel's M, N, K and batch, copying as little as it can."""
+"""Folds labelled axes into a kernel's M, N, K and batch, copying as little as it can.
+
+`einsum("btd,dhk->bthk")` becomes one product, in which b and t fold into M, and h and k into N.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -37,6 +40,8 @@ class Folded:
 
 @dataclass(frozen=True)
 class _Runs:
+    """Which labels fold into M, into N and into each batch axis."""
+
     m: Labels
     n: Labels
     batch: tuple[Labels, ...]
@@ -51,7 +56,11 @@ def _holds_run(labels: Labels, run: Labels) -> bool:
 def _merge(
     space: Labels, orders: Sequence[Labels], kept: Sequence[Labels], sizes: Mapping[int, int]
 ) -> list[Labels]:
-    """Joins labels that are neighbours in every array that has either, and are reduced alike."""
+    """Sorts the labels of `space` into runs that can each be one axis of the kernel.
+
+    Two labels join if they are neighbours in each of `orders` that has either, and if each result,
+    whose labels are in `kept`, has both or neither.
+    """
 
     def joins(first: int, second: int) -> bool:
         return all((first in labels) == (second in labels) for labels in kept) and all(
@@ -94,12 +103,14 @@ class _Folder:
         self.k = as_in_b if b_decides else contracted
 
     def real(self, labels: Labels) -> Labels:
+        """Leaves out the labels of size 1."""
         return tuple(label for label in labels if self.sizes[label] != 1 or label in self.ragged)
 
     def size(self, labels: Labels) -> int:
         return math.prod(self.sizes[label] for label in labels)
 
     def group(self) -> _Runs:
+        """M is the longest run that only A has, and N likewise B's. The rest are batch axes."""
         spec = self.spec
         orders = [self.a, self.b, *map(self.real, spec.operands), *((i,) for i in self.indices)]
         orders += [self.real(result.labels) for result in spec.results if not result.reducer]
@@ -121,7 +132,7 @@ class _Folder:
         return _Runs(m, n, batch, tuple(x for x in sum(batch, ()) if x in spec.space))
 
     def readable(self, order: Labels, rows: Labels) -> Labels:
-        """An operand's own order, if a kernel can read it. Otherwise the order to copy it to."""
+        """A factor's order of labels if a kernel can read it so, or the order to copy it to."""
         if _holds_run(order, self.k) and (not order or order[-1] in rows + self.k):
             return order
         batch = tuple(label for label in self.space if label in order and label not in rows)
@@ -139,6 +150,7 @@ class _Folder:
         dense: bool,
         extra_group: bool = False,
     ) -> Tensor:
+        """The strides of a contiguous array whose axes have the labels `order`."""
         sizes = self.sizes | {x: self.sizes[x] + extra_group for x in self.ragged[1:]}
 
         def stride(group: Labels) -> int:
@@ -158,6 +170,7 @@ class _Folder:
     def result(
         self, buffer: int, dtype: DType, result: Result, groups: _Runs
     ) -> tuple[Tensor | Partials, Labels]:
+        """What the kernel writes for one result, and the labels of that buffer."""
         m, n = groups.m, groups.n
         if result.reducer:
             reduced = [group and group[0] not in result.labels for group in (n, m)]
@@ -194,7 +207,7 @@ def summed_outside(spec: GemmSpec, sizes: Mapping[int, int]) -> Labels:
 
 
 def fold_axes(spec: GemmSpec, avals: Sequence[Any]) -> Folded:
-    """For a product with no axis of size 0."""
+    """No axis may have the size 0. Raises ValueError if M, N or K reaches 2^31."""
     state = _Folder(spec, avals)
     groups = state.group()
     while (orders := (state.readable(state.a, groups.m), state.readable(state.b, groups.n))) != (

@@ -18,6 +18,8 @@ from jax_cutlass._primitive.sharding.per_device import DeviceSplit
 
 @dataclass(frozen=True)
 class LocalProblem:
+    """A call as one device runs it: its spec, its inputs, and the problem that they fold into."""
+
     spec: GemmSpec
     avals: Sequence[Any]
     folded: Folded

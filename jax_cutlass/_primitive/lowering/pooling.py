@@ -18,6 +18,7 @@ from jax_cutlass._primitive.ragged import owners, pooled_labels, sizes_within
 
 
 def pooled_spec(spec: GemmSpec) -> GemmSpec:
+    """The spec after the batch axes that are summed over have been merged into the rows."""
     if spec.ragged is None or not (pooled := pooled_labels(spec)):
         return spec
     ragged = spec.ragged

@@ -53,7 +53,11 @@ def _batch(
 def _batch_half_of_pair(
     axis_data: Any, inputs: list[Any], axes: list[int | None], spec: GemmSpec
 ) -> tuple[Sequence[jax.Array], list[int | None]]:
-    """A pair shares its labels, so the shared matrix's product becomes an operand."""
+    """For a pair of which only one B is mapped.
+
+    Both Bs of a call have the same labels. So the other product gets a call of its own, and enters
+    this one as an operand.
+    """
     shared = axes.index(None, 1, 3)
     dtypes = (jax.typeof(inputs[0]).dtype, jax.typeof(inputs[1]).dtype)
     accumulator = accumulator_for(*dtypes)

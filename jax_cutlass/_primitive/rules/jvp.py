@@ -77,7 +77,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: GemmSpec) -> 
                 spec, primals, index, operand_dots[index], carrier
             )
     try:
-        return _from_partials(spec, primals, moving, carrier)
+        return _from_slopes(spec, primals, moving, carrier)
     except UnfusableError:
         return _from_products(spec, primals, moving, accumulator_for(*dtypes))
 
@@ -85,7 +85,11 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: GemmSpec) -> 
 def _by_row_tangent(
     spec: GemmSpec, primals: Sequence[Any], index: int, dot: Any, carrier: DType
 ) -> jax.Array:
-    """A ragged product with ones. Its transpose, unlike a gather's, sums in a fixed order."""
+    """Gives each row its group's entry of an operand's tangent, such as a bias's.
+
+    It multiplies by ones in a grouped product. A gather would do too, but its transpose is a
+    scatter, which adds in no fixed order.
+    """
     assert spec.ragged
     # A float32 operand's gradient must not pass through 16 bits.
     carrier = max(carrier, jax.typeof(dot).dtype, key=lambda dtype: dtype.itemsize)
@@ -105,7 +109,7 @@ def _by_row_tangent(
 
 
 def _carrier_dtype(spec: GemmSpec, dtypes: tuple[DType, DType]) -> DType:
-    """The dtype of saved partials and the product's tangent: 16 bits if the results have that."""
+    """The dtype of saved slopes and of the product's tangent: 16 bits if the results have that."""
     narrow = all(
         is_narrow_float(dtype) or result.ends_narrow or not is_float(dtype)
         for dtype, result in zip(spec.result_dtypes, spec.results, strict=True)
@@ -125,7 +129,7 @@ def saves_only_inputs(*_: Any, **__: Any) -> bool:
 
 
 def _in_xla(spec: GemmSpec, primals: Sequence[Any], rest: GemmSpec) -> Callable[..., Any]:
-    """`rest`, which has no product, as a function of its operands over the space of `spec`."""
+    """Turns `rest`, an epilogue that reads no product, into a JAX function of its operands."""
     avals = list(map(jax.typeof, primals))
     sizes = spec.sizes([aval.shape for aval in avals])
     apply = functools.partial(apply_epilogue, rest, sizes, (), sharding=space_sharding(spec, avals))
@@ -140,7 +144,7 @@ def _with_saved(
     outputs: list[int],
     saved: Sequence[int],
 ) -> tuple[Sequence[jax.Array], list[jax.Array]]:
-    """Runs the forward kernel, which also writes the nodes `saved` unless it already does."""
+    """Runs the forward kernel with the nodes `saved` as extra results. Returns both kinds."""
     stores = list(zip(outputs, spec.results, strict=True))
     wanted = [(node, Result(spec.space)) for node in saved]
     stores += [store for store in dict.fromkeys(wanted) if store not in stores]
@@ -149,10 +153,13 @@ def _with_saved(
     return arrays[: len(outputs)], [arrays[stores.index(store)] for store in wanted]
 
 
-def _from_partials(
+def _from_slopes(
     spec: GemmSpec, primals: Sequence[Any], moving: Tangents, carrier: DType
 ) -> tuple[Any, Any]:
-    """Saves the distinct partial derivatives that depend on the product."""
+    """The usual way: the kernel saves slopes, and each tangent is a sum of slopes times tangents.
+
+    Raises UnfusableError if the slopes are unknown, or larger than the products themselves.
+    """
     differentiator = Differentiator(spec.program)
     builder = differentiator.builder
     partials = [differentiator.partials(*key) for key in moving]
@@ -195,7 +202,7 @@ def _from_partials(
     sums = []
     for index in live:
         column, dtype = by_result[index], spec.result_dtypes[index]
-        # A sum that is still to be broadcast stays wide, as its transpose adds up the copies.
+        # A bias's tangent alone stays in float32, as the transpose sums it over all rows.
         if not any(p and kind == "product" for p, (kind, _) in zip(column, moving, strict=True)):
             dtype = computed_as(dtype)
         sums.append(_weighted_sum(differentiator, column, dots, stand_ins, dtype))
@@ -221,7 +228,10 @@ def _weighted_sum(
     stand_ins: dict[int, int],
     dtype: DType,
 ) -> int:
-    """Multiplies by each core once, so that its transpose is one pass over the cotangent."""
+    """The sum of each slope times its tangent in `dots`.
+
+    Terms that share a core are added first, so that the transpose multiplies by that core once.
+    """
     builder = differentiator.builder
     add = functools.partial(builder.apply, "add")
     wide = computed_as(dtype)
@@ -237,7 +247,7 @@ def _weighted_sum(
         slope = builder.convert(stand_ins.get(core, core), wide)
         term = builder.apply("mul", slope, functools.reduce(add, own))
         if core in stand_ins and differentiator.is_stepwise(core):
-            # Its zeros stand in for the gate, which is not saved.
+            # The gate is not saved, but this slope is zero exactly where the gate is closed.
             gate = builder.add("ne", (slope, builder.constant(0, wide)), BOOL)
             term = differentiator.gated(term, gate)
         terms.append(term)
@@ -247,7 +257,7 @@ def _weighted_sum(
 def _from_products(
     spec: GemmSpec, primals: Sequence[Any], moving: Tangents, accumulator: DType
 ) -> tuple[Any, Any]:
-    """Saves the unrounded products, and lets JAX differentiate the rest."""
+    """The general way: the kernel saves the unrounded products, and JAX differentiates the rest."""
     builder = Builder()
     outputs = builder.inline(spec.program, keep)
     saved = [builder.add("product", (), accumulator, index) for index in range(spec.products)]

@@ -17,7 +17,11 @@ from jax_cutlass._primitive.rules.partial_evaluation import known_and_unknown
 def _split(
     policy: Callable[..., Any], unknown: Sequence[bool], available: Sequence[bool], eqn: JaxprEqn
 ) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]:
-    """The forward and backward equations, the unknown and recomputed outputs, and residuals."""
+    """Decides which pass of a `checkpoint` runs the call.
+
+    Returns its equation in the forward pass and in the backward one, or None; which results depend
+    on a tangent; which results the backward pass computes itself; and the inputs to save for that.
+    """
     count = len(eqn.outvars)
     missing = [var for var, has in zip(eqn.invars, available, strict=True) if not has]
     residuals = variables(missing)

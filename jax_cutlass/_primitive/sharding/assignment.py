@@ -30,7 +30,7 @@ def mesh_axes(assignment: Assignment) -> MeshAxes:
 
 
 def until(axes: MeshAxes, excluded: Iterable[str]) -> MeshAxes:
-    """The axes before the first excluded one. They cut an array into coarser blocks."""
+    """The mesh axes before the first excluded one. A block along those holds whole finer ones."""
     stops = frozenset(excluded)
     return tuple(itertools.takewhile(lambda axis: axis not in stops, axes))
 
@@ -38,7 +38,11 @@ def until(axes: MeshAxes, excluded: Iterable[str]) -> MeshAxes:
 def _assign(
     wishes: Iterable[Assignment], units: Mapping[int, Any], mesh: Any, taken: MeshAxes = ()
 ) -> dict[int, MeshAxes]:
-    """The first wish for a label decides, as far as its axes are free and divide its `units`."""
+    """Gives mesh axes to the labels in `units`, which holds their sizes.
+
+    Each wish maps labels to mesh axes, and the first wish for a label counts. The label gets the
+    leading axes of that wish which are neither `taken` nor assigned already, and divide its size.
+    """
     assigned: dict[int, MeshAxes] = {}
     for wish in wishes:
         for label, wanted in wish.items():
@@ -51,6 +55,7 @@ def _assign(
 
 
 def input_wishes(spec: GemmSpec, inputs: Sequence[Any]) -> list[dict[int, MeshAxes]]:
+    """How each input is sharded now, as a map from its labels to mesh axes."""
     return list(map(axes_by_label, spec.inputs, (value.sharding.spec for value in inputs)))
 
 
@@ -113,7 +118,7 @@ def result_shardings(spec: GemmSpec, avals: Sequence[Any]) -> list[NamedSharding
 
 
 def space_sharding(spec: GemmSpec, avals: Sequence[Any]) -> NamedSharding | None:
-    """None where no Explicit axis shards it."""
+    """The sharding of an array with the labels `spec.space`. None if no Explicit axis shards it."""
     assignment = assign_space(spec, avals)
     return NamedSharding(mesh_of(avals), spec_for(spec.space, assignment)) if assignment else None
 

@@ -60,7 +60,10 @@ def lower_auto(
 
 
 def _sharding_rule(spec: GemmSpec) -> SdyShardingRule:
-    """Each label is a factor. An interleaved result's N is two: the panels, and their width."""
+    """Tells XLA's partitioner which axes go together. Each label is one of its factors.
+
+    An interleaved result splits N into two: the panels, and their width.
+    """
     widths = {result.labels[-2]: result.interleave for result in spec.results if result.interleave}
 
     def factors(labels: Labels) -> list[Any]:
@@ -91,6 +94,7 @@ def _partition(
     inputs: Sequence[Any],
     results: Sequence[Any],
 ) -> tuple[Mesh, Any, list[NamedSharding], tuple[NamedSharding, ...]]:
+    """XLA's callback: given the shardings that it wants, returns one device's function and ours."""
     mesh, specs = _describe([*inputs, *results], devices)
     named = [
         jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=NamedSharding(mesh, own))
@@ -128,7 +132,7 @@ def _describe(arrays: Sequence[Any], devices: Sequence[Any]) -> tuple[Mesh, list
 
 
 def _prime_factorizations(number: int) -> Iterator[tuple[int, ...]]:
-    """In every order."""
+    """Every ordering of its prime factors: 12 gives (2, 2, 3), (2, 3, 2) and (3, 2, 2)."""
     if number == 1:
         yield ()
     for factor in range(2, number + 1):
@@ -137,7 +141,10 @@ def _prime_factorizations(number: int) -> Iterator[tuple[int, ...]]:
 
 
 def _spec_on(mesh: Mesh, sharding: Any, rank: int) -> PartitionSpec | None:
-    """Finds what each mesh axis shards from where its second device's block starts."""
+    """The PartitionSpec on `mesh` that equals a sharding, or None.
+
+    A mesh axis shards the dimension along which its first two devices' blocks start apart.
+    """
     blocks = sharding.devices_indices_map((mesh.size,) * rank)
     steps = np.eye(mesh.devices.ndim, dtype=int)
     neighbours = dict(zip(mesh.axis_names, (mesh.devices[*step] for step in steps), strict=True))

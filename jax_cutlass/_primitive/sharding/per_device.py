@@ -46,7 +46,10 @@ class DeviceSplit:
 
     @property
     def factors(self) -> Assignment:
-        """How A and B are sharded. A mesh axis that K has can cut the product only afterwards."""
+        """How A and B are sharded.
+
+        A mesh axis that shards K cannot also shard M or N in them. It does so only after the sum.
+        """
         summed = mesh_axes(self.contracted)
         free = {label: until(axes, summed) for label, axes in self.space.items()}
         return {**free, **self.contracted}
@@ -128,7 +131,7 @@ def _sum_over_devices(split: DeviceSplit, product: jax.Array) -> jax.Array:
 def _with_global_indices(
     spec: GemmSpec, space: Assignment, sizes: dict[int, int]
 ) -> tuple[GemmSpec, list[jax.Array]]:
-    """Makes iota count from the shard's start, which is a new scalar operand."""
+    """Makes an `iota` count across the whole array, by adding the shard's start as an operand."""
     labels = [label for label in spec.program.inputs("index") if label in space]
 
     def shift(builder: Builder, node: Node) -> int | None:

@@ -37,20 +37,26 @@ def blocks(work: Work, device: Device) -> int:
 
 @dataclass(frozen=True)
 class _Lines:
-    """What a step brings of one factor to a block, weighted by how slow each line is."""
+    """The 128-byte lines of one factor that a block loads in one step of K.
+
+    A slow line, such as one that straddles two of L2's, counts as more than one.
+    """
 
     loaded: float
-    # With zeros: on average, and in the tile at the edge.
+    # Lines beyond the matrix, which TMA fills with zeros: on average, and in the last tile.
     filled: float
     most_filled: float
-    # How many blocks share the work.
+    # How many blocks of a cluster share these lines, each requesting its part.
     sharers: int
 
 
 def _lines(
     tensor: Tensor, tiling: Tiling, rows: int, blocks: int, count: int, costs: HopperCosts
 ) -> _Lines:
-    """For `count` tiles of `rows`, where a cluster has `blocks` along them."""
+    """For a factor whose tile has `rows` rows.
+
+    A cluster has `blocks` blocks along those rows. There are `count` such factors: two for a pair.
+    """
     sharers = math.prod(tiling.cluster) // blocks
     covered = round_up(tensor.rows, rows * blocks)
     inside = tensor.rows / covered

@@ -43,7 +43,7 @@ def shapes(request: Request) -> Iterator[Request]:
 
 
 def _main_loop_registers(problem: Problem, warp_tile: WarpTile) -> int:
-    """fp8 needs a second set, for one strip at a time."""
+    """A thread's accumulators. fp8 also has scratch ones, for 16 of the warp's rows at a time."""
     promoted = 16 * (problem.a.dtype in FLOAT8S)
     return problem.accumulator_registers(replace(warp_tile, rows=warp_tile.rows + promoted))
 
@@ -75,6 +75,7 @@ def shared_bytes(problem: Problem, tiling: Tiling) -> int:
 
 
 def tiling_for(problem: Problem, request: Request, device: Device) -> Tiling:
+    """Picks the widest epilogue slices that leave shared memory for enough stages."""
     assert request.tile_m and request.tile_n and request.cluster
     warpgroups = 2 if request.schedule == "cooperative" else 1
     if request.tile_m % (64 * warpgroups):
@@ -122,12 +123,13 @@ def tiling_for(problem: Problem, request: Request, device: Device) -> Tiling:
 
 
 def _wanted_stages(problem: Problem, request: Request) -> int:
-    """Four stages are worth any slices. With a long K, a fifth is worth slices of 32 columns."""
+    """How many stages matter more than wide slices in the epilogue: four, or five if K is long."""
     is_long = problem.k * bits(problem.a.dtype) > 8 * 8 * _STAGE_DEPTH_BYTES
     return request.stages or 4 + is_long
 
 
 def _most_stages(problem: Problem, tiling: Tiling, device: Device) -> int:
+    """A matrix that is read only once loads more slowly with too many stages in flight."""
     if not _streams(problem, tiling, device):
         return _MOST_STAGES
     rows, columns = tiling.cluster

@@ -7,7 +7,10 @@ from jax_cutlass._kernels.tiling import Tiling
 
 
 def needs_transposing(factor: Tensor) -> bool:
-    """wgmma transposes only 16-bit elements, and TMA cannot start in the middle of a vector."""
+    """Whether the factor must first be copied so that K is its contiguous axis.
+
+    wgmma transposes only 16-bit elements, and TMA cannot start a group in the middle of 16 bytes.
+    """
     return not factor.rows_contiguous and (bits(factor.dtype) != 16 or factor.has_ragged_lines)
 
 
@@ -17,13 +20,16 @@ def needs_copy(factor: Tensor) -> bool:
 
 
 def copy_pitch(tensor: Tensor, length: int) -> int:
-    """For a padded or transposed copy. A line that straddles two of L2's takes twice as long."""
+    """The elements from one row to the next, in a copy whose rows hold `length`.
+
+    Long rows start on 128 bytes, as a load that straddles two lines of L2 takes twice as long.
+    """
     line = 8 * tensor.vector_length
     return round_up(length, line if length > 4 * line else tensor.vector_length)
 
 
 def loaded_rows(problem: Problem, tiling: Tiling) -> int:
-    """How many rows of A's tile are loaded. TMA is slow to fill those beyond a small M."""
+    """How many rows of A's tile to load. Fewer for a small M, as TMA is slow to fill in zeros."""
     if not (problem.a.rows_contiguous or needs_transposing(problem.a)):
         return tiling.tile_m
     return min(tiling.tile_m, round_up(problem.m, 8 * tiling.cluster[1]))
