@@ -37,7 +37,8 @@ using Operands = List<PerColumnOperand<Fragments, float>>;
 using Results = List<MatrixResult<Fragments, Float16, RowMajor, /*Alignment=*/8>,
                      PerRowReduction<Fragments, Maximum<float>>>;
 
-using Kernel = PortableKernel<Mainloop, Epilogue<Fragments, Dequantize, Operands, Results>>;
+using Traits = EpilogueTraits<Fragments, Dequantize, Operands, Results>;
+using Kernel = PortableKernel<Mainloop, Epilogue<Traits>>;
 using Arguments = GemmArguments<GemmDesc</*BatchRank=*/1, /*Products=*/1, /*EpilogueTensors=*/3>>;
 
 static_assert(Kernel::kThreads == 128 && Kernel::kSharedBytes <= 48 * 1024);

@@ -85,12 +85,13 @@ def gemm_source(work: Work, outline: Outline, parameter: Parameter) -> Source:
 
     operands = ", ".join(map(str, all_ports[: len(problem.operands)]))
     results = ", ".join(map(str, all_ports[len(problem.operands) :]))
-    epilogue = outline.epilogue.format("Epilogue<Fragments, Generated, Operands, Results>")
+    epilogue = outline.epilogue.format("Epilogue<Traits>")
     body = f"""{_functor(problem)}
 using Mainloop = {outline.mainloop};
 using Fragments = FragmentIterator<Mainloop::Accumulators, {tiling.slice_columns}>;
 using Operands = List<{operands}>;
 using Results = List<{results}>;
+using Traits = EpilogueTraits<Fragments, Generated, Operands, Results>;
 using Kernel = {outline.kernel}<Mainloop, {epilogue}>;
 using Arguments = GemmArguments<{", ".join(arguments)}>;
 """

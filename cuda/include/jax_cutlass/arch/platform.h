@@ -10,6 +10,9 @@
   extern "C" __global__ __launch_bounds__(                   \
       threads, resident_blocks) void name(const __grid_constant__ Arguments arguments)
 
+// NVRTC has no offsetof, but folds an address into a constant.
+#define JC_OFFSET(Type, member) __INTADDR__(&static_cast<Type*>(nullptr)->member)
+
 namespace jax_cutlass::arch {
 
 #if __CUDA_ARCH__ >= 900

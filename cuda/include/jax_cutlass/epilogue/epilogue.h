@@ -2,50 +2,24 @@
 #pragma once
 
 #include <jax_cutlass/arch/tma.h>
-#include <jax_cutlass/epilogue/functor.h>
-#include <jax_cutlass/epilogue/port.h>
+#include <jax_cutlass/epilogue/epilogue_traits.h>
 
 namespace jax_cutlass {
 
-// Where each port finds its shared memory and its tensor map.
-template <class... Ports>
-struct EpilogueTraits {
-  static JC_CONSTEXPR int shared_offset(int port, int warps) {
-    int offset = 0;
-    ((offset +=
-      (port-- > 0) * round_up(warps * (Ports::kBufferBytes + Ports::kBarrierBytes), 1024)),
-     ...);
-    return offset;
-  }
-
-  static JC_CONSTEXPR int maps_before(int port) {
-    const bool uses_tma[] = {Ports::kUsesTma...};
-    int maps = 0;
-    for (int earlier = 0; earlier < port; ++earlier) maps += uses_tma[earlier];
-    return maps;
-  }
-};
-
-// `Operands` and `Results` are Lists of ports, in the order of the problem's epilogue tensors.
-template <class Fragments, class Functor, class Operands, class Results,
-          class = IndicesBelow<Operands::kSize>, class = IndicesBelow<Results::kSize>>
+// Takes an EpilogueTraits, or for short its first four arguments.
+template <class... Traits>
 class Epilogue;
 
-template <class Fragments, class Functor, class... Operands, class... Results, int... O, int... R>
-class Epilogue<Fragments, Functor, List<Operands...>, List<Results...>, Indices<O...>,
-               Indices<R...>> {
-  using Traits = EpilogueTraits<Operands..., Results...>;
+template <class Fragments, class Functor, class... Operands, class... Results, class Staging,
+          int... O, int... R>
+class Epilogue<EpilogueTraits<Fragments, Functor, List<Operands...>, List<Results...>, Staging,
+                              Indices<O...>, Indices<R...>>> {
   using Accumulators = typename Fragments::Accumulators;
   static constexpr int kOperands = sizeof...(Operands);
-  static constexpr bool kStoresByTma = (Results::kUsesTma || ...);
-  static constexpr bool kLoadsByTma = (Operands::kUsesTma || ...);
-
-  // A few operands can ride out the main loop in registers, which hides their latency.
-  static constexpr bool kBeginsLate = (0 + ... + Operands::kPrefetchRegisters) <= 20;
 
  public:
   static JC_CONSTEXPR int shared_bytes(int warps) {
-    return Traits::shared_offset(kOperands + sizeof...(Results), warps);
+    return Staging::shared_offset(kOperands + sizeof...(Results), warps);
   }
 
   template <class Arguments>
@@ -66,7 +40,7 @@ class Epilogue<Fragments, Functor, List<Operands...>, List<Results...>, Indices<
     (get<O>(operands_).prefetch(access<O, Operands>(arguments, place),
                                 Functor::template needs<O>(operands_)),
      ...);
-    if constexpr (!kBeginsLate) begin_operands(arguments, place);
+    if constexpr (!Staging::kBeginsLate) begin_operands(arguments, place);
   }
 
   JC_DEVICE void store(const auto& arguments, const auto& place, Accumulators& sums) {
@@ -78,7 +52,7 @@ class Epilogue<Fragments, Functor, List<Operands...>, List<Results...>, Indices<
 
   // Shared memory must outlive the stores that read it.
   JC_DEVICE void drain() const {
-    if constexpr (kStoresByTma) {
+    if constexpr (Staging::kStoresByTma) {
       if (arch::elect_one()) arch::tma_store_wait<0>();
     }
   }
@@ -91,7 +65,7 @@ class Epilogue<Fragments, Functor, List<Operands...>, List<Results...>, Indices<
 
   template <int Slices>
   JC_DEVICE void store_first(const auto& arguments, const auto& place, Accumulators& sums) {
-    if constexpr (kBeginsLate) begin_operands(arguments, place);
+    if constexpr (Staging::kBeginsLate) begin_operands(arguments, place);
     (get<R>(results_).begin(access<kOperands + R, Results>(arguments, place)), ...);
 #pragma unroll
     for (int slice = 0; slice < Slices; ++slice) {
@@ -112,7 +86,7 @@ class Epilogue<Fragments, Functor, List<Operands...>, List<Results...>, Indices<
 
   JC_DEVICE void write(const auto& arguments, const auto& place, int slice,
                        const Rounded& outputs) {
-    if constexpr (kStoresByTma) {
+    if constexpr (Staging::kStoresByTma) {
       if (arch::elect_one()) arch::tma_store_wait<1>();
     }
     arch::sync_warp();
@@ -121,7 +95,7 @@ class Epilogue<Fragments, Functor, List<Operands...>, List<Results...>, Indices<
      ...);
     fence<true>();
 
-    if constexpr (kStoresByTma) {
+    if constexpr (Staging::kStoresByTma) {
       if (arch::elect_one()) {
         flush<true>(arguments, place, slice);
         arch::tma_store_commit();
@@ -133,7 +107,8 @@ class Epilogue<Fragments, Functor, List<Operands...>, List<Results...>, Indices<
   // TMA is about to overwrite the operands' slices, and to read those of any results.
   template <bool WroteResults>
   static JC_DEVICE void fence() {
-    if constexpr (kLoadsByTma || (WroteResults && kStoresByTma)) arch::fence_async_proxy();
+    if constexpr (Staging::kLoadsByTma || (WroteResults && Staging::kStoresByTma))
+      arch::fence_async_proxy();
     arch::sync_warp();
   }
 
@@ -144,7 +119,7 @@ class Epilogue<Fragments, Functor, List<Operands...>, List<Results...>, Indices<
  private:
   template <int Index, class P>
   static JC_DEVICE void attach(P& port, SharedAddress shared, int warps, int warp) {
-    const SharedAddress start = shared + Traits::shared_offset(Index, warps);
+    const SharedAddress start = shared + Staging::shared_offset(Index, warps);
     port.attach(start + warp * P::kBufferBytes,
                 start + warps * P::kBufferBytes + warp * P::kBarrierBytes);
   }
@@ -154,7 +129,7 @@ class Epilogue<Fragments, Functor, List<Operands...>, List<Results...>, Indices<
                                             const Place<BatchRank>& place) {
     const TensorMap* map = nullptr;
     if constexpr (P::kUsesTma) {
-      constexpr int kMap = 1 + Accumulators::kProducts + Traits::maps_before(Index);
+      constexpr int kMap = 1 + Accumulators::kProducts + Staging::maps_before(Index);
       map = &arguments.maps[kMap];
     }
     return {place, arguments.desc.epilogue[Index], map};
@@ -192,6 +167,13 @@ class Epilogue<Fragments, Functor, List<Operands...>, List<Results...>, Indices<
 
   Tuple<Operands...> operands_;
   Tuple<Results...> results_;
+};
+
+template <class Fragments, class Functor, class Operands, class Results>
+class Epilogue<Fragments, Functor, Operands, Results>
+    : public Epilogue<EpilogueTraits<Fragments, Functor, Operands, Results>> {
+ public:
+  using Epilogue<EpilogueTraits<Fragments, Functor, Operands, Results>>::Epilogue;
 };
 
 }  // namespace jax_cutlass

@@ -41,7 +41,7 @@ class PerRowOperand : public Port {
 #pragma unroll
     for (int index = 0; index < kPrefetchRegisters; ++index) {
       const int row = first + Fragments::slice_origin(index / Fragments::kRows).row +
-                      Fragments::step(index % Fragments::kRows * Fragments::kColumns).row;
+                      Fragments::step(Fragments::element_at(index % Fragments::kRows, 0)).row;
       rows_[index] = vector.load({row, 0}, row < access.extent.row);
     }
   }
@@ -51,7 +51,7 @@ class PerRowOperand : public Port {
 #pragma unroll
     for (int element = 0; element < Fragments::kElements; ++element) {
       values[element] =
-          rows_[Fragments::strip(slice) * Fragments::kRows + element / Fragments::kColumns][0];
+          rows_[Fragments::strip(slice) * Fragments::kRows + Fragments::row_of(element)][0];
     }
     return values;
   }
@@ -98,10 +98,11 @@ class PerColumnOperand : public Port {
 #pragma unroll
     for (int column = 0; column < Fragments::kColumns; column += kRun) {
       const Packed<Value, kRun> run{arch::load_shared<kRun * sizeof(Value)>(
-          buffer_ + (first + Fragments::step(column).column) * sizeof(Value))};
+          buffer_ +
+          (first + Fragments::step(Fragments::element_at(0, column)).column) * sizeof(Value))};
 #pragma unroll
       for (int index = 0; index < kRun * Fragments::kRows; ++index) {
-        values[index / kRun * Fragments::kColumns + column + index % kRun] = run[index % kRun];
+        values[Fragments::element_at(index / kRun, column + index % kRun)] = run[index % kRun];
       }
     }
     return values;

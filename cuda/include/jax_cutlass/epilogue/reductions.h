@@ -29,25 +29,17 @@ struct Minimum {
   static JC_DEVICE T combine(T a, T b) { return math::minimum(a, b); }
 };
 
-template <class T>
-JC_DEVICE T exchange(T value, int lane_mask) {
-  auto packed = Packed<T, 1>::from(&value);
-#pragma unroll
-  for (uint32& word : packed.words.word) word = arch::shuffle_xor(word, lane_mask);
-  return packed[0];
-}
-
 // Reduces along N. The tensor has one column for each warp across N.
-template <class Fragments, class Operation>
+template <class Fragments, class Reducer>
 class PerRowReduction : public Port {
  public:
-  using Value = typename Operation::Value;
+  using Value = typename Reducer::Value;
 
   JC_DEVICE void begin(const auto&) {
 #pragma unroll
     for (auto& strip : totals_) {
 #pragma unroll
-      for (Value& total : strip) total = Operation::identity();
+      for (Value& total : strip) total = Reducer::identity();
     }
   }
 
@@ -60,20 +52,19 @@ class PerRowReduction : public Port {
 #pragma unroll
     for (int element = 0; element < Fragments::kElements; ++element) {
       const bool inside = Fragments::step(element).column < remaining.column;
-      Value& total = totals[element / Fragments::kColumns];
-      total = inside ? Operation::combine(total, values[element]) : total;
+      Value& total = totals[Fragments::row_of(element)];
+      total = inside ? Reducer::combine(total, values[element]) : total;
     }
     if (slice < Fragments::kSlices - Fragments::kStrips) return;
 
     const auto partials = access.template matrix<Value, Strided>();
 #pragma unroll
     for (int index = 0; index < Fragments::kRows; ++index) {
-      Value total = Operation::combine(totals[index], exchange(totals[index], 1));
-      total = Operation::combine(total, exchange(total, 2));
-      const int row = Fragments::step(index * Fragments::kColumns).row;
+      const Value total = Fragments::template reduce_row<Reducer>(totals[index]);
+      const int row = Fragments::step(Fragments::element_at(index, 0)).row;
       partials.store(
           {access.origin.row + first.row + row, access.origin.column / Fragments::kWarpColumns},
-          total, lane % 4 == 0 && row < remaining.row);
+          total, Fragments::leads_row(lane) && row < remaining.row);
     }
   }
 
@@ -82,13 +73,10 @@ class PerRowReduction : public Port {
 };
 
 // Reduces along M. The tensor has one row for each warp down M.
-template <class Fragments, class Operation>
+template <class Fragments, class Reducer>
 class PerColumnReduction : public Port {
-  static constexpr int kColumns = Fragments::kColumns;
-  static constexpr int kKept = larger(1, kColumns / 8);
-
  public:
-  using Value = typename Operation::Value;
+  using Value = typename Reducer::Value;
 
   JC_DEVICE void write(const auto& access, int slice,
                        const typename Fragments::template Values<Value>& values) {
@@ -98,51 +86,29 @@ class PerColumnReduction : public Port {
 #pragma unroll
     for (int element = 0; element < Fragments::kElements; ++element) {
       const bool inside = Fragments::step(element).row < remaining.row;
-      Value& total = totals_[element % kColumns];
-      if (Fragments::strip(slice) == 0 && element < kColumns) {
-        total = inside ? values[element] : Operation::identity();
+      Value& total = totals_[Fragments::column_of(element)];
+      if (Fragments::strip(slice) == 0 && Fragments::row_of(element) == 0) {
+        total = inside ? values[element] : Reducer::identity();
       } else {
-        total = inside ? Operation::combine(total, values[element]) : total;
+        total = inside ? Reducer::combine(total, values[element]) : total;
       }
     }
     if (Fragments::strip(slice) < Fragments::kStrips - 1) return;
 
-    const int first_kept = fold<kColumns, 16>(totals_, lane);
+    const int first_kept = Fragments::template reduce_columns<Reducer>(totals_, lane);
     const auto partials = access.template matrix<Value, Strided>();
     const int row = Fragments::warp_row_index(access.regular_row);
-    const bool leads = kColumns >= 8 || (lane & 4) == 0;
+    const bool leads = Fragments::leads_columns(lane);
 #pragma unroll
-    for (int index = 0; index < kKept; ++index) {
-      const int column = Fragments::step(first_kept + index).column;
+    for (int index = 0; index < Fragments::kReducedColumns; ++index) {
+      const int column = Fragments::step(Fragments::element_at(0, first_kept + index)).column;
       partials.store({row, access.origin.column + first.column + column}, totals_[index],
                      leads && column < remaining.column);
     }
   }
 
  private:
-  // Combines the eight lanes that share these columns. At each step a lane keeps one half of its
-  // columns and gives its partner the other. Returns which column totals[0] ends up holding.
-  template <int Count, int LaneMask>
-  static JC_DEVICE int fold(Value (&totals)[kColumns], int lane) {
-    if constexpr (LaneMask < 4) {
-      return 0;
-    } else if constexpr (Count == 1) {
-      totals[0] = Operation::combine(totals[0], exchange(totals[0], LaneMask));
-      return fold<1, LaneMask / 2>(totals, lane);
-    } else {
-      const bool upper = lane & LaneMask;
-#pragma unroll
-      for (int index = 0; index < Count / 2; ++index) {
-        const Value low = totals[index];
-        const Value high = totals[index + Count / 2];
-        totals[index] =
-            Operation::combine(upper ? high : low, exchange(upper ? low : high, LaneMask));
-      }
-      return (upper ? Count / 2 : 0) + fold<Count / 2, LaneMask / 2>(totals, lane);
-    }
-  }
-
-  Value totals_[kColumns];
+  Value totals_[Fragments::kColumns];
 };
 
 }  // namespace jax_cutlass

@@ -43,7 +43,7 @@ class SliceBuffer {
         Words<16> words;
 #pragma unroll
         for (int matrix = 0; matrix < 4; ++matrix) {
-          words.word[matrix] = rounded[pair(block, matrix) / 2].words.word[0];
+          words.word[matrix] = rounded[Fragments::first_in_matrix(block, matrix) / 2].words.word[0];
         }
         arch::store_matrix<!Layout::kRowsContiguous>(block_address(buffer, block), words);
       }
@@ -64,7 +64,7 @@ class SliceBuffer {
             arch::load_matrix<4, !Layout::kRowsContiguous>(block_address(buffer, block))};
 #pragma unroll
         for (int index = 0; index < 8; ++index) {
-          values[pair(block, index / 2) + index % 2] = packed[index];
+          values[Fragments::first_in_matrix(block, index / 2) + index % 2] = packed[index];
         }
       }
     } else {
@@ -79,15 +79,9 @@ class SliceBuffer {
   }
 
  private:
-  static JC_CONSTEXPR int pair(int block, int matrix) {
-    return matrix % 2 * Fragments::kColumns + 4 * block + matrix / 2 * 2;
-  }
-
   static JC_DEVICE SharedAddress block_address(SharedAddress buffer, int block) {
-    const int lane = arch::lane_index();
-    const Coord matrix{lane / 8 % 2 * 8, lane / 16 * 8};
-    const Coord line = Layout::kRowsContiguous ? Coord{lane % 8, 0} : Coord{0, lane % 8};
-    return buffer + Shared::offset(matrix + line, {0, 16 * block});
+    const Coord line = Fragments::matrix_line(arch::lane_index(), Layout::kRowsContiguous);
+    return buffer + Shared::offset(line, {0, 16 * block});
   }
 
   static JC_DEVICE SharedAddress run_address(SharedAddress buffer, int element) {

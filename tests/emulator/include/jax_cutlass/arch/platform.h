@@ -20,6 +20,9 @@ struct Kernel {
 
 }  // namespace jax_cutlass::emulator
 
+#undef JC_OFFSET
+#define JC_OFFSET __builtin_offsetof
+
 #undef JC_KERNEL
 #define JC_KERNEL(name, Arguments, threads, resident_blocks)                                 \
   static void name##_body(const Arguments&);                                                 \
