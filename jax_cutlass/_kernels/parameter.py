@@ -65,7 +65,13 @@ class Parameter:
         return _WORD_BYTES * round_up(words, _TENSOR_MAP_ALIGNMENT_WORDS if has_maps else 1)
 
     def assertions(self) -> str:
-        return f"static_assert(sizeof(Arguments) == {self.size_bytes});\n"
+        """C++ that checks the size of `Arguments`, and where each member starts."""
+        lines, words = [f"static_assert(sizeof(Arguments) == {self.size_bytes});\n"], 0
+        for member in self.members:
+            offset = _WORD_BYTES * words
+            lines.append(f"static_assert(JC_OFFSET(Arguments, {member.path}) == {offset});\n")
+            words += member.words
+        return "".join(lines)
 
 
 def gemm_parameter(
