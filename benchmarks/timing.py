@@ -13,7 +13,7 @@ from jax.experimental.mosaic.gpu import profiler
 from benchmarks.row import Program
 
 # Below this, launching from Python takes about as long as the kernels do.
-_SHORT_SECONDS = 100e-6
+SHORT_SECONDS = 100e-6
 _ROUND_SECONDS = 0.1
 _LEAST_LAUNCHES = 20
 # Three times the L2 cache of an H100.
@@ -69,9 +69,9 @@ def alternate(
     # The first round is not counted. It brings the card to its power limit and sizes the others,
     # and is long enough that a pause of the host does not decide the method.
     times = [wall_round([min(wall_seconds(p, arguments, n) for n in (1, 4)) for p in programs])]
-    if times[0][0] < 3 * _SHORT_SECONDS:
+    if times[0][0] < 3 * SHORT_SECONDS:
         sets = with_rotated_weights(arguments)
-        if kernel_seconds(programs[0], sets) < _SHORT_SECONDS:
+        if kernel_seconds(programs[0], sets) < SHORT_SECONDS:
             times = [[kernel_seconds(p, sets) for p in programs] for _ in range(rounds)]
             return "kernel", list(map(list, zip(*times, strict=True)))
         # The card has cooled meanwhile.

@@ -1,6 +1,6 @@
 """Each card's rates and fitted constants, as one JSON file beside this module.
 
-`benchmarks.measure` and `benchmarks.fit` make such a file. A card without one takes the H100's.
+The commands in benchmarks/cost_model/ make such a file. A card without one takes the H100's.
 """
 
 import functools

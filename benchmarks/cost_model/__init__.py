@@ -1,0 +1,1 @@
+"""Measures a card, and fits the constants of its profile to those measurements."""

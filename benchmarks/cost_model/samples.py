@@ -1,0 +1,116 @@
+"""The products that a profile is fitted to, and the file that holds their times."""
+
+import csv
+import dataclasses
+import json
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.row import Normal, drawing
+from jax_cutlass import GemmConfig, cutlass_gemm
+from jax_cutlass._fusion.analysis.products import problems_in
+from jax_cutlass._kernels.device import Device
+from jax_cutlass._kernels.problem import Problem
+
+# Each takes the product, a bias and a matrix of the product's shape.
+EPILOGUES: dict[str, Callable[..., Any]] = {
+    "none": lambda z, bias, matrix: z,
+    "gelu": lambda z, bias, matrix: jax.nn.gelu(z + bias),
+    "residual": lambda z, bias, matrix: z + bias + matrix,
+    "two results": lambda z, bias, matrix: (z, jax.nn.silu(z) * matrix),
+    "column sums": lambda z, bias, matrix: (z * matrix, (z * matrix).sum(0)),
+}
+
+
+@dataclass(frozen=True)
+class Sample:
+    m: int
+    n: int
+    k: int
+    # As in BLAS: T for a factor that is stored transposed.
+    layout: str
+    dtype: str
+    epilogue: str
+
+    @classmethod
+    def draw(cls, generator: random.Random) -> "Sample":
+        m, n, k = (int(2 ** generator.uniform(least, 14)) // 16 * 16 for least in (4, 8, 7))
+        dtype = generator.choice(["bfloat16"] * 5 + ["float32", "float8_e4m3fn"])
+        layout = generator.choice(["NN", "NN", "NT", "TN"]) if dtype == "bfloat16" else "NT"
+        # Some rows do not start on a line of L2.
+        n += generator.choice([0, 0, 0, 8])
+        return cls(m, n, k, layout, dtype, generator.choice(["none", "none", *EPILOGUES]))
+
+    def arguments(self, key: jax.Array) -> list[jax.Array]:
+        a = (self.m, self.k) if self.layout[0] == "N" else (self.k, self.m)
+        b = (self.k, self.n) if self.layout[1] == "N" else (self.n, self.k)
+        factors = Normal(a, self.dtype), Normal(b, self.dtype, self.k**-0.5)
+        return drawing(*factors, Normal((self.n,)), Normal((self.m, self.n)))(key)
+
+    def program(self, config: GemmConfig | None = None) -> Callable[..., Any]:
+        def finish(z: jax.Array, *operands: jax.Array) -> Any:
+            results = EPILOGUES[self.epilogue](z, *operands)
+            return jax.tree.map(lambda result: result.astype(jnp.bfloat16), results)
+
+        return lambda a, b, *operands: cutlass_gemm(
+            a,
+            b,
+            transpose_a=self.layout[0] == "T",
+            transpose_b=self.layout[1] == "T",
+            epilogue=lambda z: finish(z, *operands),
+            config=config,
+        )
+
+    def shapes(self) -> list[jax.ShapeDtypeStruct]:
+        return jax.eval_shape(self.arguments, jax.random.key(0))
+
+    def problem(self) -> Problem:
+        (local,) = problems_in(jax.make_jaxpr(self.program())(*self.shapes()))
+        return local.folded.problem
+
+
+# Each sample's seconds under each config.
+Times = dict[Sample, dict[GemmConfig, float]]
+
+_SIZES = ("tile_m", "tile_n", "stages", "split_k")
+_COLUMNS = (
+    *(field.name for field in dataclasses.fields(Sample)),
+    *("kernel", "schedule", "cluster", *_SIZES, "microseconds"),
+)
+
+
+def write(path: Path, device: Device, times: Times) -> None:
+    """The first line is the card, as JSON. The rest is CSV, with a line for each measurement."""
+    card = {field.name: getattr(device, field.name) for field in dataclasses.fields(Device)}
+    with path.open("w", newline="") as file:
+        file.write(json.dumps({name: card[name] for name in card if name != "fitted"}) + "\n")
+        csv.writer(file, lineterminator="\n").writerows([_COLUMNS, *_lines(times)])
+
+
+def _lines(times: Times) -> Iterable[list[Any]]:
+    for sample, own in times.items():
+        for config, seconds in own.items():
+            cluster = "x".join(map(str, config.cluster or ()))
+            sizes = [getattr(config, name) for name in _SIZES]
+            choice = [config.kernel, config.schedule, cluster, *sizes]
+            yield [*dataclasses.astuple(sample), *choice, f"{1e6 * seconds:.4g}"]
+
+
+def read(path: Path) -> tuple[Device, Times]:
+    card, *lines = path.read_text().splitlines()
+    times: Times = {}
+    for line in csv.DictReader(lines):
+        m, n, k = (int(line[name]) for name in "mnk")
+        sample = Sample(m, n, k, line["layout"], line["dtype"], line["epilogue"])
+        fields: dict[str, Any] = {name: int(line[name]) for name in _SIZES}
+        fields |= {name: line[name] or None for name in ("kernel", "schedule")}
+        if line["cluster"]:
+            fields["cluster"] = tuple(map(int, line["cluster"].split("x")))
+        times.setdefault(sample, {})[GemmConfig(**fields)] = float(line["microseconds"]) / 1e6
+    return Device(**json.loads(card)), times
