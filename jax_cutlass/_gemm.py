@@ -7,7 +7,17 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cutlass import _arguments, _layouts
+from jax_cutlass._arguments import (
+    as_array,
+    as_config,
+    as_dtype,
+    as_flags,
+    as_function,
+    as_matrices,
+    as_terms,
+    check_single,
+    label_matmul,
+)
 from jax_cutlass._base.dtypes import accumulator_for, product_dtype
 from jax_cutlass._base.labels import drop_unit_axes, labels_of, own_axes
 from jax_cutlass._base.placement import conform
@@ -17,7 +27,13 @@ from jax_cutlass._epilogue.program import casts
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.trace import trace_epilogue
 from jax_cutlass._kernels.config import GemmConfig
-from jax_cutlass._layouts import ColumnMajor, ColumnMajorInterleaved
+from jax_cutlass._layouts import (
+    ColumnMajor,
+    ColumnMajorInterleaved,
+    rearrange,
+    stored_result,
+    stored_shape,
+)
 from jax_cutlass._primitive.core import product_type
 from jax_cutlass._primitive.entry import enter
 from jax_cutlass._primitive.gemm_spec import GemmSpec
@@ -69,13 +85,13 @@ def cutlass_gemm(
     Raises:
         EpilogueError: The epilogue cannot be fused.
     """
-    a = _arguments.as_array("a", a)
-    matrices = _arguments.as_matrices(b, epilogue, c=c, bias=bias, activation=activation)
-    transposes = _arguments.as_flags(transpose_a=transpose_a, transpose_b=transpose_b)
-    matmul = _arguments.label_matmul(a.shape, matrices[0].shape, *transposes)
-    terms = _arguments.as_terms(matmul.shape, alpha=alpha, beta=beta, c=c, bias=bias)
-    finish = _arguments.as_function(activation, epilogue)
-    stored_shape = _layouts.stored_shape(matmul.shape, out_layout, min(a.ndim, matrices[0].ndim))
+    a = as_array("a", a)
+    matrices = as_matrices(b, epilogue, c=c, bias=bias, activation=activation)
+    transposes = as_flags(transpose_a=transpose_a, transpose_b=transpose_b)
+    matmul = label_matmul(a.shape, matrices[0].shape, *transposes)
+    terms = as_terms(matmul.shape, alpha=alpha, beta=beta, c=c, bias=bias)
+    finish = as_function(activation, epilogue)
+    shape_in_memory = stored_shape(matmul.shape, out_layout, min(a.ndim, matrices[0].ndim))
     dtypes = operand_dtypes(a, matrices[0])
     accumulator = accumulator_for(*dtypes)
 
@@ -90,12 +106,12 @@ def cutlass_gemm(
         results=(Result(labels_of(axes)),),
         products=len(matrices),
         allows_tf32=may_use_tf32(precision, *dtypes),
-        config=_arguments.as_config(config),
+        config=as_config(config),
     )
     products = [product_type(bare, factors, axes)] * len(matrices)
     traced = trace_epilogue(finish, products, terms, product_dtype(*dtypes))
-    _arguments.check_single(traced.shapes, matmul.shape, out_dtype=out_dtype, out_layout=out_layout)
-    result_dtypes = traced.dtypes if out_dtype is None else [_arguments.as_dtype(out_dtype)]
+    check_single(traced.shapes, matmul.shape, out_dtype=out_dtype, out_layout=out_layout)
+    result_dtypes = traced.dtypes if out_dtype is None else [as_dtype(out_dtype)]
     laid_out = False
 
     def kernel(fused: CapturedEpilogue) -> Sequence[jax.Array]:
@@ -104,7 +120,7 @@ def cutlass_gemm(
         is_matrix = fused.results == bare.results and None not in axes[-2:]
         if out_layout is not None and is_matrix:
             laid_out = True
-            spec = replace(spec, results=(_layouts.stored_result(axes, matmul.shape, out_layout),))
+            spec = replace(spec, results=(stored_result(axes, matmul.shape, out_layout),))
         else:
             spec = replace(spec, results=fused.results)
         return enter(spec, factors, fused)
@@ -114,4 +130,4 @@ def cutlass_gemm(
         placed = map(conform, outputs, traced.jaxpr.out_avals)
         return jax.tree.unflatten(jax.tree.structure(traced.shapes), placed)
     (output,) = outputs
-    return output.reshape(stored_shape) if laid_out else _layouts.rearrange(output, out_layout)
+    return output.reshape(shape_in_memory) if laid_out else rearrange(output, out_layout)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cutlass import _arguments
+from jax_cutlass._arguments import as_array, as_config, as_function, as_matrices, check_single
 from jax_cutlass._base.dtypes import FLOAT32, DType, accumulator_for, is_float, product_dtype
 from jax_cutlass._base.labels import drop_unit_axes, labels_of, own_axes
 from jax_cutlass._base.placement import conform
@@ -63,8 +63,8 @@ def ragged_dot(
 
     Without `bias`, `epilogue` and `config`, what no kernel can run goes to `lax`.
     """
-    a = _arguments.as_array("lhs", lhs)
-    matrices = _arguments.as_matrices(rhs, epilogue, name="rhs", bias=bias)
+    a = as_array("lhs", lhs)
+    matrices = as_matrices(rhs, epilogue, name="rhs", bias=bias)
     sizes = _as_sizes(group_sizes)
     _check_shapes(a.shape, matrices[0].shape, sizes.shape)
     is_drop_in = bias is None and epilogue is None and config is None
@@ -102,12 +102,12 @@ def ragged_dot(
         operands=((_GROUPS, *columns),) * (bias is not None),
         products=len(matrices),
         allows_tf32=allows_tf32,
-        config=_arguments.as_config(config),
+        config=as_config(config),
         ragged=Ragged(_M, _GROUPS, (_GROUPS,)),
     )
     products = [product_type(bare, inputs, (_M, axes[1])).update(dtype=wide)] * len(matrices)
-    traced = trace_epilogue(_arguments.as_function(None, epilogue), products, {}, nominal)
-    _arguments.check_single(traced.shapes, products[0].shape, out_sharding=out_sharding)
+    traced = trace_epilogue(as_function(None, epilogue), products, {}, nominal)
+    check_single(traced.shapes, products[0].shape, out_sharding=out_sharding)
 
     def kernel(fused: CapturedEpilogue) -> Sequence[jax.Array]:
         row = (_M,) * (axes[0] is None)
@@ -133,7 +133,7 @@ def ragged_dot(
 
 def _as_sizes(group_sizes: Any) -> jax.Array:
     is_list = isinstance(group_sizes, list | tuple)
-    sizes = _arguments.as_array("group_sizes", jnp.asarray(group_sizes) if is_list else group_sizes)
+    sizes = as_array("group_sizes", jnp.asarray(group_sizes) if is_list else group_sizes)
     if not jnp.issubdtype(sizes.dtype, jnp.integer):
         raise TypeError(f"group_sizes is {sizes.dtype}, but must hold integers.")
     largest = jnp.iinfo(jnp.int32).max
@@ -151,7 +151,7 @@ def _check_shapes(lhs: tuple[Any, ...], rhs: tuple[Any, ...], sizes: tuple[Any, 
 
 
 def _as_bias(bias: Any, groups: int, n: int) -> jax.Array:
-    array = _arguments.as_array("bias", bias)
+    array = as_array("bias", bias)
     if array.shape != (groups, n):
         raise ValueError(
             f"bias has shape {array.shape}, but must be [groups, N], which is {(groups, n)}. Add "

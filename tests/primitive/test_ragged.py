@@ -104,8 +104,9 @@ def test_the_gradient_of_shared_weights_is_the_only_array_of_their_size():
 
     values = [np.ones((4, 64), np.int32), *arrays((4, 96, 64), (64, 64, 128), dtype=jnp.bfloat16)]
     lowered = lower_for_cuda(gradient, *values)
-    large = [step for step in lowered.operations if step[1] >= values[2].size]
-    assert large == [("jax_cutlass_launch", values[2].size)]
+    assert lowered.operations.count(("jax_cutlass_launch", values[2].size)) == 1
+    assert max(size for _, size in lowered.operations) == values[2].size
+    assert lowered.others_with(values[2].size) == []
     assert explain(gradient, *values)[-1].k == 4 * 96
 
 

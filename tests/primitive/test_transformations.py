@@ -264,7 +264,7 @@ def test_fresh_lambdas_and_new_scalars_compile_nothing(transform, compilations):
             def epilogue(z):
                 return (jax.nn.relu(z + bias) * scale).sum()
 
-            return cutlass_gemm(a, b, bias, alpha=seed + 0.5, beta=seed - 2.0, epilogue=epilogue)
+            return cutlass_gemm(a, b, bias, alpha=seed + 0.5, beta=seed - 1.5, epilogue=epilogue)
 
         return transform(function)(a)
 
