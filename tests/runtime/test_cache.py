@@ -75,7 +75,7 @@ def test_an_unwritable_folder_costs_one_warning(tmp_path, monkeypatch):
 
 _RACE = f"""
 import multiprocessing
-from jax_cutlass._kernels.cache import Source, cubin_for
+from jax_cutlass._runtime.cache import Source, cubin_for
 
 forking = multiprocessing.get_context("fork")
 start = forking.Barrier(8)
