@@ -20,12 +20,15 @@ struct PortStaging<List<Operands...>, List<Results...>> {
   // A few operands can ride out the main loop in registers, which hides their latency.
   static constexpr bool kBeginsLate = (0 + ... + Operands::kPrefetchRegisters) <= 20;
 
+  template <class P>
+  static JC_CONSTEXPR int shared_bytes(int warps) {
+    return round_up(warps * (P::kBufferBytes + P::kBarrierBytes), 1024);
+  }
+
   static JC_CONSTEXPR int shared_offset(int port, int warps) {
-    const int bytes[] = {Operands::kBufferBytes + Operands::kBarrierBytes...,
-                         Results::kBufferBytes + Results::kBarrierBytes...};
     int offset = 0;
-    for (int earlier = 0; earlier < port; ++earlier)
-      offset += round_up(warps * bytes[earlier], 1024);
+    ((offset += (port-- > 0) * shared_bytes<Operands>(warps)), ...);
+    ((offset += (port-- > 0) * shared_bytes<Results>(warps)), ...);
     return offset;
   }
 
