@@ -27,10 +27,10 @@ def _library() -> Any:
         from cuda.bindings import nvrtc
 
         _, *found = nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError) as error:
+        if found == [13, 0]:
+            _load_builtins("13.0")
+    except (ImportError, OSError, RuntimeError) as error:
         raise RuntimeError(f"jax_cutlass cannot load NVRTC ({error}). {_CURE}") from error
-    if found == [13, 0]:
-        _load_builtins("13.0")
     return nvrtc
 
 
