@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from jax_cutlass._runtime.devices import attached_device
 from tests.emulator import emulating
+from tests.sampling import pytest_addoption, pytest_collection_modifyitems  # noqa: F401
 
 # Many workers and their subprocesses share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 from jax_cutlass import dot_general, explain, fuse
 from tests.fusion.checks import check_fused, ours
 from tests.oracle import arrays, assert_close
+
+# Flax's NNX does not import on every JAX that we support.
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 X, Y = arrays((4, 8, 16), (4, 8, 16))
 OPTIMIZER = optax.sgd(0.1, momentum=0.9)

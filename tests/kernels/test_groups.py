@@ -83,6 +83,7 @@ def check_step(config, arrays, all_sizes):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.sweep
 def test_any_sizes_forward_and_backward(name):
     check_step(CONFIGS[name], data(), SIZES)
 

@@ -53,6 +53,7 @@ def mapped(axes):
 
 
 @pytest.mark.parametrize("axes", list(itertools.product([0, None], repeat=4))[:-1], ids=str)
+@pytest.mark.sweep
 def test_vmap_over_any_arguments(axes):
     check(*mapped((*axes, None)))
 

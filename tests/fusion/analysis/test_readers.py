@@ -122,6 +122,7 @@ def guarded_program(seed):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.sweep
 def test_random_guards_yield_no_nan_that_plain_jax_does_not(seed, always, request):
     if seed % 2:
         request.getfixturevalue("emulator")

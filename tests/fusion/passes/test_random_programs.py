@@ -88,6 +88,7 @@ def random_choices(monkeypatch, seed):
 
 
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.sweep
 def test_values_and_gradients(seed, random_choices):
     program, arguments = random_program(seed), arrays(*SHAPES, seed=seed)
 

@@ -142,7 +142,7 @@ def test_symbolic_shapes_export_for_the_cpu_and_are_refused_for_kernels():
 
 
 def hash_a_product_and_its_gradient():
-    """DeviceSplit K and a reduction are where an order of addition could vary."""
+    """Split-K and a reduction are where an order of addition could vary."""
     on_gpu = attached_device() is not None
     if not on_gpu:
         emulator.enable()

@@ -10,6 +10,7 @@ from jax_cutlass._primitive.lowering import folding
 from tests.fusion.checks import halves, with_pullback
 from tests.lowered import lower_for_cuda
 from tests.oracle import arrays, check_with_gradients
+from tests.processes import call_in_fresh_process
 
 A, B = halves((65536, 32768, 8), (8, 8))
 
@@ -45,13 +46,16 @@ def test_values_under_a_small_limit(monkeypatch):
 def test_2_to_the_31_rows():
     if jax.devices()[0].memory_stats()["bytes_limit"] < 40 << 30:
         pytest.skip("needs 40 GiB")
+    # JAX's own allocator would keep that memory from the other workers.
+    found = call_in_fresh_process(corner_and_verdict, XLA_PYTHON_CLIENT_ALLOCATOR="platform")
+    assert found == [[12, 18], True]
 
+
+def corner_and_verdict():
     @jax.jit
-    def corner_and_count(values, b):
+    def multiply(values, b):
         result = cutlass_gemm(jnp.broadcast_to(values[:, None, None], (65536, 32768, 2)), b)
-        return result[-1, -1], (result[..., 1] == 6 * values[:, None]).all()
+        return result[-1, -1].astype(int), (result[..., 1] == 6 * values[:, None]).all()
 
-    values = jnp.arange(65536).astype(jnp.bfloat16) % 3 + 1
-    corner, all_right = corner_and_count(values, jnp.array([[1, 2], [3, 4]], jnp.bfloat16))
-    assert all_right
-    np.testing.assert_array_equal(corner, values[-1] * np.array([4, 6]))
+    values = ((jnp.arange(65536) + 2) % 3 + 1).astype(jnp.bfloat16)
+    return [each.tolist() for each in multiply(values, jnp.array([[1, 2], [3, 4]], jnp.bfloat16))]

@@ -121,6 +121,7 @@ def draw_program(seed):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.sweep
 def test_a_random_program(seed):
     # Sums of a few thousand terms of either sign cancel, which magnifies float32's rounding.
     check(*draw_program(seed), tolerance=2e-4)

@@ -1,0 +1,46 @@
+"""`--sample`: a part of each long sweep, so that CI stays short.
+
+Of a test marked `sweep`, it keeps one case in three, or as many as it takes to run each value of
+each argument. Seeds, and the values of a test's only argument, need not all run.
+"""
+
+import collections
+
+import pytest
+
+_ONE_IN = 3
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="run a part of each sweep")
+
+
+def sample(cases):
+    """`cases` are dicts of arguments. Returns the indices of those to keep."""
+    values = [
+        {(name, repr(value)) for name, value in case.items() if name != "seed" and len(case) > 1}
+        for case in cases
+    ]
+    # A stride of the golden ratio does not fall in step with any of the nested loops.
+    order = sorted(range(len(cases)), key=lambda index: index * 0.618034 % 1)
+    kept, missing = [], set().union(*values)
+    while missing or len(kept) * _ONE_IN < len(cases):
+        kept.append(max(order, key=lambda index: len(values[index] & missing)))
+        order.remove(kept[-1])
+        missing -= values[kept[-1]]
+    return kept
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("sample"):
+        return
+    sweeps = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sweep") and hasattr(item, "callspec"):
+            sweeps[item.function].append(item)
+    dropped = set()
+    for cases in sweeps.values():
+        dropped |= set(cases) - {cases[i] for i in sample([c.callspec.params for c in cases])}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
