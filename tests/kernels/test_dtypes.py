@@ -76,6 +76,11 @@ def test_narrow_floats_without_their_instructions(transposes):
         check(Product(96, 80, 144, E4M3, E5M2, transposes), None, uses=["Float16, Float16"])
 
 
+@pytest.mark.every_jax
+def test_the_handler_takes_packed_weights_from_any_jax():
+    check(Product(16, 32, 64, "bfloat16", "int4"), "warp")
+
+
 def every_value(dtype):
     count = 16 if dtype == "int4" else 256
     return np.arange(count, dtype=np.uint8).view(jnp.dtype(dtype))
