@@ -10,8 +10,8 @@ from jax_cutlass import ColumnMajor, cutlass_gemm
 
 # Errors as a share of an array's largest magnitude: a few roundings of the narrowest dtype.
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 2**-9, "bfloat16": 2**-6}
-# The oracle's arrays are tiny, so its time goes into compiling. Unfused, it repeats no work.
-_QUICK = {"xla_backend_optimization_level": 0, "xla_disable_hlo_passes": "fusion"}
+# The oracle's arrays are tiny, so its time goes into compiling.
+_QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE"}
 
 
 def arrays(*shapes, dtype=np.float32, seed=0):

@@ -129,6 +129,7 @@ def test_integer_functions(functions):
     check(results, a, b, np.arange(1, 9, dtype=np.int32))
 
 
+@pytest.mark.every_jax
 def test_the_names_are_all_of_the_elementwise_functions_in_jax_nn():
     def is_elementwise(function):
         try:

@@ -41,6 +41,7 @@ def test_eight_byte_alignment(loop):
 
 
 @pytest.mark.parametrize("sizes", [(1, 72, 40), (72, 1, 40), (72, 40, 1), (1, 1, 67), (1, 1, 1)])
+@pytest.mark.sweep
 def test_sizes_of_one(loop, sizes):
     check(Product(*sizes), loop)
     check(Product(*sizes, transposes="tt"), loop)

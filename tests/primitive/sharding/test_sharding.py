@@ -41,6 +41,7 @@ pytestmark = pytest.mark.usefixtures("emulated_float32")
         pytest.param([P(EVERY), P(EVERY), P()], P(EVERY), {"all-gather": 32 * 24}, id="fully"),
     ],
 )
+@pytest.mark.every_jax
 def test_a_layer_moves_only_what_it_must(mesh, specs, result, moved):
     compiled, y = check_sharded(mesh, layer, arrays(*LAYER), specs)
     assert collectives(compiled) == moved
@@ -61,6 +62,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("specs", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.sweep
 def test_training_moves_no_more_than_in_plain_jax(mesh, specs):
     def compiled_with(mesh, run):
         shardings = [NamedSharding(mesh, spec) for spec in specs]
@@ -98,6 +100,7 @@ def test_a_sharded_k_is_summed_unrounded_and_before_the_epilogue(mesh):
 
 
 @pytest.mark.parametrize("specs", SPLITS.values(), ids=SPLITS)
+@pytest.mark.sweep
 def test_indices_and_reductions_span_the_shards(mesh, specs):
     def epilogue(z):
         y = jnp.where(jnp.arange(16)[:, None] >= jnp.arange(24), jnp.sin(z), 0) + z
@@ -126,6 +129,7 @@ def test_a_pair(mesh, split):
         (ColumnMajorInterleaved(8), 16, None),
     ],
 )
+@pytest.mark.sweep
 def test_layouts(mesh, layout, rows, spec):
     def function(gemm, a, b):
         return gemm(a, b, activation="tanh", out_layout=layout)
@@ -212,6 +216,7 @@ def test_other_mesh_shapes(mesh, shape):
     assert not collectives(compiled)
 
 
+@pytest.mark.every_jax
 def test_auto_shardings_may_come_from_jit_alone():
     mesh, values = make_mesh(AxisType.Auto), arrays(*LAYER)
     shardings = [NamedSharding(mesh, spec) for spec in [*SPLITS["space"], P()]]
