@@ -13,6 +13,7 @@ from jax_cutlass._base.version import VERSION
 from jax_cutlass._primitive.core import gemm_p, in_own_dtypes
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.lowering.custom_call import run_kernels
+from jax_cutlass._primitive.lowering.together import compile_together
 from jax_cutlass._primitive.reference import reference
 from jax_cutlass._primitive.sharding.assignment import (
     auto_size,
@@ -44,12 +45,14 @@ def _lower(target: Target | None, context: Any, values: Sequence[Any], spec: Gem
         )
         return lower(_in_xla, widens)
     if mesh.explicit_axes:
+        compile_together(target, spec, avals)
         return lower(over_explicit_axes, mesh)
     count = devices_outside_shard_map(context) or auto_size(mesh)
     if count > 1:
         run = functools.partial(run_kernels, target)
         identity = (vars(spec), target.device, VERSION, headers_digest())
         return lower_auto(run, repr(identity), count, context, values, spec)
+    compile_together(target, spec, avals)
     return lower(run_kernels, target)
 
 
