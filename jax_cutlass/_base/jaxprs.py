@@ -1,8 +1,9 @@
 """Walks, prunes and evaluates the equations of a jaxpr."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 
@@ -61,10 +62,13 @@ def equations_in(jaxpr: Any) -> Iterator[JaxprEqn]:
 def with_nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
     """An equation, and then all those inside it."""
     yield eqn
+    for body in bodies_of(eqn):
+        yield from equations_in(body)
+
+
+def bodies_of(eqn: JaxprEqn) -> Iterable[Any]:
     # A dot inside a Pallas kernel is neither ours nor XLA's.
-    if eqn.primitive.name != "pallas_call":
-        for body in jaxprs_in_params(eqn.params):
-            yield from equations_in(body)
+    return () if eqn.primitive.name == "pallas_call" else jaxprs_in_params(eqn.params)
 
 
 def dtypes_in(jaxpr: Any) -> Iterator[Any]:
@@ -76,3 +80,11 @@ def dtypes_in(jaxpr: Any) -> Iterator[Any]:
 def with_body(jaxpr: Any, equations: Sequence[JaxprEqn], outputs: Sequence[Atom]) -> Any:
     """A jaxpr with the same inputs and constants, and those of the equations that it needs."""
     return replace_equations(jaxpr, needed_for(outputs, equations), outputs)
+
+
+def trace_beside(eqn: JaxprEqn, function: Callable[..., Any], inputs: Sequence[Atom]) -> Any:
+    """The jaxpr of a function of these inputs, under an equation's mesh and context."""
+    mesh = aval_of(eqn.outvars[0]).sharding.mesh
+    axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
+    with eqn.ctx.manager:
+        return jax.make_jaxpr(function, axis_env=axes)(*map(aval_of, inputs))

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,8 +18,11 @@ from jax_cutlass._fusion.passes.move_reshapes import move_reshapes
 from jax_cutlass._fusion.passes.share_buffers import share_buffers
 from jax_cutlass._fusion.passes.split_weights import split_weights
 from jax_cutlass._fusion.passes.take_dots import take_dots
-from jax_cutlass._kernels.device import H100, Device
+from jax_cutlass._fusion.pricing.policy import Policy, Take
+from jax_cutlass._kernels.device import H100
+from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import is_product
+from jax_cutlass._primitive.lowering.together import expect_together
 from jax_cutlass._runtime.devices import target_device
 
 # JAX compiles a jitted function once for each jaxpr, so one jaxpr must always become the same one.
@@ -29,30 +33,33 @@ def _passes() -> list[Callable[[Body], Body]]:
     return [inline_calls, _rewrite_nested, move_reshapes, split_weights, take_dots, share_buffers]
 
 
-def tuned_device() -> Device | None:
-    """The GPU to estimate gains for, or None on an accelerator that our estimates do not fit."""
-    device = target_device()
-    if device is None:
-        return H100 if jax.default_backend() == "cpu" else None
-    return device if device.capability == H100.capability else None
+def policy_for(take: Take | None) -> Policy:
+    """With only a CPU, it is an H100's, so that the rewrite can be tested anywhere."""
+    device = target_device() or (H100 if jax.default_backend() == "cpu" else None)
+    return Policy(device if device and device.has_kernels else None, take)
 
 
-def rewrite_program(jaxpr: Any, device: Device | None) -> Any:
+def rewrite_program(jaxpr: Any, policy: Policy) -> Any:
     with allowing(dtypes_in(jaxpr)):
-        return _rewrite(jaxpr, device, Surroundings.of_program(jaxpr))
+        rewritten = _rewrite(jaxpr, policy, Surroundings.of_program(jaxpr))
+    expect_together(eqn for eqn in equations_in(rewritten) if eqn.primitive is gemm_p)
+    return rewritten
 
 
-def _rewrite(jaxpr: Any, device: Device | None, surroundings: Surroundings) -> Any:
+def _rewrite(jaxpr: Any, policy: Policy, surroundings: Surroundings) -> Any:
     if not any(map(is_product, equations_in(jaxpr))):
         return jaxpr
+    if policy.take is None:
+        # Only `take` reads scopes. Without them, layers that share a jaxpr share its rewrite.
+        surroundings = replace(surroundings, place=replace(surroundings.place, scopes=()))
     known = _REWRITTEN.setdefault(jaxpr, {})
-    if (device, surroundings) not in known:
+    if (policy, surroundings) not in known:
         inner = open_jaxpr(jaxpr)
-        body = Body(inner.eqns, inner.outvars, surroundings, device)
+        body = Body(inner.eqns, inner.outvars, surroundings, policy)
         for run_pass in _passes():
             body = run_pass(body)
-        known[device, surroundings] = with_body(jaxpr, body.equations, body.outputs)
-    return known[device, surroundings]
+        known[policy, surroundings] = with_body(jaxpr, body.equations, body.outputs)
+    return known[policy, surroundings]
 
 
 def _rewrite_nested(body: Body) -> Body:
@@ -60,6 +67,6 @@ def _rewrite_nested(body: Body) -> Body:
 
     def rewritten(eqn: JaxprEqn) -> JaxprEqn:
         surroundings = body.surroundings.inside(eqn)
-        return map_bodies(eqn, lambda jaxpr: _rewrite(jaxpr, body.device, surroundings))
+        return map_bodies(eqn, lambda jaxpr: _rewrite(jaxpr, body.policy, surroundings))
 
     return body.with_equations([e if is_on_host(e) else rewritten(e) for e in body.equations])

@@ -14,6 +14,10 @@ def scope_name(reason: str) -> str:
     return f"jax_cutlass[{reason}]"
 
 
+def is_reason(scope: str) -> bool:
+    return _PATTERN.fullmatch(scope) is not None
+
+
 def with_reason(eqn: JaxprEqn, reason: str) -> JaxprEqn:
     source = eqn.source_info
     stack = source.name_stack.extend(scope_name(reason))

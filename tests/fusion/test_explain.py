@@ -1,5 +1,6 @@
 """explain's records, and its table."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
@@ -40,9 +41,11 @@ def test_the_table_counts_equal_rows():
     table = explain(function, X, W, B)
     title, heading, first, second = (" ".join(line.split()) for line in str(table).splitlines())
     assert title == "4 GEMMs for H100 (sm_90): 3 on jax_cutlass, 1 on XLA."
-    assert heading == "count M x N x K dtypes kernel fused operations, or why not"
-    assert first == f"3 2048x1024x256 bf16,bf16 -> bf16,f32 {table[0].tiling} add, tanh, reduce_max"
-    assert second == "1 4 of 512x512x256 bf16,bf16 -> bf16 XLA it is not under fuse"
+    assert heading == "count M x N x K dtypes kernel gain, µs line fused operations, or why not"
+    ours, theirs = (f"test_explain.py:{f.__code__.co_firstlineno + 1}" for f in (layer, function))
+    kernel = f"{table[0].tiling} {ours}"
+    assert first == f"3 2048x1024x256 bf16,bf16 -> bf16,f32 {kernel} add, tanh, reduce_max"
+    assert second == f"1 4 of 512x512x256 bf16,bf16 -> bf16 XLA {theirs} it is not under fuse"
 
 
 def test_the_reported_config_can_be_passed_back():
@@ -98,3 +101,25 @@ def test_scaled_products_are_listed(wrap):
     scales = [jax.ShapeDtypeStruct((2, rows, 2), jnp.float8_e8m0fnu) for rows in (128, 256)]
     found = [(g.batch, g.m, g.n, g.k, g.kernel) for g in explain(wrap(function), *factors, *scales)]
     assert found == [(2, 128, 256, 64, "xla")] * 2
+
+
+@pytest.mark.parametrize(
+    ("after", "named"),
+    [
+        (lambda z: z.argmax(-1), "argmax"),
+        (lambda z: jnp.sort(z + 1), "sort"),
+        (lambda z: z[:, :, :5], "slice"),
+        (jax.nn.softmax, "reduce_max, whose result sub needs"),
+    ],
+)
+def test_a_reason_names_what_stopped_the_fusion(after, named):
+    (gemm,) = explain(fuse(lambda x, w: after(x @ w)), X, W)
+    assert gemm.reason.endswith(f"; fusion stops at {named}")
+
+
+def test_the_line_is_the_users_and_not_the_librarys():
+    def model(weights, x):
+        return nn.Dense(1024, use_bias=False).apply({"params": {"kernel": weights}}, x)
+
+    (gemm,) = explain(fuse(model), W, X)
+    assert gemm.source.startswith(f"{__file__}:{model.__code__.co_firstlineno + 1}")

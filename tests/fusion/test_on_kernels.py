@@ -9,7 +9,7 @@ import optax
 import pytest
 
 from jax_cutlass import dot_general, fuse
-from jax_cutlass._fusion.pipeline import tuned_device
+from jax_cutlass._fusion.pipeline import policy_for
 from jax_cutlass._runtime import target
 from jax_cutlass._runtime.devices import attached_device
 from tests.emulator import MULTIPROCESSORS
@@ -34,7 +34,7 @@ def normalized_mlp(x, up, down):
     ids=["gelu", "swiglu", "classifier"],
 )
 def test_a_training_step(function, shapes):
-    if tuned_device() is None:
+    if not policy_for(None).is_tuned:
         pytest.skip("fuse is not tuned for this GPU")
     cotangent, x, *weights = arrays(*shapes, dtype=jnp.bfloat16)
     step, arguments = with_pullback(function), (cotangent, x, *(w / 4 for w in weights))
@@ -58,7 +58,7 @@ def test_gradients_take_the_place_of_the_saved_products(always, monkeypatch):
     shapes = [(256, 64), (256, 64), (64, 512), (64, 512), (512, 64)]
     cotangent, x, *weights = arrays(*shapes, dtype=jnp.bfloat16)
     step, arguments = with_pullback(swiglu_mlp), (cotangent, x, *(w / 4 for w in weights))
-    if tuned_device() is None:
+    if not policy_for(None).is_tuned:
         pytest.skip("fuse is not tuned for this GPU")
     lowered = jax.jit(fuse(step)).lower(*arguments)
     assert lowered.as_text().count("#stablehlo.output_operand_alias") >= 2

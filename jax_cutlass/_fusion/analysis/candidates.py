@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import Var
 
 from jax_cutlass._base.dtypes import HALVES, computed_as, is_narrow_float, product_dtype
-from jax_cutlass._base.jaxprs import aval_of, is_ordinary, variables
+from jax_cutlass._base.jaxprs import aval_of, is_ordinary, trace_beside, variables
 from jax_cutlass._base.labels import Axes, labels_of
 from jax_cutlass._epilogue.front_end import Reduction, Wanted, translate
 from jax_cutlass._epilogue.program import Builder, Program, keep
@@ -47,6 +47,9 @@ class Candidate:
         """From the values of `inputs` to those of `outputs`."""
         results = gemm_on_inputs(self.spec, self.inputs, arrays)
         return [as_value_of(out.var, results[out.result], out.axes) for out in self.outputs]
+
+    def traced(self) -> Any:
+        return trace_beside(self.site.equations[0], self.call, [s.atom for s in self.inputs])
 
 
 def bare_candidate(site: DotSite) -> Candidate:

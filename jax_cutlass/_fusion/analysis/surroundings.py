@@ -1,13 +1,15 @@
 """What `fuse` must know of the program around a jaxpr."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import is_recomputation, open_jaxpr
 from jax_cutlass._base.jaxprs import Atom, equations_in
 from jax_cutlass._fusion.analysis.equations import RANKINGS
+from jax_cutlass._fusion.analysis.places import Place
 from jax_cutlass._primitive.rules.jvp import saves_only_inputs
 
 
@@ -21,6 +23,7 @@ class Surroundings:
     # the outputs that it stacks.
     slices: frozenset[Var] = frozenset()
     stacked: frozenset[int] = frozenset()
+    place: Place = field(default_factory=Place)
 
     @classmethod
     def of_program(cls, jaxpr: Any) -> "Surroundings":
@@ -28,12 +31,13 @@ class Surroundings:
             eqn.params["jaxpr"] for eqn in equations_in(jaxpr) if _is_users_recomputation(eqn)
         ]
         names = {eqn.primitive.name for body in bodies for eqn in equations_in(body)}
-        return cls(recomputes=bool(bodies), reranks=not RANKINGS.isdisjoint(names))
+        place = Place().within(source_info_util.current_name_stack())
+        return cls(recomputes=bool(bodies), reranks=not RANKINGS.isdisjoint(names), place=place)
 
     def inside(self, eqn: JaxprEqn) -> "Surroundings":
         """For the bodies of a loop, a branch or a call."""
         if eqn.primitive.name != "scan":
-            return Surroundings(self.recomputes, self.reranks)
+            return Surroundings(self.recomputes, self.reranks, place=self.place.of(eqn))
         body = open_jaxpr(eqn.params["jaxpr"])
         inputs = zip(body.invars, eqn.invars, strict=True)
         outputs = enumerate(zip(body.outvars, eqn.outvars, strict=True))
@@ -41,6 +45,7 @@ class Surroundings:
         is_rolled = eqn.params["unroll"] == 1 and eqn.params["length"] != 1
         return replace(
             self,
+            place=self.place.of(eqn),
             slices=frozenset(part for part, whole in inputs if _rank(part) < _rank(whole)),
             stacked=frozenset(
                 index

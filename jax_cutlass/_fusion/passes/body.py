@@ -10,7 +10,7 @@ from jax_cutlass._base.jaxprs import Atom
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.surroundings import Surroundings
 from jax_cutlass._fusion.pricing.choice import Choice, choose_candidates
-from jax_cutlass._kernels.device import Device
+from jax_cutlass._fusion.pricing.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,7 @@ class Body:
     equations: Sequence[JaxprEqn]
     outputs: Sequence[Atom]
     surroundings: Surroundings
-    # The GPU to estimate gains for, or None on an accelerator that our estimates do not fit.
-    device: Device | None
+    policy: Policy
 
     def with_equations(self, equations: Sequence[JaxprEqn]) -> "Body":
         return replace(self, equations=equations)
@@ -33,6 +32,4 @@ class Body:
     @functools.cached_property
     def choices(self) -> list[Choice]:
         """For each of `flow.regions`."""
-        if self.device is None:
-            return [Choice(None, "fuse is tuned only for sm_90", ())] * len(self.flow.regions)
-        return choose_candidates(self.flow, self.device)
+        return choose_candidates(self.flow, self.policy)

@@ -39,7 +39,7 @@ Proposer = Callable[[Sequence[JaxprEqn], Sequence[JaxprEqn]], Regrouping | None]
 def regroup_where_it_pays(body: Body, propose: Proposer) -> Body:
     """Tries all proposals at once, and keeps those whose kernels gain more than the copy costs."""
     proposals = list(_proposals(body.flow, propose))
-    if not proposals or (device := body.device) is None:
+    if not proposals or (device := body.policy.device) is None or not body.policy.is_tuned:
         return body
     trial, renamed = splice(body, [proposal.replacement for proposal in proposals])
 

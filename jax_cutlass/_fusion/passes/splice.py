@@ -4,12 +4,11 @@ import graphlib
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary, needed_for, variables
+from jax_cutlass._base.jaxprs import Atom, is_ordinary, needed_for, trace_beside, variables
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.inline_calls import plain_call_inliner
 
@@ -24,12 +23,6 @@ class Replacement:
     inputs: Sequence[Atom]
     outputs: Sequence[Var]
 
-    def traced(self) -> Any:
-        mesh = aval_of(self.anchor.outvars[0]).sharding.mesh
-        axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
-        with self.anchor.ctx.manager:
-            return jax.make_jaxpr(self.function, axis_env=axes)(*map(aval_of, self.inputs))
-
 
 def splice(
     body: Body, replacements: Sequence[Replacement]
@@ -40,7 +33,10 @@ def splice(
         new.anchor: new.anchor.replace(invars=list(new.inputs), outvars=list(new.outputs))
         for new in replacements
     }
-    functions = {stand_ins[new.anchor]: new.traced() for new in replacements}
+    functions = {
+        stand_ins[new.anchor]: trace_beside(new.anchor, new.function, new.inputs)
+        for new in replacements
+    }
     redefined = {var for new in replacements for var in new.outputs}
     remaining = [
         stand_ins.get(eqn, eqn)

@@ -6,7 +6,10 @@ The kernel also stores `u` here if the backward pass needs it. Every other dot g
 it stays, for `explain` to show.
 """
 
-from jax_cutlass._fusion.analysis.candidates import Candidate, agreeing_on_rounding
+from jax.extend.core import JaxprEqn
+
+from jax_cutlass._fusion.analysis.candidates import agreeing_on_rounding
+from jax_cutlass._fusion.analysis.places import with_gain
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import Replacement, splice
 from jax_cutlass._primitive.core import gemm_p
@@ -15,22 +18,25 @@ from jax_cutlass._primitive.reasons import with_reason
 
 def take_dots(body: Body) -> Body:
     flow = body.flow
-    reasons = dict(flow.refusals)
+    noted = {eqn: _with_reason(eqn, reason) for eqn, reason in flow.refusals.items()}
     for region, choice in zip(flow.regions, body.choices, strict=True):
-        if choice.candidate is None:
-            reasons |= dict.fromkeys(region.site.equations, choice.reason)
-    equations = [
-        with_reason(eqn, reasons[eqn]) if eqn in reasons and eqn.primitive is not gemm_p else eqn
-        for eqn in body.equations
+        for eqn in region.site.equations:
+            noted[eqn] = eqn if choice.candidate else _with_reason(eqn, choice.reason)
+            if choice.estimate is not None and (choice.candidate or not region.site.is_ours):
+                noted[eqn] = with_gain(noted[eqn], choice.estimate, body.surroundings.place)
+    replacements = [
+        Replacement(
+            noted[candidate.site.equations[0]],
+            candidate.call,
+            [source.atom for source in candidate.inputs],
+            [output.var for output in candidate.outputs],
+        )
+        for candidate in agreeing_on_rounding(
+            flow, [choice.candidate for choice in body.choices if choice.candidate]
+        )
     ]
-    taken = agreeing_on_rounding(flow, [c.candidate for c in body.choices if c.candidate])
-    return splice(body.with_equations(equations), list(map(_replacement, taken)))[0]
+    return splice(body.with_equations([noted.get(e, e) for e in body.equations]), replacements)[0]
 
 
-def _replacement(candidate: Candidate) -> Replacement:
-    return Replacement(
-        candidate.site.equations[0],
-        candidate.call,
-        [source.atom for source in candidate.inputs],
-        [output.var for output in candidate.outputs],
-    )
+def _with_reason(eqn: JaxprEqn, reason: str) -> JaxprEqn:
+    return eqn if eqn.primitive is gemm_p else with_reason(eqn, reason)

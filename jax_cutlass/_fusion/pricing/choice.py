@@ -1,5 +1,6 @@
 """Lists the kernels worth trying for a region, and takes the one that saves most."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -15,10 +16,12 @@ from jax_cutlass._fusion.analysis.candidates import (
 )
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.analysis.factors import narrow_factors
+from jax_cutlass._fusion.analysis.obstacles import obstacle
 from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._fusion.analysis.selections import selections
 from jax_cutlass._fusion.pricing import xla
 from jax_cutlass._fusion.pricing.gain import Appraiser
+from jax_cutlass._fusion.pricing.policy import Policy
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._primitive.lowering.folding import summed_outside
 
@@ -26,6 +29,9 @@ NOTHING_TO_FUSE = "nothing follows that XLA does not fuse itself"
 NO_GAIN = "our kernel is not expected to be faster"
 TOO_LARGE = "its epilogue is beyond a kernel's limits"
 SHARDED_SUM = "K is sharded, so nothing can be fused before the sum"
+NOT_TUNED = "fuse is tuned only for sm_90"
+DECLINED = "take returned False"
+RERANKED = "a checkpoint ranks its values again, and must get the same order"
 TOO_LONG = "it is too large for our kernels"
 
 
@@ -38,51 +44,94 @@ class Choice:
     reason: str
     # The values of the region that end up in memory.
     stored: Sequence[Var]
-    # In seconds.
-    gain: float = 0.0
+    # The seconds that the best candidate would save, whether it is taken or not.
+    estimate: float | None = None
+
+    @property
+    def gain(self) -> float:
+        return (self.estimate or 0.0) if self.candidate else 0.0
 
 
-def choose_candidates(flow: Dataflow, device: Device) -> list[Choice]:
+def choose_candidates(flow: Dataflow, policy: Policy) -> list[Choice]:
     """One for each region. They go in order, as a kernel can read what earlier ones have stored."""
+    if policy.device is None or not (policy.is_tuned or policy.take):
+        return [Choice(None, NOT_TUNED, ())] * len(flow.regions)
     residency, choices = Residency(flow), []
     for stage, region in enumerate(flow.regions):
-        choice = _choose(flow, residency, region, device)
+        choice = _choose(flow, residency, region, policy)
         residuals = 0 if choice.candidate else xla.dot_call(flow, residency, region).residuals
         residency.finish_stage(stage, choice.stored, residuals > 0)
         choices.append(choice)
     return choices
 
 
-def _choose(flow: Dataflow, residency: Residency, region: SiteRegion, device: Device) -> Choice:
+def _choose(flow: Dataflow, residency: Residency, region: SiteRegion, policy: Policy) -> Choice:
     site = region.site
+    assert policy.device is not None
     try:
-        appraiser = Appraiser(flow, residency, region, device)
+        appraiser = Appraiser(flow, residency, region, policy.device)
     except ValueError:
         return Choice(None, TOO_LONG, site.outputs)
     kept = list(appraiser.xla_dot.results)
-    if appraiser.plain.is_partial_sum:
-        is_long = summed_outside(site.spec, site.sizes)
-        return Choice(None, TOO_LONG if is_long else SHARDED_SUM, kept)
-    problem = appraiser.plain.folded.problem
-    if problem.k == 1:
-        return Choice(None, "it sums nothing", kept)
-
     if not flow.reranked.isdisjoint(site.outputs):
-        return Choice(
-            None, "a checkpoint ranks its values again, and must get the same order", kept
-        )
+        return Choice(None, RERANKED, kept)
+
+    search = functools.partial(_best_offer, flow, residency, region, appraiser, policy.device)
+    offer = search(at_any_cost=False)
+    pays = policy.is_tuned and (offer.gain or 0) > 0
+    reason, answer = offer.reason if policy.is_tuned else NOT_TUNED, None
+    if policy.take and not site.is_ours:
+        offer = offer if pays else search(at_any_cost=True)
+    estimate = offer.gain if policy.is_tuned else None
+    if policy.take and not site.is_ours and offer.candidate:
+        answer = policy.ask(offer.candidate, estimate, flow.surroundings.place)
+
+    if offer.candidate and (pays if answer is None else answer):
+        return Choice(offer.candidate, "", [out.var for out in offer.candidate.outputs], estimate)
+    if answer is False:
+        reason = DECLINED
+    elif reason in (NOTHING_TO_FUSE, NO_GAIN) and (operation := obstacle(flow, region)):
+        reason = f"{reason}; fusion stops at {operation}"
+    return Choice(None, reason, kept, estimate)
+
+
+@dataclass(frozen=True)
+class _Offer:
+    """The best kernel for a region, and the reason to give if the cost model leaves it."""
+
+    candidate: Candidate | None
+    gain: float | None
+    reason: str
+
+
+def _best_offer(
+    flow: Dataflow,
+    residency: Residency,
+    region: SiteRegion,
+    appraiser: Appraiser,
+    device: Device,
+    *,
+    at_any_cost: bool,
+) -> _Offer:
+    """Unless `at_any_cost`, it does not price a kernel that can only lose."""
+    site, problem = region.site, appraiser.plain.folded.problem
+    if appraiser.plain.is_partial_sum:
+        reason = TOO_LONG if summed_outside(site.spec, site.sizes) else SHARDED_SUM
+        return _Offer(bare_candidate(site), None, reason)
+    if problem.k == 1:
+        return _Offer(bare_candidate(site), None, "it sums nothing")
 
     narrow = narrow_factors(flow, residency, site)
     is_slow_in_xla = xla.misalignment(problem, device) > 1 or problem.groups is not None
-    wins_alone = not site.is_ours and (is_slow_in_xla or narrow is not None)
+    may_be_bare = not site.is_ours and (at_any_cost or is_slow_in_xla or narrow is not None)
     reason, candidates = NOTHING_TO_FUSE, []
     for selection in selections(flow, region):
         epilogue = epilogue_of(flow, residency, region, selection.stored, selection.reductions)
         if len(epilogue.program.nodes) > errors.MAX_OPERATIONS:
             reason = TOO_LARGE
-        elif (saved := appraiser.saved_seconds(epilogue, selection.is_reread)) > 0 or wins_alone:
+        elif (saved := appraiser.saved_seconds(epilogue, selection.is_reread)) > 0 or may_be_bare:
             candidates.append((candidate_of(epilogue), saved))
-    if wins_alone and all(candidate.spec != site.spec for candidate, _ in candidates):
+    if may_be_bare and all(candidate.spec != site.spec for candidate, _ in candidates):
         # With a bare kernel, a bias that XLA's GEMM would have added takes a pass of its own.
         left = appraiser.xla_dot.results - set(site.starts)
         lost = sum(xla.pass_seconds(2 * size_in_bytes(var), device) for var in left)
@@ -93,18 +142,13 @@ def _choose(flow: Dataflow, residency: Residency, region: SiteRegion, device: De
             for candidate, saved in candidates
         ]
 
-    best, most = None, 0.0
+    offers = []
     for candidate, saved in candidates:
         try:
             errors.check_limits(
                 candidate.spec.program, len(candidate.spec.operands), len(candidate.spec.results)
             )
-            gain = saved - appraiser.lost_seconds(candidate)
+            offers.append(_Offer(candidate, saved - appraiser.lost_seconds(candidate), NO_GAIN))
         except ValueError:
-            reason = TOO_LARGE if reason == NOTHING_TO_FUSE else reason
-            continue
-        reason = NO_GAIN
-        if gain > most:
-            best, most = candidate, gain
-    stored = kept if best is None else [output.var for output in best.outputs]
-    return Choice(best, reason, stored, most)
+            reason = TOO_LARGE
+    return max(offers, key=lambda offer: offer.gain or 0, default=_Offer(None, None, reason))

@@ -1,0 +1,70 @@
+"""Says where in the user's program an equation is: under which scopes, and on which line."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+
+from jax_cutlass._base.compat.sources import frames_in, scopes_in, transposes_in
+from jax_cutlass._primitive.reasons import is_reason
+
+# A line in one of these would tell users nothing: every dense layer has the same.
+_LIBRARIES = ("jax", "jax_cutlass", "flax", "equinox", "haiku", "keras", "optax", "contextlib")
+_GAIN = "jax_cutlass_gain="
+
+
+@dataclass(frozen=True)
+class Place:
+    """The name stacks of an equation and of the loops and calls around it, put together."""
+
+    scopes: tuple[str, ...] = ()
+    transposes: int = 0
+
+    def within(self, name_stack: Any) -> "Place":
+        return Place(
+            self.scopes + scopes_in(name_stack), self.transposes + transposes_in(name_stack)
+        )
+
+    def of(self, eqn: JaxprEqn) -> "Place":
+        return self.within(eqn.source_info.name_stack)
+
+    @property
+    def path(self) -> str:
+        return "/".join(s for s in self.scopes if not (is_reason(s) or s.startswith(_GAIN)))
+
+    @property
+    def gain(self) -> float | None:
+        """What `with_gain` left here. A later `grad` copies that to dots which it is not about."""
+        for scope in reversed(self.scopes):
+            if scope.startswith(_GAIN):
+                seconds, transposes = scope.removeprefix(_GAIN).split(",")
+                return float(seconds) if int(transposes) == self.transposes else None
+        return None
+
+
+def with_gain(eqn: JaxprEqn, seconds: float, around: Place) -> JaxprEqn:
+    """Leaves an estimate in the name stack, which outlives transformations and changes no code."""
+    source = eqn.source_info
+    stack = source.name_stack.extend(f"{_GAIN}{rounded_gain(seconds)},{around.of(eqn).transposes}")
+    return eqn.replace(source_info=source.replace(name_stack=stack))
+
+
+def rounded_gain(seconds: float) -> float:
+    return float(f"{seconds:.3g}")
+
+
+def users_line(nest: Sequence[JaxprEqn]) -> str:
+    """The innermost line outside any library. `nest` is an equation, after those around it."""
+    modules = (vars(sys.modules[name]) for name in _LIBRARIES if name in sys.modules)
+    paths = (m["__path__"][0] + os.sep if "__path__" in m else m["__file__"] for m in modules)
+    libraries = ("<frozen", *paths)
+    for eqn in reversed(nest):
+        for file, line, function in frames_in(eqn.source_info):
+            if not file.startswith(libraries):
+                usual = source_info_util.summarize(eqn.source_info)
+                return usual if usual.startswith(f"{file}:") else f"{file}:{line} ({function})"
+    return source_info_util.summarize(nest[-1].source_info)

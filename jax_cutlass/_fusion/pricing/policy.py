@@ -1,0 +1,46 @@
+"""Who decides whether a dot is taken: the user's `take`, and then the cost model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jax_cutlass._base.jaxprs import equations_in
+from jax_cutlass._fusion.analysis.candidates import Candidate
+from jax_cutlass._fusion.analysis.places import Place, rounded_gain, users_line
+from jax_cutlass._fusion.analysis.records import Gemm, describe
+from jax_cutlass._kernels.device import H100, Device
+from jax_cutlass._primitive.core import gemm_p
+
+Take = Callable[[Gemm], bool | None]
+
+
+@dataclass(frozen=True)
+class Policy:
+    # None on an accelerator that our kernels do not run on.
+    device: Device | None
+    take: Take | None = None
+
+    def __hash__(self) -> int:
+        """`take` need not be hashable."""
+        return hash((self.device, id(self.take)))
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether our estimates fit the device. Elsewhere, only `take` can take a dot."""
+        return self.device is not None and self.device.capability == H100.capability
+
+    def ask(self, candidate: Candidate, gain: float | None, around: Place) -> bool | None:
+        """The answer of `take`, to the record that `explain` would give for this kernel."""
+        assert self.take is not None and self.device is not None
+        dot = candidate.site.equations[0]
+        (call,) = (eqn for eqn in equations_in(candidate.traced()) if eqn.primitive is gemm_p)
+        gemm = describe(call, self.device)
+        if gemm.config is None:
+            return None
+        gain = None if gain is None else rounded_gain(gain)
+        gemm = replace(gemm, source=users_line([dot]), scope=around.of(dot).path, gain=gain)
+        answer = self.take(gemm)
+        if answer is not None and not isinstance(answer, bool | np.bool_):
+            raise TypeError(f"take returned {answer!r}, but must return True, False or None.")
+        return answer if answer is None else bool(answer)
