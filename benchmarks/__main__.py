@@ -8,16 +8,18 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import epilogues, grouped, products, report, training
+from benchmarks import epilogues, grouped, products, programs, report, training
 from benchmarks.comparison import compare, compile_row, compile_under_each_setting
 
-ROWS = [*products.ROWS, *epilogues.ROWS, *training.ROWS, *grouped.ROWS]
+ROWS = [*products.ROWS, *epilogues.ROWS, *training.ROWS, *grouped.ROWS, *programs.ROWS]
 GROUPS = list(dict.fromkeys(row.group for row in ROWS))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=GROUPS)
+    # The whole programs are slow to compile, so they run only on request.
+    usual = [group for group in GROUPS if group != "programs"]
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=usual)
     parser.add_argument("--rounds", type=int, default=7, help="at least 5 (default: 7)")
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"), help="a folder")
     parser.add_argument("--fuse", action="store_true", help="time XLA's programs under fuse")
@@ -37,10 +39,10 @@ def main() -> None:
     baselines = [compile_under_each_setting(row, row.xla) for row in rows]
     # The last rows take the longest to compile, so they start first.
     with ThreadPoolExecutor(8) as pool:
-        programs = list(pool.map(compile_row, rows[::-1], baselines[::-1]))[::-1]
+        compiled_rows = list(pool.map(compile_row, rows[::-1], baselines[::-1]))[::-1]
     print(report.HEADER)
     comparisons = []
-    for compiled in programs:
+    for compiled in compiled_rows:
         comparisons.append(compare(compiled, options.rounds))
         print(report.table_line(comparisons[-1]), flush=True)
         report.write(options.output, comparisons)

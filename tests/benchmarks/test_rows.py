@@ -9,11 +9,15 @@ import pytest
 from benchmarks import comparison, report, timing
 from benchmarks.__main__ import ROWS
 from benchmarks.products import product
+from benchmarks.programs import awkward, experts
 from benchmarks.row import key
 from jax_cutlass import explain
 
+# The larger models take too long to trace.
+QUICK = [*(r for r in ROWS if r.group not in ("model", "programs")), *awkward.ROWS, *experts.ROWS]
 
-@pytest.mark.parametrize("row", [r for r in ROWS if r.group != "model"], ids=lambda row: row.name)
+
+@pytest.mark.parametrize("row", QUICK, ids=lambda row: row.name)
 def test_both_sides_return_the_same_types(row):
     with jax.enable_x64(row.x64):
         shapes = jax.eval_shape(row.arguments, key())
