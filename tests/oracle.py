@@ -12,6 +12,8 @@ from jax_cutlass import ColumnMajor, cutlass_gemm
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 2**-9, "bfloat16": 2**-6}
 # The oracle's arrays are tiny, so its time goes into compiling.
 _QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE"}
+# Given constants, XLA works the answer out instead. That is quicker, and computes nothing twice.
+_MOST_FOLDED_ELEMENTS = 20_000
 
 
 def arrays(*shapes, dtype=np.float32, seed=0):
@@ -55,10 +57,11 @@ def in_float64(function, *arguments):
         value = np.asarray(value)
         return value.astype(np.float64) if jnp.issubdtype(value.dtype, jnp.floating) else value
 
+    values = jax.tree.map(widen, arguments)
+    if sum(value.size for value in jax.tree.leaves(values)) <= _MOST_FOLDED_ELEMENTS:
+        function, values = functools.partial(jax.jit(function), *values), ()
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        return jax.device_get(
-            jax.jit(function, compiler_options=_QUICK)(*jax.tree.map(widen, arguments))
-        )
+        return jax.device_get(jax.jit(function, compiler_options=_QUICK)(*values))
 
 
 def assert_close(actual, expected, tolerance=None):

@@ -1,7 +1,7 @@
-"""`--sample`: a part of each long sweep, so that CI stays short.
+"""`--sample`: a part of each test's cases, so that CI stays short.
 
-Of a test marked `sweep`, it keeps one case in three, or as many as it takes to run each value of
-each argument. Seeds, and the values of a test's only argument, need not all run.
+Of a test with several arguments, it keeps one case in three, or as many as it takes to run each
+value of each argument. A test with one argument runs whole, unless it is marked `sweep`.
 """
 
 import collections
@@ -12,14 +12,14 @@ _ONE_IN = 3
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="run a part of each sweep")
+    parser.addoption("--sample", action="store_true", help="run a part of each test's cases")
+    parser.addoption("--all-sweeps", action="store_true", help="sample tests of one argument too")
 
 
 def sample(cases):
     """`cases` are dicts of arguments. Returns the indices of those to keep."""
     values = [
-        {(name, repr(value)) for name, value in case.items() if name != "seed" and len(case) > 1}
-        for case in cases
+        {(name, repr(value)) for name, value in case.items() if len(case) > 1} for case in cases
     ]
     # A stride of the golden ratio does not fall in step with any of the nested loops.
     order = sorted(range(len(cases)), key=lambda index: index * 0.618034 % 1)
@@ -37,7 +37,8 @@ def pytest_collection_modifyitems(config, items):
         return
     sweeps = collections.defaultdict(list)
     for item in items:
-        if item.get_closest_marker("sweep") and hasattr(item, "callspec"):
+        is_sweep = config.getoption("all_sweeps") or item.get_closest_marker("sweep")
+        if hasattr(item, "callspec") and (is_sweep or len(item.callspec.params) > 1):
             sweeps[item.function].append(item)
     dropped = set()
     for cases in sweeps.values():

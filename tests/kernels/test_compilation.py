@@ -92,7 +92,6 @@ HOPPER = {"ports": every_port("hopper")} | {
     [pytest.param(a, FAMILIES[name], id=f"{a}-{name}") for a in ARCHITECTURES for name in FAMILIES]
     + [pytest.param("sm_90", case, id=f"sm_90-hopper-{name}") for name, case in HOPPER.items()],
 )
-@pytest.mark.sweep
 def test_families_compile_without_warnings(architecture, case):
     for kernel in compiled_for(architecture, *case):
         assert kernel.cubin.startswith(b"\x7fELF")

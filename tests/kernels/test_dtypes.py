@@ -41,7 +41,6 @@ def default_result(a, b):
 @pytest.mark.parametrize(
     ("loop", "a", "b"), [(loop, *pair) for loop, pairs in PAIRS.items() for pair in pairs]
 )
-@pytest.mark.sweep
 def test_operand_dtypes(loop, a, b):
     # Tensor cores read K-major operands and the others in different ways.
     for transposes in ["nn"] if loop == "simt" else ["nt", "tn"]:
@@ -56,7 +55,6 @@ def test_operand_dtypes(loop, a, b):
     + [(loop, *pair) for loop in LOOPS[1:] for pair in [("float64",) * 2, ("float16", "int4")]]
     + [("hopper", E4M3, E4M3), ("warp", E5M2, "bfloat16"), ("warp", "int4", "bfloat16")],
 )
-@pytest.mark.sweep
 def test_odd_pitches(loop, a, b, transposes):
     check(Product(67, 77, 83, a, b, transposes, batch_a=(2,), batch_b=(2,)), loop)
 
@@ -92,7 +90,6 @@ def every_value(dtype):
     + [("simt", "bfloat16", b) for b in NARROW]
     + [(loop, b, b) for loop in LOOPS[:2] for b in ("int8", E4M3, E5M2)],
 )
-@pytest.mark.sweep
 def test_every_narrow_value_converts_exactly(loop, a, b):
     """Each value is alone in its column, as NaN and infinity would hide the others."""
     values = np.resize(every_value(b), 256)
@@ -120,7 +117,6 @@ def test_int8_sums_are_exact_beyond_float32(loop):
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize("operand", ["bfloat16", "int8", "float64"])
 @pytest.mark.parametrize("dtypes", [RESULTS[0::3], RESULTS[1::3], RESULTS[2::3]], ids="+".join)
-@pytest.mark.sweep
 def test_result_dtypes(loop, operand, dtypes):
     if (loop, operand) == ("hopper", "float64"):
         operand = "float32"

@@ -34,7 +34,6 @@ def ones(*shape, dtype="bfloat16"):
 
 @every_loop
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 105, 107), (2, 4, 3)])
-@pytest.mark.sweep
 def test_odd_sizes_and_their_gradients(loop, m, n, k):
     def loss(a, b, bias):
         result = gemm_on(loop)(a, b, bias=bias, activation="relu")
@@ -98,7 +97,6 @@ def test_nan_stays_out_of_the_tail_of_k(loop, k):
 
 @every_loop
 @pytest.mark.parametrize("size", [130, 136])
-@pytest.mark.sweep
 def test_beta_of_zero_hides_nan(loop, size):
     def three_ways(a, b, c, beta):
         gemm = functools.partial(gemm_on(loop), a, b, c)

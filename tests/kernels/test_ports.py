@@ -170,14 +170,12 @@ def test_out_layout_of_a_pair(loop, layout, m):
     + [(GemmConfig(schedule="cooperative", cluster=(2, 1), tile_n=128), "bfloat16", None)]
     + [(GemmConfig(kernel="hopper"), E4M3, None), (GemmConfig(kernel="warp"), "float16", "int4")],
 )
-@pytest.mark.sweep
 def test_pairs(config, a, b, transposes):
     check(Product(144, 160, 96, a, b, transposes, count=2), config, lambda g, u: (g * u, g - u))
 
 
 @every_order
 @pytest.mark.parametrize("axis", [-1, -2, (0, 1), None], ids=str)
-@pytest.mark.sweep
 def test_reductions(order, axis):
     """What lies beyond the edge would be the largest, the smallest, and would add to the sum."""
 

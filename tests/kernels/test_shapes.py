@@ -26,7 +26,6 @@ def small_tile(loop):
 
 @pytest.mark.parametrize("transposes", TRANSPOSES)
 @pytest.mark.parametrize("alignment", [8, 2, 1])
-@pytest.mark.sweep
 def test_edges(loop, transposes, alignment):
     """Sizes are run-time parameters, so those of one alignment share a kernel."""
     beyond, short = 64 + alignment, 128 - alignment
@@ -41,7 +40,6 @@ def test_eight_byte_alignment(loop):
 
 
 @pytest.mark.parametrize("sizes", [(1, 72, 40), (72, 1, 40), (72, 40, 1), (1, 1, 67), (1, 1, 1)])
-@pytest.mark.sweep
 def test_sizes_of_one(loop, sizes):
     check(Product(*sizes), loop)
     check(Product(*sizes, transposes="tt"), loop)

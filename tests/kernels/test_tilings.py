@@ -14,7 +14,6 @@ CLUSTERS = ((1, 1), (2, 1), (1, 2))
 @pytest.mark.parametrize("transposes", TRANSPOSES)
 @pytest.mark.parametrize("cluster", CLUSTERS, ids=str)
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.sweep
 def test_schedules_and_clusters(schedule, cluster, transposes):
     config = GemmConfig(
         schedule=schedule, cluster=cluster, tile_m=128, tile_n=96, stages=3, split_k=1
@@ -33,7 +32,6 @@ HOPPER_TILES += [("pingpong", 192, 128), ("pingpong", 256, 96)]
 
 @pytest.mark.parametrize(("schedule", "tile_m", "tile_n"), HOPPER_TILES)
 @pytest.mark.parametrize(("transposes", "cluster"), [("tn", (2, 1)), ("nt", (1, 2))], ids=str)
-@pytest.mark.sweep
 def test_hopper_tiles(schedule, tile_m, tile_n, transposes, cluster):
     config = GemmConfig(schedule=schedule, cluster=cluster, tile_m=tile_m, tile_n=tile_n, split_k=1)
     check(Product(2 * tile_m + 24, 2 * tile_n + 8, 136, transposes=transposes), config)
@@ -61,7 +59,6 @@ PORTABLE_TILES = [(16, 16), (16, 256), (32, 128), (64, 32), (128, 128), (128, 25
     ids=str,
 )
 @pytest.mark.parametrize("transposes", ["nn", "tt"])
-@pytest.mark.sweep
 def test_portable_tiles(loop, dtype, tile, transposes):
     config = GemmConfig(kernel=loop, tile_m=tile[0], tile_n=tile[1], split_k=1)
     k = 136 if loop == "warp" else 20
@@ -137,7 +134,6 @@ DEFERRED = {
 
 @pytest.mark.parametrize("k", [8, 456])
 @pytest.mark.parametrize("name", DEFERRED)
-@pytest.mark.sweep
 def test_stores_that_wait_for_the_next_tile(name, k):
     options, tile_m, tile_n = DEFERRED[name]
     config = GemmConfig(schedule="cooperative", tile_m=tile_m, tile_n=tile_n, split_k=1)

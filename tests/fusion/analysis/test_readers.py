@@ -154,7 +154,6 @@ def test_random_guards_yield_no_nan_that_plain_jax_does_not(seed, always, reques
     ids=["nothing", "name", "dots"],
 )
 @pytest.mark.parametrize("prevent_cse", [True, False])
-@pytest.mark.sweep
 def test_both_passes_of_a_checkpoint(policy, prevent_cse, backend):
     def loss(b, w, x):
         y = jnp.square(checkpoint_name(x @ w, "z") + b)

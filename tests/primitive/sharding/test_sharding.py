@@ -62,7 +62,6 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("specs", LAYOUTS.values(), ids=LAYOUTS)
-@pytest.mark.sweep
 def test_training_moves_no_more_than_in_plain_jax(mesh, specs):
     def compiled_with(mesh, run):
         shardings = [NamedSharding(mesh, spec) for spec in specs]
@@ -100,7 +99,6 @@ def test_a_sharded_k_is_summed_unrounded_and_before_the_epilogue(mesh):
 
 
 @pytest.mark.parametrize("specs", SPLITS.values(), ids=SPLITS)
-@pytest.mark.sweep
 def test_indices_and_reductions_span_the_shards(mesh, specs):
     def epilogue(z):
         y = jnp.where(jnp.arange(16)[:, None] >= jnp.arange(24), jnp.sin(z), 0) + z
@@ -129,7 +127,6 @@ def test_a_pair(mesh, split):
         (ColumnMajorInterleaved(8), 16, None),
     ],
 )
-@pytest.mark.sweep
 def test_layouts(mesh, layout, rows, spec):
     def function(gemm, a, b):
         return gemm(a, b, activation="tanh", out_layout=layout)
