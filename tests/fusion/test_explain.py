@@ -1,5 +1,7 @@
 """explain's records, and its table."""
 
+import re
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -109,12 +111,14 @@ def test_scaled_products_are_listed(wrap):
         (lambda z: z.argmax(-1), "argmax"),
         (lambda z: jnp.sort(z + 1), "sort"),
         (lambda z: z[:, :, :5], "slice"),
-        (jax.nn.softmax, "reduce_max, whose result sub needs"),
+        (lambda z: z - z.max(-1, keepdims=True), "reduce_max, whose result sub needs"),
+        # From JAX 0.12 on, it is one call with a rule of its own.
+        (jax.nn.softmax, "(softmax|reduce_max, whose result sub needs)"),
     ],
 )
 def test_a_reason_names_what_stopped_the_fusion(after, named):
     (gemm,) = explain(fuse(lambda x, w: after(x @ w)), X, W)
-    assert gemm.reason.endswith(f"; fusion stops at {named}")
+    assert re.search(f"; fusion stops at {named}$", gemm.reason)
 
 
 def test_the_line_is_the_users_and_not_the_librarys():

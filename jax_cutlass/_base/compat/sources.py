@@ -1,7 +1,9 @@
-"""Reads the name stack and the traceback that JAX keeps on each equation."""
+"""Reads the names and the traceback that JAX keeps on each equation."""
 
 from collections.abc import Iterator
 from typing import Any
+
+from jax_cutlass._base.compat.equations import open_jaxpr
 
 
 def scopes_in(name_stack: Any) -> tuple[str, ...]:
@@ -20,3 +22,12 @@ def frames_in(source_info: Any) -> Iterator[tuple[str, int, str]]:
     """The file, line and function of each frame, from the innermost."""
     for frame in source_info.traceback.frames if source_info.traceback else ():
         yield frame.file_name, frame.line_num, frame.function_name
+
+
+def operation_name(eqn: Any) -> str:
+    """The primitive's name. For a call, it is that of the function called."""
+    if eqn.primitive.name == "jit":
+        return str(eqn.params["name"])
+    if (body := eqn.params.get("call_jaxpr")) is not None:
+        return str(open_jaxpr(body).debug_info.func_name).lstrip("_")
+    return str(eqn.primitive.name)

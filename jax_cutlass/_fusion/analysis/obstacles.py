@@ -2,6 +2,7 @@
 
 from jax.extend.core import Var
 
+from jax_cutlass._base.compat.sources import operation_name
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 from jax_cutlass._primitive.dots import is_product
 
@@ -22,7 +23,7 @@ def obstacle(flow: Dataflow, region: SiteRegion) -> str | None:
                     return f"{needed}, whose result {eqn.primitive.name} needs"
                 if flow.stage(eqn.outvars[0]) != flow.stage(var):
                     continue
-            return str(eqn.params["name"] if eqn.primitive.name == "jit" else eqn.primitive.name)
+            return operation_name(eqn)
     return None
 
 

@@ -1,5 +1,6 @@
 """Says where in the user's program an equation is: under which scopes, and on which line."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from jax_cutlass._base.compat.sources import frames_in, scopes_in, transposes_in
 from jax_cutlass._primitive.reasons import is_reason
 
 # A line in one of these would tell users nothing: every dense layer has the same.
-_LIBRARIES = ("jax", "jax_cutlass", "flax", "equinox", "haiku", "keras", "optax", "contextlib")
+_LIBRARIES = ("jax", "jax_cutlass", "flax", "equinox", "haiku", "keras", "optax")
 _GAIN = "jax_cutlass_gain="
 
 
@@ -59,9 +60,9 @@ def rounded_gain(seconds: float) -> float:
 
 def users_line(nest: Sequence[JaxprEqn]) -> str:
     """The innermost line outside any library. `nest` is an equation, after those around it."""
-    modules = (vars(sys.modules[name]) for name in _LIBRARIES if name in sys.modules)
-    paths = (m["__path__"][0] + os.sep if "__path__" in m else m["__file__"] for m in modules)
-    libraries = ("<frozen", *paths)
+    modules = [sys.modules[name] for name in _LIBRARIES if name in sys.modules]
+    folders = (folder + os.sep for module in modules for folder in module.__path__)
+    libraries = ("<frozen", contextlib.__file__, *folders)
     for eqn in reversed(nest):
         for file, line, function in frames_in(eqn.source_info):
             if not file.startswith(libraries):
