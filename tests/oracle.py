@@ -12,8 +12,10 @@ from jax_cutlass import ColumnMajor, cutlass_gemm
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 2**-9, "bfloat16": 2**-6}
 # The oracle's arrays are tiny, so its time goes into compiling.
 _QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE"}
-# Given constants, XLA works the answer out instead. That is quicker, and computes nothing twice.
+# Given constants, XLA works the answer out instead. That is quicker still.
 _MOST_FOLDED_ELEMENTS = 20_000
+# Two of XLA's fusions may round a value differently. A maximum's gradient then divides by zero.
+_UNFUSED = _QUICK | {"xla_disable_hlo_passes": "fusion"}
 
 
 def arrays(*shapes, dtype=np.float32, seed=0):
@@ -61,7 +63,12 @@ def in_float64(function, *arguments):
     if sum(value.size for value in jax.tree.leaves(values)) <= _MOST_FOLDED_ELEMENTS:
         function, values = functools.partial(jax.jit(function), *values), ()
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        return jax.device_get(jax.jit(function, compiler_options=_QUICK)(*values))
+        for options in (_QUICK, _UNFUSED):
+            results = jax.device_get(jax.jit(function, compiler_options=options)(*values))
+            floats = [x for x in jax.tree.leaves(results) if x.dtype.kind == "f"]
+            if all(np.isfinite(x).all() for x in floats):
+                break
+    return results
 
 
 def assert_close(actual, expected, tolerance=None):
