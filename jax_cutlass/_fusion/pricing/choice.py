@@ -79,11 +79,13 @@ def _choose(flow: Dataflow, residency: Residency, region: SiteRegion, policy: Po
     search = functools.partial(_best_offer, flow, residency, region, appraiser, policy.device)
     offer = search(at_any_cost=False)
     pays = policy.is_tuned and (offer.gain or 0) > 0
-    reason, answer = offer.reason if policy.is_tuned else NOT_TUNED, None
-    if policy.take and not site.is_ours:
-        offer = offer if pays else search(at_any_cost=True)
+    reason = offer.reason if policy.is_tuned else NOT_TUNED
+    asks = policy.take is not None and not site.is_ours
+    if asks and not pays:
+        offer = search(at_any_cost=True)
     estimate = offer.gain if policy.is_tuned else None
-    if policy.take and not site.is_ours and offer.candidate:
+    answer = None
+    if asks and offer.candidate:
         answer = policy.ask(offer.candidate, estimate, flow.surroundings.place)
 
     if offer.candidate and (pays if answer is None else answer):
