@@ -53,5 +53,7 @@ def _call_fused(f: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
 
 
 def _call_taking(take: Take | None, f: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    transform = functools.partial(rewrite_program, policy=policy_for(take))
+    def transform(jaxpr: Any, is_differentiated: bool) -> Any:
+        return rewrite_program(jaxpr, policy_for(take, expects_gradient=is_differentiated))
+
     return call_transformed(f, transform, args, kwargs)

@@ -16,6 +16,7 @@ from jax_cutlass._base.dtypes import (
 )
 from jax_cutlass._epilogue.optimize import APPROXIMATE, UNMERGED
 from jax_cutlass._epilogue.program import Node, Program
+from jax_cutlass._epilogue.typical import TypicalCase
 
 # In these, {f} is the suffix of a float function and {T} is the result's type.
 _LIBRARY = """
@@ -77,11 +78,25 @@ def _type(dtype: DType) -> str:
 
 
 def print_functor(
-    program: Program, accumulator: DType, products: int, operands: Sequence[DType]
+    program: Program,
+    accumulator: DType,
+    products: int,
+    operands: Sequence[DType],
+    typical: TypicalCase | None = None,
 ) -> str:
     """Defines `Generated`, for an optimized program that has no index nodes."""
-    parameters = [f"{_type(accumulator)} product{index}" for index in range(products)]
-    parameters += [f"{_type(dtype)} operand{index}" for index, dtype in enumerate(operands)]
+    sums = [f"{_type(accumulator)} product{index}" for index in range(products)]
+    others = [f"{_type(dtype)} operand{index}" for index, dtype in enumerate(operands)]
+    members = _function("apply", sums + others, program)
+    if typical:
+        members += "  static constexpr bool kHasTypicalCase = true;\n"
+        members += _function("apply_typical", sums + others, typical.program)
+        span = f"int32 operand{len(operands)}"
+        members += _function("is_typical", [*others, span], typical.condition)
+    return f"struct Generated : Functor {{\n{members}}};\n"
+
+
+def _function(name: str, parameters: Sequence[str], program: Program) -> str:
     names: list[str] = []
     lines = []
     for number, node in enumerate(program.nodes):
@@ -100,12 +115,10 @@ def print_functor(
         lines.append(f"    const {_type(node.dtype)} {names[number]} = {expression};\n")
     results = ", ".join(names[unrounded(program, output)] for output in program.outputs)
     return (
-        "struct Generated : Functor {\n"
-        f"  static JC_DEVICE auto apply({', '.join(parameters)}) {{\n"
+        f"  static JC_DEVICE auto {name}({', '.join(parameters)}) {{\n"
         f"{''.join(lines)}"
         f"    return tuple_of({results});\n"
         "  }\n"
-        "};\n"
     )
 
 

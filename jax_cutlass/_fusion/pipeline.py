@@ -48,10 +48,11 @@ def _passes() -> list[Callable[[Body], Body]]:
     ]
 
 
-def policy_for(take: Take | None) -> Policy:
+def policy_for(take: Take | None, *, expects_gradient: bool = False) -> Policy:
     """With only a CPU, it is an H100's, so that the rewrite can be tested anywhere."""
     device = target_device() or (H100 if jax.default_backend() == "cpu" else None)
-    return Policy(device if device and device.has_kernels else None, take, uses_triton_gemms())
+    usable = device if device and device.has_kernels else None
+    return Policy(usable, take, uses_triton_gemms(), expects_gradient)
 
 
 def rewrite_program(jaxpr: Any, policy: Policy) -> Any:

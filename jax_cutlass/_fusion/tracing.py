@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jax_cutlass._base.compat.equations import make_jaxpr_strictly
+from jax_cutlass._base.compat.sources import is_being_differentiated
 from jax_cutlass._fusion.closures import explaining_closures, with_closures_explained
 
 _NNX_TAG = "jax_cutlass"
@@ -70,15 +71,16 @@ def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
 
 def call_transformed(
     function: Callable[..., Any],
-    transform: Callable[[Any], Any],
+    transform: Callable[[Any, bool], Any],
     args: Sequence[Any],
     kwargs: dict[str, Any],
 ) -> Any:
-    """Calls a function through a transformation of its jaxpr."""
+    """Calls a function through `transform(jaxpr, is_differentiated)`."""
 
     def run(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call = trace(function, args, kwargs)
-        jaxpr = transform(with_closures_explained(call.jaxpr))
+        is_differentiated = any(map(is_being_differentiated, [*call.arrays, *call.jaxpr.consts]))
+        jaxpr = transform(with_closures_explained(call.jaxpr), is_differentiated)
         evaluate = explaining_closures(jax.core.eval_jaxpr)
         return call.result(evaluate(jaxpr.jaxpr, jaxpr.consts, *call.arrays))
 

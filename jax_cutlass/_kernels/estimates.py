@@ -6,7 +6,7 @@ import numpy as np
 
 from jax_cutlass._kernels import ports
 from jax_cutlass._kernels.device import Device
-from jax_cutlass._kernels.problem import Partials, Problem
+from jax_cutlass._kernels.problem import Partials, Problem, Tensor
 from jax_cutlass._kernels.profiles.profile import HopperCosts
 from jax_cutlass._kernels.tiling import Tiling
 
@@ -44,7 +44,9 @@ def instruction_terms(problem: Problem, device: Device, stores_by_tma: bool) -> 
     flat, narrow = problem.epilogue_weight, costs.slice
     for tensor in (*problem.operands, *problem.results):
         if isinstance(tensor, Partials):
-            flat += costs.reduction * tensor.reducer.cost
+            # A typical slice needs no masks, and each lane reduces a long run of its row.
+            is_cheap = tensor.per_row and problem.typical is not None
+            flat += (1 if is_cheap else costs.reduction) * tensor.reducer.cost
         elif tensor.is_dense:
             flat += costs.byte * tensor.dtype.itemsize
             if not (stores_by_tma and ports.suits_tma(tensor)):
@@ -58,10 +60,11 @@ def epilogue_fits(problem: Problem, tiling: Tiling) -> bool:
     # This leaves out the second set that fp8 needs on Hopper, which is free by then.
     accumulators = problem.accumulator_registers(tiling.warp_tile)
     for_ports = 5 * len(problem.operands) + 4 * len(problem.results)
+    # The reductions along one axis share their addresses and masks.
+    axes = [result.per_row for result in problem.results if isinstance(result, Partials)]
+    for_ports += 9 * len(set(axes)) + 5 * len(axes)
     for tensor in (*problem.operands, *problem.results):
-        if isinstance(tensor, Partials):
-            for_ports += 14
-        elif tensor.is_dense:
+        if isinstance(tensor, Tensor) and tensor.is_dense:
             # Each narrow access has an address and a predicate of its own.
             for_ports += 6 if tensor.is_aligned else 30
     if problem.products == 2:

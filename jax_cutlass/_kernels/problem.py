@@ -9,10 +9,14 @@ from typing import Self, TypeVar
 from jax_cutlass._base.dtypes import HALVES, INT32, DType, accumulator_for, bits
 from jax_cutlass._epilogue.program import Program
 from jax_cutlass._epilogue.reducers import Reducer
+from jax_cutlass._epilogue.typical import TypicalCase, typical_case
 from jax_cutlass._epilogue.weight import code_size, weight
 from jax_cutlass._kernels.tiling import WarpTile
 
 VECTOR_BITS = 128
+
+# In a narrower product, most slices hold some row's label.
+LEAST_COLUMNS_FOR_TYPICAL_CASE = 1024
 
 
 @dataclass(frozen=True)
@@ -190,8 +194,26 @@ class Problem:
         return dtypes[0] != dtypes[1] and any(dtype in HALVES for dtype in dtypes)
 
     @functools.cached_property
+    def typical(self) -> TypicalCase | None:
+        """For the slices that hold no edge and no label, if those are worth code of their own."""
+        if self.n < LEAST_COLUMNS_FOR_TYPICAL_CASE:
+            return None
+        numbered = list(enumerate(self.operands))
+        case = typical_case(
+            self.program,
+            len(self.operands),
+            [i for i, own in numbered if own.buffer is None and own.column_stride == 1],
+            [i for i, own in numbered if own.column_stride == 0],
+            self.n,
+        )
+        # A sum along M has few masks: one for each row that a lane holds.
+        reducers = [result for result in self.results if isinstance(result, Partials)]
+        has_masks = any(each.per_row or each.reducer.companions for each in reducers)
+        return case if has_masks or case.program != self.program else None
+
+    @functools.cached_property
     def epilogue_weight(self) -> float:
-        return weight(self.program)
+        return weight(self.typical.program if self.typical else self.program)
 
     @functools.cached_property
     def epilogue_size(self) -> float:

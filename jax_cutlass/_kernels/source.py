@@ -28,7 +28,9 @@ def _functor(problem: Problem) -> str:
             flags = ", ".join(str(flag).lower() for flag in (form.has_alpha, form.has_source))
             return f"using Generated = LinearScaling<{CPP_NAMES[problem.accumulator]}, {flags}>;\n"
     dtypes = [tensor.dtype for tensor in problem.operands]
-    return print_functor(problem.program, problem.accumulator, problem.products, dtypes)
+    return print_functor(
+        problem.program, problem.accumulator, problem.products, dtypes, problem.typical
+    )
 
 
 @dataclass(frozen=True)

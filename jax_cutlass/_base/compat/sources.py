@@ -1,4 +1,4 @@
-"""Reads the names and the traceback that JAX keeps on each equation."""
+"""Reads what JAX keeps of where things come from: names, tracebacks and transformations."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +16,14 @@ def transposes_in(name_stack: Any) -> int:
         type(entry).__name__ == "Transform" and entry.name == "transpose"
         for entry in name_stack.stack
     )
+
+
+def is_being_differentiated(value: Any) -> bool:
+    """Whether a `grad` or a `jvp` traces it. One outside a `jit` or a loop does not show."""
+    kind = type(value).__name__
+    if kind == "BatchTracer":
+        return is_being_differentiated(value.val)
+    return kind in ("JVPTracer", "LinearizeTracer")
 
 
 def frames_in(source_info: Any) -> Iterator[tuple[str, int, str]]:

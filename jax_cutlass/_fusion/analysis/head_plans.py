@@ -16,6 +16,7 @@ from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.statistics import Finish, Statistics
 from jax_cutlass._fusion.analysis.head_programs import HeadProgram
 from jax_cutlass._primitive.softmax.exponentials import StoredExponentials
+from jax_cutlass._primitive.softmax.stored_product import StoredProduct
 from jax_cutlass._primitive.softmax.visits import Visits
 
 
@@ -35,7 +36,7 @@ class HeadPlan:
 
 
 def head_plans(source: HeadProgram) -> Iterator[HeadPlan]:
-    for kind in [Visits, StoredExponentials][: 2 if source.head.gradients else 1]:
+    for kind in [Visits, StoredExponentials, StoredProduct][: None if source.head.gradients else 1]:
         with contextlib.suppress(UnfusableError, errors.EpilogueError):
             yield _plan(source, kind)
 

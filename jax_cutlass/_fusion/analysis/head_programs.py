@@ -16,7 +16,7 @@ from jax_cutlass._epilogue.errors import MAX_OPERATIONS, UnfusableError
 from jax_cutlass._epilogue.front_end import Reduction
 from jax_cutlass._epilogue.optimize import is_moderate
 from jax_cutlass._epilogue.program import Builder, Node, Program
-from jax_cutlass._epilogue.reducers import SUM, reducer_for
+from jax_cutlass._epilogue.reducers import MAXIMUM, SUM, reducer_for
 from jax_cutlass._epilogue.scalarize import ElementMap, Scalarizer
 from jax_cutlass._epilogue.statistics import Statistics
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
@@ -95,13 +95,20 @@ def head_program(flow: Dataflow, head: Head) -> HeadProgram:
         or (flow.surroundings.recomputes and not head.gradients)
         or any(aval_of(r.source).dtype in HALVES and r.source not in late for r in head.reductions)
     )
+    maxima = {
+        frozenset(head.frames.own_labels(tuple(r.reduced_labels)))
+        for r in head.reductions
+        if r.reducer is MAXIMUM
+    }
+    has_two_axes = head.has_exponential and len(maxima) > 1
     builder, (a, b) = Builder(), head.site.inputs
     product = builder.add("product", (), accumulator_for(a.dtype, b.dtype), 0)
     rounded = builder.convert(product, aval_of(head.product).dtype)
     if rounds_as_written or aval_of(head.product).dtype not in {a.dtype, b.dtype} & set(HALVES):
         outputs = add_as_written(builder, program, [rounded])
     else:
-        outputs = add_unrounded(builder, program, [product], ())
+        # The backward pass of a softmax along both axes reads a rounded copy.
+        outputs = add_unrounded(builder, program, [rounded if has_two_axes else product], ())
     return HeadProgram(
         head,
         builder.finish(outputs).rewritten(_for_both_visits),

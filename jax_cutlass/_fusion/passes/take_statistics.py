@@ -45,7 +45,9 @@ def _with_head_taken(body: Body, product: Var) -> Body | None:
         sizes = {aval_of(var).size for var in head.axes}
         flat = FlatJaxpr([], body.constants, list(body.equations), list(body.outputs))
         flat = with_dense_picks(flat, [product], lambda aval: getattr(aval, "size", 0) in sizes)
-        scattered = _scattered_bytes(body.equations) - _scattered_bytes(flat.equations)
+        # The gradient of a gather is a scatter.
+        name = "scatter-add" if head.gradients else "gather"
+        scattered = _indexed_bytes(body.equations, name) - _indexed_bytes(flat.equations, name)
         body = inline_calls(replace(body, equations=flat.equations, outputs=flat.outputs))
         head = _head(body, product)
     elif head and not (head.has_exponential or head.has_positions):
@@ -57,12 +59,7 @@ def _with_head_taken(body: Body, product: Var) -> Body | None:
     except UnfusableError:
         return None
     policy = body.policy
-    assert policy.device is not None
-    if not plans or not (
-        offer := best_offer(
-            body.flow, plans, scattered * bool(head.gradients), policy.device, policy.has_triton
-        )
-    ):
+    if not plans or not (offer := best_offer(body.flow, plans, scattered, policy)):
         return None
     if not (policy.take or offer.pays):
         return None
@@ -81,9 +78,10 @@ def _with_head_taken(body: Body, product: Var) -> Body | None:
         return None
 
 
-def _scattered_bytes(equations: Sequence[JaxprEqn]) -> int:
-    scatters = (eqn for eqn in equations if eqn.primitive.name == "scatter-add")
-    return sum(size for eqn in scatters if isinstance(size := size_in_bytes(eqn.outvars[0]), int))
+def _indexed_bytes(equations: Sequence[JaxprEqn], primitive: str) -> int:
+    """Of the arrays that gathers read from, or that scatters add to."""
+    arrays = (eqn.invars[0] for eqn in equations if eqn.primitive.name == primitive)
+    return sum(size for array in arrays if isinstance(size := size_in_bytes(array), int))
 
 
 def _is_wanted(body: Body, offer: HeadOffer, replacements: list[Replacement]) -> bool:

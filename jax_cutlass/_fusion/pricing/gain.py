@@ -25,7 +25,7 @@ from jax_cutlass._primitive.dots import Input
 from jax_cutlass._primitive.lowering.local_problem import LocalProblem, local_problem
 
 
-def _aval(source: Input) -> Any:
+def aval_as_read(source: Input) -> Any:
     """An input's type as the primitive gets it."""
     aval = aval_of(source.atom)
     kept = [axis for axis, label in enumerate(source.axes) if label is not None]
@@ -38,7 +38,7 @@ def _aval(source: Input) -> Any:
 
 
 def _local(candidate: Candidate) -> LocalProblem:
-    return local_problem(candidate.spec, [_aval(source) for source in candidate.inputs])
+    return local_problem(candidate.spec, [aval_as_read(source) for source in candidate.inputs])
 
 
 class Appraiser:
@@ -64,7 +64,7 @@ class Appraiser:
                 (*inputs[:2], *spec.grouping(inputs)),
             )
         # The existing kernel, or one bare product.
-        self.plain = local_problem(spec, [_aval(source) for source in inputs])
+        self.plain = local_problem(spec, [aval_as_read(source) for source in inputs])
         sizes = self.plain.folded.sizes
         # How many devices share the product.
         self.shards = site.elements // math.prod(sizes[label] for label in self.plain.spec.space)

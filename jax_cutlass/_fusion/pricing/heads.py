@@ -7,17 +7,21 @@ from jax.extend.core import Var
 
 from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._base.labels import Labels
+from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._fusion.analysis.candidates import Candidate
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.factors import narrow_factors
 from jax_cutlass._fusion.analysis.head_plans import HeadPlan
 from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._fusion.pricing import xla
-from jax_cutlass._fusion.pricing.gain import Appraiser
+from jax_cutlass._fusion.pricing.gain import Appraiser, aval_as_read
+from jax_cutlass._fusion.pricing.policy import Policy
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._primitive.dots import Input
+from jax_cutlass._primitive.softmax.derivative import Derivative
 from jax_cutlass._primitive.softmax.exponentials import StoredExponentials
-from jax_cutlass._primitive.softmax.visits import Visit
+from jax_cutlass._primitive.softmax.stored_product import StoredProduct
+from jax_cutlass._primitive.softmax.visits import Visit, Visits
 
 # Assumed: the host's two waits for the loop around the kernel, and the small kernels beside it.
 _STORING_SECONDS = 60e-6
@@ -43,18 +47,19 @@ class HeadOffer:
 
 
 def best_offer(
-    flow: Dataflow, plans: list[HeadPlan], scattered: int, device: Device, has_triton: bool
+    flow: Dataflow, plans: list[HeadPlan], scattered: int, policy: Policy
 ) -> HeadOffer | None:
     """None if K is sharded, or the product too large for a kernel.
 
     `scattered` is the bytes of the zeros into which XLA would scatter the gradients of picks.
     """
-    head = plans[0].source.head
+    head, device = plans[0].source.head, policy.device
+    assert device is not None
     stage, residency = flow.stage(head.product), Residency(flow)
     for earlier, region in enumerate(flow.regions[:stage]):
         residency.finish_stage(earlier, region.site.outputs)
     try:
-        appraiser = Appraiser(flow, residency, flow.regions[stage], device, has_triton)
+        appraiser = Appraiser(flow, residency, flow.regions[stage], device, policy.has_triton)
     except ValueError:
         return None
     if appraiser.plain.is_partial_sum:
@@ -62,23 +67,44 @@ def best_offer(
     narrow = None if head.gradients else narrow_factors(flow, residency, head.site)
 
     def offer(plan: HeadPlan, factors: tuple[Input, ...]) -> HeadOffer:
-        first = _candidate(plan, plan.visits.first, factors)
+        is_expected = policy.expects_gradient and not head.gradients
+        later = _visits_under_grad(plan, factors) if is_expected else None
+        visits = later or plan.visits
+        first = _candidate(plan, visits.first, factors)
         lost = appraiser.lost_seconds(first)
-        if plan.visits.second:
-            lost += appraiser.kernel_seconds(_candidate(plan, plan.visits.second, factors))
-        if isinstance(plan.visits, StoredExponentials):
+        if isinstance(visits, StoredProduct):
+            lost += _pass_seconds(plan, 4, appraiser, device)
+        elif visits.second:
+            lost += appraiser.kernel_seconds(_candidate(plan, visits.second, factors))
+        if isinstance(visits, StoredExponentials):
             # A bias's gradient reads the exponentials once more.
             lost += _STORING_SECONDS + len(plan.sums) * _pass_seconds(plan, 2, appraiser, device)
         # The backward products are taken to be as fast as XLA's, and as uncertain as this one.
-        error = (1 + len(head.gradients)) * appraiser.bare_error_seconds
+        error = (3 if later else 1 + len(head.gradients)) * appraiser.bare_error_seconds
         error += appraiser.error_seconds(first) - appraiser.bare_error_seconds
         saved = _xla_seconds(plan, appraiser, device)
-        saved += xla.memory_seconds(_SCATTER_PASSES * scattered / appraiser.shards, device)
+        if later:
+            saved += _pass_seconds(
+                plan, 2 * aval_of(head.product).dtype.itemsize, appraiser, device
+            )
+        if later or head.gradients:
+            saved += xla.memory_seconds(_SCATTER_PASSES * scattered / appraiser.shards, device)
         return HeadOffer(plan, factors, saved - lost, error)
 
     choices = filter(None, [head.site.inputs, narrow])
     offers = [offer(plan, factors) for factors in choices for plan in plans]
     return max(offers, key=lambda offer: offer.gain)
+
+
+def _visits_under_grad(plan: HeadPlan, factors: tuple[Input, ...]) -> Visits | None:
+    """What JAX's differentiation will make of a head that has no backward pass yet."""
+    kernel = _candidate(plan, plan.visits.first, factors)
+    try:
+        return Derivative(
+            kernel.spec, list(map(aval_as_read, kernel.inputs)), [("product", 0)]
+        ).visits
+    except UnfusableError:
+        return None
 
 
 def _xla_seconds(plan: HeadPlan, appraiser: Appraiser, device: Device) -> float:

@@ -23,10 +23,12 @@ class Policy:
     take: Take | None = None
     # Whether XLA may run a dot through Triton, and not only through cuBLASLt.
     has_triton: bool = True
+    # Whether JAX is known to differentiate the rewritten program, as in `grad(fuse(f))`.
+    expects_gradient: bool = False
 
     def __hash__(self) -> int:
         """`take` need not be hashable."""
-        return hash((self.device, id(self.take), self.has_triton))
+        return hash((self.device, id(self.take), self.has_triton, self.expects_gradient))
 
     @property
     def is_tuned(self) -> bool:

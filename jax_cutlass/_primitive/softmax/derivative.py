@@ -21,6 +21,7 @@ from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.sharding.assignment import space_sharding
 from jax_cutlass._primitive.softmax.cotangent import Cotangent
 from jax_cutlass._primitive.softmax.exponentials import StoredExponentials
+from jax_cutlass._primitive.softmax.stored_product import StoredProduct
 from jax_cutlass._primitive.softmax.visits import Visits
 
 # With fewer multiplications, a fourth product takes less time than the loop and the small kernels
@@ -58,9 +59,10 @@ class Derivative:
         sizes = spec.sizes([aval.shape for aval in avals])
         work = math.prod(sizes.values())
         if isinstance(work, int) and work >= LEAST_WORK_TO_STORE:
-            with contextlib.suppress(UnfusableError):
-                self._plan(StoredExponentials, avals)
-                return
+            for kind in (StoredExponentials, StoredProduct):
+                with contextlib.suppress(UnfusableError):
+                    self._plan(kind, avals)
+                    return
         self._plan(Visits, avals)
 
     def _elements(self) -> Program:
@@ -112,9 +114,9 @@ class Derivative:
             value = node.arguments[0] if node.operation == "weighted" else nodes[index]
             self._maxima.append(statistics.maximum(value, over))
         by_source = dict(zip(self._moving, nodes[count:], strict=True))
-        self._visits = kind(self.bare, statistics, by_source.pop(("product", 0), None), self._dtype)
+        self.visits = kind(self.bare, statistics, by_source.pop(("product", 0), None), self._dtype)
         for (_, number), gradient in by_source.items():
-            self._visits.add_sum(gradient, SUM, spec.operands[number])
+            self.visits.add_sum(gradient, SUM, spec.operands[number])
 
     def _term(self, index: int, place: int, number: int) -> int | None:
         """The slope of one result's elements in one moving input, times a node."""
@@ -141,7 +143,7 @@ class Derivative:
 
     def forward(self, inputs: Sequence[Any]) -> tuple[list[jax.Array], dict[int, jax.Array]]:
         """The call's results, and what to save for `tangents` and `backward`."""
-        number_of, visits = self._visits.statistics.number_of, self._visits
+        number_of, visits = self.visits.statistics.number_of, self.visits
         values = dict(enumerate(inputs[2:]))
         values |= visits.forward(inputs[:2], values)
         statistics = visits.statistics
@@ -181,7 +183,7 @@ class Derivative:
     ) -> tuple[Cotangent | None, list[jax.Array]]:
         """The product's cotangent and the moving operands', from those of the live results."""
         values = {**saved, **dict(enumerate(cotangents, len(self._operands)))}
-        return self._visits.backward(factors, values)
+        return self.visits.backward(factors, values)
 
 
 def _size(dtype: Any) -> int:

@@ -43,11 +43,14 @@ class Visit:
     # How many columns the kernel computes.
     width: Any
 
+    def inputs(self, factors: Sequence[Any], values: Values) -> list[jax.Array]:
+        arrays = [*factors, *(values[number] for number in self.reads)]
+        pad = functools.partial(padded, label=self.spec.space[-1], size=self.width)
+        return list(map(pad, arrays, self.spec.inputs))
+
     def __call__(self, factors: Sequence[Any], values: Values) -> list[jax.Array]:
         """Its results keep any padding."""
-        inputs = [*factors, *(values[number] for number in self.reads)]
-        pad = functools.partial(padded, label=self.spec.space[-1], size=self.width)
-        return list(gemm(self.spec, *map(pad, inputs, self.spec.inputs)))
+        return list(gemm(self.spec, *self.inputs(factors, values)))
 
 
 class Visits:
@@ -95,7 +98,7 @@ class Visits:
         self, factors: Sequence[Any], values: Values
     ) -> tuple[Cotangent | None, list[jax.Array]]:
         """The product's cotangent, and what `add_sum` asked for."""
-        arrays = self.second(factors, values) if self.second else []
+        arrays = self._visit_again(self.second, factors, values) if self.second else []
         sums = [
             self._cropped(array, own.labels)
             for array, (_, own) in zip(arrays, self._sums, strict=False)
@@ -103,6 +106,9 @@ class Visits:
         return None if self._cotangent is None else Cotangent(
             self._padded(arrays[-1].shape[-1]), arrays[-1]
         ), sums
+
+    def _visit_again(self, visit: Visit, factors: Sequence[Any], values: Values) -> list[jax.Array]:
+        return visit(factors, values)
 
     def _padded(self, width: Any) -> GemmSpec:
         """The bare product, with this many columns."""

@@ -87,6 +87,19 @@ uint32 shuffle_xor(uint32 value, int lane_mask) {
   return own.result;
 }
 
+bool all_lanes(bool holds) {
+  struct Vote {
+    mutable bool holds;
+  };
+  const Vote own{holds};
+  if (converge("vote.all", &own)) {
+    bool all = true;
+    for (int lane = 0; lane < kWarpSize; ++lane) all &= operands_of<Vote>(lane).holds;
+    for (int lane = 0; lane < kWarpSize; ++lane) operands_of<Vote>(lane).holds = all;
+  }
+  return own.holds;
+}
+
 void named_barrier_sync(int barrier, int threads) {
   const uint32 parity = arrive_at_named(barrier, threads);
   self->block->named_barriers[barrier].wait(parity, "bar.sync", barrier);

@@ -10,8 +10,10 @@ from jax.extend.core import check_jaxpr
 
 from jax_cutlass import dot_general, explain, fuse
 from jax_cutlass._fusion.pricing import heads
+from jax_cutlass._primitive.softmax import derivative
 from tests.compiled import compile_for_h100, needs_xla_for_gpus
 from tests.fusion.checks import check_fused, halves, ours
+from tests.kernels.harness import integers
 from tests.oracle import arrays, assert_close, in_float64, loss
 from tests.statistics import losses
 from tests.statistics.conftest import method  # noqa: F401
@@ -29,6 +31,11 @@ LAYER = arrays((12, 16), (16, 21), (21,))
 def way(method, monkeypatch):  # noqa: F811
     monkeypatch.setattr(heads, "_STORING_SECONDS", -1 if method == "stored" else 1)
     return method
+
+
+@pytest.fixture
+def stored_product(monkeypatch):
+    monkeypatch.setattr(derivative, "LEAST_WORK_TO_STORE", 0)
 
 
 def check(scalar, order, *arguments, tolerance=2e-3):
@@ -132,6 +139,57 @@ def test_a_contrastive_loss_with_a_learned_temperature(spelling, order, way):
         return spelling(jnp.exp(scale) * (images @ texts.T))
 
     assert len(check(scalar, order, *arrays((12, 16), (12, 16), ()))) <= 4
+
+
+@pytest.mark.parametrize("spelling", [by_labels, by_diagonals, by_identity])
+@pytest.mark.parametrize("pairs", [16, 13])
+@pytest.mark.parametrize("order", list(ORDERS))
+def test_a_contrastive_loss_in_bfloat16_stores_its_product(spelling, pairs, order, stored_product):
+    def scalar(images, texts, scale):
+        return spelling(jnp.exp(scale) * (images @ texts.T).astype(jnp.float32))
+
+    # Their products are exact in bfloat16.
+    towers = [integers((pairs, 16), jnp.bfloat16, seed) / 4 for seed in range(2)]
+    towers = [tower.astype(jnp.bfloat16) for tower in towers]
+    assert len(check(scalar, order, *towers, np.float32(0.3), tolerance=2**-6)) == 3
+
+
+@pytest.mark.parametrize("order", list(ORDERS))
+def test_a_stored_product_with_huge_logits(order, stored_product, kernels):
+    """Each softmax is one-hot, so the gradient does not depend on how the scale is rounded."""
+    images = np.diag(np.linspace(1, 2, 16)).astype(jnp.bfloat16)
+
+    def scalar(images, texts):
+        return by_labels((images @ texts.T).astype(jnp.float32) * 1.2345e12)
+
+    assert len(check(scalar, order, images, images[::-1], tolerance=2**-6)) == 3
+
+
+def test_a_stored_product_under_other_transformations(stored_product):
+    def scalar(x):
+        return by_labels((x @ jnp.sin(x).T).astype(jnp.float32))
+
+    x = (arrays((2, 13, 16))[0] / 2).astype(jnp.bfloat16)
+    for transform in [
+        lambda f: jax.vmap(jax.grad(f)),
+        lambda f: lambda x: jax.jvp(jax.grad(f), (x[0],), (x[1],)),
+        lambda f: lambda x: jax.grad(lambda x: jnp.sum(jax.grad(f)(x) ** 2))(x[0]),
+        lambda f: lambda x: jax.grad(jax.checkpoint(f))(x[0]),
+    ]:
+        actual = jax.jit(transform(take_all(scalar)))(x)
+        assert_close(actual, in_float64(transform(scalar), x), 2**-5)
+
+
+def test_a_gradient_that_follows_counts_for_the_gain():
+    def scalar(images, texts):
+        return by_labels((images @ texts.T).astype(jnp.float32) / 0.07)
+
+    tower = jax.ShapeDtypeStruct((16384, 768), jnp.bfloat16)
+    inside, outside = (
+        explain(step, tower, tower)[0].gain
+        for step in [fuse(jax.value_and_grad(scalar, (0, 1))), jax.grad(fuse(scalar), (0, 1))]
+    )
+    assert inside == pytest.approx(outside, rel=0.1)
 
 
 @pytest.mark.parametrize("order", list(ORDERS))

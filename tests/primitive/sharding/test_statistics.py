@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jax_cutlass import cutlass_gemm, explain, fuse, linear_cross_entropy
 from jax_cutlass._fusion.pricing import heads
+from jax_cutlass._primitive.softmax import derivative
 from tests.oracle import arrays, assert_close, in_float64, loss, plain_gemm
 from tests.primitive.meshes import compile_on, make_mesh, place
 from tests.statistics import losses
@@ -80,6 +81,24 @@ def test_positions(mesh, specs):
 
     _, results = compile_on(mesh, function, [np.zeros((8, 8), "f"), np.zeros((8, 160), "f")], specs)
     assert_close(results, (values.argmax(1), (-values).argmin(0)))
+
+
+@pytest.mark.parametrize("specs", [(P("data"), P()), (P("data"), P("model"))], ids=["rows", "both"])
+@pytest.mark.parametrize("is_outside", [False, True])
+def test_a_stored_product(mesh, specs, is_outside, monkeypatch):
+    monkeypatch.setattr(derivative, "LEAST_WORK_TO_STORE", 0)
+    towers = [(tower / 2).astype("bfloat16") for tower in arrays((32, 16), (32, 16))]
+
+    def scalar(images, texts):
+        z = (images @ texts.T).astype("float32")
+        return jax.nn.logsumexp(z, 0).mean() + jax.nn.logsumexp(z, 1).mean()
+
+    take_all = functools.partial(fuse, take=lambda gemm: True)
+    gradient = functools.partial(jax.grad, argnums=(0, 1))
+    ours = gradient(take_all(scalar)) if is_outside else take_all(gradient(scalar))
+    assert [gemm.kernel != "xla" for gemm in explain(ours, *towers)] == [True] * 3
+    _, results = compile_on(mesh, ours, towers, specs)
+    assert_close(results, in_float64(gradient(scalar), *towers), 2**-6)
 
 
 @pytest.mark.usefixtures("small_chunks")

@@ -96,7 +96,7 @@ JC_DEVICE T minimum(T a, T b) {
 
 template <class T>
 JC_DEVICE bool is_finite(T a) {
-  return lowest<T>() < a && a < highest<T>();
+  return (kSame<T, float> ? fabsf(a) : fabs(a)) < highest<T>();
 }
 
 // A shift by the width or more, or by a negative count, shifts every bit out.

@@ -69,28 +69,34 @@ class Epilogue<EpilogueTraits<Fragments, Functor, List<Operands...>, List<Result
     (get<R>(results_).begin(access<kOperands + R, Results>(arguments, place)), ...);
 #pragma unroll
     for (int slice = 0; slice < Slices; ++slice) {
-      write(arguments, place, slice, round(compute(arguments, place, sums, slice)));
+      const auto inputs = read(arguments, place, slice);
+      if (is_typical(place, slice, inputs)) {
+        constexpr bool kTypical = Functor::kHasTypicalCase;
+        write<kTypical>(arguments, place, slice, round(apply<kTypical>(sums, slice, inputs)));
+      } else {
+        write(arguments, place, slice, round(apply(sums, slice, inputs)));
+      }
       release(arguments, place, slice);
     }
   }
 
   JC_DEVICE Outputs compute(const auto& arguments, const auto& place, Accumulators& sums,
                             int slice) {
-    return apply(sums, slice,
-                 tuple_of(get<O>(operands_).read(access<O, Operands>(arguments, place), slice)...));
+    return apply(sums, slice, read(arguments, place, slice));
   }
 
   static JC_DEVICE Rounded round(const Outputs& outputs) {
     return tuple_of(Results::round(get<R>(outputs))...);
   }
 
+  template <bool IsInside = false>
   JC_DEVICE void write(const auto& arguments, const auto& place, int slice,
                        const Rounded& outputs) {
     if constexpr (Staging::kStoresByTma) {
       if (arch::elect_one()) arch::tma_store_wait<1>();
     }
     arch::sync_warp();
-    (get<R>(results_).write(access<kOperands + R, Results>(arguments, place), slice,
+    (get<R>(results_).write(access<kOperands + R, Results>(arguments, place, IsInside), slice,
                             get<R>(outputs)),
      ...);
     fence<true>();
@@ -126,13 +132,13 @@ class Epilogue<EpilogueTraits<Fragments, Functor, List<Operands...>, List<Result
 
   template <int Index, class P, class Arguments, int BatchRank>
   static JC_DEVICE Access<BatchRank> access(const Arguments& arguments,
-                                            const Place<BatchRank>& place) {
+                                            const Place<BatchRank>& place, bool is_inside = false) {
     const TensorMap* map = nullptr;
     if constexpr (P::kUsesTma) {
       constexpr int kMap = 1 + Accumulators::kProducts + Staging::maps_before(Index);
       map = &arguments.maps[kMap];
     }
-    return {place, arguments.desc.epilogue[Index], map};
+    return {place, arguments.desc.epilogue[Index], map, is_inside};
   }
 
   JC_DEVICE void begin_operands(const auto& arguments, const auto& place) {
@@ -140,21 +146,53 @@ class Epilogue<EpilogueTraits<Fragments, Functor, List<Operands...>, List<Result
     arch::sync_warp();
   }
 
+  JC_DEVICE auto read(const auto& arguments, const auto& place, int slice) {
+    return tuple_of(get<O>(operands_).read(access<O, Operands>(arguments, place), slice)...);
+  }
+
+  // Whether the whole slice lies inside the matrix, and the functor's typical case holds in it.
+  static JC_DEVICE bool is_typical(const auto& place, int slice, const auto& inputs) {
+    if constexpr (Functor::kHasTypicalCase) {
+      constexpr Coord kLast = Fragments::step(Fragments::kElements - 1);
+      const Coord first =
+          Fragments::slice_origin(slice) + Fragments::lane_origin(arch::lane_index());
+      bool holds = kLast.inside(place.remaining(first));
+#pragma unroll
+      for (int row = 0; row < Fragments::kRows; ++row) {
+        const int element = Fragments::element_at(row, 0);
+        holds &= get<0>(Functor::is_typical(get<O>(inputs)[element]..., kLast.column));
+      }
+      return arch::all_lanes(holds);
+    } else {
+      return false;
+    }
+  }
+
+  template <bool IsTypical = false>
   static JC_DEVICE Outputs apply(Accumulators& sums, int slice, const auto& inputs) {
     Outputs outputs;
 #pragma unroll
     for (int element = 0; element < Fragments::kElements; ++element) {
       const auto product = Fragments::read(sums, 0, slice, element);
       if constexpr (Accumulators::kProducts == 1) {
-        const auto values = Functor::apply(product, get<O>(inputs)[element]...);
+        const auto values = call<IsTypical>(product, get<O>(inputs)[element]...);
         ((get<R>(outputs)[element] = get<R>(values)), ...);
       } else {
         const auto second = Fragments::read(sums, 1, slice, element);
-        const auto values = Functor::apply(product, second, get<O>(inputs)[element]...);
+        const auto values = call<IsTypical>(product, second, get<O>(inputs)[element]...);
         ((get<R>(outputs)[element] = get<R>(values)), ...);
       }
     }
     return outputs;
+  }
+
+  template <bool IsTypical>
+  static JC_DEVICE auto call(auto... values) {
+    if constexpr (IsTypical) {
+      return Functor::apply_typical(values...);
+    } else {
+      return Functor::apply(values...);
+    }
   }
 
   template <bool ByTma>

@@ -9,8 +9,15 @@ namespace jax_cutlass {
 //
 //   static Tuple<Results...> apply(products..., operands...);
 //
-// which maps one element's values to its unrounded results.
+// which maps one element's values to its unrounded results. One that has a typical case also adds
+//
+//   static Tuple<Results...> apply_typical(products..., operands...);
+//   static Tuple<bool> is_typical(operands..., int32 span);
+//
+// The second says whether the first is right for an element and the next `span` of its row.
 struct Functor {
+  static constexpr bool kHasTypicalCase = false;
+
   // Whether operand `Index` must be read, judging by the scalar operands before it.
   template <int Index, class Operands>
   static JC_DEVICE bool needs(const Operands&) {

@@ -24,6 +24,13 @@ template <int BatchRank>
 struct Access : Place<BatchRank> {
   const TensorDesc<BatchRank>& tensor;
   const TensorMap* map;
+  // Whether the slice is known to lie inside the matrix. Its masks are then compiled away.
+  bool is_inside = false;
+
+  JC_DEVICE Coord remaining(Coord from) const {
+    constexpr int kFar = 1 << 30;
+    return is_inside ? Coord{kFar, kFar} : Place<BatchRank>::remaining(from);
+  }
 
   template <class Element, class Layout>
   JC_DEVICE TensorRef<Element, Layout> matrix() const {

@@ -15,9 +15,13 @@ namespace jax_cutlass {
 template <class T, int Count>
 struct Run {
   T values[Count];
-  int positions[Count];
+  // An element's position is `origin` and its step.
+  int origin;
+  int steps[Count];
   // False beyond the matrix's edge.
   bool inside[Count];
+  // Whether the compiler knows them all to be inside.
+  bool is_whole;
 };
 
 // The base of a reducer whose state is one value.
@@ -47,8 +51,29 @@ struct Sum : ValueReducer<T, Sum<T>> {
   static JC_DEVICE T combine(T a, T b) { return math::add(a, b); }
 };
 
+// The base of a reducer that gives one of its elements, so that their order does not matter.
+template <class T, class Reducer>
+struct ExtremeReducer : ValueReducer<T, Reducer> {
+  // Of a whole run. It reads no state, so all the ports that need it share its instructions.
+  template <int Count>
+  static JC_DEVICE T extreme_of(const Run<T, Count>& run) {
+    T extreme = run.values[0];
+#pragma unroll
+    for (int index = 1; index < Count; ++index) {
+      extreme = Reducer::combine(extreme, run.values[index]);
+    }
+    return extreme;
+  }
+
+  template <int Count>
+  static JC_DEVICE T absorb(T total, const Run<T, Count>& run, bool is_first = false) {
+    if (!run.is_whole) return ValueReducer<T, Reducer>::absorb(total, run, is_first);
+    return is_first ? extreme_of(run) : Reducer::combine(total, extreme_of(run));
+  }
+};
+
 template <class T>
-struct Maximum : ValueReducer<T, Maximum<T>> {
+struct Maximum : ExtremeReducer<T, Maximum<T>> {
   static JC_DEVICE T identity() { return math::lowest<T>(); }
   static JC_DEVICE T combine(T a, T b) { return math::maximum(a, b); }
   // NaN beats any number, and nothing beats NaN.
@@ -56,7 +81,7 @@ struct Maximum : ValueReducer<T, Maximum<T>> {
 };
 
 template <class T>
-struct Minimum : ValueReducer<T, Minimum<T>> {
+struct Minimum : ExtremeReducer<T, Minimum<T>> {
   static JC_DEVICE T identity() { return math::highest<T>(); }
   static JC_DEVICE T combine(T a, T b) { return math::minimum(a, b); }
   static JC_DEVICE bool beats(T a, T b) { return !(a >= b) && b == b; }
@@ -97,7 +122,7 @@ struct SumOfExponentials {
 #pragma unroll
     for (int index = 0; index < Count; ++index) {
       const T term = exponential(run.values[index] - shift);
-      sum = run.inside[index] ? sum + term : sum;
+      sum = run.inside[index] ? (is_first && index == 0 ? term : sum + term) : sum;
     }
     return {maximum, sum};
   }
@@ -194,12 +219,13 @@ struct PositionOf {
 
   template <int Count>
   static JC_DEVICE State absorb(State state, const Run<Value, Count>& run, bool = false) {
+    if (run.is_whole && Count > 4) return absorb_whole(state, run);
 #pragma unroll
     for (int index = 0; index < Count; ++index) {
       const Value value = run.values[index];
       const bool wins = run.inside[index] && Extreme::beats(value, state.extreme);
       state = {run.inside[index] ? Extreme::combine(state.extreme, value) : state.extreme,
-               wins ? run.positions[index] : state.other};
+               wins ? run.origin + run.steps[index] : state.other};
     }
     return state;
   }
@@ -212,6 +238,29 @@ struct PositionOf {
   }
 
   static JC_DEVICE int32 stored(State state) { return state.other; }
+
+ private:
+  // Finds the extreme first and then looks for it, so that no comparison waits for another.
+  template <int Count>
+  static JC_DEVICE State absorb_whole(State state, const Run<Value, Count>& run) {
+    const Value extreme = Extreme::extreme_of(run);
+    int step = first_step(run, [&](Value value) { return value == extreme; });
+    if (__builtin_expect(extreme != extreme, false)) {
+      step = first_step(run, [](Value value) { return value != value; });
+    }
+    return {Extreme::combine(state.extreme, extreme),
+            Extreme::beats(extreme, state.extreme) ? run.origin + step : state.other};
+  }
+
+  template <int Count>
+  static JC_DEVICE int first_step(const Run<Value, Count>& run, auto matches) {
+    int step = run.steps[Count - 1];
+#pragma unroll
+    for (int index = Count - 2; index >= 0; --index) {
+      step = matches(run.values[index]) ? run.steps[index] : step;
+    }
+    return step;
+  }
 };
 
 template <class T>

@@ -31,12 +31,14 @@ class PerRowReduction : public Port {
 #pragma unroll
     for (int row = 0; row < Fragments::kRows; ++row) {
       Run<Value, Fragments::kColumns> run;
+      run.origin = access.origin.column + first.column;
+      run.is_whole = access.is_inside;
 #pragma unroll
       for (int index = 0; index < Fragments::kColumns; ++index) {
         const int element = Fragments::element_at(row, index);
         const int column = Fragments::step(element).column;
         run.values[index] = values[element];
-        run.positions[index] = access.origin.column + first.column + column;
+        run.steps[index] = column;
         run.inside[index] = column < remaining.column;
       }
       totals[row] = Reducer::absorb(totals[row], run);
@@ -74,12 +76,14 @@ class PerColumnReduction : public Port {
 #pragma unroll
     for (int column = 0; column < Fragments::kColumns; ++column) {
       Run<Value, Fragments::kRows> run;
+      run.origin = access.origin.row + first.row;
+      run.is_whole = access.is_inside;
 #pragma unroll
       for (int index = 0; index < Fragments::kRows; ++index) {
         const int element = Fragments::element_at(index, column);
         const int row = Fragments::step(element).row;
         run.values[index] = values[element];
-        run.positions[index] = access.origin.row + first.row + row;
+        run.steps[index] = row;
         run.inside[index] = row < remaining.row;
       }
       const State before = is_first ? Reducer::identity() : totals_[column];

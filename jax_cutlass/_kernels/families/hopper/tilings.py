@@ -10,7 +10,7 @@ from jax_cutlass._kernels import ports
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.families.hopper import tma
 from jax_cutlass._kernels.grid import grid_for
-from jax_cutlass._kernels.problem import Problem, Tensor
+from jax_cutlass._kernels.problem import Partials, Problem, Tensor
 from jax_cutlass._kernels.tiling import (
     Request,
     Tiling,
@@ -173,9 +173,10 @@ def _epilogue_shapes(problem: Problem, warp_tile: WarpTile) -> Iterator[tuple[in
     ]
     # TMA swizzles lines of up to 128 bytes.
     widest = 128 // max((tensor.dtype.itemsize for tensor in matrices), default=2)
-    if len(matrices) > 2 or (
-        len(problem.operands) and _main_loop_registers(problem, warp_tile) > 160
-    ):
+    is_crowded = len(problem.operands) and _main_loop_registers(problem, warp_tile) > 160
+    # A reduction along M keeps its state for each column of a slice.
+    states = sum(isinstance(r, Partials) and not r.per_row for r in problem.results)
+    if len(matrices) > 2 or is_crowded or states > 1:
         widest = min(widest, 32)
     widths = [width for width in (64, 32, 16) if width <= widest and warp_tile.columns % width == 0]
     widths = widths or [8]

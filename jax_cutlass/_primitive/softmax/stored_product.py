@@ -1,0 +1,83 @@
+"""Gets the cotangent of a softmax along both axes from the product itself, stored in 16 bits.
+
+The scales of rows and of columns cannot both move into the backward products, so exponentials will
+not do. One pass of XLA's over the product still costs less than multiplying again.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from jax_cutlass._base.dtypes import BOOL, HALVES, DType
+from jax_cutlass._epilogue.errors import UnfusableError
+from jax_cutlass._epilogue.program import Builder, Node
+from jax_cutlass._epilogue.reducers import SUM_EXP
+from jax_cutlass._epilogue.results import Result
+from jax_cutlass._epilogue.statistics import Statistics, Values
+from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.reference import apply_epilogue
+from jax_cutlass._primitive.sharding.assignment import partitioned_by_xla
+from jax_cutlass._primitive.softmax.visits import Visit, Visits
+
+
+class StoredProduct(Visits):
+    """Raises UnfusableError unless the program rounds the product before all else."""
+
+    def __init__(
+        self, bare: GemmSpec, statistics: Statistics, cotangent: int | None, dtype: DType
+    ) -> None:
+        super().__init__(bare, statistics, cotangent, dtype)
+        nodes = statistics.builder.nodes
+        axes = {result.labels for _, result in statistics.requests if result.reducer is SUM_EXP}
+        read = {node for node, _ in statistics.requests} | {cotangent}
+        live = statistics.builder.finish([number for number in read if number is not None]).nodes
+        readers = [
+            node for node in live if any(live[i].operation == "product" for i in node.arguments)
+        ]
+        is_rounded = [(node.operation, node.dtype) for node in readers] == [
+            ("convert_element_type", dtype)
+        ]
+        if cotangent is None or len(axes) < 2 or dtype not in HALVES or not is_rounded:
+            raise UnfusableError
+        product = next(i for i, node in enumerate(nodes) if node.operation == "product")
+        self._request = statistics.builder.convert(product, dtype), Result(bare.space)
+        self._product = statistics.number_of(statistics.add_operand(bare.space, dtype))
+
+    @functools.cached_property
+    def first(self) -> Visit:
+        return self._visit([*self.statistics.requests, self._request], pads=True)
+
+    @property
+    def backward_reads(self) -> Sequence[int]:
+        return [*super().backward_reads, self._product]
+
+    def forward(self, factors: Sequence[Any], values: Values) -> dict[int, jax.Array]:
+        *arrays, product = self.first(factors, values)
+        numbers = map(self.statistics.number_of, self.statistics.requests.values())
+        return {self._product: product} | {
+            number: self._cropped(array, self.statistics.operands[number])
+            for number, array in zip(numbers, arrays, strict=True)
+        }
+
+    def _visit_again(self, visit: Visit, factors: Sequence[Any], values: Values) -> list[jax.Array]:
+        spec = replace(visit.spec, program=visit.spec.program.rewritten(_exact_at_maximum))
+        inputs = visit.inputs(factors, values)
+        sizes = spec.sizes([array.shape for array in inputs])
+
+        def run(*arrays: jax.Array) -> list[jax.Array]:
+            product = arrays[-1].astype(self.bare.result_dtypes[0])
+            return apply_epilogue(spec, sizes, [product], arrays[2:-1])
+
+        return list(partitioned_by_xla(run, spec, [*inputs, values[self._product]]))
+
+
+def _exact_at_maximum(builder: Builder, node: Node) -> int | None:
+    """XLA would merge a scale into the subtraction, and a huge maximum would then miss itself."""
+    if node.operation != "exp_difference":
+        return None
+    difference = builder.apply("sub", *node.arguments)
+    error = builder.masked(difference, builder.add("eq", node.arguments, BOOL))
+    return builder.apply("exp_difference", difference, builder.apply("stop_gradient", error))
