@@ -115,7 +115,12 @@ class Statistics(Algebra):
         """Reduces any node down to these labels."""
         reduced = frozenset(self.space).difference(labels)
         if (late := self.late_labels(number)) is None:
-            return Finish(self.statistic(number, reducer, reduced), self.rows(reduced), labels)
+            # A diagonal's picks along rows and along columns are one result of the kernel.
+            is_diagonal = reducer is SUM and self._is_diagonal(number)
+            finish = self.picked(number, labels) if is_diagonal else None
+            return finish or Finish(
+                self.statistic(number, reducer, reduced), self.rows(reduced), labels
+            )
         if reducer is not SUM:
             raise UnfusableError
         before = dict(self.requests)
@@ -129,6 +134,11 @@ class Statistics(Algebra):
             self.requests = before
             raise
         return Finish(total, self.rows(over), labels)
+
+    def _is_diagonal(self, number: int) -> bool:
+        positions = (self.builder.nodes[own.position] for own in self.only_columns(number))
+        is_selected = self.builder.nodes[number].operation == "select_n"
+        return is_selected and not self.sharding and any(p.operation == "index" for p in positions)
 
     def picked(self, number: int, labels: Labels) -> Finish | None:
         """The sum of a node down to these labels, if it is zero but for one element a row."""

@@ -59,7 +59,9 @@ def epilogue_fits(problem: Problem, tiling: Tiling) -> bool:
     """Whether the accumulators leave the epilogue enough registers, and its code stays small."""
     # This leaves out the second set that fp8 needs on Hopper, which is free by then.
     accumulators = problem.accumulator_registers(tiling.warp_tile)
-    for_ports = 5 * len(problem.operands) + 4 * len(problem.results)
+    # An index has no memory.
+    for_ports = sum(1 if operand.buffer is None else 5 for operand in problem.operands)
+    for_ports += 4 * len(problem.results)
     # The reductions along one axis share their addresses and masks.
     axes = [result.per_row for result in problem.results if isinstance(result, Partials)]
     for_ports += 9 * len(set(axes)) + 5 * len(axes)

@@ -7,7 +7,7 @@ from jax_cutlass._base.dtypes import FLOAT32, bits
 from jax_cutlass._kernels import ports
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.grid import grid_for
-from jax_cutlass._kernels.parameter import TensorMap, gemm_parameter, scheduler_members
+from jax_cutlass._kernels.parameter import TensorMap, gemm_parameter, reciprocals, scheduler_members
 from jax_cutlass._kernels.plan import Launch
 from jax_cutlass._kernels.problem import Factor, Partials, Problem, Tensor
 from jax_cutlass._kernels.source import Outline, gemm_source
@@ -97,18 +97,19 @@ def gemm_launch(work: Work, outline: Outline, device: Device) -> Launch:
         maps.append(tensor_map)
 
     grid = work.grid
-    scheduler = scheduler_members(
-        grid.unit_rows,
-        grid.unit_columns,
-        math.prod(grid.batch),
-        min(_band_rows(problem, tiling, device), grid.unit_rows),
-        work.split_length,
-    )
+    band_rows = min(_band_rows(problem, tiling, device), grid.unit_rows)
+    scheduler = {
+        **scheduler_members(
+            grid.unit_rows, grid.unit_columns, math.prod(grid.batch), band_rows, work.split_length
+        ),
+        **(work.scheduler[2] if work.scheduler else {}),
+        "reciprocals": reciprocals(grid.unit_rows, grid.unit_columns, band_rows),
+    }
     parameter = gemm_parameter(
         (problem.m, problem.n, problem.k),
         grid.batch,
         (tensors[0], tensors[1:first_port], tensors[first_port:]),
-        {**scheduler, **(work.scheduler[2] if work.scheduler else {})},
+        scheduler,
         maps,
     )
     return Launch(

@@ -7,7 +7,7 @@ description, so a change to GemmArguments that Python does not follow fails to c
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from jax_cutlass._base.integers import round_up
+from jax_cutlass._base.integers import divide_up, round_up
 from jax_cutlass._kernels.problem import Tensor
 
 _WORD_BYTES = 8
@@ -78,7 +78,7 @@ def gemm_parameter(
     sizes: tuple[int, int, int],
     batch: Sequence[int],
     tensors: tuple[Tensor, Sequence[Tensor], Sequence[Tensor]],
-    scheduler: Mapping[str, Field],
+    scheduler: Mapping[str, Field | tuple[Field, ...]],
     maps: Sequence[TensorMap] = (),
 ) -> Parameter:
     """`sizes` is M, N and K. `tensors` is A, the Bs, and the epilogue's operands and results."""
@@ -89,7 +89,8 @@ def gemm_parameter(
     for name, group in [("b", matrices), ("epilogue", epilogue)]:
         for index, tensor in enumerate(group):
             members += _tensor_members(f"desc.{name}[{index}]", tensor)
-    members += [Member(f"scheduler.{name}", (value,)) for name, value in scheduler.items()]
+    for name, value in scheduler.items():
+        members.append(Member(f"scheduler.{name}", value if isinstance(value, tuple) else (value,)))
     return Parameter(tuple(members))
 
 
@@ -104,6 +105,19 @@ def scheduler_members(
         "band_rows": band_rows,
         "split_length": split_length,
     }
+
+
+def reciprocals(unit_rows: int, unit_columns: int, band_rows: int) -> tuple[Field, ...]:
+    """Those of the C++ WithReciprocals."""
+
+    def reciprocal(divisor: int) -> int:
+        # Rounding the multiplier up errs by less than 2^-31 / divisor, which no quotient shows.
+        shift = 31 + (divisor - 1).bit_length()
+        return shift << 32 | divide_up(1 << shift, divisor)
+
+    last_rows = unit_rows % band_rows or band_rows
+    divisors = (unit_rows * unit_columns, band_rows * unit_columns, band_rows, last_rows)
+    return tuple(map(reciprocal, divisors))
 
 
 def _tensor_members(path: str, tensor: Tensor) -> list[Member]:

@@ -72,7 +72,8 @@ def result_port(result: Tensor | Partials, tiling: Tiling) -> Port:
     if tiling.warp_tile.has_whole_rows:
         return _whole_rows_port(result, size)
     if tiling.stores_by_tma and suits_tma(result):
-        return Port("TmaResult", "tma_ports", (element, layout), 2 * size, True)
+        arguments = (element, layout, *["true"] * tiling.results_pass)
+        return Port("TmaResult", "tma_ports", arguments, 2 * size, True)
     return Port("MatrixResult", "matrix_result", (element, layout, result.alignment), size)
 
 

@@ -82,10 +82,9 @@ def gemm_source(work: Work, outline: Outline, parameter: Parameter) -> Source:
     headers += [f"epilogue/{port.header}" for port in all_ports]
     maps = len(outline.boxes) + sum(port.uses_tma for port in all_ports)
     arguments = [f"GemmDesc<{len(problem.batch)}, {problem.products}, {len(all_ports)}>", str(maps)]
-    if work.scheduler:
-        header, scheduler, _ = work.scheduler
-        headers.append(header)
-        arguments.append(scheduler)
+    header, scheduler, _ = work.scheduler or ("gemm/tile_scheduler", "SchedulerParams", None)
+    headers.append(header)
+    arguments.append(f"WithReciprocals<{scheduler}>")
 
     operands = ", ".join(map(str, all_ports[: len(problem.operands)]))
     results = ", ".join(map(str, all_ports[len(problem.operands) :]))

@@ -68,6 +68,8 @@ class Tiling:
     swaps_operands: bool = False
     # Whether TMA stores the results that are aligned for it.
     stores_by_tma: bool = False
+    # Whether L2 then gives up their lines first, which keeps the factors there.
+    results_pass: bool = False
 
     @property
     def warps(self) -> tuple[int, int]:

@@ -126,11 +126,8 @@ def space_sharding(spec: GemmSpec, avals: Sequence[Any]) -> NamedSharding | None
 def partitioned_by_xla(
     function: Callable[..., Sequence[jax.Array]], spec: GemmSpec, inputs: Sequence[Any]
 ) -> Sequence[jax.Array]:
-    """Calls a definition of the primitive in `lax`, in which XLA follows any Explicit axes.
-
-    Any `inputs` beyond the call's own do not decide how the results are sharded.
-    """
-    avals = list(map(jax.typeof, inputs[: len(spec.inputs)]))
+    """Calls a definition of the primitive in `lax`, in which XLA follows any Explicit axes."""
+    avals = list(map(jax.typeof, inputs))
     if not mesh_of(avals).explicit_axes:
         return function(*inputs)
     return under_auto_axes(function, inputs, result_shardings(spec, avals))

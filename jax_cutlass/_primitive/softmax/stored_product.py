@@ -1,7 +1,7 @@
 """Gets the cotangent of a softmax along both axes from the product itself, stored in 16 bits.
 
 The scales of rows and of columns cannot both move into the backward products, so exponentials will
-not do. One pass of XLA's over the product still costs less than multiplying again.
+not do. One pass over the product, in place, still costs less than multiplying again.
 """
 
 import functools
@@ -10,16 +10,17 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jax_cutlass._base.dtypes import BOOL, HALVES, DType
+from jax_cutlass._base.dtypes import HALVES, DType
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._epilogue.reducers import SUM_EXP
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.statistics import Statistics, Values
+from jax_cutlass._kernels.config import GemmConfig
+from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
-from jax_cutlass._primitive.reference import apply_epilogue
-from jax_cutlass._primitive.sharding.assignment import partitioned_by_xla
 from jax_cutlass._primitive.softmax.visits import Visit, Visits
 
 
@@ -63,21 +64,25 @@ class StoredProduct(Visits):
         }
 
     def _visit_again(self, visit: Visit, factors: Sequence[Any], values: Values) -> list[jax.Array]:
-        spec = replace(visit.spec, program=visit.spec.program.rewritten(_exact_at_maximum))
-        inputs = visit.inputs(factors, values)
-        sizes = spec.sizes([array.shape for array in inputs])
+        """The epilogue runs behind an outer product of zeros, and reads the stored one."""
+        spec, inputs = visit.spec, visit.inputs(factors, values)
+        sizes, number = spec.sizes([array.shape for array in inputs]), len(spec.operands)
 
-        def run(*arrays: jax.Array) -> list[jax.Array]:
-            product = arrays[-1].astype(self.bare.result_dtypes[0])
-            return apply_epilogue(spec, sizes, [product], arrays[2:-1])
+        def with_stored(builder: Builder, node: Node) -> int | None:
+            if node.operation != "product":
+                return None
+            stored = builder.convert(builder.add("operand", (), self._dtype, number), node.dtype)
+            return builder.apply("add", builder.add("product", (), node.dtype, 0), stored)
 
-        return list(partitioned_by_xla(run, spec, [*inputs, values[self._product]]))
-
-
-def _exact_at_maximum(builder: Builder, node: Node) -> int | None:
-    """XLA would merge a scale into the subtraction, and a huge maximum would then miss itself."""
-    if node.operation != "exp_difference":
-        return None
-    difference = builder.apply("sub", *node.arguments)
-    error = builder.masked(difference, builder.add("eq", node.arguments, BOOL))
-    return builder.apply("exp_difference", difference, builder.apply("stop_gradient", error))
+        a, b = (tuple(label for label in own if label in spec.space) for own in (spec.a, spec.b))
+        outer = replace(
+            spec,
+            a=a,
+            b=b,
+            program=spec.program.rewritten(with_stored),
+            operands=(*spec.operands, spec.space),
+            config=GemmConfig(),
+            spent=() if self._request in self.statistics.requests else (number,),
+        )
+        zeros = [jnp.zeros([sizes[label] for label in own], self._dtype) for own in (a, b)]
+        return list(gemm(outer, *zeros, *inputs[2:], values[self._product]))

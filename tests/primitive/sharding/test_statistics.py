@@ -96,7 +96,7 @@ def test_a_stored_product(mesh, specs, is_outside, monkeypatch):
     take_all = functools.partial(fuse, take=lambda gemm: True)
     gradient = functools.partial(jax.grad, argnums=(0, 1))
     ours = gradient(take_all(scalar)) if is_outside else take_all(gradient(scalar))
-    assert [gemm.kernel != "xla" for gemm in explain(ours, *towers)] == [True] * 3
+    assert [gemm.kernel != "xla" for gemm in explain(ours, *towers)] == [True] * 4
     _, results = compile_on(mesh, ours, towers, specs)
     assert_close(results, in_float64(gradient(scalar), *towers), 2**-6)
 

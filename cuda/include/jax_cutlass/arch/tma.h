@@ -42,6 +42,17 @@ JC_DEVICE void tma_store(const TensorMap& map, TmaCoord at, SharedAddress source
       : "memory");
 }
 
+// As tma_store, but L2 gives up these lines before any others.
+JC_DEVICE void tma_store_passing(const TensorMap& map, TmaCoord at, SharedAddress source) {
+  uint64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%1, %2, %3}], [%4], %5;" ::"l"(&map),
+      "r"(at.inner), "r"(at.outer), "r"(at.plane), "r"(source), "l"(policy)
+      : "memory");
+}
+
 JC_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;"); }
 
 // Waits until at most `Pending` of this thread's committed groups still read shared memory.

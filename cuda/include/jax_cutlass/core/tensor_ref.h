@@ -19,6 +19,9 @@ struct TensorRef {
     return data + (start + layout(at)) * (kBits<Element> / 8);
   }
 
+  // The same matrix, with its coordinates counted from `at`.
+  JC_DEVICE TensorRef from(Coord at) const { return {address(at), 0, layout}; }
+
   // Zero unless `valid`.
   JC_DEVICE Packed<Element, 1> load(Coord at, bool valid) const {
     return {arch::load_global<kBits<Element> / 8>(address(at), valid)};

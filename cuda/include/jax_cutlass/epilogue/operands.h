@@ -36,13 +36,13 @@ class PerRowOperand : public Port {
   static constexpr int kPrefetchRegisters = Fragments::kStrips * Fragments::kRows;
 
   JC_DEVICE void prefetch(const auto& access, bool) {
-    const auto vector = access.template matrix<Element, Strided>();
     const int first = access.origin.row + Fragments::lane_origin(arch::lane_index()).row;
+    const auto vector = access.template matrix<Element, Strided>().from({first, 0});
 #pragma unroll
     for (int index = 0; index < kPrefetchRegisters; ++index) {
-      const int row = first + Fragments::slice_origin(index / Fragments::kRows).row +
+      const int row = Fragments::slice_origin(index / Fragments::kRows).row +
                       Fragments::step(Fragments::element_at(index % Fragments::kRows, 0)).row;
-      rows_[index] = vector.load({row, 0}, row < access.extent.row);
+      rows_[index] = vector.load({row, 0}, row < access.extent.row - first);
     }
   }
 
@@ -74,11 +74,12 @@ class PerColumnOperand : public Port {
   JC_DEVICE void attach(SharedAddress buffer, SharedAddress) { buffer_ = buffer; }
 
   JC_DEVICE void prefetch(const auto& access, bool) {
-    const auto vector = access.template matrix<Element, Strided>();
+    const int first = access.origin.column + arch::lane_index();
+    const auto vector = access.template matrix<Element, Strided>().from({0, first});
 #pragma unroll
     for (int index = 0; index < kPrefetchRegisters; ++index) {
-      const int column = access.origin.column + index * kWarpSize + arch::lane_index();
-      fetched_[index] = vector.load({0, column}, column < access.extent.column);
+      const int column = index * kWarpSize;
+      fetched_[index] = vector.load({0, column}, column < access.extent.column - first);
     }
   }
 

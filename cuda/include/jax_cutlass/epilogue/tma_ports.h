@@ -84,8 +84,8 @@ class TmaOperand : public Port {
 };
 
 // Writes through two slices in turn. The epilogue fences, commits and waits for all such ports
-// together.
-template <class Fragments, class Element, class Layout>
+// together. A result that `Passes` through L2 does not push the factors out of it.
+template <class Fragments, class Element, class Layout, bool Passes = false>
 class TmaResult : public Port {
   using Buffer = SliceBuffer<Fragments, Element, Layout>;
 
@@ -112,7 +112,12 @@ class TmaResult : public Port {
   // For the warp's elected lane.
   JC_DEVICE void flush(const auto& access, int slice) const {
     const TmaTileIterator<Layout> destination(access.tensor, access.batch, access.origin);
-    arch::tma_store(*access.map, destination.box(Fragments::slice_origin(slice)), buffer(slice));
+    const TmaCoord box = destination.box(Fragments::slice_origin(slice));
+    if constexpr (Passes) {
+      arch::tma_store_passing(*access.map, box, buffer(slice));
+    } else {
+      arch::tma_store(*access.map, box, buffer(slice));
+    }
   }
 
  private:

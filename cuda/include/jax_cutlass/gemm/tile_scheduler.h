@@ -18,6 +18,10 @@ struct Tile {
   BatchCoord<BatchRank> batch;
 };
 
+// What the scheduler divides by: the units of a matrix and of a band, and the rows of a whole band
+// and of the last one.
+enum class Divisor { kMatrix, kBand, kRows, kLastRows };
+
 // A unit of work is one tile for each block of a cluster.
 struct SchedulerParams {
   int64 units;
@@ -33,6 +37,21 @@ struct SchedulerParams {
   // A derived schedule may move a tile here. `Unit` is the GemmShape of a cluster's tiles.
   template <class Unit, int BatchRank>
   JC_DEVICE void adjust(Tile<BatchRank>&, uint32 /*matrix*/) const {}
+
+  JC_DEVICE uint32 divide(uint32 value, uint32 divisor, Divisor) const { return value / divisor; }
+};
+
+// A schedule that multiplies instead. Three divisions in a row would hold up every tile.
+template <class Params = SchedulerParams>
+struct WithReciprocals : Params {
+  // For each Divisor: a multiplier in the low half, and a shift in the high half.
+  uint64 reciprocals[4];
+
+  // For values below 2^31.
+  JC_DEVICE uint32 divide(uint32 value, uint32, Divisor which) const {
+    const uint64 reciprocal = reciprocals[int(which)];
+    return uint64(value) * uint32(reciprocal) >> uint32(reciprocal >> 32);
+  }
 };
 
 // Deals units out to clusters in turn, so a grid of any size covers any problem and no block waits
@@ -68,7 +87,7 @@ class TileScheduler {
     const uint32 band_rows = params_.band_rows;
     Tile tile;
 
-    const uint32 matrix = unit / (rows * columns);
+    const uint32 matrix = params_.divide(unit, rows * columns, Divisor::kMatrix);
     unit -= matrix * rows * columns;
     uint32 outer = matrix;
 #pragma unroll
@@ -78,11 +97,13 @@ class TileScheduler {
     }
     tile.batch.index[0] = outer;
 
-    const uint32 band = unit / (band_rows * columns);
+    const uint32 band = params_.divide(unit, band_rows * columns, Divisor::kBand);
     unit -= band * band_rows * columns;
     const uint32 height = smaller(band_rows, rows - band * band_rows);
-    const uint32 row = band * band_rows + unit % height;
-    const uint32 column = band % 2 ? columns - 1 - unit / height : unit / height;
+    const uint32 across =
+        params_.divide(unit, height, height == band_rows ? Divisor::kRows : Divisor::kLastRows);
+    const uint32 row = band * band_rows + unit - across * height;
+    const uint32 column = band % 2 ? columns - 1 - across : across;
     using Place = ClusterPlace<Cluster>;
     tile.origin = {int((row * Cluster::kRows + Place::row()) * TileShape::kM),
                    int((column * Cluster::kColumns + Place::column()) * TileShape::kN)};

@@ -26,6 +26,8 @@ MOST_ACCUMULATORS = 192
 _OPERAND_REGISTERS = 8
 _STAGED_SLICES = 2
 _MOST_STAGES = 12
+# Of results this many times the size of L2, the next kernel would find little there anyway.
+_PASSING_CACHES = 8
 
 
 def _main_loop_registers(problem: Problem, warp_tile: WarpTile) -> int:
@@ -93,6 +95,7 @@ def tiling_for(problem: Problem, request: Request, device: Device) -> Tiling:
         warp_schedule=request.schedule,
         # TMA cannot stop at the end of a group.
         stores_by_tma=problem.grouped_axis != "m",
+        results_pass=problem.epilogue_bytes > _PASSING_CACHES * device.l2_bytes,
     )
     if not tma.divides(problem.a, tma.loaded_rows(problem, base), request.cluster[1]):
         raise UnfitError(f"{request.cluster[1]} blocks cannot share a tile_m of {request.tile_m}")

@@ -17,6 +17,9 @@ void tma_load(SharedAddress destination, const TensorMap& map, TmaCoord at, Shar
 void tma_load_multicast(SharedAddress destination, const TensorMap& map, TmaCoord at,
                         SharedAddress barrier, uint16 blocks);
 void tma_store(const TensorMap& map, TmaCoord at, SharedAddress source);
+inline void tma_store_passing(const TensorMap& map, TmaCoord at, SharedAddress source) {
+  tma_store(map, at, source);
+}
 void tma_store_commit();
 
 template <int Pending>
