@@ -53,7 +53,11 @@ class Int8ByInt8(_Int8):
 
     def __rmatmul__(self, x: Array) -> Array:
         rows, row_scales = _quantized(x, -1, "int8")
-        product = jnp.matmul(rows, self.values, preferred_element_type=jnp.int32)
+        if x.dtype == jnp.float32:
+            # For the reference, in which XLA's integer product has come out wrong on a GPU.
+            product = rows.astype(x.dtype) @ self.values.astype(x.dtype)
+        else:
+            product = jnp.matmul(rows, self.values, preferred_element_type=jnp.int32)
         return (product * row_scales * self.scales).astype(x.dtype)
 
 

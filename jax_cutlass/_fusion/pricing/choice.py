@@ -31,6 +31,7 @@ from jax_cutlass._primitive.lowering.folding import summed_outside
 NOTHING_TO_FUSE = "nothing follows that XLA does not fuse itself"
 NO_GAIN = "our kernel is not expected to be faster"
 MORE_MEMORY = "padded copies of odd-sized factors would raise the peak memory"
+SMALL_SHARE = "the gain is too small a share of XLA's other work to be certain"
 TOO_LARGE = "its epilogue is beyond a kernel's limits"
 SHARDED_SUM = "K is sharded, so nothing can be fused before the sum"
 NOT_TUNED = "fuse is tuned only for sm_90"
@@ -62,17 +63,29 @@ def choose_candidates(flow: Dataflow, policy: Policy) -> list[Choice]:
     """One for each region. They go in order, as a kernel can read what earlier ones have stored."""
     if policy.device is None or not (policy.is_tuned or policy.take):
         return [Choice(None, NOT_TUNED, ())] * len(flow.regions)
-    residency, choices = _choose_in_order(flow, policy, math.inf)
+    residency, choices = _choose_in_order(flow, policy, _Veto())
     limit = copy_limit(flow, residency, {var for choice in choices for var in choice.padded})
-    return choices if limit is None else _choose_in_order(flow, policy, limit)[1]
+    if limit is not None:
+        residency, choices = _choose_in_order(flow, policy, _Veto(most_padded=limit))
+    gain = sum(choice.gain for choice in choices)
+    if 0 < gain < xla.disturbance_seconds(flow, residency, policy.device):
+        return _choose_in_order(flow, policy, _Veto(everything=True))[1]
+    return choices
 
 
-def _choose_in_order(
-    flow: Dataflow, policy: Policy, most_padded: float
-) -> tuple[Residency, list[Choice]]:
+@dataclass(frozen=True)
+class _Veto:
+    """What the body as a whole has against kernels that would pay by themselves."""
+
+    # The bytes of the factors that a kernel may need padded.
+    most_padded: float = math.inf
+    everything: bool = False
+
+
+def _choose_in_order(flow: Dataflow, policy: Policy, veto: _Veto) -> tuple[Residency, list[Choice]]:
     residency, choices = Residency(flow), []
     for stage, region in enumerate(flow.regions):
-        choice = _choose(flow, residency, region, policy, most_padded)
+        choice = _choose(flow, residency, region, policy, veto)
         if choice.candidate or region.site.is_ours:
             residency.finish_stage(stage, choice.stored)
         else:
@@ -88,7 +101,7 @@ def _choose_in_order(
 
 
 def _choose(
-    flow: Dataflow, residency: Residency, region: SiteRegion, policy: Policy, most_padded: float
+    flow: Dataflow, residency: Residency, region: SiteRegion, policy: Policy, veto: _Veto
 ) -> Choice:
     site = region.site
     assert policy.device is not None
@@ -105,8 +118,10 @@ def _choose(
     pays = policy.is_tuned and _pays(offer, appraiser)
     reason = offer.reason if policy.is_tuned else NOT_TUNED
     padded = appraiser.padded_factors(offer.candidate) if pays and offer.candidate else []
-    if sum(map(size_in_bytes, padded)) > most_padded:
+    if sum(map(size_in_bytes, padded)) > veto.most_padded:
         pays, reason = False, MORE_MEMORY
+    if pays and veto.everything:
+        pays, reason = False, SMALL_SHARE
     asks = policy.take is not None and not site.is_ours
     if asks and not pays:
         offer = search(at_any_cost=True)

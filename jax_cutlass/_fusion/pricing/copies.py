@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from jax.extend.core import Var
 
@@ -12,7 +13,7 @@ from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._kernels.problem import Tensor
-from jax_cutlass._primitive.dots import Input
+from jax_cutlass._primitive.dots import Input, is_product
 from jax_cutlass._primitive.lowering.local_problem import LocalProblem
 
 
@@ -68,6 +69,16 @@ def regrouped_bytes(flow: Dataflow, site: DotSite) -> int:
             is_fixed = var in flow.outputs or var not in flow.definitions
             total += size_in_bytes(var) * (is_fixed and flow.is_read_only_by(site, var))
     return total
+
+
+def padded_for_cublas(flow: Dataflow, stored: Sequence[Var]) -> list[Var]:
+    """Odd-sized factors of later dots. XLA pads those in the pass that computes them."""
+
+    def is_odd(aval: Any) -> bool:
+        return aval.dtype.itemsize <= 2 and aval.shape[-1] * aval.dtype.itemsize % 16 != 0
+
+    factors = (var for var in stored if any(map(is_product, flow.users[var])))
+    return [var for var in factors if var in flow.element_maps and is_odd(aval_of(var))]
 
 
 def updated_state(

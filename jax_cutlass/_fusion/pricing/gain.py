@@ -81,7 +81,10 @@ class Appraiser:
         for atom in arrays:
             if isinstance(atom, Var) and not self._residency.holds(atom):
                 saved -= self._side_seconds(size_in_bytes(atom) / self.shards)
-        for var in copies.updated_state(self._flow, self._site, arrays, epilogue.stored):
+        copied = copies.updated_state(self._flow, self._site, arrays, epilogue.stored)
+        if not self._has_triton:
+            copied += copies.padded_for_cublas(self._flow, epilogue.stored)
+        for var in copied:
             saved -= self._pass_seconds(2 * size_in_bytes(var) / self.shards)
         return saved
 

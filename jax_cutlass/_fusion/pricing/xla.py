@@ -7,14 +7,18 @@ from dataclasses import dataclass
 from jax.extend.core import Var
 
 from jax_cutlass._base.dtypes import FLOAT32, FLOAT64, HALVES, bits
-from jax_cutlass._base.jaxprs import aval_of
+from jax_cutlass._base.jaxprs import aval_of, size_in_bytes
 from jax_cutlass._epilogue.program import keep
 from jax_cutlass._epilogue.weight import weight
 from jax_cutlass._fusion.analysis.candidates import Epilogue
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._fusion.pricing.absorption import DotCall
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.problem import Problem, Tensor
+
+# Assumed. On an H100, one kernel in a network of 45 small products cost XLA's passes 12%.
+_DISTURBED_SHARE = 0.05
 
 
 def pass_seconds(traffic: float, device: Device, instructions: float = 0) -> float:
@@ -25,6 +29,13 @@ def pass_seconds(traffic: float, device: Device, instructions: float = 0) -> flo
 
 def memory_seconds(traffic: float, device: Device) -> float:
     return traffic / (device.profile.memory.efficiency * device.memory_bytes_per_second)
+
+
+def disturbance_seconds(flow: Dataflow, residency: Residency, device: Device) -> float:
+    """How much XLA's own passes may lose once custom calls change what it can merge."""
+    written = (v for v in flow.element_maps if residency.holds(v) and not residency.is_result(v))
+    traffic = sum(2 * size for var in written if isinstance(size := size_in_bytes(var), int))
+    return _DISTURBED_SHARE * memory_seconds(traffic, device)
 
 
 def _matrices(problem: Problem) -> list[Tensor]:

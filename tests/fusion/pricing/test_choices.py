@@ -126,6 +126,28 @@ def test_an_odd_width_is_no_reason_where_memory_is_the_limit():
     assert not ours(fuse(jnp.matmul), *halves((4, 4096), (4096, 14337)))
 
 
+def test_a_pass_that_must_pad_anyway_is_not_saved(monkeypatch):
+    def layers(x, up, down):
+        return jnp.tanh(x @ up) @ down
+
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false")
+    even, odd = (
+        explain(fuse(layers), *halves((TOKENS, WIDTH), (WIDTH, n), (n, WIDTH)))[0]
+        for n in (3008, 3001)
+    )
+    assert (even.kernel, odd.kernel) == ("hopper", "xla")
+
+
+def test_a_gain_that_is_lost_among_xlas_passes_is_left():
+    def with_passes(x, w, large):
+        return jnp.tanh(x @ w), jnp.sin(large)
+
+    small, huge = halves((TOKENS, WIDTH), (16 * TOKENS, 16384))
+    assert ours(fuse(with_passes), X, UP, small)
+    assert explain(fuse(with_passes), X, UP, huge)[0].reason == choice.SMALL_SHARE
+    assert ours(fuse(with_passes, take=lambda gemm: True), X, UP, huge)
+
+
 def test_a_cast_is_not_stored_for_a_call_that_xla_inlines():
     @jax.custom_jvp
     def centered(z):
