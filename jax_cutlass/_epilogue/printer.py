@@ -142,6 +142,11 @@ def _expression(program: Program, node: Node, arguments: Sequence[str]) -> str:
         return f"approximate::{operation}({', '.join(arguments)})"
     if node.detail == UNMERGED:
         return f"arch::rounded_product({', '.join(arguments)})"
+    if operation == "mul" and result == "float":
+        for number, other in zip(node.arguments, arguments[::-1], strict=True):
+            factor = program.nodes[number]
+            if factor.operation == "constant" and abs(factor.value) == 2:
+                return f"arch::doubled({'-' if factor.value < 0 else ''}{other})"
     if operation == "convert_element_type":
         if is_float(source) and not is_float(node.dtype) and node.dtype != BOOL:
             return f"math::to_integer<{result}>({arguments[0]})"

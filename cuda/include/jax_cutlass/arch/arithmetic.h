@@ -61,6 +61,13 @@ JC_DEVICE int leading_zeros(uint64 bits) { return __clzll(bits); }
 JC_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 JC_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 
+// The compiler would make `2 * x` into `x + x`, which no addition that follows can merge with.
+JC_DEVICE float doubled(float x) {
+  float result;
+  asm("mul.f32 %0, %1, 0f40000000;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // These two return NaN if either argument is NaN.
 JC_DEVICE float maximum(float a, float b) {
   float result;

@@ -219,7 +219,8 @@ struct PositionOf {
 
   template <int Count>
   static JC_DEVICE State absorb(State state, const Run<Value, Count>& run, bool = false) {
-    if (run.is_whole && Count > 4) return absorb_whole(state, run);
+    const bool fits_a_float = Count < 24 && run.steps[Count - 1] < 127;
+    if (run.is_whole && Count > 4 && fits_a_float) return absorb_whole(state, run);
 #pragma unroll
     for (int index = 0; index < Count; ++index) {
       const Value value = run.values[index];
@@ -252,14 +253,17 @@ struct PositionOf {
             Extreme::beats(extreme, state.extreme) ? run.origin + step : state.other};
   }
 
+  // Each match adds 2^-step to a float, whose exponent then tells the least step. Selections would
+  // share the unit that compares, and additions do not.
   template <int Count>
   static JC_DEVICE int first_step(const Run<Value, Count>& run, auto matches) {
-    int step = run.steps[Count - 1];
+    float marks = 0;
 #pragma unroll
-    for (int index = Count - 2; index >= 0; --index) {
-      step = matches(run.values[index]) ? run.steps[index] : step;
+    for (int index = 0; index < Count; ++index) {
+      const float mark = bit_cast<float>((127 - run.steps[index]) << 23);
+      marks = fmaf(matches(run.values[index]) ? 1.0f : 0.0f, mark, marks);
     }
-    return step;
+    return 127 - (bit_cast<int32>(marks) >> 23);
   }
 };
 

@@ -30,6 +30,7 @@ int population_count(uint64 bits);
 int leading_zeros(uint64 bits);
 inline float rounded_product(float a, float b) { return a * b; }
 inline double rounded_product(double a, double b) { return a * b; }
+inline float doubled(float x) { return 2 * x; }
 float maximum(float a, float b);
 float minimum(float a, float b);
 
