@@ -93,12 +93,16 @@ void Launcher::start(const KernelLaunch& launch, CUkernel kernel, std::span<cons
   std::vector<Line> storage(launch.parameter.size() / sizeof(Line) + 1);
   char* parameter = reinterpret_cast<char*>(storage.data());
   std::memcpy(parameter, launch.parameter.data(), launch.parameter.size());
+  const auto address = [&](const auto& slot) -> void* {
+    return static_cast<char*>(buffers[slot.buffer].data) + slot.offset_bytes;
+  };
   for (const PointerSlot& slot : launch.pointers) {
-    std::memcpy(parameter + 8 * slot.word, &buffers[slot.buffer].data, 8);
+    const void* pointer = address(slot);
+    std::memcpy(parameter + 8 * slot.word, &pointer, 8);
   }
   for (const TensorMapSlot& slot : launch.maps) {
     CUtensorMap map;
-    encode(slot, buffers[slot.buffer].data, &map);
+    encode(slot, address(slot), &map);
     std::memcpy(parameter + 8 * slot.word, &map, sizeof(map));
   }
 

@@ -50,12 +50,21 @@ class Reader {
   std::string_view rest_;
 };
 
-TensorMapSlot read_tensor_map(Reader& reader, int64_t words,
+// Until it is filled in, a slot's first word says how far into the buffer its tensor starts.
+int64_t offset_at(std::string_view parameter, int64_t word, const BufferNeed& buffer) {
+  const int64_t offset =
+      Reader(parameter.substr(8 * word)).number("an offset", 0, buffer.bytes - 1);
+  require(offset % buffer.alignment == 0, "an offset is not aligned");
+  return offset;
+}
+
+TensorMapSlot read_tensor_map(Reader& reader, std::string_view parameter,
                               const std::vector<BufferNeed>& buffers) {
   TensorMapSlot map;
-  map.word = reader.number("a tensor map's place", 0, words - 16);
+  map.word = reader.number("a tensor map's place", 0, std::ssize(parameter) / 8 - 16);
   require(map.word % 8 == 0, "a tensor map is not aligned");
   map.buffer = reader.number("a tensor map's buffer", 0, std::ssize(buffers) - 1);
+  map.offset_bytes = offset_at(parameter, map.word, buffers[map.buffer]);
   map.element_bytes = reader.number("an element size", 1, 8);
   map.rounds_to_tf32 = reader.number("the TF32 flag", 0, map.element_bytes == 4);
   require(std::has_single_bit(uint64_t(map.element_bytes)),
@@ -71,7 +80,7 @@ TensorMapSlot read_tensor_map(Reader& reader, int64_t words,
   const Wide last_plane = Wide(map.sizes[2] - 1) * map.stride_bytes[1];
   // Where every line starts a plane, a kernel reads only lines that start one.
   const bool overlaps = map.stride_bytes[0] == map.stride_bytes[1];
-  const Wide end = Wide(map.sizes[0]) * map.element_bytes +
+  const Wide end = map.offset_bytes + Wide(map.sizes[0]) * map.element_bytes +
                    (overlaps ? std::max(last_line, last_plane) : last_line + last_plane);
   require(end <= Wide(buffers[map.buffer].bytes), "a tensor map reaches beyond its buffer");
   return map;
@@ -99,9 +108,10 @@ KernelLaunch read_launch(Reader& reader, std::string_view images,
   for (PointerSlot& pointer : launch.pointers) {
     pointer.word = reader.number("a pointer's place", 0, words - 1);
     pointer.buffer = reader.number("a pointer's buffer", 0, std::ssize(buffers) - 1);
+    pointer.offset_bytes = offset_at(launch.parameter, pointer.word, buffers[pointer.buffer]);
   }
   launch.maps.resize(reader.number("the count of tensor maps", 0, words / 16));
-  for (TensorMapSlot& map : launch.maps) map = read_tensor_map(reader, words, buffers);
+  for (TensorMapSlot& map : launch.maps) map = read_tensor_map(reader, launch.parameter, buffers);
   return launch;
 }
 

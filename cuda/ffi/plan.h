@@ -24,16 +24,18 @@ struct InPlacePair {
   bool operator==(const InPlacePair&) const = default;
 };
 
-// A word of the kernel's parameter that receives a buffer's address.
+// A word of the kernel's parameter that receives an address in a buffer.
 struct PointerSlot {
   int64_t word;
   int64_t buffer;
+  int64_t offset_bytes;
 };
 
 // Sixteen words of the kernel's parameter that receive a tensor map of rank three.
 struct TensorMapSlot {
   int64_t word;
   int64_t buffer;
+  int64_t offset_bytes;
   int64_t element_bytes;
   bool rounds_to_tf32;
   std::array<uint64_t, 3> sizes;

@@ -51,3 +51,9 @@ def unspread(array: jax.Array, space: Labels, labels: Labels) -> jax.Array:
     array = lax.squeeze(array, [i for i, label in enumerate(space) if label not in labels])
     kept = [label for label in space if label in labels]
     return lax.transpose(array, [kept.index(label) for label in labels])
+
+
+def with_axes(array: Any, axes: Axes, wanted: Axes) -> jax.Array:
+    """Moves an array's axes into another order, with other axes of size 1."""
+    array = drop_unit_axes(array, axes)
+    return add_unit_axes(unspread(array, labels_of(axes), labels_of(wanted)), wanted)

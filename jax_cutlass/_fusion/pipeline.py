@@ -14,17 +14,22 @@ from jax_cutlass._base.dtypes import allowing
 from jax_cutlass._base.jaxprs import dtypes_in, equations_in, with_body
 from jax_cutlass._fusion.analysis.surroundings import Surroundings
 from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._fusion.passes.choose_residuals import choose_residuals
+from jax_cutlass._fusion.passes.distribute_products import distribute_products
 from jax_cutlass._fusion.passes.inline_calls import inline_calls, with_constants_hoisted
+from jax_cutlass._fusion.passes.join_sums import join_sums
 from jax_cutlass._fusion.passes.move_reshapes import move_reshapes
+from jax_cutlass._fusion.passes.move_scalars import move_scalars
 from jax_cutlass._fusion.passes.move_scales import move_scales
 from jax_cutlass._fusion.passes.share_buffers import share_buffers
+from jax_cutlass._fusion.passes.skip_filling import skip_filling
 from jax_cutlass._fusion.passes.split_weights import split_weights
 from jax_cutlass._fusion.passes.take_dots import take_dots
 from jax_cutlass._fusion.passes.take_statistics import take_statistics
+from jax_cutlass._fusion.passes.use_pieces import use_pieces
 from jax_cutlass._fusion.passes.widen_custom_losses import widen_custom_losses
 from jax_cutlass._fusion.pricing.policy import Policy, Take
 from jax_cutlass._kernels.device import H100
-from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.lowering.together import expect_together
 from jax_cutlass._runtime.devices import target_device
@@ -37,14 +42,20 @@ _REWRITTEN: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKe
 def _passes() -> list[Callable[[Body], Body]]:
     return [
         inline_calls,
+        choose_residuals,
         _rewrite_nested,
         _widen_custom_losses,
+        move_scalars,
         move_scales,
         take_statistics,
         move_reshapes,
         split_weights,
+        distribute_products,
+        join_sums,
         take_dots,
         share_buffers,
+        use_pieces,
+        skip_filling,
     ]
 
 
@@ -59,7 +70,7 @@ def rewrite_program(jaxpr: Any, policy: Policy) -> Any:
     with allowing(dtypes_in(jaxpr)):
         jaxpr = with_constants_hoisted(jaxpr)
         rewritten = _rewrite(jaxpr, policy, Surroundings.of_program(jaxpr))
-    expect_together(eqn for eqn in equations_in(rewritten) if eqn.primitive is gemm_p)
+    expect_together(equations_in(rewritten))
     return rewritten
 
 

@@ -53,9 +53,8 @@ def _mapped(problem: Problem, tensor: Tensor, box: tuple[int, int]) -> tuple[Ten
     box_inner, box_outer = box[::order]
     size = tensor.dtype.itemsize
     strides = (tensor.leading_dimension * size, plane * size)
-    tensor_map = TensorMap(
-        tensor.buffer, size, rounds_to_tf32, (inner, outer, planes), strides, (box_inner, box_outer)
-    )
+    shape = (inner, outer, planes), strides, (box_inner, box_outer)
+    tensor_map = TensorMap(tensor.buffer, size, rounds_to_tf32, *shape, tensor.offset_bytes)
     return tensor_map, replace(tensor, batch_strides=steps)
 
 
@@ -95,6 +94,8 @@ def gemm_launch(work: Work, outline: Outline, device: Device) -> Launch:
     for index, box in boxes.items():
         tensor_map, tensors[index] = _mapped(problem, tensors[index], box)
         maps.append(tensor_map)
+    for term in problem.further:
+        maps += [_mapped(problem, *pair)[0] for pair in zip(term, outline.boxes, strict=True)]
 
     grid = work.grid
     band_rows = min(_band_rows(problem, tiling, device), grid.unit_rows)
@@ -105,6 +106,8 @@ def gemm_launch(work: Work, outline: Outline, device: Device) -> Launch:
         **(work.scheduler[2] if work.scheduler else {}),
         "reciprocals": reciprocals(grid.unit_rows, grid.unit_columns, band_rows),
     }
+    if problem.further:
+        scheduler["term_starts"] = problem.term_starts
     parameter = gemm_parameter(
         (problem.m, problem.n, problem.k),
         grid.batch,

@@ -19,6 +19,7 @@ TENSOR_MAP_WORDS = 16
 @dataclass(frozen=True)
 class Pointer:
     buffer: int
+    offset_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class TensorMap:
     sizes: tuple[int, int, int]
     stride_bytes: tuple[int, int]
     box: tuple[int, int]
+    offset_bytes: int = 0
 
 
 Field = int | Pointer | TensorMap
@@ -121,8 +123,9 @@ def reciprocals(unit_rows: int, unit_columns: int, band_rows: int) -> tuple[Fiel
 
 
 def _tensor_members(path: str, tensor: Tensor) -> list[Member]:
+    data: Field = 0 if tensor.buffer is None else Pointer(tensor.buffer, tensor.offset_bytes)
     return [
-        Member(f"{path}.data", (0 if tensor.buffer is None else Pointer(tensor.buffer),)),
+        Member(f"{path}.data", (data,)),
         Member(f"{path}.row_stride", (tensor.row_stride,)),
         Member(f"{path}.column_stride", (tensor.column_stride,)),
         Member(f"{path}.batch_strides", tensor.batch_strides),

@@ -47,10 +47,10 @@ def _parameter(fields: Sequence[Field]) -> bytes:
             element = (field.element_bytes, field.rounds_to_tf32)
             shape = (*field.sizes, *field.stride_bytes, *field.box)
             maps.append(_words(len(words), field.buffer, *element, *shape, swizzle))
-            words += [0] * TENSOR_MAP_WORDS
+            words += [field.offset_bytes] + [0] * (TENSOR_MAP_WORDS - 1)
         elif isinstance(field, Pointer):
             pointers.append(_words(len(words), field.buffer))
-            words.append(0)
+            words.append(field.offset_bytes)
         else:
             words.append(field)
     return b"".join(

@@ -3,10 +3,13 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Self, TypeVar
 
 from jax_cutlass._base.dtypes import HALVES, INT32, DType, accumulator_for, bits
+from jax_cutlass._base.integers import round_up
 from jax_cutlass._epilogue.program import Program
 from jax_cutlass._epilogue.reducers import Reducer
 from jax_cutlass._epilogue.typical import TypicalCase, typical_case
@@ -14,6 +17,7 @@ from jax_cutlass._epilogue.weight import code_size, weight
 from jax_cutlass._kernels.tiling import WarpTile
 
 VECTOR_BITS = 128
+TERM_STEP_BYTES = 128
 
 # In a narrower product, most slices hold some row's label.
 LEAST_COLUMNS_FOR_TYPICAL_CASE = 1024
@@ -35,6 +39,8 @@ class Tensor:
     interleave: int = 0
     # Whether groups divide the contiguous axis, so that a tile may start at any element.
     has_ragged_lines: bool = False
+    # Where it starts in its buffer: at a whole vector.
+    offset_bytes: int = 0
 
     @property
     def rows_contiguous(self) -> bool:
@@ -80,6 +86,18 @@ class Tensor:
             row_stride=self.column_stride,
             column_stride=self.row_stride,
         )
+
+    def spread_out(self, batch: tuple[int, ...], line: int, pitch: int) -> Self | None:
+        """With each `line` elements of its buffer `pitch` apart. None if an axis crosses lines."""
+        sizes = (self.rows, self.columns, *batch)
+        strides = (self.row_stride, self.column_stride, *self.batch_strides)
+        inside = (
+            (size - 1) * step for size, step in zip(sizes, strides, strict=True) if step % line
+        )
+        if self.interleave or sum(inside) >= line:
+            return None
+        row, column, *steps = (step if step % line else step // line * pitch for step in strides)
+        return replace(self, row_stride=row, column_stride=column, batch_strides=tuple(steps))
 
     def matrices(self, batch: tuple[int, ...]) -> int:
         """How many distinct matrices a batch of these sizes holds."""
@@ -153,6 +171,9 @@ class Problem:
     # Whether float32 operands may be rounded to TF32.
     allows_tf32: bool
     groups: Groups | None = None
+    # In a sum of products, which has no batch: A and the Bs of each further term. They lie as the
+    # first do. Each term but the last counts in K as a whole number of TERM_STEP_BYTES.
+    further: tuple[tuple[Factor, ...], ...] = ()
 
     @property
     def grouped_axis(self) -> str | None:
@@ -164,7 +185,8 @@ class Problem:
 
     @functools.cached_property
     def factor_bytes(self) -> float:
-        return sum(each.bytes(self.batch) for factor in self.factors for each in factor.tensors)
+        factors = sum(self.further, self.factors)
+        return sum(each.bytes(self.batch) for factor in factors for each in factor.tensors)
 
     @functools.cached_property
     def epilogue_bytes(self) -> float:
@@ -219,6 +241,17 @@ class Problem:
     def epilogue_size(self) -> float:
         return code_size(self.program)
 
+    @property
+    def term_starts(self) -> tuple[int, ...]:
+        """Where along K each further term starts."""
+        step = TERM_STEP_BYTES // self.a.dtype.itemsize
+        earlier = (self.factors, *self.further)[:-1]
+        return tuple(accumulate(round_up(term[0].columns, step) for term in earlier))
+
+    def with_further(self, terms: Sequence[Sequence[Factor]]) -> "Problem":
+        summed = replace(self, further=tuple(map(tuple, terms)))
+        return replace(summed, k=summed.term_starts[-1] + terms[-1][0].columns) if terms else self
+
     @functools.cached_property
     def swapped(self) -> "Problem | None":
         """The transposed product, on the same buffers. None if it is no problem for a kernel."""
@@ -231,6 +264,7 @@ class Problem:
             n=self.m,
             a=self.b[0],
             b=(self.a,),
+            further=tuple(term[::-1] for term in self.further),
             operands=tuple(operand.transposed() for operand in self.operands),
             results=tuple(result.transposed() for result in self.results),
         )

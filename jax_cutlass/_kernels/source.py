@@ -80,11 +80,16 @@ def gemm_source(work: Work, outline: Outline, parameter: Parameter) -> Source:
     all_ports = ports.ports_for(problem, tiling)
     headers = ["core/approximate", "core/math", "epilogue/epilogue", *outline.headers]
     headers += [f"epilogue/{port.header}" for port in all_ports]
-    maps = len(outline.boxes) + sum(port.uses_tma for port in all_ports)
+    maps = (1 + len(problem.further)) * len(outline.boxes) + sum(
+        port.uses_tma for port in all_ports
+    )
     arguments = [f"GemmDesc<{len(problem.batch)}, {problem.products}, {len(all_ports)}>", str(maps)]
     header, scheduler, _ = work.scheduler or ("gemm/tile_scheduler", "SchedulerParams", None)
     headers.append(header)
-    arguments.append(f"WithReciprocals<{scheduler}>")
+    scheduler = f"WithReciprocals<{scheduler}>"
+    if problem.further:
+        scheduler = f"WithFurtherTerms<{scheduler}, {len(problem.further)}>"
+    arguments.append(scheduler)
 
     operands = ", ".join(map(str, all_ports[: len(problem.operands)]))
     results = ", ".join(map(str, all_ports[len(problem.operands) :]))

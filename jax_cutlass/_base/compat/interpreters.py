@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
+from jax.interpreters import partial_eval as pe
 
 _CHECKIFY = "jax._src.checkify"
 _JET = "jax.experimental.jet"
@@ -51,3 +52,13 @@ class DefinedPrimitive(Primitive):
             functools.partial(self.spelled_out, **params)
         )
         return function(environment, *values)[0]
+
+
+class StagedPrimitive(DefinedPrimitive):
+    """A primitive that is only ever put in a jaxpr. Anything else gets its definition."""
+
+    def bind(self, *inputs: Any, **params: Any) -> Any:
+        tracers = [each for each in inputs if isinstance(each, jax.core.Tracer)]
+        if tracers and all(isinstance(each, pe.DynamicJaxprTracer) for each in tracers):
+            return super().bind(*inputs, **params)
+        return self.spelled_out(*inputs, **params)

@@ -19,6 +19,17 @@ def define_dead_code(primitive: Primitive, rule: Callable[[list[bool], JaxprEqn]
     pe.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
+def define_dead_code_as(primitive: Primitive, model: Primitive) -> None:
+    """For a primitive that has the inputs, the results and the parameters of another."""
+
+    def rule(*arguments: Any) -> Any:
+        prune: Any = pe.dce_rules[model]
+        used, eqn = prune(*arguments[:-1], arguments[-1].replace(primitive=model))
+        return used, eqn and eqn.replace(primitive=primitive)
+
+    pe.dce_rules[primitive] = rule
+
+
 def define_checkpointing(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """`rule(policy, unknown_inputs, available_inputs, eqn)` splits an equation between passes."""
     pe.partial_eval_jaxpr_custom_rules[primitive] = rule

@@ -6,8 +6,9 @@ only values of earlier stages, so no choice of epilogues can make a cycle.
 """
 
 import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn, Var
@@ -33,6 +34,7 @@ from jax_cutlass._fusion.analysis.equations import (
     holds_floats,
     is_test,
     needed_in_memory,
+    picks_or_tests,
 )
 from jax_cutlass._fusion.analysis.surroundings import Surroundings
 from jax_cutlass._primitive.dots import is_product
@@ -77,13 +79,20 @@ class Dataflow:
         self.differentiable = differentiable(equations, outputs)
         self._find_users()
         # The floats that lead to a comparison or the like, and those that both passes rank.
-        self.tested = self._leading_to(is_test)
-        self.reranked = self._leading_to(_is_ranking) if surroundings.reranks else set()
+        self.tested = self.leading_to(is_test)
+        self.reranked = self.leading_to(_is_ranking) if surroundings.reranks else set()
 
         self._find_regions()
         if pairs := list(self._pairs()):
             self._sites |= {eqn: pair for pair in pairs for eqn in pair.equations}
             self._find_regions()
+
+    @functools.cached_property
+    def must_round_alike(self) -> set[Var]:
+        """What a checkpoint may compute twice, and must come to the same choices from."""
+        if not self.surroundings.recomputes:
+            return set()
+        return self.leading_to(picks_or_tests) | self.reranked
 
     def inputs(self, eqn: JaxprEqn) -> list[Var]:
         """What an equation reads. For a site, that is its factors from before any transposes."""
@@ -114,9 +123,12 @@ class Dataflow:
             elif not is_step:
                 self.roots.update(inputs if eqn in self._sites else needed_in_memory(eqn))
 
-    def _leading_to(self, matches: Callable[[JaxprEqn], bool]) -> set[Var]:
-        """The floats that reach a matching equation element by element, or a call that has one."""
-        found: set[Var] = set()
+    def leading_to(self, matches: Callable[[JaxprEqn], bool], ends: Iterable[Var] = ()) -> set[Var]:
+        """The floats that reach `ends` or a matching equation element by element.
+
+        A call matches if it holds such an equation.
+        """
+        found = set(ends)
         for eqn in reversed(self.equations):
             passes_on = not found.isdisjoint(eqn.outvars) and (
                 eqn.outvars[0] in self.element_maps or eqn.primitive.name in REARRANGEMENTS

@@ -92,6 +92,12 @@ def is_test(eqn: JaxprEqn) -> bool:
     return quantizes or is_discontinuous(name, dtype)
 
 
+def picks_or_tests(eqn: JaxprEqn) -> bool:
+    """A softmax relies on `x - max(x) <= 0`, so it needs the very x that was reduced."""
+    reducer = reducer_for(eqn)
+    return is_test(eqn) or bool(reducer and reducer.selects)
+
+
 def holds_floats(atom: Any) -> bool:
     return type(atom.aval) is ShapedArray and is_float(atom.aval.dtype)
 

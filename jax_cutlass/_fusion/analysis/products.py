@@ -1,15 +1,21 @@
 """Finds every product in a jaxpr, and the problem that each of our kernels gets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jax.extend.core import JaxprEqn
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import open_jaxpr, without_dead_code
 from jax_cutlass._base.jaxprs import aval_of, bodies_of
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import check_runs_on_kernels, is_product
-from jax_cutlass._primitive.lowering.local_problem import LocalProblem, local_problem
+from jax_cutlass._primitive.lowering.local_problem import (
+    LocalProblem,
+    local_problem,
+    problem_in_place,
+)
+from jax_cutlass._primitive.pieces import Call, Window, pieces_p
 from jax_cutlass._primitive.reasons import LeftToXlaError
 
 
@@ -23,15 +29,35 @@ def nested_products(jaxpr: Any) -> Iterator[tuple[JaxprEqn, ...]]:
         for eqn in open_jaxpr(jaxpr).eqns:
             if is_product(eqn):
                 yield *around, eqn
+            if eqn.primitive is pieces_p:
+                yield from ((*around, _as_one_call(eqn, call)) for call in eqn.params["calls"])
             for body in bodies_of(eqn):
                 yield from search(body, (*around, eqn))
 
     return search(without_dead_code(jaxpr), ())
 
 
+def _as_one_call(eqn: JaxprEqn, call: Call[int]) -> JaxprEqn:
+    """An equation to describe and not to run, which carries the problem that the call launches."""
+    avals, types = list(map(aval_of, eqn.invars)), eqn.params["types"]
+
+    def stand_ins(windows: Sequence[Window[int]], own: Sequence[Any]) -> list[Any]:
+        return [Var(ShapedArray(window.shape, own[window.array].dtype)) for window in windows]
+
+    local = problem_in_place(call, avals, types)
+    return eqn.replace(
+        primitive=gemm_p,
+        invars=stand_ins(call.inputs, avals),
+        outvars=stand_ins(call.results, types),
+        params={"spec": call.spec, "local": local},
+    )
+
+
 def launched_problem(eqn: JaxprEqn) -> LocalProblem:
     """What each device runs for a call of the primitive. Raises LeftToXlaError if XLA runs it."""
     check_runs_on_kernels(eqn)
+    if "local" in eqn.params:
+        return eqn.params["local"]
     return local_problem(eqn.params["spec"], [aval_of(atom) for atom in eqn.invars])
 
 

@@ -93,8 +93,10 @@ def describe(eqn: JaxprEqn, device: Device) -> Gemm:
     tiling = select(local.folded.problem, spec.config, device)
     reductions = [result.reducer.name for result in local.spec.results if result.reducer]
     sizes |= local.folded.sizes | dict(spec.unpadded)
+    plain = _plain(eqn, local.spec.a, local.spec.b, space, sizes, spec.products)
     return replace(
-        _plain(eqn, local.spec.a, local.spec.b, space, sizes, spec.products),
+        plain,
+        k=plain.k + sum(term[0].columns for term in local.folded.problem.further),
         groups=groups,
         config=config_of(tiling),
         tiling=str(tiling),

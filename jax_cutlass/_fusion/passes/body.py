@@ -1,14 +1,16 @@
 """What a pass takes and returns."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.jaxprs import Atom
+from jax_cutlass._fusion.analysis.byproducts import with_byproducts
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.placements import with_parts_as_roots
 from jax_cutlass._fusion.analysis.surroundings import Surroundings
 from jax_cutlass._fusion.pricing.choice import Choice, choose_candidates
 from jax_cutlass._fusion.pricing.policy import Policy
@@ -24,15 +26,18 @@ class Body:
     policy: Policy
     # The arrays that the jaxpr closes over.
     constants: dict[Var, Any] = field(default_factory=dict)
+    # For each dot that a pass has made of others: its share of the seconds that XLA took for those.
+    baselines: Mapping[Var, float] = field(default_factory=dict)
 
     def with_equations(self, equations: Sequence[JaxprEqn]) -> "Body":
         return replace(self, equations=equations)
 
     @functools.cached_property
     def flow(self) -> Dataflow:
-        return Dataflow(self.equations, self.outputs, self.surroundings)
+        flow = with_byproducts(Dataflow(self.equations, self.outputs, self.surroundings))
+        return with_parts_as_roots(flow) if self.policy.works_in_place else flow
 
     @functools.cached_property
     def choices(self) -> list[Choice]:
         """For each of `flow.regions`."""
-        return choose_candidates(self.flow, self.policy)
+        return choose_candidates(self.flow, self.policy, self.baselines)

@@ -13,11 +13,15 @@ from jax.extend.core import JaxprEqn
 
 from jax_cutlass._base.compat.equations import bind
 from jax_cutlass._base.jaxprs import aval_of, read
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.regrouping import (
     Regrouping,
     chain_inputs,
+    chains,
     free_axes,
+    goes_on,
+    is_sharded,
     regroup_where_it_pays,
     replay_chain,
 )
@@ -27,13 +31,19 @@ Shape = tuple[int, ...]
 
 
 def move_reshapes(body: Body) -> Body:
-    return regroup_where_it_pays(body, _reshaping)
+    return regroup_where_it_pays(
+        body, lambda flow: filter(None, (_reshaping(flow, chain) for chain in chains(flow)))
+    )
 
 
-def _reshaping(chain: Sequence[JaxprEqn], users: Sequence[JaxprEqn]) -> Regrouping | None:
+def _reshaping(flow: Dataflow, chain: Sequence[JaxprEqn]) -> Regrouping | None:
     """None unless the reshape only regroups A's free axes among themselves, and B's likewise."""
-    dot, (reshape, *others) = chain[0], users
+    dot, (reshape, *others) = chain[0], flow.users[chain[-1].outvars[0]]
     if others or reshape.primitive.name != "reshape" or reshape.params["dimensions"]:
+        return None
+    if dot.primitive is not lax.dot_general_p or len(reshape.invars) > 1 or is_sharded(reshape):
+        return None
+    if reshape.outvars[0] in flow.element_maps or not goes_on(flow, reshape.outvars[0]):
         return None
     old, new = aval_of(dot.outvars[0]).shape, aval_of(reshape.outvars[0]).shape
     free = [free_axes(dot, side) for side in (0, 1)]
@@ -81,7 +91,7 @@ def _reshaping(chain: Sequence[JaxprEqn], users: Sequence[JaxprEqn]) -> Regroupi
             replay_chain(chain, product, values, lambda array: array.reshape(viewed(array.shape)))
         ]
 
-    return Regrouping(Replacement(dot, function, inputs, reshape.outvars))
+    return Regrouping(Replacement(dot, function, inputs, reshape.outvars), [dot])
 
 
 def _parts(shape: Shape, sizes: Sequence[int]) -> list[Shape] | None:

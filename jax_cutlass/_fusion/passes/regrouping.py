@@ -1,77 +1,109 @@
-"""What `move_reshapes` and `split_weights` share.
+"""What the passes share that turn dots into other dots, and keep the new ones only if they pay.
 
-Both look at a *chain*: a dot, and the elementwise equations that alone read it. If the chain ends
+Some look at a *chain*: a dot, and the elementwise equations that alone read it. If the chain ends
 in an equation that no epilogue can hold, they move that equation in front of the dot.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import bind
 from jax_cutlass._base.jaxprs import Atom, aval_of, read, variables
 from jax_cutlass._epilogue.operations import is_elementwise
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
+from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.equations import is_move
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import Replacement, splice
-from jax_cutlass._fusion.pricing.xla import pass_seconds
+from jax_cutlass._fusion.pricing.choice import replaceable_seconds
+from jax_cutlass._fusion.pricing.gain import bare_seconds
+from jax_cutlass._fusion.pricing.xla import memory_seconds, pass_seconds
+from jax_cutlass._kernels.device import Device
+from jax_cutlass._primitive.dots import is_product
+from jax_cutlass._primitive.lowering.folding import LONGEST_AXIS
 
 
 @dataclass(frozen=True)
 class Regrouping:
-    """A proposed rewrite of one chain."""
+    """A proposed rewrite."""
 
     replacement: Replacement
-    # The size of a factor that must now be copied.
-    copied_bytes: int = 0
+    # Those that it replaces.
+    dots: Sequence[JaxprEqn]
+    # The traffic that XLA's own passes are spared, and that of each pass which they gain.
+    saved_bytes: int = 0
+    added_passes: Sequence[int] = ()
 
 
-# Given a chain and the equations that read its last value, proposes how to rewrite them.
-Proposer = Callable[[Sequence[JaxprEqn], Sequence[JaxprEqn]], Regrouping | None]
-
-
-def regroup_where_it_pays(body: Body, propose: Proposer) -> Body:
-    """Tries all proposals at once, and keeps those whose kernels gain more than the copy costs."""
-    proposals = list(_proposals(body.flow, propose))
-    if not proposals or (device := body.policy.device) is None or not body.policy.is_tuned:
+def regroup_where_it_pays(body: Body, propose: Callable[[Dataflow], Iterable[Regrouping]]) -> Body:
+    """Tries all proposals at once, and keeps those of which every new dot is taken."""
+    device = body.policy.device
+    if device is None or not body.policy.is_tuned or not (proposals := list(propose(body.flow))):
         return body
-    trial, renamed = splice(body, [proposal.replacement for proposal in proposals])
+    dots = {dot for proposal in proposals for dot in proposal.dots}
+    seconds = replaceable_seconds(body.flow, body.policy, dots, body.baselines)
+    while proposals:
+        trial, renamed = splice(body, [proposal.replacement for proposal in proposals])
+        definitions = {var: eqn for eqn in trial.equations for var in eqn.outvars}
+        made = [
+            _dots_made(definitions, renamed, proposal.replacement, device) for proposal in proposals
+        ]
+        baselines = dict(body.baselines)
+        for proposal, work in zip(proposals, made, strict=True):
+            total = sum(map(seconds.__getitem__, proposal.dots))
+            total += memory_seconds(proposal.saved_bytes, device)
+            total -= sum(pass_seconds(traffic, device) for traffic in proposal.added_passes)
+            baselines |= {var: total * own / sum(work.values()) for var, own in work.items()}
+        trial = replace(trial, baselines=baselines)
+        paying = [
+            proposal
+            for proposal, work in zip(proposals, made, strict=True)
+            if all(trial.choices[trial.flow.stage(var)].candidate for var in work)
+        ]
+        if len(paying) == len(proposals):
+            return trial
+        proposals = paying
+    return body
 
-    def pays(proposal: Regrouping) -> bool:
-        stages = set(map(trial.flow.stage, variables(renamed(proposal.replacement.outputs))))
-        copying = pass_seconds(2 * proposal.copied_bytes, device) if proposal.copied_bytes else 0
-        return sum(trial.choices[stage].gain for stage in stages) > copying
 
-    paying = [proposal.replacement for proposal in proposals if pays(proposal)]
-    if len(paying) == len(proposals):
-        return trial
-    return splice(body, paying)[0] if paying else body
+def _dots_made(
+    definitions: Mapping[Var, JaxprEqn],
+    renamed: Callable[..., list[Atom]],
+    new: Replacement,
+    device: Device,
+) -> dict[Var, float]:
+    """Their outputs, each with the time that a bare kernel would take."""
+    found: dict[Var, float] = {}
+    seen, pending = set(variables(renamed(new.inputs))), variables(renamed(new.outputs))
+    while pending:
+        if (var := pending.pop()) not in seen and (eqn := definitions.get(var)):
+            seen.add(var)
+            if is_product(eqn):
+                found[var] = bare_seconds(eqn, device)
+            else:
+                pending += variables(eqn.invars)
+    return found
 
 
-def _proposals(flow: Dataflow, propose: Proposer) -> Iterator[Regrouping]:
+def chains(flow: Dataflow) -> Iterator[list[JaxprEqn]]:
+    """Those that start at one of XLA's dots on its own, and that something reads."""
     for region in flow.regions:
         dot, *others = region.site.equations
-        if dot.primitive is not lax.dot_general_p or others or is_sharded(dot):
-            continue
-        chain = _chain(flow, region)
-        last = chain[-1].outvars[0]
-        users = flow.users[last]
-        outputs = [var for eqn in users for var in eqn.outvars]
-        if last in flow.outputs or not outputs or not all(_goes_on(flow, var) for var in outputs):
-            continue
-        if (
-            any(len(eqn.invars) != 1 or is_sharded(eqn) for eqn in users)
-            or outputs[0] in flow.element_maps
-        ):
-            continue
-        if found := propose(chain, users):
-            yield found
+        if not (region.site.is_ours or others or is_sharded(dot) or is_too_long(region.site)):
+            chain = _chain(flow, region)
+            last = chain[-1].outvars[0]
+            if last not in flow.outputs and flow.users[last]:
+                yield chain
+
+
+def is_too_long(site: DotSite) -> bool:
+    """Whether a product has so many rows or so long a sum that it might fit no kernel."""
+    return any(aval_of(source.atom).size > LONGEST_AXIS for source in site.inputs)
 
 
 def is_sharded(eqn: JaxprEqn) -> bool:
@@ -89,7 +121,7 @@ def _chain(flow: Dataflow, region: SiteRegion) -> list[JaxprEqn]:
     return chain
 
 
-def _goes_on(flow: Dataflow, var: Var) -> bool:
+def goes_on(flow: Dataflow, var: Var) -> bool:
     """Whether elementwise work follows a value."""
     pending = [var]
     while pending:

@@ -1,9 +1,12 @@
-"""Turns a split of a product into a split of its weights, so that an epilogue can continue.
+"""Turns a split of a product into a split of its weights, which kernels read in place.
 
-g, u = split(x @ w, 2, axis=-1)    ->    g, u = x @ w[:, :n], x @ w[:, n:]
+    g, u = split(x @ w, 2, axis=-1)    ->    g, u = x @ w[:, :n], x @ w[:, n:]
+
+An epilogue can then continue, and no part is copied out for a reader such as attention.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -11,71 +14,99 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import bind
-from jax_cutlass._base.jaxprs import aval_of, read, size_in_bytes
+from jax_cutlass._base.jaxprs import aval_of, read, size_in_bytes, variables
+from jax_cutlass._base.labels import with_axes
+from jax_cutlass._fusion.analysis.assemblies import is_reshape, ranges_along, window_of
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.placements import reshapes_of
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.regrouping import (
     Regrouping,
     chain_inputs,
-    free_axes,
+    chains,
+    goes_on,
+    is_sharded,
     regroup_where_it_pays,
     replay_chain,
 )
 from jax_cutlass._fusion.passes.splice import Replacement
+from jax_cutlass._primitive.dots import input_axes, is_product
+
+_MOST_PARTS = 4
+
+# For each part of a product: where it starts along the axis that is cut, and its size there.
+Ranges = dict[Var, tuple[int, int]]
 
 
 def split_weights(body: Body) -> Body:
-    return regroup_where_it_pays(body, _halving)
+    return regroup_where_it_pays(
+        body, lambda flow: filter(None, (_splitting(flow, chain) for chain in chains(flow)))
+    )
 
 
-def _halving(chain: Sequence[JaxprEqn], users: Sequence[JaxprEqn]) -> Regrouping | None:
-    """None unless the readers cut the product in two along an axis of just one factor."""
-    dot = chain[0]
-    if (halves := _halves(users)) is None:
+def _splitting(flow: Dataflow, chain: Sequence[JaxprEqn]) -> Regrouping | None:
+    """None unless the readers cut the product up along an axis of just one factor."""
+    dot, site = chain[0], flow.site_of(chain[0])
+    if site is None or (cut := _cut(flow, chain[-1].outvars[0])) is None:
         return None
-    axis, outputs = halves
-    free = [(side, own) for side in (0, 1) for own in free_axes(dot, side)]
-    position = axis - aval_of(dot.outvars[0]).ndim + len(free)
-    if position < 0:
+    axis, ranges = cut
+    sides = [side for side, source in enumerate(site.inputs) if axis in source.axes]
+    if len(sides) > 1 or (site.spec.ragged and sides != [1]):
         return None
-    side, factor_axis = free[position]
-    inputs = chain_inputs(chain)
+    (side,) = sides
+    copied = [part for part in ranges if axis > 0 and _is_copied_out(flow, part)]
+    if not copied and not all(goes_on(flow, part) for part in ranges):
+        return None
+    factor = site.inputs[side]
+    inputs = list(dict.fromkeys([*chain_inputs(chain), *variables([factor.atom])]))
 
-    def half(index: int, along: int, array: jax.Array) -> jax.Array:
-        size = array.shape[along] // 2
-        return (
-            lax.slice_in_dim(array, index * size, (index + 1) * size, axis=along) if size else array
-        )
+    def cut_out(part: Var, along: int, array: jax.Array) -> jax.Array:
+        start, size = ranges[part]
+        is_shared = array.shape[along] == 1
+        return array if is_shared else lax.slice_in_dim(array, start, start + size, axis=along)
 
     def function(*arrays: jax.Array) -> list[jax.Array]:
         values = dict(zip(inputs, arrays, strict=True))
         results = []
-        for index in (0, 1):
+        for part in ranges:
             factors = [read(atom, values) for atom in dot.invars]
-            factors[side] = half(index, factor_axis, factors[side])
+            own = cut_out(part, factor.axes.index(axis), read(factor.atom, values))
+            factors[side] = with_axes(own, factor.axes, input_axes(dot)[side])
             (product,) = bind(dot, factors)
-            results.append(
-                replay_chain(chain, product, values, functools.partial(half, index, axis))
-            )
+            value = replay_chain(chain, product, values, functools.partial(cut_out, part, axis))
+            results.append(lax.reshape(value, aval_of(part).shape))
         return results
 
-    return Regrouping(Replacement(dot, function, inputs, outputs), size_in_bytes(dot.invars[side]))
+    saved = 2 * sum(map(size_in_bytes, copied))
+    return Regrouping(Replacement(dot, function, inputs, list(ranges)), [dot], saved)
 
 
-def _halves(users: Sequence[JaxprEqn]) -> tuple[int, list[Var]] | None:
-    """The axis along which these equations cut their input into two equal parts, and the parts."""
-    shape = aval_of(users[0].invars[0]).shape
-    names = [eqn.primitive.name for eqn in users]
-    if names == ["split"]:
-        axis, parts = users[0].params["axis"], users[0].outvars
-    elif names == ["slice", "slice"] and not any(
-        max(e.params["strides"] or [1]) > 1 for e in users
-    ):
-        first, second = sorted(users, key=lambda eqn: eqn.params["start_indices"])
-        starts = list(second.params["start_indices"])
-        axis, parts = starts.index(max(starts)), first.outvars + second.outvars
-        if any(first.params["start_indices"]) or 2 * sum(starts) != shape[axis]:
-            return None
-    else:
+def _cut(flow: Dataflow, product: Var) -> tuple[int, Ranges] | None:
+    """The axis along which all its readers take separate parts, maybe after a reshape."""
+    views = reshapes_of(flow, product)
+    cuts = [eqn for var in views for eqn in flow.users[var] if not is_reshape(eqn)]
+    parts = [var for eqn in cuts for var in eqn.outvars]
+    if not flow.outputs.isdisjoint(views) or not 1 < len(parts) <= _MOST_PARTS:
         return None
-    half = (*shape[:axis], shape[axis] / 2, *shape[axis + 1 :])
-    return (axis, parts) if [aval_of(part).shape for part in parts] == [half, half] else None
+    lines = []
+    for part in parts:
+        window = window_of(flow.definitions, part, aval_of(part).shape)
+        if window is None or not aval_of(part).size or is_sharded(flow.definitions[part]):
+            return None
+        lines.append(window.lines(aval_of(window.array).shape))
+    starts, lengths, pitches = zip(*lines, strict=True)
+    found = ranges_along(aval_of(product).shape, pitches[0], [*starts, *lengths])
+    if found is None or len(set(pitches)) > 1:
+        return None
+    axis, counts = found
+    ranges = list(zip(counts[: len(parts)], counts[len(parts) :], strict=True))
+    if any(sum(one) > other[0] for one, other in itertools.pairwise(sorted(ranges))):
+        return None
+    return axis, dict(zip(parts, ranges, strict=True))
+
+
+def _is_copied_out(flow: Dataflow, part: Var) -> bool:
+    """Whether XLA needs it as an array of its own. Its dots would transpose it anyway."""
+    views = reshapes_of(flow, part)
+    is_factor = any(is_product(eqn) for var in views for eqn in flow.users[var])
+    return not is_factor and not flow.roots.isdisjoint(views)

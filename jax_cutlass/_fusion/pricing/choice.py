@@ -2,10 +2,10 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.jaxprs import size_in_bytes
 from jax_cutlass._epilogue import errors
@@ -18,6 +18,7 @@ from jax_cutlass._fusion.analysis.candidates import (
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.analysis.factors import narrow_factors
 from jax_cutlass._fusion.analysis.obstacles import obstacle
+from jax_cutlass._fusion.analysis.placements import copied_factors
 from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._fusion.analysis.selections import selections
 from jax_cutlass._fusion.pricing import xla
@@ -59,17 +60,20 @@ class Choice:
         return (self.estimate or 0.0) if self.candidate else 0.0
 
 
-def choose_candidates(flow: Dataflow, policy: Policy) -> list[Choice]:
+def choose_candidates(
+    flow: Dataflow, policy: Policy, baselines: Mapping[Var, float]
+) -> list[Choice]:
     """One for each region. They go in order, as a kernel can read what earlier ones have stored."""
     if policy.device is None or not (policy.is_tuned or policy.take):
         return [Choice(None, NOT_TUNED, ())] * len(flow.regions)
-    residency, choices = _choose_in_order(flow, policy, _Veto())
+    choose = functools.partial(_choose_in_order, flow, policy, baselines)
+    residency, choices = choose(_Veto())
     limit = copy_limit(flow, residency, {var for choice in choices for var in choice.padded})
     if limit is not None:
-        residency, choices = _choose_in_order(flow, policy, _Veto(most_padded=limit))
+        residency, choices = choose(_Veto(most_padded=limit))
     gain = sum(choice.gain for choice in choices)
     if 0 < gain < xla.disturbance_seconds(flow, residency, policy.device):
-        return _choose_in_order(flow, policy, _Veto(everything=True))[1]
+        return choose(_Veto(everything=True))[1]
     return choices
 
 
@@ -82,10 +86,14 @@ class _Veto:
     everything: bool = False
 
 
-def _choose_in_order(flow: Dataflow, policy: Policy, veto: _Veto) -> tuple[Residency, list[Choice]]:
+def _choose_in_order(
+    flow: Dataflow, policy: Policy, baselines: Mapping[Var, float], veto: _Veto
+) -> tuple[Residency, list[Choice]]:
     residency, choices = Residency(flow), []
     for stage, region in enumerate(flow.regions):
-        choice = _choose(flow, residency, region, policy, veto)
+        shares = [baselines[var] for var in region.site.outputs if var in baselines]
+        baseline = sum(shares) * len(region.site.equations) / len(shares) if shares else None
+        choice = _choose(flow, residency, region, policy, veto, baseline)
         if choice.candidate or region.site.is_ours:
             residency.finish_stage(stage, choice.stored)
         else:
@@ -101,7 +109,12 @@ def _choose_in_order(flow: Dataflow, policy: Policy, veto: _Veto) -> tuple[Resid
 
 
 def _choose(
-    flow: Dataflow, residency: Residency, region: SiteRegion, policy: Policy, veto: _Veto
+    flow: Dataflow,
+    residency: Residency,
+    region: SiteRegion,
+    policy: Policy,
+    veto: _Veto,
+    baseline: float | None,
 ) -> Choice:
     site = region.site
     assert policy.device is not None
@@ -109,6 +122,9 @@ def _choose(
         appraiser = Appraiser(flow, residency, region, policy.device, policy.has_triton)
     except ValueError:
         return Choice(None, TOO_LONG, site.outputs)
+    if baseline is not None:
+        copied = copied_factors(flow, site, works_in_place=policy.works_in_place)
+        appraiser.measure_against(baseline, copied)
     kept = list(appraiser.xla_dot.results)
     if not flow.reranked.isdisjoint(site.outputs):
         return Choice(None, RERANKED, kept)
@@ -206,3 +222,19 @@ def _best_offer(
         except ValueError:
             reason = TOO_LARGE
     return max(offers, key=lambda offer: offer.gain or 0, default=_Offer(None, None, reason))
+
+
+def replaceable_seconds(
+    flow: Dataflow, policy: Policy, dots: Container[JaxprEqn], baselines: Mapping[Var, float]
+) -> dict[JaxprEqn, float]:
+    """What XLA takes for each of these dots, less the work that any kernel's factors need."""
+    assert policy.device is not None
+    residency, seconds = Residency(flow), dict[JaxprEqn, float]()
+    for stage, region in enumerate(flow.regions):
+        equations = region.site.equations
+        if any(eqn in dots for eqn in equations):
+            appraiser = Appraiser(flow, residency, region, policy.device, policy.has_triton)
+            share = appraiser.replaceable_seconds / len(equations)
+            seconds |= {eqn: baselines.get(eqn.outvars[0], share) for eqn in equations}
+        residency.finish_stage(stage, region.site.outputs)
+    return seconds

@@ -5,11 +5,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 from jax.sharding import PartitionSpec
 
 from jax_cutlass._base.dtypes import bits
-from jax_cutlass._base.jaxprs import aval_of, size_in_bytes, variables
+from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
 from jax_cutlass._base.labels import labels_of
 from jax_cutlass._fusion.analysis.candidates import Candidate, Epilogue
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
@@ -21,7 +21,7 @@ from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.heuristic import choose
 from jax_cutlass._kernels.planning import estimated_seconds, recipe_for
 from jax_cutlass._kernels.problem import Partials
-from jax_cutlass._primitive.dots import Input
+from jax_cutlass._primitive.dots import Input, label_dot
 from jax_cutlass._primitive.lowering.local_problem import LocalProblem, local_problem
 
 
@@ -41,6 +41,13 @@ def _local(candidate: Candidate) -> LocalProblem:
     return local_problem(candidate.spec, [aval_as_read(source) for source in candidate.inputs])
 
 
+def bare_seconds(dot: JaxprEqn, device: Device) -> float:
+    """Our kernel's time for one of lax's dots, with no epilogue and no copies."""
+    labelled = label_dot(dot)
+    problem = local_problem(labelled.spec, list(map(aval_as_read, labelled.inputs))).folded.problem
+    return estimated_seconds(problem, choose(problem, labelled.spec.config, device), device)
+
+
 class Appraiser:
     """Prices the candidates for one region. A gain is `saved_seconds` less `lost_seconds`."""
 
@@ -55,6 +62,7 @@ class Appraiser:
         self._flow, self._residency, self._region = flow, residency, region
         self._device, self._has_triton = device, has_triton
         self._site = site = region.site
+        self._is_rewritten = False
         self._absorption = Absorption(flow, residency, region)
         self.xla_dot = self._absorption.by_cublas(has_triton)
         spec, inputs = site.spec, site.inputs
@@ -68,6 +76,15 @@ class Appraiser:
         sizes = self.plain.folded.sizes
         # How many devices share the product.
         self.shards = site.elements // math.prod(sizes[label] for label in self.plain.spec.space)
+
+    def measure_against(self, seconds: float, copied: Sequence[Atom]) -> None:
+        """For dots that a pass made. They replace so much of XLA's time, and need these copies."""
+        self._is_rewritten, self._prepared = True, []
+        self._own_seconds = seconds - sum(self._pass_seconds(2 * size_in_bytes(x)) for x in copied)
+
+    @property
+    def replaceable_seconds(self) -> float:
+        return self._own_seconds - sum(self._preparing_seconds(*each) for each in self._prepared)
 
     def saved_seconds(self, epilogue: Epilogue, is_reread: bool) -> float:
         """The time of XLA's passes that the epilogue replaces, less those that write operands."""
@@ -132,7 +149,7 @@ class Appraiser:
     def is_slow_in_xla(self) -> bool:
         """Whether even a kernel with no epilogue might gain."""
         problem = self.plain.folded.problem
-        if problem.groups or self._regrouping_seconds:
+        if problem.groups or self._is_rewritten or self._regrouping_seconds:
             return True
         if self._has_triton:
             return xla.awkwardness(problem, self._device) > 1 or self._slice_seconds > 0

@@ -35,6 +35,11 @@ class Policy:
         """Whether our estimates fit the device. Elsewhere, only `take` can take a dot."""
         return self.device is not None and self.device.capability == H100.capability
 
+    @property
+    def works_in_place(self) -> bool:
+        """Whether kernels will get pieces of arrays uncopied, which a later `grad` undoes."""
+        return self.is_tuned and not self.expects_gradient
+
     def ask(self, dot: JaxprEqn, jaxpr: Any, gain: float | None, around: Place) -> bool | None:
         """The answer of `take`, to the record of the one kernel in a jaxpr that replaces a dot."""
         assert self.take is not None and self.device is not None

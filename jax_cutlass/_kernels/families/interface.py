@@ -19,6 +19,8 @@ class Family(ABC):
     name: ClassVar[str]
     # Whether to consider it only if no earlier family can run the problem.
     is_last_resort: ClassVar[bool] = False
+    # Whether its K can run on through a problem's further terms.
+    sums_terms: ClassVar[bool] = False
 
     @property
     def refusal(self) -> str:

@@ -126,6 +126,7 @@ def _first_half(problem: Problem, splits: int, first_buffer: int = 0) -> Problem
         batch=(splits, *problem.batch),
         a=per_split(problem.a, 0),
         b=tuple(per_split(tensor, 0) for tensor in problem.b),
+        further=tuple(tuple(per_split(factor, 0) for factor in own) for own in problem.further),
         operands=(),
         results=tuple(per_split(tensor, tensor.row_stride // splits) for tensor in partials),
         program=casts(problem.accumulator, [problem.accumulator] * problem.products),
@@ -138,7 +139,7 @@ def _second_half(problem: Problem, splits: int, first_buffer: int) -> tuple[Work
     in_flight = min(splits, 64 // problem.accumulator.itemsize // problem.products)
     warps = 1 if problem.m * problem.n * math.prod(problem.batch) <= 1 << 18 else 4
     tiling = Tiling("sum", 16, 16 * warps, in_flight, 0, WarpTile(16, 16), 16)
-    work = Work.of(replace(problem, k=splits, b=partials), tiling)
+    work = Work.of(replace(problem, k=splits, b=partials, further=()), tiling)
     mainloop = (
         f"PartialSumMainloop<{CPP_NAMES[problem.accumulator]}, {problem.products}, "
         f"GemmShape<16, {tiling.tile_n}, {in_flight}>, {warps}>"

@@ -1,7 +1,9 @@
 """One device's share of the primitive, as a custom call to our kernels."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -49,13 +51,12 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: GemmSpec) -> list[jax.
         products = [part.sum(range(len(outer)), part.dtype) for part in parts]
         return apply_epilogue(spec, sizes, products, operands)
 
-    count, inputs = len(spec.results), tuple(pool(spec, inputs))
-    spec, companions = pooled_spec(spec).with_companions()
-    folded = fold_axes(spec, inputs)
-    problem = folded.problem
-    tiling = select(problem, spec.config, target.device)
-    recipe = recipe_for(problem, tiling, target.device)
+    inputs, spec = tuple(pool(spec, inputs)), pooled_spec(spec)
+    folded = fold_axes(spec.with_companions()[0], inputs)
+    return launch(target, spec, folded, as_buffers(spec, folded, inputs))
 
+
+def as_buffers(spec: GemmSpec, folded: Folded, inputs: Sequence[jax.Array]) -> list[jax.Array]:
     buffers = list(map(_in_order, inputs, spec.inputs, folded.input_orders))
     for index in grouped_operands(spec):
         assert spec.ragged
@@ -63,25 +64,46 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: GemmSpec) -> list[jax.
         order = folded.input_orders[buffer]
         array = unspread(inputs[buffer], spec.inputs[buffer], order)
         buffers[buffer] = with_zero_group(spec.ragged, array, order)
+    return buffers
+
+
+def launch(
+    target: Target,
+    spec: GemmSpec,
+    folded: Folded,
+    buffers: list[jax.Array],
+    wholes: Mapping[int, Any] = MappingProxyType({}),
+    updates: Mapping[int, int] = MappingProxyType({}),
+) -> list[jax.Array]:
+    """Calls the kernels, and finishes their results.
+
+    `wholes` has the type of each buffer that results are pieces of. Such a result is returned as
+    that whole array. `updates` pairs an input's buffer with a whole that starts out as it.
+    """
+    count, (spec, companions) = len(spec.results), spec.with_companions()
+    problem = folded.problem
+    tiling = select(problem, spec.config, target.device)
+    recipe = recipe_for(problem, tiling, target.device)
     for buffer, (length, padded) in recipe.paddings.items():
         # XLA does this for nothing inside the producer's kernel, and once for all consumers.
         buffers[buffer] = jnp.pad(
             buffers[buffer].reshape(-1, length), ((0, 0), (0, padded - length))
         )
-    shapes = [
-        jax.ShapeDtypeStruct(
+    written = {
+        output.buffer or 0: jax.ShapeDtypeStruct(
             recipe.partials_shapes.get(output.buffer or 0) or _stored_shape(folded, result, order),
             output.stored_dtype if isinstance(output, Partials) else output.dtype,
         )
         for output, result, order in zip(
             problem.results, spec.results, folded.result_orders, strict=True
         )
-    ]
+    }
+    shapes = list((written | dict(wholes)).values())
     shapes += [jax.ShapeDtypeStruct((size,), np.uint8) for size in recipe.workspace_bytes]
 
     # Vectors and scalars are read an element at a time.
     loose = {tensor.buffer for tensor in problem.operands if not tensor.is_dense}
-    loose.update(spec.grouping(range(len(inputs))))
+    loose.update(spec.grouping(range(len(buffers))))
     arrays: list[Any] = [*buffers, *shapes]
     needs = [
         (
@@ -90,20 +112,22 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: GemmSpec) -> list[jax.
         )
         for index, array in enumerate(arrays)
     ]
-    aliases = _aliases(spec, problem, tiling, arrays)
-    in_place = [(operand, len(buffers) + result) for operand, result in aliases.items()]
-    steps, images = plan.encode(recipe.launches, needs, target.compile, in_place)
+    in_place = _aliases(spec, problem, tiling, arrays) | dict(updates)
+    steps, images = plan.encode(recipe.launches, needs, target.compile, list(in_place.items()))
+    aliases = {operand: result - len(buffers) for operand, result in in_place.items()}
     call = jax.ffi.ffi_call(target.call_name, shapes, input_output_aliases=aliases)
+    arrays = [*buffers, *call(*buffers, plan=steps, images=images)]
     # Given `b.at[1].set(gemm(b[1], w))`, XLA would have the kernel read and write inside `b` at
     # once. A barrier gives the result a buffer of its own, and slices are still read in place.
     outputs = [
-        output if result.is_stacked else lax.optimization_barrier(output)
-        for output, result in zip(
-            call(*buffers, plan=steps, images=images), spec.results, strict=False
-        )
+        array if result.is_stacked else lax.optimization_barrier(array)
+        for output, result in zip(problem.results, spec.results, strict=True)
+        for array in [arrays[output.buffer or 0]]
     ]
     return [
-        _finish(
+        outputs[index]
+        if problem.results[index].buffer in wholes
+        else _finish(
             folded,
             index,
             spec.results[index],
@@ -127,11 +151,12 @@ def _aliases(spec: GemmSpec, problem: Problem, tiling: Tiling, arrays: list[Any]
         if not ports.operand_port(operand, tiling).uses_tma:
             continue
         assert operand.buffer is not None
-        for number, result in enumerate(problem.results):
+        for result in problem.results:
+            assert result.buffer is not None
             same = result == replace(operand, buffer=result.buffer)
-            same = same and arrays[operand.buffer].shape == arrays[result.buffer or 0].shape
-            if same and number not in aliases.values():
-                aliases[operand.buffer] = number
+            same = same and arrays[operand.buffer].shape == arrays[result.buffer].shape
+            if same and result.buffer not in aliases.values():
+                aliases[operand.buffer] = result.buffer
                 break
     return aliases
 
@@ -141,10 +166,10 @@ def _in_order(array: jax.Array, labels: Labels, order: Labels) -> jax.Array:
 
 
 def _stored_shape(folded: Folded, result: Result, order: Labels) -> tuple[Any, ...]:
-    return result_shape(result if _is_final(result, order) else Result(order), folded.sizes)
+    return result_shape(result if is_final(result, order) else Result(order), folded.sizes)
 
 
-def _is_final(result: Result, order: Labels) -> bool:
+def is_final(result: Result, order: Labels) -> bool:
     """Whether the buffer is the result as it is. XLA copies a reshaped one into a loop's carry."""
     return bool(result.interleave) or (not result.reducer and is_in_order(result.labels, order))
 
@@ -154,7 +179,7 @@ def _finish(
 ) -> jax.Array:
     """Turns a buffer that the kernel wrote into a result: merges partial ones, and transposes."""
     order, output = folded.result_orders[index], folded.problem.results[index]
-    if _is_final(result, order):
+    if is_final(result, order):
         return array
     kept = tuple(label for label in order if label in result.labels)
     reduced = tuple(axis for axis, label in enumerate(order) if label not in kept)

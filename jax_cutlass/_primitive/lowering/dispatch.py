@@ -9,11 +9,14 @@ import jax
 from jax.interpreters import mlir
 
 from jax_cutlass._base.compat.lowering import devices_outside_shard_map, platforms_of
+from jax_cutlass._base.dtypes import allowing
 from jax_cutlass._base.version import VERSION
 from jax_cutlass._primitive.core import gemm_p, in_own_dtypes
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.lowering.custom_call import run_kernels
+from jax_cutlass._primitive.lowering.in_place import run_in_place
 from jax_cutlass._primitive.lowering.together import compile_together
+from jax_cutlass._primitive.pieces import pieces_p
 from jax_cutlass._primitive.reference import reference
 from jax_cutlass._primitive.sharding.assignment import (
     auto_size,
@@ -56,6 +59,18 @@ def _lower(target: Target | None, context: Any, values: Sequence[Any], spec: Gem
     return lower(run_kernels, target)
 
 
+def _lower_pieces(target: Target | None, context: Any, values: Sequence[Any], **params: Any) -> Any:
+    """Only one device's kernels work in place, and only `hopper` has sums of products."""
+    devices = devices_outside_shard_map(context) or auto_size(mesh_of(context.avals_in))
+    has_sums = any(call.further for call in params["calls"])
+    function = pieces_p.spelled_out
+    if target and devices == 1 and (target.device.has_wgmma or not has_sums):
+        compile_together(target, (params["calls"], params["types"]), context.avals_in)
+        function = functools.partial(run_in_place, target)
+    with allowing(node.dtype for call in params["calls"] for node in call.spec.program.nodes):
+        return mlir.lower_fun(functools.partial(function, **params))(context, *values)
+
+
 def _in_xla(widens: bool, *inputs: jax.Array, spec: GemmSpec) -> Sequence[jax.Array]:
     return partitioned_by_xla(functools.partial(reference, spec=spec, widens=widens), spec, inputs)
 
@@ -64,7 +79,11 @@ def register_target(platform: str | None, find_target: Callable[[], Target | Non
     def rule(context: Any, *values: Any, spec: GemmSpec) -> Any:
         return _lower(find_target(), context, values, spec.without_rules())
 
+    def pieces_rule(context: Any, *values: Any, **params: Any) -> Any:
+        return _lower_pieces(find_target(), context, values, **params)
+
     mlir.register_lowering(gemm_p, in_own_dtypes(rule), platform=platform)
+    mlir.register_lowering(pieces_p, pieces_rule, platform=platform)
 
 
 register_target(None, lambda: None)

@@ -10,7 +10,9 @@ import jax
 
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.lowering.folding import Folded, fold_axes, summed_outside
+from jax_cutlass._primitive.lowering.in_place import fold_pieces, types_of
 from jax_cutlass._primitive.lowering.pooling import pool, pooled_spec
+from jax_cutlass._primitive.pieces import Call
 from jax_cutlass._primitive.ragged import pooled_labels
 from jax_cutlass._primitive.sharding.assignment import mesh_of
 from jax_cutlass._primitive.sharding.per_device import DeviceSplit
@@ -45,3 +47,10 @@ def local_problem(spec: GemmSpec, avals: Sequence[Any]) -> LocalProblem:
         spec, local = pooled_spec(spec), jax.eval_shape(functools.partial(pool, spec), local)
     folded = fold_axes(spec.without_rules().with_companions()[0], local)
     return LocalProblem(spec, local, folded, is_partial_sum)
+
+
+def problem_in_place(call: Call[int], avals: Sequence[Any], types: Sequence[Any]) -> LocalProblem:
+    """For a call on pieces of arrays that have these types. Raises MisplacedError."""
+    return LocalProblem(
+        call.spec, types_of(call.inputs, avals), fold_pieces(call, avals, types), False
+    )

@@ -15,45 +15,68 @@ from jax.extend.core import JaxprEqn
 from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._kernels.planning import recipe_for
 from jax_cutlass._kernels.source import Source
+from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.gemm_spec import GemmSpec
-from jax_cutlass._primitive.lowering.local_problem import local_problem
+from jax_cutlass._primitive.lowering.local_problem import (
+    LocalProblem,
+    local_problem,
+    problem_in_place,
+)
+from jax_cutlass._primitive.pieces import pieces_p
 from jax_cutlass._runtime.target import Target
 from jax_cutlass._runtime.tuning import select
 
-# A spec, and the types of its inputs.
-Call = tuple[GemmSpec, tuple[Any, ...]]
+# A spec, or the calls on pieces and their results' types. Then the types of the inputs.
+Expected = tuple[Any, tuple[Any, ...]]
 
 # The calls of the latest programs. Some are only ever traced, and drop off the end.
-_EXPECTED: collections.deque[set[Call]] = collections.deque(maxlen=4)
+_EXPECTED: collections.deque[set[Expected]] = collections.deque(maxlen=4)
 
 
 def expect_together(equations: Iterable[JaxprEqn]) -> None:
-    calls = {(e.params["spec"].without_rules(), tuple(map(aval_of, e.invars))) for e in equations}
+    calls = {
+        (_parameters(eqn), tuple(map(aval_of, eqn.invars)))
+        for eqn in equations
+        if eqn.primitive in (gemm_p, pieces_p)
+    }
     calls = {call for call in calls if all(map(_is_plannable, call[1]))}
     if len(calls) > 1:
         _EXPECTED.append(calls)
+
+
+def _parameters(eqn: JaxprEqn) -> Any:
+    if eqn.primitive is gemm_p:
+        return eqn.params["spec"].without_rules()
+    return eqn.params["calls"], eqn.params["types"]
+
+
+def _problems(parameters: Any, avals: Sequence[Any]) -> list[LocalProblem]:
+    if isinstance(parameters, GemmSpec):
+        return [local_problem(parameters, avals)]
+    calls, types = parameters
+    return [problem_in_place(call, avals, types) for call in calls]
 
 
 def _is_plannable(aval: Any) -> bool:
     return all(isinstance(size, int) and size > 0 for size in aval.shape)
 
 
-def compile_together(target: Target, spec: GemmSpec, avals: Sequence[Any]) -> None:
+def compile_together(target: Target, parameters: Any, avals: Sequence[Any]) -> None:
     """Fills the kernel cache for the latest program that has this call, if that is not yet done.
 
     It raises nothing. A call that cannot be compiled says so when its own turn comes.
     """
-    call = (spec, tuple(avals))
+    call = (parameters, tuple(avals))
     calls = next((calls for calls in reversed(list(_EXPECTED)) if call in calls), set())
     others = list(calls)
     calls.clear()
     sources: set[Source] = set()
     for other, types in others:
         with contextlib.suppress(ValueError):
-            local = local_problem(other, types)
-            tiling = select(local.folded.problem, local.spec.config, target.device)
-            recipe = recipe_for(local.folded.problem, tiling, target.device)
-            sources.update(launch.source for launch in recipe.launches)
+            for local in _problems(other, types):
+                tiling = select(local.folded.problem, local.spec.config, target.device)
+                recipe = recipe_for(local.folded.problem, tiling, target.device)
+                sources.update(launch.source for launch in recipe.launches)
     with ThreadPoolExecutor() as pool:
         for source in sources:
             pool.submit(target.compile, source)

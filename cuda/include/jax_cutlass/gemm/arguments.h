@@ -18,6 +18,7 @@ template <class Desc_, int Maps = 0, class Schedule_ = SchedulerParams>
 struct GemmArguments : TensorMaps<Maps> {
   using Desc = Desc_;
   using Schedule = Schedule_;
+  static constexpr int kMaps = Maps;
 
   Desc desc;
   Schedule scheduler;

@@ -58,30 +58,28 @@ class HopperMainloop {
   // For the producer's one thread.
   template <class Arguments, class Tile>
   JC_DEVICE void load(const Arguments& arguments, const Tile& tile) {
-    const auto& desc = arguments.desc;
-    // TMA cannot stop at the end of a group. So each line of K also starts a plane of the map, and
-    // the steps end with the group: what the first holds before the plane's start reads as zero.
-    constexpr bool kFromEnd = Arguments::Schedule::kEndsInsideK;
-    const int k = kFromEnd ? tile.k_end - tile.k_begin - steps(tile) * TileShape::kK : tile.k_begin;
-    const int planes = kFromEnd ? tile.k_begin : 0;
-    const Coord origin_b{tile.origin.column, k};
-    StreamA a(arguments.maps[0], {desc.a, tile.batch, {tile.origin.row, k}, planes});
-    StreamB b(arguments.maps[1], {desc.b[0], tile.batch, origin_b, planes});
-    StreamB second_b(arguments.maps[Products],
-                     {desc.b[Products - 1], tile.batch, origin_b, planes});
-    const Sharers row = ClusterPlace<Cluster>::in_row();
-    const Sharers column = ClusterPlace<Cluster>::in_column();
-
-#pragma unroll 1
-    for (int step = steps(tile); step > 0; --step) {
-      const SharedAddress barrier = ring_.acquire(StreamA::kBytes + Products * StreamB::kBytes);
-      const SharedAddress stage = stages_ + ring_.stage() * kStageBytes;
-      a.copy(stage, barrier, row);
-      b.copy(stage + kBytesA, barrier, column);
-      if constexpr (Products == 2) {
-        second_b.copy(stage + kBytesA + StreamB::kBytes, barrier, column);
+    using Schedule = typename Arguments::Schedule;
+    if constexpr (Schedule::kEndsInsideK) {
+      // TMA cannot stop at the end of a group. So each line of K also starts a plane of the map,
+      // and the steps end with the group: what the first holds before the plane's start reads as
+      // zero.
+      const int k = tile.k_end - tile.k_begin - steps(tile) * TileShape::kK;
+      load_steps(arguments.desc, arguments.maps, tile, k, steps(tile), tile.k_begin);
+    } else if constexpr (Schedule::kFurtherTerms == 0) {
+      load_steps(arguments.desc, arguments.maps, tile, tile.k_begin, steps(tile));
+    } else {
+      constexpr int kCount = Schedule::kFurtherTerms;
+#pragma unroll
+      for (int term = 0; term <= kCount; ++term) {
+        const int start = term == 0 ? 0 : int(arguments.scheduler.term_starts[term - 1]);
+        const int next = term == kCount ? tile.k_end : int(arguments.scheduler.term_starts[term]);
+        const int first = larger(start, tile.k_begin);
+        const int length = smaller(next, tile.k_end) - first;
+        const int map = term == 0 ? 0 : Arguments::kMaps - (kCount + 1 - term) * (1 + Products);
+        if (length <= 0) continue;
+        load_steps(arguments.desc, arguments.maps + map, tile, first - start,
+                   divide_up(length, TileShape::kK));
       }
-      ring_.advance();
     }
   }
 
@@ -110,6 +108,30 @@ class HopperMainloop {
   }
 
  private:
+  // `maps` are those of A and each B.
+  template <class Desc, class Tile>
+  JC_DEVICE void load_steps(const Desc& desc, const TensorMap* maps, const Tile& tile, int k,
+                            int count, int planes = 0) {
+    const Coord origin_b{tile.origin.column, k};
+    StreamA a(maps[0], {desc.a, tile.batch, {tile.origin.row, k}, planes});
+    StreamB b(maps[1], {desc.b[0], tile.batch, origin_b, planes});
+    StreamB second_b(maps[Products], {desc.b[Products - 1], tile.batch, origin_b, planes});
+    const Sharers row = ClusterPlace<Cluster>::in_row();
+    const Sharers column = ClusterPlace<Cluster>::in_column();
+
+#pragma unroll 1
+    for (int step = count; step > 0; --step) {
+      const SharedAddress barrier = ring_.acquire(StreamA::kBytes + Products * StreamB::kBytes);
+      const SharedAddress stage = stages_ + ring_.stage() * kStageBytes;
+      a.copy(stage, barrier, row);
+      b.copy(stage + kBytesA, barrier, column);
+      if constexpr (Products == 2) {
+        second_b.copy(stage + kBytesA + StreamB::kBytes, barrier, column);
+      }
+      ring_.advance();
+    }
+  }
+
   // An empty range of K takes one step, of zeros.
   template <class Tile>
   static JC_DEVICE int steps(const Tile& tile) {

@@ -33,6 +33,7 @@ struct SchedulerParams {
 
   // Whether a range of K can stop at any index, with other data after it.
   static constexpr bool kEndsInsideK = false;
+  static constexpr int kFurtherTerms = 0;
 
   // A derived schedule may move a tile here. `Unit` is the GemmShape of a cluster's tiles.
   template <class Unit, int BatchRank>
@@ -52,6 +53,14 @@ struct WithReciprocals : Params {
     const uint64 reciprocal = reciprocals[int(which)];
     return uint64(value) * uint32(reciprocal) >> uint32(reciprocal >> 32);
   }
+};
+
+// A schedule for a sum of products. K runs on through further pairs of factors, each from a whole
+// step, and TMA fills the gaps with zeros. Their maps are the kernel's last.
+template <class Params, int Count>
+struct WithFurtherTerms : Params {
+  static constexpr int kFurtherTerms = Count;
+  int64 term_starts[Count];
 };
 
 // Deals units out to clusters in turn, so a grid of any size covers any problem and no block waits

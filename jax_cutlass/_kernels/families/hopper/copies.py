@@ -45,6 +45,7 @@ def _k_major(factor: Factor, batch: tuple[int, ...]) -> Factor:
         column_stride=1,
         batch_strides=tuple(strides[::-1]),
         has_ragged_lines=False,
+        offset_bytes=0,
     )
 
 

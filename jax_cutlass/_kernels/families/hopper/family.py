@@ -21,6 +21,7 @@ _LONGEST_SWAPPED = 4096
 
 class Hopper(Family):
     name = "hopper"
+    sums_terms = True
 
     def accepts(self, request: Request) -> bool:
         return True
@@ -64,8 +65,11 @@ class Hopper(Family):
         )
 
     def copy_factors(self, problem: Problem, recipe: Recipe) -> Problem:
-        a, *b = (readable_by_tma(factor, problem.batch, recipe) for factor in problem.factors)
-        return replace(problem, a=a, b=tuple(b))
+        (a, *b), *further = (
+            tuple(readable_by_tma(factor, problem.batch, recipe) for factor in term)
+            for term in (problem.factors, *problem.further)
+        )
+        return replace(problem, a=a, b=tuple(b), further=tuple(further))
 
     def copying_cycles(self, problem: Problem, device: Device) -> float:
         sizes = [

@@ -1,0 +1,63 @@
+"""A `scan`, taken apart into its constants, its carry and its stacks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from jax.extend.core import JaxprEqn, Var
+
+from jax_cutlass._base.compat.equations import open_jaxpr
+from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary
+
+T = TypeVar("T")
+
+
+def count_inputs(body: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[int, int]:
+    """How many are constants and how many are carried, from the ranks outside and inside."""
+
+    def whole(inner: Sequence[Atom], outer: Sequence[Any]) -> int:
+        pairs = zip(inner, outer, strict=True)
+        return sum(aval_of(part).ndim == array.ndim for part, array in pairs)
+
+    carried = whole(open_jaxpr(body).outvars, outputs)
+    return whole(open_jaxpr(body).invars, inputs) - carried, carried
+
+
+@dataclass(frozen=True)
+class Loop:
+    eqn: JaxprEqn
+    # The body.
+    jaxpr: Any
+    # How many of its inputs are constants, and how many are carried. The rest are slices.
+    constants: int
+    carried: int
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn) -> "Loop | None":
+        """None for any other equation, and for a `scan` with effects."""
+        if eqn.primitive.name != "scan" or not is_ordinary(eqn):
+            return None
+        jaxpr = open_jaxpr(eqn.params["jaxpr"])
+        inputs, outputs = ([aval_of(atom) for atom in own] for own in (eqn.invars, eqn.outvars))
+        return cls(eqn, jaxpr, *count_inputs(jaxpr, inputs, outputs))
+
+    @property
+    def length(self) -> Any:
+        return self.eqn.params["length"]
+
+    def parts(self, inputs: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
+        """The constants, the carry and the stacks, of anything in the order of the inputs."""
+        first_stack = self.constants + self.carried
+        return inputs[: self.constants], inputs[self.constants : first_stack], inputs[first_stack:]
+
+    @property
+    def given(self) -> dict[Var, Atom]:
+        """For each of the body's constants and slices, the array outside the loop."""
+        constants, _, stacks = self.parts(
+            list(zip(self.jaxpr.invars, self.eqn.invars, strict=True))
+        )
+        return dict([*constants, *stacks])
+
+    @property
+    def slices(self) -> Sequence[Var]:
+        return self.parts(self.jaxpr.invars)[2]

@@ -1,0 +1,86 @@
+"""Finds values that need no product, but follow from arrays that some epilogue reads anyway.
+
+The backward kernel of a gate reads `g` and `u`. If a weight's gradient needs `silu(g) * u` once
+more, that kernel can write it too, and no pass has to read them again.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from jax.extend.core import Var
+
+from jax_cutlass._base.jaxprs import aval_of, dependent_on, variables
+from jax_cutlass._base.labels import Axes, own_axes
+from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
+
+
+def with_byproducts(flow: Dataflow) -> Dataflow:
+    """Adds them to regions. They keep their stages, so their readers may have to be delayed."""
+    for region, var, axes in list(_byproducts(flow)):
+        region.axes[var] = axes
+    return flow
+
+
+def _byproducts(flow: Dataflow) -> Iterator[tuple[SiteRegion, Var, Axes]]:
+    """Each with a region that could write it, and its labels there."""
+    claimed = {var for region in flow.regions for var in region.axes}
+    for var in flow.element_maps:
+        if var in claimed or var not in flow.roots or not _can_wait(flow, var):
+            continue
+        needed, users = _arrays_behind(flow, var), flow.users[var]
+        places = (
+            (region, var, axes)
+            for region in flow.regions
+            if region.site.elements == aval_of(var).size
+            and region.site.shares_context(flow.definitions[var])
+            and not any(eqn in users for eqn in region.site.equations)
+            for axes, arrays in _arrays_read(flow, region).items()
+            if needed and needed <= arrays
+        )
+        if place := next(places, None):
+            yield place
+
+
+def _can_wait(flow: Dataflow, var: Var) -> bool:
+    """Whether only products read it, and no other kernel can need their results."""
+    if var in flow.outputs or var in flow.tested or not all(map(flow.site_of, flow.users[var])):
+        return False
+    return all(
+        len(set(map(flow.stage, dependent_on(eqn.outvars, flow.equations)))) == 1
+        for eqn in flow.users[var]
+    )
+
+
+def _arrays_read(flow: Dataflow, region: SiteRegion) -> dict[Axes, set[Var]]:
+    """The arrays of the product's size that its values are computed from, by their labels."""
+    found: dict[Axes, set[Var]] = defaultdict(set)
+    for var, axes in region.axes.items():
+        for source in _aligned_inputs(flow, var) or ():
+            if source not in region.axes:
+                found[axes] |= {source} if source in flow.roots else _arrays_behind(flow, source)
+    return found
+
+
+def _arrays_behind(flow: Dataflow, var: Var) -> set[Var]:
+    """Where a walk back through the elementwise work of a value's own shape ends."""
+    found, seen, pending = set(), {var}, [var]
+    while pending:
+        own = pending.pop()
+        is_held = own is not var and own in flow.roots
+        if is_held or (sources := _aligned_inputs(flow, own)) is None:
+            found.add(own)
+        else:
+            pending += set(sources) - seen
+            seen.update(sources)
+    return found
+
+
+def _aligned_inputs(flow: Dataflow, var: Var) -> list[Var] | None:
+    """Its inputs of its own size. None unless it is elementwise, and moves none of those."""
+    if (element_map := flow.element_maps.get(var)) is None:
+        return None
+    aval, pairs = aval_of(var), zip(element_map.eqn.invars, element_map.sources, strict=True)
+    whole = [(atom, source) for atom, source in pairs if aval_of(atom).size == aval.size]
+    if any(s != own_axes(aval.shape) or aval_of(x).sharding != aval.sharding for x, s in whole):
+        return None
+    return variables(atom for atom, _ in whole)

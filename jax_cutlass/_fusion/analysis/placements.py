@@ -1,0 +1,199 @@
+"""Finds which slices and concatenations around a kernel need never be copied."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+from jax.extend.core import Var
+
+from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
+from jax_cutlass._fusion.analysis.assemblies import (
+    Assembly,
+    assembly_of,
+    behind_reshapes,
+    is_reshape,
+    window_of,
+)
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.dot_sites import DotSite
+from jax_cutlass._kernels.problem import TERM_STEP_BYTES, VECTOR_BITS
+from jax_cutlass._primitive.dots import Input
+from jax_cutlass._primitive.lowering.in_place import MisplacedError, fold_pieces
+from jax_cutlass._primitive.pieces import Call, Shape, Window
+
+MOST_TERMS = 4
+# A slice of one entry from a longer first axis is an index into a stack, which XLA does not copy.
+_LONGEST_PACKED_AXIS = 4
+
+
+def numbered(calls: Sequence[Call[Atom]]) -> tuple[list[Call[int]], list[Atom], list[Atom]]:
+    """The calls as the primitive takes them, and the atoms that they read and write."""
+    read, written = (
+        {id(window.array): window.array for call in calls for window in getattr(call, side)}
+        for side in ("read", "results")
+    )
+    renamed = [
+        call.renamed(lambda atom: list(read).index(id(atom)), lambda x: list(written).index(id(x)))
+        for call in calls
+    ]
+    return renamed, list(read.values()), list(written.values())
+
+
+def fits(call: Call[Atom]) -> bool:
+    (own,), read, written = numbered([call])
+    try:
+        fold_pieces(own, list(map(aval_of, read)), list(map(aval_of, written)))
+    except (MisplacedError, ValueError):
+        return False
+    return True
+
+
+def has_one_device(atoms: Sequence[Atom]) -> bool:
+    """Whether each is known to lie on one device, or to be its part inside `shard_map`."""
+    meshes = {aval_of(atom).sharding.mesh for atom in atoms}
+    return all(
+        mesh.shape[axis] == 1 for mesh in meshes for axis in (*mesh.auto_axes, *mesh.explicit_axes)
+    )
+
+
+def reading_in_place(flow: Dataflow, site: DotSite) -> Call[Atom]:
+    """The site's own call, with as many of its inputs read in place as a kernel can."""
+    call = Call(site.spec, tuple(Window(x.atom, _shape(x)) for x in site.inputs))
+    call = next(filter(fits, _with_terms(flow, site, call)), call)
+    for index, plain in enumerate(call.read):
+        if plain.axis is None and (window := _range_of(flow, plain)):
+            call = next(filter(fits, [_reading(call, index, window)]), call)
+    return call
+
+
+def _shape(source: Input) -> Shape:
+    pairs = zip(aval_of(source.atom).shape, source.axes, strict=True)
+    return tuple(size for size, label in pairs if label is not None)
+
+
+def _range_of(flow: Dataflow, plain: Window[Atom]) -> Window[Atom] | None:
+    window = window_of(flow.definitions, plain.array, plain.shape)
+    if window is None or window.axis:
+        return window
+    whole = aval_of(window.array).shape
+    return None if window.range_shape(whole)[0] == 1 and whole[0] > _LONGEST_PACKED_AXIS else window
+
+
+def _reading(call: Call[Atom], index: int, window: Window[Atom]) -> Call[Atom]:
+    windows = iter([*call.read[:index], window, *call.read[index + 1 :]])
+    inputs, *further = (tuple(next(windows) for _ in own) for own in (call.inputs, *call.further))
+    return replace(call, inputs=inputs, further=tuple(further))
+
+
+def _with_terms(flow: Dataflow, site: DotSite, call: Call[Atom]) -> Iterator[Call[Atom]]:
+    """The call as a sum, in each way that a concatenation along K divides it."""
+    factors = site.inputs[: 1 + site.spec.products]
+    if any(factor.dtype != aval_of(factor.atom).dtype for factor in factors):
+        return
+    divisions = [_division(flow, site, factor) for factor in factors]
+    for label, sizes in dict.fromkeys(found[:2] for found in divisions if found):
+        k = math.prod(site.sizes[own] for own in site.spec.contracted)
+        step = TERM_STEP_BYTES // factors[0].dtype.itemsize
+        lengths = [k * size // sum(sizes) for size in sizes]
+        is_dense = sum(-length % step for length in lengths[:-1]) <= k / 32
+        is_aligned = not any(own * factors[0].dtype.itemsize * 8 % VECTOR_BITS for own in lengths)
+        if len(sizes) <= MOST_TERMS and is_dense and is_aligned:
+            columns = [
+                _parts(
+                    factor, label, sizes, found[2] if found and found[:2] == (label, sizes) else ()
+                )
+                for factor, found in zip(factors, divisions, strict=True)
+            ]
+            first, *further = zip(*columns, strict=True)
+            yield replace(call, inputs=first + call.inputs[len(first) :], further=tuple(further))
+
+
+def _division(flow: Dataflow, site: DotSite, factor: Input) -> tuple[int, Shape, Any] | None:
+    """For a concatenation along K that only this site reads: the label, the sizes and the parts."""
+    assembly = assembly_of(flow.definitions, behind_reshapes(flow.definitions, factor.atom))
+    if assembly is None or (found := assembly.along(aval_of(factor.atom).shape)) is None:
+        return None
+    readers = {eqn for var in reshapes_of(flow, assembly.whole) for eqn in flow.users[var]}
+    is_private = all(eqn in site.equations or is_reshape(eqn) for eqn in readers)
+    label = factor.axes[found[0]]
+    if not is_private or label is None or label not in site.spec.contracted:
+        return None
+    return label, tuple(found[1]), assembly.parts
+
+
+def _parts(factor: Input, label: int, sizes: Shape, parts: Sequence[Atom]) -> list[Window[Atom]]:
+    """A window on each of the parts, or without any, on each range of the whole factor."""
+    labels = [own for own in factor.axes if own is not None]
+    shapes = [
+        tuple(
+            size if own == label else old for own, old in zip(labels, _shape(factor), strict=True)
+        )
+        for size in sizes
+    ]
+    if parts:
+        return list(map(Window, parts, shapes))
+    axis, starts = factor.axes.index(label), accumulate(sizes, initial=0)
+    return [
+        Window(factor.atom, own, axis, start) for own, start in zip(shapes, starts, strict=False)
+    ]
+
+
+def reshapes_of(flow: Dataflow, var: Var) -> list[Var]:
+    """The value, and every reshape of it."""
+    found = [var]
+    for own in found:
+        found += [eqn.outvars[0] for eqn in flow.users.get(own, ()) if is_reshape(eqn)]
+    return found
+
+
+def copied_factors(flow: Dataflow, site: DotSite, *, works_in_place: bool) -> list[Atom]:
+    """The slices and concatenations that its kernel cannot read in place."""
+    is_possible = works_in_place and has_one_device(site.outputs)
+    read = reading_in_place(flow, site).read if is_possible else None
+    definitions = flow.definitions
+    return [
+        atom
+        for atom in (factor.atom for factor in site.factors)
+        if window_of(definitions, atom, ())
+        or assembly_of(definitions, behind_reshapes(definitions, atom))
+        if read is None or any(own.array is atom and own.axis is None for own in read)
+    ]
+
+
+def assemblies_in(flow: Dataflow) -> Iterator[Assembly]:
+    """Those that must be in memory, and that lie on one device."""
+    for var in flow.definitions:
+        assembly = assembly_of(flow.definitions, var)
+        if assembly and not flow.roots.isdisjoint(reshapes_of(flow, var)) and has_one_device([var]):
+            yield assembly
+
+
+def written_by_one_kernel(flow: Dataflow, assembly: Assembly) -> bool:
+    """Whether one region has all its parts, and could write them where they belong."""
+    whole = aval_of(assembly.whole)
+    lines = math.prod(whole.shape[: assembly.axis])
+    if any(size_in_bytes(part) // lines * 8 % VECTOR_BITS for part in assembly.parts):
+        return False
+    parts = variables(behind_reshapes(flow.definitions, part) for part in assembly.parts)
+    stages = set(map(flow.stage, parts))
+    if len(set(parts)) < len(assembly.parts) or len(stages) > 1 or min(stages) < 0:
+        return False
+    return flow.regions[min(stages)].axes.keys() >= set(parts)
+
+
+def with_parts_as_roots(flow: Dataflow) -> Dataflow:
+    """Kernels that write all the parts of a concatenation leave XLA nothing to do for it."""
+
+    def is_transposed_product(part: Atom) -> bool:
+        eqn = flow.definitions.get(part) if isinstance(part, Var) else None
+        if eqn is None or eqn.primitive.name != "transpose":
+            return False
+        return any(eqn.invars[0] is var for region in flow.regions for var in region.site.outputs)
+
+    for assembly in list(assemblies_in(flow)):
+        parts = [behind_reshapes(flow.definitions, part) for part in assembly.parts]
+        if written_by_one_kernel(flow, assembly) or all(map(is_transposed_product, parts)):
+            flow.roots.update(variables(parts))
+    return flow

@@ -1,0 +1,85 @@
+"""Chooses what one `scan` stacks for a later one: the fewest bytes from which the rest follows.
+
+Only work that goes element by element is done again. Products, reductions, calls and random bits
+are *sources*, and so is any value whose last bit can matter.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from jax.extend.core import JaxprEqn, Var
+
+from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
+from jax_cutlass._fusion.analysis.assemblies import behind_reshapes
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.equations import may_round, picks_or_tests
+from jax_cutlass._fusion.analysis.min_cut import cheapest_cut
+
+# These move no element to another device.
+_CUTS = frozenset(["slice", "split", "unstack"])
+_REARRANGEMENTS = _CUTS | {"concatenate", "pad", "reshape", "rev"}
+# A stack also costs a launch to fill it and one to read it, which is as long as so many bytes take.
+_STACK_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Saving:
+    # The values that the later loop gets, and the equations that lead from them to those it wants.
+    cut: Sequence[Var]
+    equations: Sequence[JaxprEqn]
+    # For each turn.
+    saved_bytes: int
+
+
+def cheapest_saving(
+    flow: Dataflow, wanted: Sequence[Var], tested: Collection[Var], prices: Mapping[Var, int]
+) -> Saving:
+    """`tested` are the wanted values that the later loop compares.
+
+    `prices` has the bytes of each value that costs less than its size, as it is in memory anyway.
+    """
+    fragile = flow.leading_to(picks_or_tests, tested)
+    repeatable = {eqn for eqn in flow.equations if _is_repeatable(flow, eqn, fragile)}
+    needed = _needed(flow, repeatable, wanted, ())
+    inputs: dict[Var, list[Var]] = {}
+    for var in needed:
+        eqn = flow.definitions.get(var)
+        sources = [v for v in variables(eqn.invars) if v in inputs] if eqn in repeatable else None
+        # What follows from no source at all, as an iota does, needs no place in the cut.
+        if sources != []:
+            inputs[var] = sources or []
+
+    def price(var: Var) -> int:
+        return prices.get(var, size_in_bytes(var) + _STACK_BYTES)
+
+    cut = cheapest_cut(inputs, {var: price(var) for var in inputs}, set(wanted) & inputs.keys())
+    repeated = {flow.definitions[v] for v in _needed(flow, repeatable, wanted, cut) if v not in cut}
+    saved = sum(map(price, set(wanted))) - sum(map(price, cut))
+    return Saving(cut, [eqn for eqn in flow.equations if eqn in repeated], saved)
+
+
+def _is_repeatable(flow: Dataflow, eqn: JaxprEqn, fragile: Collection[Var]) -> bool:
+    if not eqn.outvars or (element_map := flow.element_maps.get(eqn.outvars[0])) is None:
+        atoms = (*eqn.invars, *eqn.outvars)
+        is_local = len({frozenset(aval_of(atom).sharding.spec) - {None} for atom in atoms}) == 1
+        # A kernel writes the parts of a product apart, and so does not have the whole to save.
+        cuts_a_product = eqn.primitive.name in _CUTS and _is_in_a_region(flow, eqn.invars[0])
+        return eqn.primitive.name in _REARRANGEMENTS and is_local and not cuts_a_product
+    return not (eqn.outvars[0] in fragile and may_round(element_map))
+
+
+def _is_in_a_region(flow: Dataflow, atom: Atom) -> bool:
+    var = behind_reshapes(flow.definitions, atom)
+    return isinstance(var, Var) and any(var in region.axes for region in flow.regions)
+
+
+def _needed(
+    flow: Dataflow, repeatable: Collection[JaxprEqn], wanted: Sequence[Var], given: Collection[Var]
+) -> list[Var]:
+    """The wanted values, and all those behind them up to a source or a given one, in order."""
+    found = dict.fromkeys(wanted)
+    for eqn in reversed(flow.equations):
+        if eqn in repeatable and any(var in found and var not in given for var in eqn.outvars):
+            found |= dict.fromkeys(variables(eqn.invars))
+    defined = [var for eqn in flow.equations for var in eqn.outvars if var in found]
+    return [var for var in found if var not in flow.definitions] + defined

@@ -1,0 +1,191 @@
+"""Finds sums of products that could share one accumulator."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jax_cutlass._base.dtypes import FLOAT16, FLOAT32, HALVES, DType
+from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary, variables
+from jax_cutlass._base.labels import Axes, Labels, labels_of, own_axes
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.dot_sites import site_of
+from jax_cutlass._fusion.analysis.equations import is_move, widens
+from jax_cutlass._fusion.analysis.placements import MOST_TERMS, has_one_device
+from jax_cutlass._kernels.problem import TERM_STEP_BYTES
+from jax_cutlass._primitive.dots import Input, is_product
+
+_ADDITIONS = {"add": 1, "add_any": 1, "sub": -1}
+# Factors that are ready further apart, counted in products, would have to wait in memory.
+_MOST_DELAY = 2
+
+
+@dataclass(frozen=True)
+class Term:
+    """A product, whose factors are labelled by the sum's axes. The labels of K come after those."""
+
+    dot: JaxprEqn
+    # The one that has the sum's first axis, and the other.
+    factors: tuple[Input, Input]
+    summed: Labels
+    sign: int
+    # The scalars that it is multiplied by, each with the exponent 1 or -1.
+    scales: tuple[tuple[Atom, int], ...]
+
+    @property
+    def k(self) -> int:
+        a = self.factors[0]
+        sizes = zip(aval_of(a.atom).shape, a.axes, strict=True)
+        return math.prod(size for size, label in sizes if label in self.summed)
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether it fills no more than one step of the main loop."""
+        return self.k * self.factors[0].dtype.itemsize <= TERM_STEP_BYTES
+
+    def free(self, side: int) -> Labels:
+        return tuple(x for x in labels_of(self.factors[side].axes) if x not in self.summed)
+
+
+@dataclass(frozen=True)
+class Sum:
+    result: Var
+    # Each has two terms or more, and the first is the longest.
+    groups: Sequence[Sequence[Term]]
+    # The other addends, with their signs.
+    others: Sequence[tuple[Atom, int]]
+
+
+def sums_in(flow: Dataflow) -> Iterator[Sum]:
+    depths: dict[Var, int] = defaultdict(int)
+    for eqn in flow.equations:
+        depth = max(map(depths.__getitem__, variables(eqn.invars)), default=0)
+        depths |= dict.fromkeys(eqn.outvars, depth + is_product(eqn))
+
+    inner: set[JaxprEqn] = set()
+    for eqn in reversed(flow.equations):
+        if eqn in inner or not _is_addition(eqn) or not has_one_device(eqn.outvars):
+            continue
+        addends = list(_addends(flow, eqn, inner))
+        result = eqn.outvars[0]
+        terms = {i: term for i, own in enumerate(addends) if (term := _term(flow, result, *own))}
+        if groups := _groups(list(terms.values()), depths):
+            joined = {term.dot for group in groups for term in group}
+            others = [
+                x for i, x in enumerate(addends) if i not in terms or terms[i].dot not in joined
+            ]
+            yield Sum(result, groups, others)
+
+
+def _is_addition(eqn: JaxprEqn) -> bool:
+    """Adding a scalar does not count, as that can be meant to round."""
+    if eqn.primitive.name not in _ADDITIONS or not is_ordinary(eqn):
+        return False
+    is_float = aval_of(eqn.outvars[0]).dtype in (*HALVES, FLOAT32)
+    return is_float and all(aval_of(atom).shape for atom in eqn.invars)
+
+
+def _private_definition(flow: Dataflow, atom: Atom, context: JaxprEqn) -> JaxprEqn | None:
+    if not isinstance(atom, Var) or atom in flow.outputs or len(flow.users[atom]) != 1:
+        return None
+    eqn = flow.definitions.get(atom)
+    is_read_once = sum(other is atom for other in flow.users[atom][0].invars) == 1
+    return eqn if eqn and is_read_once and eqn.ctx == context.ctx else None
+
+
+def _addends(
+    flow: Dataflow, addition: JaxprEqn, inner: set[JaxprEqn]
+) -> Iterator[tuple[Atom, int]]:
+    """In their order, with their signs. It adds the additions that it goes through to `inner`."""
+    signs = 1, _ADDITIONS[addition.primitive.name]
+    pending = list(zip(addition.invars, signs, strict=True))[::-1]
+    while pending:
+        atom, sign = pending.pop()
+        eqn = _private_definition(flow, atom, addition)
+        if eqn and _is_addition(eqn) and aval_of(atom).shape == aval_of(addition.outvars[0]).shape:
+            inner.add(eqn)
+            pending += [
+                (eqn.invars[1], sign * _ADDITIONS[eqn.primitive.name]),
+                (eqn.invars[0], sign),
+            ]
+        else:
+            yield atom, sign
+
+
+def _term(flow: Dataflow, result: Var, atom: Atom, sign: int) -> Term | None:
+    """None unless the addend is a product, which is at most moved, widened and scaled."""
+    shape, addition = aval_of(result).shape, flow.definitions[result]
+    axes, scales = own_axes(shape), list[tuple[Atom, int]]()
+    if aval_of(atom).shape != shape:
+        return None
+    while eqn := _private_definition(flow, atom, addition):
+        name, element_map = eqn.primitive.name, flow.element_maps.get(eqn.outvars[0])
+        scalars = [place for place, own in enumerate(eqn.invars) if not aval_of(own).shape]
+        if eqn.primitive is lax.dot_general_p and flow.site_of(eqn):
+            term = _labelled(flow, eqn, axes, sign, tuple(scales))
+            return term if term and _can_scale(term, aval_of(result).dtype) else None
+        if element_map is None:
+            break
+        atom = eqn.invars[0]
+        if is_move(element_map):
+            axes = element_map.input_axes(axes)[0]
+        elif name == "neg":
+            sign = -sign
+        elif (name, scalars) in (("mul", [0]), ("mul", [1]), ("div", [1])):
+            scales.append((eqn.invars[scalars[0]], 1 if name == "mul" else -1))
+            atom = eqn.invars[1 - scalars[0]]
+        elif not widens(eqn):
+            break
+    return None
+
+
+def _labelled(
+    flow: Dataflow, dot: JaxprEqn, axes: Axes, sign: int, scales: tuple[tuple[Atom, int], ...]
+) -> Term | None:
+    """`axes` are the product's."""
+    site = site_of(dot, flow.element_maps)
+    first = 1 + max(labels_of(axes), default=0)
+    names = dict(enumerate(axes)) | {x: first + i for i, x in enumerate(site.spec.contracted)}
+    a, b = (
+        replace(source, axes=tuple(None if x is None else names[x] for x in source.axes))
+        for source in site.inputs
+    )
+    term = Term(dot, (a, b), tuple(range(first, first + len(site.spec.contracted))), sign, scales)
+    dtypes = {a.dtype, b.dtype, aval_of(a.atom).dtype, aval_of(b.atom).dtype}
+    has_wgmma = len(dtypes) == 1 and a.dtype in (*HALVES, *[FLOAT32] * site.spec.allows_tf32)
+    rows, columns = term.free(0), term.free(1)
+    if not (has_wgmma and term.summed and rows and columns) or set(rows) & set(columns):
+        return None
+    if aval_of(dot.outvars[0]).dtype not in (a.dtype, FLOAT32):
+        return None
+    return term if min(rows) < min(columns) else replace(term, factors=(b, a))
+
+
+def _can_scale(term: Term, dtype: DType) -> bool:
+    """Scales move to a factor. That must not overflow, nor round more coarsely than the sum."""
+    own = term.factors[0].dtype
+    is_exact = all(
+        isinstance(atom, Literal) and abs(math.frexp(atom.val)[0]) == 0.5 for atom, _ in term.scales
+    )
+    return not term.scales or (own != FLOAT16 and (own == dtype or is_exact))
+
+
+def _groups(terms: Sequence[Term], depths: dict[Var, int]) -> list[list[Term]]:
+    """All the thin terms of a group become one."""
+
+    def depth(term: Term) -> int:
+        return depths[term.dot.outvars[0]]
+
+    alike: dict[Hashable, list[list[Term]]] = defaultdict(list)
+    for term in sorted(terms, key=depth):
+        groups = alike[frozenset(term.free(0)), term.factors[0].dtype]
+        last = groups[-1] if groups else []
+        is_full = not term.is_thin and sum(not own.is_thin for own in last) == MOST_TERMS - 1
+        if not last or is_full or depth(term) > depth(last[0]) + _MOST_DELAY:
+            groups.append([])
+        groups[-1].append(term)
+    found = (sorted(own, key=lambda term: -term.k) for each in alike.values() for own in each)
+    return [group for group in found if len(group) > 1 and not group[0].is_thin]

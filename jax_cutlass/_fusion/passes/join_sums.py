@@ -1,0 +1,196 @@
+"""Turns a sum of products into one product, whose factors are concatenated along K.
+
+    x @ w + s * (thin @ b)    ->    concatenate([x, thin], 1) @ concatenate([w, s * b], 0)
+
+The kernel reads the parts where they lie. Only the thin ones of several terms are really copied.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Var
+
+from jax_cutlass._base.dtypes import FLOAT32
+from jax_cutlass._base.jaxprs import aval_of, dependent_on, read, size_in_bytes, variables
+from jax_cutlass._base.labels import Labels, is_in_order, labels_of, own_axes, with_axes
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.sums import Sum, Term, sums_in
+from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._fusion.passes.regrouping import Regrouping, is_too_long, regroup_where_it_pays
+from jax_cutlass._fusion.passes.splice import Replacement
+from jax_cutlass._kernels.problem import VECTOR_BITS
+from jax_cutlass._primitive.dots import as_value_of
+
+Values = dict[Var, Any]
+
+
+def join_sums(body: Body) -> Body:
+    return regroup_where_it_pays(body, _proposals) if body.policy.works_in_place else body
+
+
+def _proposals(flow: Dataflow) -> Iterator[Regrouping]:
+    sums = [own for own in sums_in(flow) if _may_join(flow, own)]
+    while sums:
+        first = sums.pop()
+        partner = next((other for other in reversed(sums) if _is_gate(flow, first, other)), None)
+        sums = [other for other in sums if other is not partner]
+        yield _joining([first, partner] if partner else [first])
+
+
+def _terms(sums: Sequence[Sum]) -> list[Term]:
+    return [term for own in sums for group in own.groups for term in group]
+
+
+def _may_join(flow: Dataflow, own: Sum) -> bool:
+    sites = (flow.site_of(term.dot) for term in _terms([own]))
+    is_huge = any(site and is_too_long(site) for site in sites)
+    return not is_huge and own.result not in flow.must_round_alike
+
+
+def _inputs(sums: Sequence[Sum]) -> list[Var]:
+    atoms = [atom for own in sums for atom, _ in own.others]
+    for term in _terms(sums):
+        atoms += [*(factor.atom for factor in term.factors), *(atom for atom, _ in term.scales)]
+    return list(dict.fromkeys(variables(atoms)))
+
+
+def _is_gate(flow: Dataflow, first: Sum, second: Sum) -> bool:
+    """Whether they are like `x @ w + thin @ b` for one x, and meet element by element."""
+    if any(len(own.groups) > 1 or not own.groups[0][1].is_thin for own in (first, second)):
+        return False
+    (a, b), (other_a, other_b) = (own.groups[0][0].factors for own in (first, second))
+    is_alike = (a.axes, b.axes, aval_of(b.atom)) == (
+        other_a.axes,
+        other_b.axes,
+        aval_of(other_b.atom),
+    )
+    if (
+        a.atom is not other_a.atom
+        or not is_alike
+        or aval_of(first.result) != aval_of(second.result)
+    ):
+        return False
+    steps = [flow.definitions[var] for var in flow.element_maps]
+    if dependent_on([first.result], steps).isdisjoint(dependent_on([second.result], steps)):
+        return False
+    return dependent_on([first.result, second.result], flow.equations).isdisjoint(
+        _inputs([first, second])
+    )
+
+
+def _joining(sums: Sequence[Sum]) -> Regrouping:
+    """For one sum, or for the two of a gate, which then share their first factor."""
+    inputs, aval = _inputs(sums), aval_of(sums[0].result)
+    joints = [_Joint(groups) for groups in zip(*(own.groups for own in sums), strict=True)]
+
+    def function(*arrays: jax.Array) -> list[jax.Array]:
+        values = dict(zip(inputs, arrays, strict=True))
+        products = zip(*(joint.products(values, aval) for joint in joints), strict=True)
+        results = []
+        for own, (total, *rest) in zip(sums, products, strict=True):
+            others = [(read(atom, values), sign) for atom, sign in own.others]
+            for addend, sign in [*((product, 1) for product in rest), *others]:
+                total = lax.add(total, addend) if sign > 0 else lax.sub(total, addend)
+            results.append(as_value_of(own.result, total, tuple(range(total.ndim))))
+        return results
+
+    dots = [term.dot for term in _terms(sums)]
+    # XLA reads each further product back, if only in the GEMM that adds it.
+    saved = size_in_bytes(sums[0].result) * (len(dots) - len(sums) * len(joints))
+    added = [traffic for joint in joints for traffic in joint.passes()]
+    replacement = Replacement(dots[0], function, inputs, [own.result for own in sums])
+    return Regrouping(replacement, dots, saved, added)
+
+
+@dataclass(frozen=True)
+class _Joint:
+    """The terms of one product, or of two that share A. All factors lie as the first term's do."""
+
+    groups: Sequence[Sequence[Term]]
+
+    @property
+    def _lead(self) -> Term:
+        return self.groups[0][0]
+
+    def _has_k_last(self, side: int) -> bool:
+        return labels_of(self._lead.factors[side].axes)[-1] in self._lead.summed
+
+    def _order(self, term: Term, side: int) -> Labels:
+        free = self._lead.free(side)
+        return free + term.summed if self._has_k_last(side) else term.summed + free
+
+    def _scaled_side(self, term: Term) -> int | None:
+        """The smaller factor takes the sign and the scales, unless it is shared."""
+        if term.sign > 0 and not term.scales:
+            return None
+        a, b = (size_in_bytes(factor.atom) for factor in term.factors)
+        return int(len(self.groups) > 1 or b <= a)
+
+    def passes(self) -> Iterator[int]:
+        """The traffic of each of XLA's passes that prepares factors."""
+        for side in (0, 1):
+            terms = [term for group in self.groups for term in group]
+            thin = [term for term in terms if term.is_thin]
+            changed = [
+                term
+                for term in terms
+                if self._scaled_side(term) == side
+                or not is_in_order(labels_of(term.factors[side].axes), self._order(term, side))
+                or (term.is_thin and (len(thin) > 1 or self._padding(term.k)))
+            ]
+            if changed:
+                yield 2 * sum(size_in_bytes(term.factors[side].atom) for term in changed)
+
+    def _padding(self, k: int) -> int:
+        return -k % (VECTOR_BITS // 8 // self._lead.factors[0].dtype.itemsize)
+
+    def _factor(self, values: Values, term: Term, side: int) -> jax.Array:
+        source = term.factors[side]
+        array = with_axes(read(source.atom, values), source.axes, self._order(term, side))
+        if self._scaled_side(term) == side:
+            wide = term.sign * array.astype(FLOAT32)
+            for atom, exponent in term.scales:
+                scale = lax.convert_element_type(read(atom, values), FLOAT32)
+                wide = wide * scale if exponent > 0 else wide / scale
+            array = wide.astype(array.dtype)
+        count = len(term.summed)
+        if self._has_k_last(side):
+            return array.reshape(*array.shape[:-count], term.k)
+        return array.reshape(term.k, *array.shape[count:])
+
+    def _joined(self, values: Values, group: Sequence[Term], side: int) -> jax.Array:
+        """B has zeros where A holds the thin terms of another group."""
+        parts = [self._factor(values, term, side) for term in group if not term.is_thin]
+        axis = parts[0].ndim - 1 if self._has_k_last(side) else 0
+        thin = [term for own in self.groups for term in own if term.is_thin]
+
+        def zeros(k: int) -> jax.Array:
+            shape = parts[0].shape
+            return jnp.zeros_like(parts[0], shape=(*shape[:axis], k, *shape[axis + 1 :]))
+
+        rest = [
+            self._factor(values, term, side)
+            if side == 0 or any(term is own for own in group)
+            else zeros(term.k)
+            for term in thin
+        ]
+        if padding := self._padding(sum(term.k for term in thin)):
+            rest.append(zeros(padding))
+        if rest:
+            parts.append(lax.concatenate(rest, axis) if len(rest) > 1 else rest[0])
+        return lax.concatenate(parts, axis)
+
+    def products(self, values: Values, aval: Any) -> list[jax.Array]:
+        a, lead = self._joined(values, self.groups[0], 0), self._lead
+        results = []
+        for group in self.groups:
+            b = self._joined(values, group, 1)
+            summed = [(x.ndim - 1 if self._has_k_last(i) else 0,) for i, x in enumerate((a, b))]
+            numbers: Any = (tuple(summed), ((), ()))
+            product = lax.dot_general(a, b, numbers, lead.dot.params["precision"], aval.dtype)
+            results.append(with_axes(product, lead.free(0) + lead.free(1), own_axes(aval.shape)))
+        return results

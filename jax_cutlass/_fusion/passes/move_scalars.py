@@ -1,0 +1,66 @@
+"""Moves a scalar factor from a large array to the thin products that read it.
+
+    (s * dy) @ b.T, thin.T @ (s * dy)    ->    s * (dy @ b.T), s * (thin.T @ dy)
+
+That is the backward pass of an adapter. The layer beside it needs `dy`, so `s * dy` would be a
+second array of that size.
+"""
+
+from collections.abc import Iterator
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from jax_cutlass._base.compat.equations import bind
+from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32
+from jax_cutlass._base.jaxprs import Atom, aval_of
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._fusion.passes.regrouping import is_sharded
+from jax_cutlass._fusion.passes.splice import Replacement, splice
+
+# How many times smaller than the scaled array each product must be.
+_LEAST_RATIO = 4
+
+
+def move_scalars(body: Body) -> Body:
+    replacements = list(_replacements(body.flow)) if body.policy.is_tuned else []
+    return splice(body, replacements)[0] if replacements else body
+
+
+def _replacements(flow: Dataflow) -> Iterator[Replacement]:
+    claimed: set[JaxprEqn] = set()
+    for var, element_map in flow.element_maps.items():
+        eqn = element_map.eqn
+        # In float16, the scale may be what keeps the sum in range.
+        if eqn.primitive is not lax.mul_p or aval_of(var).dtype not in (BFLOAT16, FLOAT32):
+            continue
+        scale, array = sorted(eqn.invars, key=lambda atom: aval_of(atom).ndim)
+        is_held = isinstance(array, Var) and array in flow.roots
+        if aval_of(scale).ndim or not is_held or var in flow.outputs:
+            continue
+        dots = flow.users[var]
+        if claimed.isdisjoint(dots) and all(_is_thin(flow, dot, var) for dot in dots):
+            claimed.update(dots)
+            yield from (_scaling_after(dot, var, array, scale) for dot in dots)
+
+
+def _is_thin(flow: Dataflow, dot: JaxprEqn, var: Var) -> bool:
+    if dot.primitive is not lax.dot_general_p or not flow.site_of(dot) or is_sharded(dot):
+        return False
+    if dot.outvars[0] in flow.must_round_alike:
+        return False
+    product = aval_of(dot.outvars[0])
+    is_small = _LEAST_RATIO * product.size <= aval_of(var).size
+    is_factor = sum(atom is var for atom in dot.invars) == 1
+    return is_small and is_factor and product.dtype in (aval_of(var).dtype, FLOAT32)
+
+
+def _scaling_after(dot: JaxprEqn, scaled: Var, array: Atom, scale: Atom) -> Replacement:
+    def function(scale: jax.Array, *factors: jax.Array) -> list[jax.Array]:
+        (product,) = bind(dot, factors)
+        return [lax.mul(product, lax.convert_element_type(scale, product.dtype))]
+
+    factors = [array if atom is scaled else atom for atom in dot.invars]
+    return Replacement(dot, function, [scale, *factors], dot.outvars)

@@ -1,0 +1,37 @@
+"""Spares a `scan` around our kernels the pass that fills its stacks with zeros."""
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from jax_cutlass._base.compat.equations import is_on_host
+from jax_cutlass._base.jaxprs import aval_of, equations_in, size_in_bytes
+from jax_cutlass._base.loops import Loop
+from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._primitive.core import gemm_p
+from jax_cutlass._primitive.pieces import pieces_p
+from jax_cutlass._primitive.unfilled_scan import unfilled
+
+# Filling less takes a few microseconds.
+LEAST_BYTES = 16 << 20
+
+
+def skip_filling(body: Body) -> Body:
+    if not body.policy.works_in_place:
+        return body
+    return body.with_equations([unfilled(eqn) if _gains(eqn) else eqn for eqn in body.equations])
+
+
+def _gains(eqn: JaxprEqn) -> bool:
+    loop = Loop.of(eqn)
+    if loop is None or is_on_host(eqn) or eqn.params["unroll"] != 1:
+        return False
+    stacks = eqn.outvars[loop.carried :]
+    is_plain = all(
+        isinstance(aval.size, int)
+        and aval.sharding.mesh.empty
+        and aval.memory_space is jax.memory.Space.Device
+        for aval in map(aval_of, eqn.outvars)
+    )
+    if not is_plain or loop.length < 2 or sum(map(size_in_bytes, stacks)) < LEAST_BYTES:
+        return False
+    return any(own.primitive in (gemm_p, pieces_p) for own in equations_in(loop.jaxpr))

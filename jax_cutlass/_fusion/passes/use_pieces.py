@@ -1,0 +1,98 @@
+"""Lets kernels read slices and write the parts of a concatenation where they lie.
+
+a, b = gemm(dy, w[:, :n], g, u); concatenate([a, b])    ->    one call, which reads `w` itself
+gemm(concatenate([x, thin]), concatenate([w, b]))       ->    one call, whose K has two terms
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from jax.extend.core import JaxprEqn, Var
+
+from jax_cutlass._base.jaxprs import Atom, aval_of, variables
+from jax_cutlass._fusion.analysis.assemblies import Assembly, is_reshape
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.placements import (
+    assemblies_in,
+    fits,
+    has_one_device,
+    numbered,
+    reading_in_place,
+)
+from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._fusion.passes.splice import Replacement, splice
+from jax_cutlass._primitive.core import gemm_p
+from jax_cutlass._primitive.pieces import Call, Window, pieces_p
+
+_CUTS_AND_JOINS = frozenset(["concatenate", "pad", "slice", "split", "stack", "unstack"])
+
+
+def use_pieces(body: Body) -> Body:
+    names = {eqn.primitive.name for eqn in body.equations}
+    if (
+        not body.policy.works_in_place
+        or gemm_p.name not in names
+        or names.isdisjoint(_CUTS_AND_JOINS)
+    ):
+        return body
+    flow = body.flow
+    calls = {
+        eqn: replace(
+            reading_in_place(flow, site),
+            results=tuple(Window(var, aval_of(var).shape) for var in eqn.outvars),
+        )
+        for eqn in flow.equations
+        if eqn.primitive is gemm_p and (site := flow.site_of(eqn)) and has_one_device(eqn.outvars)
+    }
+    groups = {eqn: [eqn] for eqn in calls}
+    readers = Counter(variables([*body.outputs, *(x for e in body.equations for x in e.invars)]))
+    for assembly in assemblies_in(flow):
+        if writers := _writing(flow, assembly, calls, readers):
+            calls |= writers
+            first, *others = writers
+            groups[first] += [groups.pop(other)[0] for other in others]
+    replacements = [
+        _replacement(first, own)
+        for first, group in groups.items()
+        if any(map(_has_pieces, own := [calls[eqn] for eqn in group]))
+    ]
+    return splice(body, replacements)[0] if replacements else body
+
+
+def _has_pieces(call: Call[Atom]) -> bool:
+    return bool(call.further) or any(w.axis is not None for w in (*call.read, *call.results))
+
+
+def _writing(
+    flow: Dataflow,
+    assembly: Assembly,
+    calls: Mapping[JaxprEqn, Call[Atom]],
+    readers: Mapping[Var, int],
+) -> dict[JaxprEqn, Call[Atom]]:
+    """The calls that give its parts, now writing those in place. None unless they all can."""
+    writers: dict[JaxprEqn, Call[Atom]] = {}
+    for part, window in zip(assembly.parts, assembly.windows, strict=True):
+        eqn = None
+        while isinstance(part, Var) and readers[part] == 1 and (eqn := flow.definitions.get(part)):
+            if not is_reshape(eqn):
+                break
+            part, eqn = eqn.invars[0], None
+        if eqn is None or eqn not in calls:
+            return {}
+        call, placed = writers.get(eqn, calls[eqn]), replace(window, shape=aval_of(part).shape)
+        results = tuple(placed if own.array is part else own for own in call.results)
+        if all(own is not placed for own in results):
+            return {}
+        writers[eqn] = replace(call, results=results)
+    # Kernels become one equation, so no other result of theirs may be waited for.
+    are_apart = len(writers) == 1 or all(len(eqn.outvars) == 1 for eqn in writers)
+    return writers if are_apart and all(map(fits, writers.values())) else {}
+
+
+def _replacement(anchor: JaxprEqn, calls: Sequence[Call[Atom]]) -> Replacement:
+    own, read, written = numbered(calls)
+    types = tuple(map(aval_of, written))
+    function = functools.partial(pieces_p.bind, calls=tuple(own), types=types)
+    return Replacement(anchor, function, read, variables(written))

@@ -1,0 +1,136 @@
+"""Lets kernels read and write pieces of arrays where they lie."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any
+
+import jax
+
+from jax_cutlass._base.dtypes import FLOAT32, HALVES, bits
+from jax_cutlass._base.labels import is_in_order
+from jax_cutlass._kernels.problem import VECTOR_BITS, AnyTensor, Partials, Problem, Tensor
+from jax_cutlass._primitive.lowering.custom_call import as_buffers, is_final, launch
+from jax_cutlass._primitive.lowering.folding import Folded, fold_axes, summed_outside
+from jax_cutlass._primitive.pieces import Call, Window
+from jax_cutlass._primitive.ragged import grouped_operands, pooled_labels
+from jax_cutlass._runtime.target import Target
+
+
+class MisplacedError(Exception):
+    """No kernel can use some piece as it lies."""
+
+
+def types_of(windows: Sequence[Window[int]], avals: Sequence[Any]) -> list[Any]:
+    return [jax.ShapeDtypeStruct(window.shape, avals[window.array].dtype) for window in windows]
+
+
+def fold_pieces(
+    call: Call[int], avals: Sequence[Any], types: Sequence[Any], updated: int = 0
+) -> Folded:
+    """Its buffers are one for each of `call.read`, `updated` more, and each distinct result.
+
+    Raises MisplacedError.
+    """
+    spec, own = call.spec.without_rules().with_companions()[0], types_of(call.inputs, avals)
+    if pooled_labels(spec) or summed_outside(spec, spec.sizes([aval.shape for aval in own])):
+        raise MisplacedError
+    folded, count = fold_axes(spec, own), 1 + spec.products
+    problem = folded.problem
+
+    def as_read(folded: Folded, tensor: AnyTensor, first: int = 0) -> AnyTensor:
+        if (index := tensor.buffer) is None:
+            return tensor
+        window = call.read[first + index]
+        is_regrouped = index - spec.first_operand in grouped_operands(spec)
+        is_copied = is_regrouped or not is_in_order(spec.inputs[index], folded.input_orders[index])
+        if is_copied and (window.axis is not None or first):
+            raise MisplacedError
+        return _placed(tensor, first + index, window, avals[window.array].shape, problem.batch)
+
+    further = []
+    for number, term in enumerate(call.further):
+        other = fold_axes(spec, [*types_of(term, avals), *own[count:]])
+        _check_term(problem, other.problem)
+        first = len(call.inputs) + number * count
+        further.append([as_read(other, factor, first) for factor in other.problem.factors])
+
+    results = _results(call, folded, types, len(call.read) + updated)
+    placed = replace(
+        problem,
+        a=as_read(folded, problem.a),
+        b=tuple(as_read(folded, factor) for factor in problem.b),
+        operands=tuple(as_read(folded, operand) for operand in problem.operands),
+        results=tuple(results),
+    )
+    return replace(folded, problem=placed.with_further(further))
+
+
+def _results(
+    call: Call[int], folded: Folded, types: Sequence[Any], first: int
+) -> Iterator[Tensor | Partials]:
+    """Companions come last, and have no windows."""
+    problem, orders, buffers = folded.problem, folded.result_orders, dict[int, int]()
+    for index, (output, window) in enumerate(zip_longest(problem.results, call.results)):
+        buffer = buffers.setdefault(window.array if window else -index, first + len(buffers))
+        if window is None or window.axis is None:
+            yield replace(output, buffer=buffer)
+        elif isinstance(output, Tensor) and is_final(call.spec.results[index], orders[index]):
+            yield _placed(output, buffer, window, types[window.array].shape, problem.batch)
+        else:
+            raise MisplacedError
+
+
+def _placed(
+    tensor: AnyTensor, buffer: int, window: Window[int], whole: Sequence[int], batch: Sequence[int]
+) -> AnyTensor:
+    if window.axis is None:
+        return replace(tensor, buffer=buffer)
+    start, line, pitch = window.lines(tuple(whole))
+    is_aligned = all(size * bits(tensor.dtype) % VECTOR_BITS == 0 for size in (start, line, pitch))
+    # A factor that is not aligned would be padded, and all its buffer with it.
+    spread = is_aligned and tensor.is_aligned and tensor.spread_out(tuple(batch), line, pitch)
+    if not spread:
+        raise MisplacedError
+    return replace(spread, buffer=buffer, offset_bytes=start * bits(tensor.dtype) // 8)
+
+
+def _check_term(first: Problem, other: Problem) -> None:
+    def form(problem: Problem) -> list[Any]:
+        return [(t.buffer, t.dtype, t.rows, t.rows_contiguous) for t in problem.factors]
+
+    dtypes = {factor.dtype for factor in first.factors}
+    has_wgmma = len(dtypes) == 1 and dtypes <= {*HALVES, *[FLOAT32] * first.allows_tf32}
+    is_single = first.batch == other.batch == (1,) and not first.groups
+    is_alike = form(first) == form(other) and first.results == other.results
+    if not (has_wgmma and is_single and is_alike and first.operands == other.operands):
+        raise MisplacedError
+
+
+def run_in_place(
+    target: Target, *arrays: jax.Array, calls: Sequence[Call[int]], types: Sequence[Any]
+) -> list[jax.Array]:
+    """Calls that write pieces of one result hand its buffer on from each to the next."""
+    results: dict[int, jax.Array] = {}
+    for call in calls:
+        begun = list(dict.fromkeys(w.array for w in call.results if w.array in results))
+        folded = fold_pieces(call, arrays, types, len(begun))
+        read = [w.of(arrays[w.array]) if w.axis is None else arrays[w.array] for w in call.read]
+        count = len(call.inputs)
+        buffers = [*as_buffers(call.spec, folded, read[:count]), *read[count:]]
+        places = {
+            window.array: output.buffer or 0
+            for window, output in zip(call.results, folded.problem.results, strict=False)
+            if window.axis is not None
+        }
+        wholes = {
+            buffer: jax.ShapeDtypeStruct(types[array].shape, types[array].dtype)
+            for array, buffer in places.items()
+        }
+        updates = {len(read) + index: places[array] for index, array in enumerate(begun)}
+        buffers += [results[array] for array in begun]
+        written = launch(target, call.spec, folded, buffers, wholes, updates)
+        results |= {
+            window.array: array for window, array in zip(call.results, written, strict=True)
+        }
+    return [results[index] for index in range(len(types))]

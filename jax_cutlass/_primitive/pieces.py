@@ -1,0 +1,129 @@
+"""Calls whose inputs and results are pieces of other arrays, and whose K has several terms.
+
+    gemm(x, w[:, :n], w[:, n:])    concatenate(gemm(dy, v, g, u))    gemm(x @ w + thin @ b)
+
+A second primitive holds them, so that the kernels can work in place. `fuse` binds it last of all.
+Every transformation gets it spelled out, as slices, plain calls and concatenations.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+import jax
+from jax import lax
+
+from jax_cutlass._base.compat.interpreters import StagedPrimitive
+from jax_cutlass._base.dtypes import product_dtype
+from jax_cutlass._epilogue.program import Builder, Node, Program
+from jax_cutlass._primitive.core import gemm
+from jax_cutlass._primitive.gemm_spec import GemmSpec
+
+T = TypeVar("T")
+U = TypeVar("U")
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Window(Generic[T]):
+    """An array, or a range along one of its axes, reshaped to `shape`."""
+
+    array: T
+    shape: Shape
+    # None for the whole array.
+    axis: int | None = None
+    start: int = 0
+
+    def lines(self, whole: Shape) -> tuple[int, int, int]:
+        """In elements: the start of its first contiguous run, each run's length, their pitch."""
+        axis = self.axis or 0
+        line = math.prod(self.shape) // math.prod(whole[:axis])
+        return self.start * math.prod(whole[axis + 1 :]), line, math.prod(whole[axis:])
+
+    def range_shape(self, whole: Shape) -> Shape:
+        """Its shape before it is reshaped."""
+        if self.axis is None:
+            return whole
+        before, after = whole[: self.axis], whole[self.axis + 1 :]
+        return (*before, math.prod(self.shape) // math.prod((*before, *after)), *after)
+
+    def of(self, array: jax.Array) -> jax.Array:
+        if self.axis is not None:
+            end = self.start + self.range_shape(array.shape)[self.axis]
+            array = lax.slice_in_dim(array, self.start, end, axis=self.axis)
+        return lax.reshape(array, self.shape)
+
+    def into(self, array: U) -> "Window[U]":
+        return Window(array, self.shape, self.axis, self.start)
+
+
+@dataclass(frozen=True)
+class Call(Generic[T]):
+    """In the primitive's parameter, a window's array is the number of an input or a result."""
+
+    spec: GemmSpec
+    inputs: tuple[Window[T], ...]
+    # A and the Bs of each further term, whose products are added to the first's.
+    further: tuple[tuple[Window[T], ...], ...] = ()
+    results: tuple[Window[T], ...] = ()
+
+    @property
+    def read(self) -> tuple[Window[T], ...]:
+        return sum(self.further, self.inputs)
+
+    def renamed(self, read: Callable[[T], U], written: Callable[[T], U]) -> "Call[U]":
+        def windows(own: Sequence[Window[T]], name: Callable[[T], U]) -> tuple[Window[U], ...]:
+            return tuple(window.into(name(window.array)) for window in own)
+
+        further = tuple(windows(term, read) for term in self.further)
+        return Call(self.spec, windows(self.inputs, read), further, windows(self.results, written))
+
+
+def spelled_out(
+    *arrays: jax.Array, calls: Sequence[Call[int]], types: Sequence[Any]
+) -> list[jax.Array]:
+    pieces: list[dict[int, jax.Array]] = [{} for _ in types]
+    axes = [0] * len(types)
+    for call in calls:
+        for window, result in zip(call.results, _results(call, arrays), strict=True):
+            shape = window.range_shape(types[window.array].shape)
+            pieces[window.array][window.start] = lax.reshape(result, shape)
+            axes[window.array] = window.axis or 0
+    return [
+        lax.concatenate([own[start] for start in sorted(own)], axis) if len(own) > 1 else own[0]
+        for own, axis in zip(pieces, axes, strict=True)
+    ]
+
+
+def _results(call: Call[int], arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """Each further term is a call of its own, whose rounded results the next call adds."""
+    spec, *terms = call.spec, *([w.of(arrays[w.array]) for w in own] for own in call.further)
+    inputs = [window.of(arrays[window.array]) for window in call.inputs]
+    dtypes = inputs[0].dtype, inputs[1].dtype
+    bare = spec.bare(dtypes, [product_dtype(*dtypes)] * spec.products)
+    sums: Sequence[jax.Array] = ()
+    for own, given in [*((bare, term) for term in terms), (spec, inputs)]:
+        if sums:
+            operands = (*own.operands, *[spec.product_labels] * len(sums))
+            program = _adding(own.program, len(own.operands), sums[0].dtype)
+            sums = gemm(replace(own, program=program, operands=operands), *given, *sums)
+        else:
+            sums = gemm(own, *given)
+    return sums
+
+
+def _adding(program: Program, first_operand: int, dtype: Any) -> Program:
+    def with_operand(builder: Builder, node: Node) -> int | None:
+        if node.operation != "product":
+            return None
+        operand = builder.add("operand", (), dtype, first_operand + node.detail)
+        product = builder.add("product", (), node.dtype, node.detail)
+        return builder.apply("add", product, builder.convert(operand, node.dtype))
+
+    return program.rewritten(with_operand)
+
+
+pieces_p = StagedPrimitive("cutlass_gemm_pieces")
+pieces_p.spelled_out = spelled_out
+pieces_p.def_abstract_eval(lambda *avals, calls, types: types)
