@@ -8,7 +8,16 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import epilogues, grouped, products, programs, report, row_statistics, training
+from benchmarks import (
+    epilogues,
+    grouped,
+    language_models,
+    products,
+    programs,
+    report,
+    row_statistics,
+    training,
+)
 from benchmarks.comparison import compare, compile_row, compile_under_each_setting
 
 ROWS = [
@@ -17,6 +26,7 @@ ROWS = [
     *row_statistics.ROWS,
     *training.ROWS,
     *grouped.ROWS,
+    *language_models.ROWS,
     *programs.ROWS,
 ]
 GROUPS = list(dict.fromkeys(row.group for row in ROWS))
@@ -25,7 +35,7 @@ GROUPS = list(dict.fromkeys(row.group for row in ROWS))
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     # The whole programs are slow to compile, so they run only on request.
-    usual = [group for group in GROUPS if group != "programs"]
+    usual = [group for group in GROUPS if group not in ("llama", "programs")]
     parser.add_argument("--groups", nargs="+", choices=GROUPS, default=usual)
     parser.add_argument("--rounds", type=int, default=7, help="at least 5 (default: 7)")
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"), help="a folder")

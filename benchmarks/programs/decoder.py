@@ -26,7 +26,7 @@ def gated_mlp(matrices: dict[str, Any], x: Array) -> Array:
     return (jax.nn.silu(x @ matrices["gate"]) * (x @ matrices["up"])) @ matrices["down"]
 
 
-def _rotated(x: Array, positions: Array) -> Array:
+def rotated(x: Array, positions: Array) -> Array:
     """Rotary position embedding."""
     half = x.shape[-1] // 2
     angles = positions[:, None, None] * 500_000.0 ** (-jnp.arange(half) / half)
@@ -34,6 +34,13 @@ def _rotated(x: Array, positions: Array) -> Array:
     first, second = jnp.split(x.astype(jnp.float32), 2, -1)
     turned = [first * cos - second * sin, second * cos + first * sin]
     return jnp.concatenate(turned, -1).astype(x.dtype)
+
+
+def causal_attention(q: Array, k: Array, v: Array) -> Array:
+    # cuDNN has no attention in float32, and cannot even be traced without a GPU.
+    has_cudnn = q.dtype != jnp.float32 and jax.default_backend() == "gpu"
+    kernel: Literal["xla", "cudnn"] = "cudnn" if has_cudnn else "xla"
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=kernel)
 
 
 def _attend(q: Array, k: Array, v: Array, cache: Cache | None, start: Any) -> tuple[Array, Any]:
@@ -45,10 +52,7 @@ def _attend(q: Array, k: Array, v: Array, cache: Cache | None, start: Any) -> tu
         if q.shape[1] == 1:
             is_filled = jnp.arange(keys.shape[1]) <= start
             return jax.nn.dot_product_attention(q, keys, values, mask=is_filled), cache
-    # cuDNN has no attention in float32, and cannot even be traced without a GPU.
-    has_cudnn = q.dtype != jnp.float32 and jax.default_backend() == "gpu"
-    kernel: Literal["xla", "cudnn"] = "cudnn" if has_cudnn else "xla"
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=kernel), cache
+    return causal_attention(q, k, v), cache
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,7 @@ class Decoder:
             for name in ("query", "key", "value")
         )
         positions = start + jnp.arange(x.shape[1])
-        mixed, cache = _attend(_rotated(q, positions), _rotated(k, positions), v, cache, start)
+        mixed, cache = _attend(rotated(q, positions), rotated(k, positions), v, cache, start)
         x = x + mixed.reshape(x.shape) @ matrices["out"]
         return x + gated_mlp(matrices, rms_norm(x, gains["mlp"])), cache
 

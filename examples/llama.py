@@ -1,0 +1,146 @@
+"""Trains an unedited Llama with and without `fuse`, and compares predictions, time and memory.
+
+    python examples/llama.py            # downloads SmolLM2 135M, about 270 MB
+    python examples/llama.py --random   # offline, with random weights and tokens
+
+It needs optax, and for the published weights huggingface_hub, safetensors and tokenizers>=1.
+"""
+
+import argparse
+import dataclasses
+import functools
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from llama_model import Config, Parameters, logits, loss, random_parameters
+
+from jax_cutlass import explain, fuse
+
+REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = (
+    "Water freezes at zero degrees Celsius and boils at one hundred. Ice is lighter than water, so "
+    "a lake freezes from the top down, and the fish survive the winter in the water under the"
+)
+# Our name for each part of a layer, and the checkpoint's.
+LAYER_PARTS = {
+    "attention_gain": "input_layernorm",
+    "query": "self_attn.q_proj",
+    "key": "self_attn.k_proj",
+    "value": "self_attn.v_proj",
+    "out": "self_attn.o_proj",
+    "mlp_gain": "post_attention_layernorm",
+    "gate": "mlp.gate_proj",
+    "up": "mlp.up_proj",
+    "down": "mlp.down_proj",
+}
+
+
+def published_model(config: Config) -> tuple[Parameters, Any]:
+    """The parameters and the tokenizer."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.flax import load_file
+    from tokenizers import Tokenizer
+
+    tensors = load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
+
+    def weight(name: str) -> jax.Array:
+        return tensors[f"model.{name}.weight"].astype(jnp.float32)
+
+    layers = {
+        ours: jnp.stack([weight(f"layers.{layer}.{own}") for layer in range(config.layers)])
+        for ours, own in LAYER_PARTS.items()
+    }
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+    return {"words": weight("embed_tokens"), "layers": layers, "gain": weight("norm")}, tokenizer
+
+
+def compare_predictions(
+    config: Config, parameters: Parameters, tokens: Any
+) -> dict[str, jax.Array]:
+    """Prints how far each bfloat16 run is from a float32 one. Returns each run's next tokens."""
+    # cuDNN has no float32 attention, and all three runs should have the same.
+    config = dataclasses.replace(config, attention="xla")
+    predict = functools.partial(logits, config)
+    with jax.default_matmul_precision("highest"):
+        in_float32 = dataclasses.replace(config, dtype=jnp.float32)
+        exact = jax.jit(functools.partial(logits, in_float32))(parameters, tokens)
+    runs = {
+        "float32": exact,
+        "XLA": jax.jit(predict)(parameters, tokens),
+        # So few tokens would leave every product to XLA.
+        "fuse": jax.jit(fuse(predict, take=lambda gemm: True))(parameters, tokens),
+    }
+    print(f"{'':8}{'loss':>8}{'same next token':>18}{'KL from float32':>18}")
+    for name, scores in runs.items():
+        losses = optax.softmax_cross_entropy_with_integer_labels(scores[:, :-1], tokens[:, 1:])
+        agreement = jnp.mean(scores.argmax(-1) == exact.argmax(-1))
+        divergence = optax.kl_divergence(jax.nn.log_softmax(scores), jax.nn.softmax(exact))
+        print(f"{name:8}{losses.mean():8.3f}{agreement:18.1%}{divergence.mean():18.5f}")
+    return {name: scores.argmax(-1) for name, scores in runs.items()}
+
+
+def compare_training(
+    config: Config, parameters: Parameters, shape: tuple[int, int], steps: int
+) -> None:
+    """Takes the same steps of AdamW both ways, on one batch of random tokens."""
+    optimizer = optax.adamw(1e-4)
+    text = jax.random.randint(jax.random.key(1), (shape[0], shape[1] + 1), 0, config.vocabulary)
+
+    def step(state: Any, text: jax.Array) -> tuple[Any, jax.Array]:
+        parameters, moments = state
+        value, gradients = jax.value_and_grad(functools.partial(loss, config))(parameters, text)
+        updates, moments = optimizer.update(gradients, moments, parameters)
+        return (optax.apply_updates(parameters, updates), moments), value
+
+    start = parameters, optimizer.init(parameters)
+    print(explain(fuse(step), start, text))
+    print(f"\n{steps + 1} steps of {shape[0]}x{shape[1]} tokens on {jax.devices()[0].device_kind}:")
+    print(f"{'':8}{'last loss':>10}{'ms a step':>12}{'temporary MiB':>16}")
+    for name, function in {"XLA": step, "fuse": fuse(step)}.items():
+        compiled = jax.jit(function, donate_argnums=0).lower(start, text).compile()
+        state, times = jax.tree.map(jnp.copy, start), []
+        for _ in range(steps + 1):
+            begun = time.perf_counter()
+            state, value = jax.block_until_ready(compiled(state, text))
+            times.append(time.perf_counter() - begun)
+        memory: Any = compiled.memory_analysis()
+        milliseconds = 1e3 * np.median(times[1:])
+        print(f"{name:8}{value:10.3f}{milliseconds:12.1f}{memory.temp_size_in_bytes >> 20:16}")
+
+
+def main() -> None:
+    on_gpu = jax.default_backend() == "gpu"
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--random", action="store_true", help="use random weights and tokens")
+    parser.add_argument("--batch", type=int, default=8 if on_gpu else 1)
+    parser.add_argument("--length", type=int, default=2048 if on_gpu else 32)
+    parser.add_argument("--steps", type=int, default=20 if on_gpu else 1, help="that are timed")
+    options = parser.parse_args()
+    if min(options.batch, options.length, options.steps) < 1:
+        parser.error("--batch, --length and --steps must be positive")
+    config = Config(attention="cudnn" if on_gpu else "xla")
+
+    if options.random:
+        parameters = random_parameters(config, jax.random.key(0))
+        tokens = jax.random.randint(jax.random.key(2), (1, 64), 0, config.vocabulary)
+        compare_predictions(config, parameters, tokens)
+    else:
+        parameters, tokenizer = published_model(config)
+        predictions = compare_predictions(
+            config, parameters, jnp.array([tokenizer.encode(TEXT).ids])
+        )
+        print(f"\n{TEXT} ...")
+        for name, following in predictions.items():
+            print(f"{name:8}{tokenizer.decode([int(following[0, -1])])}")
+    print()
+    compare_training(config, parameters, (options.batch, options.length), options.steps)
+    if not on_gpu:
+        print("There is no GPU here, so XLA's own operations stood in for the kernels.")
+
+
+if __name__ == "__main__":
+    main()
