@@ -62,6 +62,26 @@ def test_steps_run_in_order():
     assert call(*encode([STEP, again])) == 107
 
 
+def test_a_pointer_may_start_inside_its_buffer():
+    function = jax.ffi.ffi_call(emulator.CALL_NAME, jax.ShapeDtypeStruct((16,), np.int32))
+    steps, images = encode([replace(STEP, fields=(Pointer(0, 32), Pointer(1, 16), 5))])
+    assert function(np.arange(16, dtype=np.int32), plan=steps, images=images)[4] == 8 + 5
+
+
+@pytest.mark.parametrize(
+    ("field", "message"),
+    [
+        (Pointer(0, 64), "an offset is out of range"),
+        (Pointer(0, -16), "an offset is out of range"),
+        (Pointer(0, 4), "an offset is not aligned"),
+        (replace(MAP, offset_bytes=16), "a tensor map reaches beyond its buffer"),
+    ],
+)
+def test_a_bad_offset_is_refused(field, message):
+    with refused(message):
+        call(*encode([replace(STEP, fields=(field, Pointer(1), 5))]))
+
+
 @pytest.mark.parametrize("version", [0, plan.PLAN_VERSION + 1, -1])
 def test_an_unknown_version_says_what_to_do(version):
     steps, images = encode()
