@@ -197,7 +197,8 @@ class _Position(Reducer):
         return self._extreme.identity(dtype)
 
     def reduce(self, array: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-        (axis,) = axes
+        # An axis of size 1 has no label, and so is not among them.
+        array, (axis,) = (array, axes) if axes else (array[None], (0,))
         return getattr(lax, self.name)(array, axis, INT32)
 
     def merge(self, parts: jax.Array, companions: Sequence[jax.Array], over: Over) -> jax.Array:

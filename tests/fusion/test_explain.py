@@ -117,7 +117,7 @@ def test_scaled_products_are_listed(wrap):
     ],
 )
 def test_a_reason_names_what_stopped_the_fusion(after, named):
-    (gemm,) = explain(fuse(lambda x, w: after(x @ w)), X, W)
+    (gemm,) = explain(fuse(lambda x, w: after(x[:1, :64] @ w)), X, W)
     assert re.search(f"; fusion stops at {named}$", gemm.reason)
 
 

@@ -149,3 +149,9 @@ def test_checkify_finds_nothing(method):
     error, results = checkify.checkify(function, checkify.index_checks)(*LAYER)
     assert error.get() is None
     assert_close(results, function(*LAYER))
+
+
+def test_the_position_along_an_axis_of_one_element():
+    a, b = np.ones((3, 5, 16), np.float32), np.ones((16, 1), np.float32)
+    positions = cutlass_gemm(a, b, epilogue=lambda z: z.argmax(-1))
+    np.testing.assert_array_equal(positions, np.zeros((3, 5), np.int32), strict=True)

@@ -195,9 +195,6 @@ def _finish(
         array = result.reducer.merge(
             parts, others, lambda reducer, x: lax.expand_dims(reducer.reduce(x, axes), axes)
         ).squeeze(axes)
-    elif result.reducer and (reduced or not result.reducer.locates):
-        array = result.reducer.reduce(array, reduced)
     elif result.reducer:
-        # The label that it reduces has the size 1.
-        array = result.reducer.reduce(array[None], (0,))
+        array = result.reducer.reduce(array, reduced)
     return spread(array, kept, result.labels)

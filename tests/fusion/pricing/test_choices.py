@@ -63,8 +63,8 @@ def test_packed_weights_get_the_gated_kernel(halve):
         return jax.nn.silu(gate) * up
 
     w, b = halves((WIDTH, 2 * HIDDEN), (2 * HIDDEN,))
-    assert wide_arrays(gated, X, w, b) == [STORED]
-    # For a few rows, copying the halves would take longer than the product.
+    assert wide_arrays(gated, X, w, b) == [("cutlass_gemm_pieces", "bfloat16")]
+    # For a few rows of so small a layer, the pass that it would save is too short to count.
     (gemm,) = explain(fuse(gated), *halves((16, WIDTH)), w, b)
     assert (gemm.kernel, gemm.n) == ("xla", 2 * HIDDEN)
 
@@ -113,7 +113,14 @@ def test_xla_adds_only_the_first_of_a_chain_of_products():
     def chain(x, y, first, second, residual):
         return residual + x @ first + y @ second
 
-    gemms = explain(fuse(chain), X, X, UP, UP, *halves((TOKENS, HIDDEN)))
+    (residual,) = halves((TOKENS, HIDDEN))
+    (gemm,) = explain(fuse(chain), X, X, UP, UP, residual)
+    assert (gemm.kernel, gemm.k) == ("hopper", 2 * WIDTH)
+    # Products that differ in their batch axes share no accumulator.
+    x, y, first, residual = halves(
+        (2, 8192, WIDTH), (2, 8192, WIDTH), (2, *UP.shape), (2, 8192, HIDDEN)
+    )
+    gemms = explain(fuse(chain), x, y, first, UP, residual)
     assert [gemm.kernel for gemm in gemms] == ["xla", "hopper"]
 
 
