@@ -34,15 +34,17 @@ class Loop:
 
     @classmethod
     def of(cls, eqn: JaxprEqn) -> "Loop | None":
-        """None for any other equation, and for a `scan` with effects."""
+        """None unless it is a `scan` without effects, and with a known length above 0."""
         if eqn.primitive.name != "scan" or not is_ordinary(eqn):
+            return None
+        if not isinstance(length := eqn.params["length"], int) or length == 0:
             return None
         jaxpr = open_jaxpr(eqn.params["jaxpr"])
         inputs, outputs = ([aval_of(atom) for atom in own] for own in (eqn.invars, eqn.outvars))
         return cls(eqn, jaxpr, *count_inputs(jaxpr, inputs, outputs))
 
     @property
-    def length(self) -> Any:
+    def length(self) -> int:
         return self.eqn.params["length"]
 
     def parts(self, inputs: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:

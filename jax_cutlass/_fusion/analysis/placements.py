@@ -22,6 +22,7 @@ from jax_cutlass._kernels.problem import TERM_STEP_BYTES, VECTOR_BITS
 from jax_cutlass._primitive.dots import Input
 from jax_cutlass._primitive.lowering.in_place import MisplacedError, fold_pieces
 from jax_cutlass._primitive.pieces import Call, Shape, Window
+from jax_cutlass._primitive.sharding.assignment import auto_size
 
 MOST_TERMS = 4
 # A slice of one entry from a longer first axis is an index into a stack, which XLA does not copy.
@@ -53,9 +54,7 @@ def fits(call: Call[Atom]) -> bool:
 def has_one_device(atoms: Sequence[Atom]) -> bool:
     """Whether each is known to lie on one device, or to be its part inside `shard_map`."""
     meshes = {aval_of(atom).sharding.mesh for atom in atoms}
-    return all(
-        mesh.shape[axis] == 1 for mesh in meshes for axis in (*mesh.auto_axes, *mesh.explicit_axes)
-    )
+    return not any(mesh.explicit_axes or auto_size(mesh) > 1 for mesh in meshes)
 
 
 def reading_in_place(flow: Dataflow, site: DotSite) -> Call[Atom]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import is_on_host, is_recomputation
 from jax_cutlass._base.jaxprs import (
@@ -25,6 +25,7 @@ from jax_cutlass._base.jaxprs import (
     size_in_bytes,
     trace_beside,
     variables,
+    with_nested,
 )
 from jax_cutlass._base.loops import Loop
 from jax_cutlass._fusion.analysis.equations import picks_or_tests
@@ -39,25 +40,32 @@ Values = dict[Var, Any]
 def choose_residuals(body: Body) -> Body:
     if not body.policy.is_tuned:
         return body
-    # A rewrite keeps the loops in their order.
-    for earlier, later in list(_pairs(_loops(body))):
-        loops = _loops(body)
-        body = _with_less_saved(body, loops[earlier], loops[later]) or body
+    # A rewrite replaces two loops, and can leave others dead.
+    for _ in list(_pairs(_loops(body))):
+        attempts = (_with_less_saved(body, *pair) for pair in _pairs(_loops(body)))
+        if (rewritten := next(filter(None, attempts), None)) is None:
+            break
+        body = rewritten
     return body
 
 
 def _loops(body: Body) -> list[Loop]:
-    return [loop for eqn in body.equations if (loop := Loop.of(eqn)) and not is_on_host(eqn)]
+    def has_known_sizes(eqn: JaxprEqn) -> bool:
+        avals = (atom.aval for own in with_nested(eqn) for atom in (*own.invars, *own.outvars))
+        return all(isinstance(size, int) for aval in avals for size in getattr(aval, "shape", ()))
+
+    loops = filter(None, map(Loop.of, body.equations))
+    return [loop for loop in loops if not is_on_host(loop.eqn) and has_known_sizes(loop.eqn)]
 
 
-def _pairs(loops: Sequence[Loop]) -> Iterator[tuple[int, int]]:
-    """The places of each loop that slices another's stacks, and first of that other."""
+def _pairs(loops: Sequence[Loop]) -> Iterator[tuple[Loop, Loop]]:
+    """Each loop that slices another's stacks, after that other."""
     makers = {var: i for i, loop in enumerate(loops) for var in loop.eqn.outvars[loop.carried :]}
-    for later, loop in enumerate(loops):
+    for loop in loops:
         stacks = variables(loop.parts(loop.eqn.invars)[2])
         for earlier in dict.fromkeys(makers[var] for var in stacks if var in makers):
             if loop.eqn.ctx == loops[earlier].eqn.ctx:
-                yield earlier, later
+                yield loops[earlier], loop
 
 
 def _with_less_saved(body: Body, forward: Loop, backward: Loop) -> Body | None:

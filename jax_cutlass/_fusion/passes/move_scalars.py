@@ -1,4 +1,4 @@
-"""Moves a scalar factor from a large array to the thin products that read it.
+"""Moves a constant factor from a large array to the thin products that read it.
 
     (s * dy) @ b.T, thin.T @ (s * dy)    ->    s * (dy @ b.T), s * (thin.T @ dy)
 
@@ -9,8 +9,9 @@ second array of that size.
 from collections.abc import Iterator
 
 import jax
+import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from jax_cutlass._base.compat.equations import bind
 from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32
@@ -22,6 +23,8 @@ from jax_cutlass._fusion.passes.splice import Replacement, splice
 
 # How many times smaller than the scaled array each product must be.
 _LEAST_RATIO = 4
+# A scale further from 1 may be what keeps the sum in range, as any may in float16.
+_RANGE = 256
 
 
 def move_scalars(body: Body) -> Body:
@@ -33,12 +36,12 @@ def _replacements(flow: Dataflow) -> Iterator[Replacement]:
     claimed: set[JaxprEqn] = set()
     for var, element_map in flow.element_maps.items():
         eqn = element_map.eqn
-        # In float16, the scale may be what keeps the sum in range.
         if eqn.primitive is not lax.mul_p or aval_of(var).dtype not in (BFLOAT16, FLOAT32):
             continue
         scale, array = sorted(eqn.invars, key=lambda atom: aval_of(atom).ndim)
+        is_moderate = isinstance(scale, Literal) and 1 / _RANGE <= np.abs(scale.val).max() <= _RANGE
         is_held = isinstance(array, Var) and array in flow.roots
-        if aval_of(scale).ndim or not is_held or var in flow.outputs:
+        if aval_of(scale).ndim or not (is_moderate and is_held) or var in flow.outputs:
             continue
         dots = flow.users[var]
         if claimed.isdisjoint(dots) and all(_is_thin(flow, dot, var) for dot in dots):
@@ -54,7 +57,8 @@ def _is_thin(flow: Dataflow, dot: JaxprEqn, var: Var) -> bool:
     product = aval_of(dot.outvars[0])
     is_small = _LEAST_RATIO * product.size <= aval_of(var).size
     is_factor = sum(atom is var for atom in dot.invars) == 1
-    return is_small and is_factor and product.dtype in (aval_of(var).dtype, FLOAT32)
+    is_strong = product.dtype in (aval_of(var).dtype, FLOAT32) and not product.weak_type
+    return is_small and is_factor and is_strong
 
 
 def _scaling_after(dot: JaxprEqn, scaled: Var, array: Atom, scale: Atom) -> Replacement:

@@ -4,6 +4,7 @@ Some look at a *chain*: a dot, and the elementwise equations that alone read it.
 in an equation that no epilogue can hold, they move that equation in front of the dot.
 """
 
+import graphlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -48,7 +49,12 @@ def regroup_where_it_pays(body: Body, propose: Callable[[Dataflow], Iterable[Reg
     dots = {dot for proposal in proposals for dot in proposal.dots}
     seconds = replaceable_seconds(body.flow, body.policy, dots, body.baselines)
     while proposals:
-        trial, renamed = splice(body, [proposal.replacement for proposal in proposals])
+        try:
+            trial, renamed = splice(body, [proposal.replacement for proposal in proposals])
+        except graphlib.CycleError:
+            # Two rewrites of several values each can come to wait for one another.
+            proposals.pop()
+            continue
         definitions = {var: eqn for eqn in trial.equations for var in eqn.outvars}
         made = [
             _dots_made(definitions, renamed, proposal.replacement, device) for proposal in proposals

@@ -88,6 +88,8 @@ def _cut(flow: Dataflow, product: Var) -> tuple[int, Ranges] | None:
     parts = [var for eqn in cuts for var in eqn.outvars]
     if not flow.outputs.isdisjoint(views) or not 1 < len(parts) <= _MOST_PARTS:
         return None
+    if not all(eqn.outvars for eqn in cuts):
+        return None
     lines = []
     for part in parts:
         window = window_of(flow.definitions, part, aval_of(part).shape)

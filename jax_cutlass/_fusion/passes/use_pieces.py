@@ -12,7 +12,7 @@ from dataclasses import replace
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.jaxprs import Atom, aval_of, variables
-from jax_cutlass._fusion.analysis.assemblies import Assembly, is_reshape
+from jax_cutlass._fusion.analysis.assemblies import Assembly, behind_reshapes, is_reshape
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.placements import (
     assemblies_in,
@@ -48,6 +48,9 @@ def use_pieces(body: Body) -> Body:
     }
     groups = {eqn: [eqn] for eqn in calls}
     readers = Counter(variables([*body.outputs, *(x for e in body.equations for x in e.invars)]))
+    # A kernel that takes the parts as terms of its K needs each as an array of its own.
+    terms = (window.array for call in calls.values() if call.further for window in call.read)
+    readers.update(variables(behind_reshapes(flow.definitions, atom) for atom in terms))
     for assembly in assemblies_in(flow):
         if writers := _writing(flow, assembly, calls, readers):
             calls |= writers

@@ -9,6 +9,7 @@ import jax
 
 from jax_cutlass._base.dtypes import FLOAT32, HALVES, bits
 from jax_cutlass._base.labels import is_in_order
+from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._kernels.problem import VECTOR_BITS, AnyTensor, Partials, Problem, Tensor
 from jax_cutlass._primitive.lowering.custom_call import as_buffers, is_final, launch
 from jax_cutlass._primitive.lowering.folding import Folded, fold_axes, summed_outside
@@ -34,6 +35,10 @@ def fold_pieces(
     """
     spec, own = call.spec.without_rules().with_companions()[0], types_of(call.inputs, avals)
     if pooled_labels(spec) or summed_outside(spec, spec.sizes([aval.shape for aval in own])):
+        raise MisplacedError
+    # A user's config may be for a main loop that has no sums.
+    is_pinned = bool(call.further) and spec.config != GemmConfig()
+    if is_pinned or any(window.axis is not None for window in spec.grouping(call.inputs)):
         raise MisplacedError
     folded, count = fold_axes(spec, own), 1 + spec.products
     problem = folded.problem

@@ -318,3 +318,28 @@ def test_loops_whose_stacks_start_unfilled(kernels, monkeypatch, reverse, around
     assert count("cutlass_unfilled_scan", fused, WEIGHTS, X) == 2
     with jax.default_matmul_precision("highest"):
         assert_close(*(jax.jit(around(f))(WEIGHTS, X) for f in (fused, function)), 2e-3)
+
+
+def test_a_loop_that_becomes_dead():
+    def function(stack, x):
+        return lax.map(jnp.sin, lax.map(lambda w: x @ w, lax.map(jnp.tanh, stack)))
+
+    check_fused(function, WEIGHTS[0], X, tolerance=2e-3)
+
+
+@pytest.mark.parametrize(("depth", "tokens"), [("d", TOKENS), (DEPTH, "t"), (0, TOKENS)])
+def test_loops_of_symbolic_or_no_size(depth, tokens):
+    scope = jax.export.SymbolicScope()
+    shapes = [f"{tokens}, {WIDTH}", *(f"{depth}, {rows}, {columns}" for _, rows, columns in SHAPES)]
+    x, *weights = (
+        jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape, scope=scope), np.float32)
+        for shape in shapes
+    )
+
+    @jax.grad
+    def function(weights, x):
+        return lax.scan(lambda x, own: (gated(jax.nn.silu)(x, *own), None), x, weights)[0].sum()
+
+    exported = jax.export.export(jax.jit(fuse(function)))(weights, x)
+    given = [w[:0] for w in WEIGHTS] if depth == 0 else WEIGHTS
+    assert_close(exported.call(given, X), jax.jit(function)(given, X), 2e-3)

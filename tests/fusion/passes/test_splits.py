@@ -216,3 +216,53 @@ def test_xla_copies_nothing_for_projections(name):
     step = fuse(projection_step(layer))
     assert not copied(step, *arguments)
     assert not compile_for_h100(step, *arguments).copies(768 * 768)
+
+
+@pytest.mark.parametrize("pick", [lambda t: t[1], lambda t: t[:, 2], lambda t: t.ravel()[4:8]])
+def test_group_sizes_that_are_cut_from_a_table(kernels, pick):
+    table = np.int32([[9, 0, 30, 1], [20, 5, 7, 40], [1, 2, 3, 4], [8, 8, 20, 8]])
+    arguments = *data((T, D), (4, D, F)), table
+    check_exactly(lambda x, w, table: lax.ragged_dot(x, w, pick(table)), *arguments)
+
+
+def test_a_gate_with_frozen_weights(kernels):
+    def step(cotangent, x, w, down):
+        return with_pullback(lambda x: GATES["split"][0](x, w) @ down)(cotangent, x)
+
+    arguments = data((T, D), (T, D), (D, 2 * F), (F, D))
+    check_exactly(step, *arguments)
+    assert not copied(fused(step), *arguments)
+
+
+def test_products_that_are_concatenated_for_another(kernels):
+    def function(x, w, v, out):
+        return jnp.concatenate([x @ w, x @ v], 1) @ out
+
+    check_exactly(function, *data((T, D), (D, F), (D, F), (2 * F, D)))
+
+
+def test_a_callback_gets_the_whole_product():
+    seen = []
+
+    def function(x, w):
+        jax.debug.callback(seen.append, z := x @ w)
+        return gate(*jnp.split(z, 2, -1))
+
+    check_exactly(function, *data((T, D), (D, 2 * F)))
+    jax.effects_barrier()
+    assert [z.shape for z in seen] == [(T, 2 * F)] * 2
+
+
+def test_concatenations_whose_readers_wait_for_each_other():
+    def function(a, b, c, d, v):
+        one, other = jnp.concatenate([a, b], 1), jnp.concatenate([c, d], 1)
+        return one.T @ (other @ v), other.T @ (one @ v)
+
+    check_exactly(function, *data(*[(T, F)] * 4, (2 * F, D)))
+
+
+def test_a_config_for_another_main_loop_keeps_its_concatenation(kernels):
+    def function(x, y, w):
+        return cutlass_gemm(jnp.concatenate([x, y], 1), w, config=GemmConfig(kernel="warp"))
+
+    check_exactly(function, *data((T, F), (T, F), (2 * F, D)))

@@ -260,3 +260,28 @@ def test_an_adapters_gradient_makes_no_scaled_copy_of_the_cotangent():
     check_fused(backward, *arguments, tolerance=2e-3)
     assert (M, N) in scaled(backward)
     assert (M, N) not in scaled(fuse(backward))
+
+
+def test_a_scale_that_keeps_a_product_finite_stays():
+    def function(y, v):
+        return (1e-30 * y) @ v, y @ (v * 1e-30)
+
+    results = jax.jit(fuse(function))(
+        np.full((M, K), 1e37, np.float32), np.ones((K, 8), np.float32)
+    )
+    np.testing.assert_allclose(results, np.full((2, M, 8), K * 1e7), 1e-3)
+
+
+def test_a_weak_product_stays_weak():
+    def function(scalar):
+        w, v = (lax.broadcast(scalar, shape) for shape in [(M, K), (K, 8)])
+        return lax.dot(2.0 * w, v), lax.dot(w, w.T)
+
+    check_fused(function, jnp.asarray(1.0))
+
+
+def test_an_explicit_mesh_of_one_device():
+    mesh = jax.make_mesh((1,), ("data",), (AxisType.Explicit,), devices=jax.devices("cpu")[:1])
+    arguments = data(*lora_shapes(16))
+    _, result = compile_on(mesh, fused(lora), arguments, [P(), P(None, "data"), P(), P()])
+    np.testing.assert_array_equal(result, jax.jit(lora)(*arguments))

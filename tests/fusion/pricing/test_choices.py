@@ -64,9 +64,9 @@ def test_packed_weights_get_the_gated_kernel(halve):
 
     w, b = halves((WIDTH, 2 * HIDDEN), (2 * HIDDEN,))
     assert wide_arrays(gated, X, w, b) == [("cutlass_gemm_pieces", "bfloat16")]
-    # For a few rows of so small a layer, the pass that it would save is too short to count.
+    # The halves are not copied, so it pays for a few rows too.
     (gemm,) = explain(fuse(gated), *halves((16, WIDTH)), w, b)
-    assert (gemm.kernel, gemm.n) == ("xla", 2 * HIDDEN)
+    assert (gemm.kernel, gemm.n) == ("hopper", HIDDEN)
 
 
 @pytest.mark.parametrize("shape", [(16, 1024, HIDDEN), (TOKENS, 48, 64)])
