@@ -37,8 +37,11 @@ class DeferringEpilogue : public Epilogue {
   }
 
  private:
-  typename Epilogue::Rounded held_[Deferred];
-  Place<BatchRank> place_;
+  // These must start with values, though none is used. The assembler takes a register that is
+  // written in only one place to be written before it is read, and can give `resume` the next
+  // tile's.
+  typename Epilogue::Rounded held_[Deferred] = {};
+  Place<BatchRank> place_ = {};
   bool is_holding_ = false;
 };
 
