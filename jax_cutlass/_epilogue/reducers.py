@@ -184,7 +184,7 @@ class _Position(Reducer):
     """The first position of the extreme element, or of a NaN."""
 
     locates = True
-    cost = 3
+    cost = 2
 
     def __init__(self, extreme: ValueReducer) -> None:
         self.name = f"arg{extreme.name}"

@@ -99,8 +99,10 @@ def _joining(sums: Sequence[Sum]) -> Regrouping:
         return results
 
     dots = [term.dot for term in _terms(sums)]
-    # XLA reads each further product back, if only in the GEMM that adds it.
-    saved = size_in_bytes(sums[0].result) * (len(dots) - len(sums) * len(joints))
+    # XLA reads each further product back, if only in the GEMM that adds it. That GEMM can add
+    # nothing else, so a residual takes a pass of three arrays.
+    residuals = sum(any(aval_of(x).size == aval.size for x, _ in own.others) for own in sums)
+    saved = size_in_bytes(sums[0].result) * (len(dots) - len(sums) * len(joints) + 3 * residuals)
     added = [traffic for joint in joints for traffic in joint.passes()]
     replacement = Replacement(dots[0], function, inputs, [own.result for own in sums])
     return Regrouping(replacement, dots, saved, added)

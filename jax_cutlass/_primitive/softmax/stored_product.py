@@ -18,7 +18,7 @@ from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._epilogue.reducers import SUM_EXP
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.statistics import Statistics, Values
-from jax_cutlass._kernels.config import GemmConfig
+from jax_cutlass._kernels.config import InheritedConfig
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.softmax.visits import Visit, Visits
@@ -81,7 +81,8 @@ class StoredProduct(Visits):
             b=b,
             program=spec.program.rewritten(with_stored),
             operands=(*spec.operands, spec.space),
-            config=GemmConfig(),
+            # On an H200 this is 6% faster than the model's choice, at 16384 x 16384.
+            config=InheritedConfig(schedule="pingpong", cluster=(1, 1)),
             spent=() if self._request in self.statistics.requests else (number,),
         )
         zeros = [jnp.zeros([sizes[label] for label in own], self._dtype) for own in (a, b)]

@@ -340,6 +340,6 @@ def test_loops_of_symbolic_or_no_size(depth, tokens):
     def function(weights, x):
         return lax.scan(lambda x, own: (gated(jax.nn.silu)(x, *own), None), x, weights)[0].sum()
 
-    exported = jax.export.export(jax.jit(fuse(function)))(weights, x)
+    exported = jax.export.export(jax.jit(fuse(function)), platforms=["cpu"])(weights, x)
     given = [w[:0] for w in WEIGHTS] if depth == 0 else WEIGHTS
     assert_close(exported.call(given, X), jax.jit(function)(given, X), 2e-3)
