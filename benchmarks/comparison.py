@@ -127,8 +127,16 @@ def _checked_errors(compiled: Compiled, arguments: Any) -> dict[Program, jax.Arr
     theirs = errors[compiled.xla[DEFAULT]]
     for ours in map(errors.__getitem__, compiled.ours.values()):
         # If even XLA is far off, the reference is wrong and the comparison would mean nothing.
-        if not (ours <= 2 * theirs + reordering).all() or theirs[:, 0].max() > 0.1:
-            raise ArithmeticError(f"{row.name}: our errors are {ours}, XLA's {theirs}.")
+        is_good = (ours <= 2 * theirs + reordering).all(1) & (theirs[:, 0] <= 0.1)
+        if not is_good.all():
+            paths = jax.tree.leaves_with_path(compiled.xla[DEFAULT].out_info)
+            lines = [
+                f"result{jax.tree_util.keystr(path)}: ours {own}, XLA's {other}"
+                for (path, _), own, other, passes in zip(paths, ours, theirs, is_good, strict=False)
+                if not passes
+            ]
+            heading = f"{row.name}: root-mean-square and greatest errors that are too large:"
+            raise ArithmeticError("\n".join([heading, *lines]))
     return errors
 
 
