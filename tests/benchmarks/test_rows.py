@@ -68,7 +68,7 @@ def test_the_speed_up_is_the_median_ratio_under_each_setting(monkeypatch, tmp_pa
 def test_one_wrong_element_stops_it():
     row = product("plain", 1, (24, 32, 40))
     wrong = replace(row, ours=lambda a, b: row.ours(a, b).at[3, 5].add(0.25))
-    with pytest.raises(ArithmeticError, match="our errors"):
+    with pytest.raises(ArithmeticError, match=r"too large:\nresult: ours"):
         comparison.compare(compiled(wrong), 5)
 
 
@@ -94,5 +94,5 @@ def test_a_wrong_position_stops_it():
     row = next(row for row in ROWS if row.name.startswith("nearest"))
     small = replace(row, arguments=drawing(Normal((64, 16)), Normal((24, 16))))
     wrong = replace(small, ours=lambda *own: (small.ours(*own) + 1) % 24)
-    with pytest.raises(ArithmeticError, match="our errors"):
+    with pytest.raises(ArithmeticError, match=r"too large:\nresult: ours"):
         comparison.compare(compiled(wrong), 5)
