@@ -18,6 +18,7 @@ from jax_cutlass import explain
 QUICK = [*(r for r in ROWS if r.group not in ("model", "programs")), *awkward.ROWS, *experts.ROWS]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("row", QUICK, ids=lambda row: row.name)
 def test_both_sides_return_the_same_types(row):
     with jax.enable_x64(row.x64):

@@ -30,6 +30,7 @@ def iota(z):
 
 
 @pytest.mark.parametrize("name", list(CONFIGS))
+@pytest.mark.sweep
 def test_labels_at_every_place_in_a_slice(name):
     """Each matrix has one label, so no other can send its slice the general way."""
     product = Product(17, 1028, 128, batch_b=(70,))
@@ -60,6 +61,7 @@ def test_every_ordering_with_a_constant(name):
 
 
 @pytest.mark.parametrize("name", list(CONFIGS))
+@pytest.mark.sweep
 def test_positions_take_the_first_of_equals(name):
     def positions(z):
         return [(z // 16).argmax(-1), (z // 16).argmin(-1), z.argmax(-2), z.min(-1), z.max(-2)]

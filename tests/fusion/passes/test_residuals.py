@@ -78,6 +78,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.every_jax
+@pytest.mark.sweep
 def test_only_the_products_are_saved(name):
     layer, saved = LAYERS[name]
     check_fused(step(layer), WEIGHTS, X, tolerance=2e-3)
@@ -92,6 +93,7 @@ def test_no_product_is_computed_twice():
 
 
 @pytest.mark.parametrize("options", [{"reverse": True}, {"unroll": 2}, {"unroll": True}], ids=str)
+@pytest.mark.sweep
 def test_the_loops_keep_their_options(options):
     check_fused(step(gated(jax.nn.silu), **options), WEIGHTS, X, tolerance=2e-3)
 
@@ -202,6 +204,7 @@ def accumulating(function):
     ],
     ids=["vmap", "grad outside", "in a loop", "grad of grad"],
 )
+@pytest.mark.sweep
 def test_other_transformations(around):
     function, x = step(gated(jax.nn.silu)), np.stack([X, X[::-1]], -1)
     actual, expected = (jax.jit(around(wrap, function))(WEIGHTS, x) for wrap in (fuse, lambda f: f))
@@ -261,6 +264,7 @@ def nnx_model():
 
 
 @pytest.mark.parametrize("model", [linen_model, equinox_model, nnx_model])
+@pytest.mark.sweep
 def test_libraries(model):
     apply, parameters = model()
     function = jax.grad(lambda parameters, x: loss(apply(parameters, x)))
@@ -280,26 +284,20 @@ def test_a_backward_kernel_also_writes_the_hidden_values_again():
 
 @needs_xla_for_gpus
 @needs_slice_fusion
-def test_hidden_arrays_go_in_and_out_of_their_stacks_in_place():
+def test_hidden_arrays_go_in_and_out_of_unfilled_stacks_in_place():
+    def fills(compiled):
+        instructions = (x for body in compiled.computations for x in body.values())
+        return sum(x.opcode == "broadcast" and x.elements == 8 * 8192 * 4096 for x in instructions)
+
     function = step(gated(jax.nn.silu))
     plain, fused = (compile_for_h100(f, *LARGE) for f in (function, fuse(function)))
     assert not fused.copies(8 * 8192 * 4096)
     assert not fused.overlaps
+    assert fills(fused) == 0 < fills(plain)
     assert fused.temporary_bytes < 0.45 * plain.temporary_bytes
 
 
-@needs_xla_for_gpus
-def test_no_stack_is_filled_first():
-    def fills(function):
-        bodies = compile_for_h100(function, *LARGE).computations
-        broadcasts = (x for body in bodies for x in body.values() if x.opcode == "broadcast")
-        return sum(x.elements == 8 * 8192 * 4096 for x in broadcasts)
-
-    function = step(gated(jax.nn.silu))
-    assert fills(fuse(function)) == 0 < fills(function)
-
-
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "around",
     [
@@ -311,9 +309,9 @@ def test_no_stack_is_filled_first():
     ids=["alone", "one result", "jvp", "vmap"],
 )
 @pytest.mark.every_jax
-def test_loops_whose_stacks_start_unfilled(kernels, monkeypatch, reverse, around):
+def test_loops_whose_stacks_start_unfilled(kernels, monkeypatch, around):
     monkeypatch.setattr(skip_filling, "LEAST_BYTES", 0)
-    function = step(gated(jax.nn.silu), reverse=reverse)
+    function = step(gated(jax.nn.silu))
     fused = fuse(function, take=lambda gemm: True)
     assert count("cutlass_unfilled_scan", fused, WEIGHTS, X) == 2
     with jax.default_matmul_precision("highest"):

@@ -50,6 +50,7 @@ def mlp_step(layer):
 
 @pytest.mark.parametrize("name", GATES)
 @pytest.mark.every_jax
+@pytest.mark.sweep
 def test_a_packed_gate(kernels, name):
     layer, shape = GATES[name]
     arguments = data((T, D), (T, D), shape, (F, D))
@@ -109,6 +110,7 @@ def projection_step(layer):
 
 @pytest.mark.parametrize("name", PROJECTIONS)
 @pytest.mark.every_jax
+@pytest.mark.sweep
 def test_packed_projections(kernels, name):
     layer, shape = PROJECTIONS[name]
     arguments = data((T, D), shape)
@@ -127,6 +129,7 @@ def test_only_a_bias_is_cut_up(kernels):
 
 
 @pytest.mark.parametrize("f", [20, 27])
+@pytest.mark.sweep
 def test_parts_that_are_not_aligned_are_copied(kernels, f):
     layer, shape = packed_gates(D, f)["split"]
     check_exactly(mlp_step(layer), *data((T, D), (T, D), shape, (f, D)))
@@ -200,6 +203,7 @@ def test_few_rows_of_a_small_projection_stay_one_product():
 
 @needs_xla_for_gpus
 @pytest.mark.parametrize("name", ["split", "an axis"])
+@pytest.mark.sweep
 def test_xla_copies_nothing_for_a_gate(name):
     layer, shape = packed_gates(2048, 8192)[name]
     arguments = halves((8192, 2048), (8192, 2048), shape, (8192, 2048))
@@ -210,6 +214,7 @@ def test_xla_copies_nothing_for_a_gate(name):
 
 @needs_xla_for_gpus
 @pytest.mark.parametrize("name", ["split", "an axis"])
+@pytest.mark.sweep
 def test_xla_copies_nothing_for_projections(name):
     layer, shape = packed_projections(768, 768)[name]
     arguments = halves((16384, 768), shape)
@@ -219,6 +224,7 @@ def test_xla_copies_nothing_for_projections(name):
 
 
 @pytest.mark.parametrize("pick", [lambda t: t[1], lambda t: t[:, 2], lambda t: t.ravel()[4:8]])
+@pytest.mark.sweep
 def test_group_sizes_that_are_cut_from_a_table(kernels, pick):
     table = np.int32([[9, 0, 30, 1], [20, 5, 7, 40], [1, 2, 3, 4], [8, 8, 20, 8]])
     arguments = *data((T, D), (4, D, F)), table

@@ -52,6 +52,7 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 @pytest.mark.every_jax
+@pytest.mark.sweep
 def test_lora_is_one_product(kernels, spelling):
     function, arguments = SPELLINGS[spelling], data(*lora_shapes(16))
     assert uses_terms(check_exactly(function, *arguments))
@@ -157,6 +158,7 @@ AROUND = {
 
 @pytest.mark.parametrize("name", AROUND)
 @pytest.mark.every_jax
+@pytest.mark.sweep
 def test_transformations(kernels, name):
     check_exactly(lora, *data(*lora_shapes(16), dtype="float32"), around=AROUND[name])
 

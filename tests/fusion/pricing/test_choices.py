@@ -43,7 +43,9 @@ def test_a_swiglu_mlp_gets_the_gated_kernel():
     step, arguments = with_pullback(swiglu_mlp), (X, X, UP, UP, DOWN)
     assert wide_arrays(step, *arguments) == [STORED] * 5
     assert [len(gemm.operand_dtypes) for gemm in ours(fuse(step), *arguments)] == [3, 2, 2]
-    assert len(explain(fuse(step), *arguments)) == 8
+    # Both halves' parts of the input's gradient are one product.
+    assert ours(fuse(step), *arguments)[-1].k == 2 * HIDDEN
+    assert len(explain(fuse(step), *arguments)) == 7
 
 
 def test_a_relu_saves_only_its_mask():
