@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from jax.extend.core import Var
 
-from jax_cutlass._base.jaxprs import aval_of, dependent_on, variables
+from jax_cutlass._base.jaxprs import aval_of, variables
 from jax_cutlass._base.labels import Axes, own_axes
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 
@@ -24,8 +24,9 @@ def with_byproducts(flow: Dataflow) -> Dataflow:
 def _byproducts(flow: Dataflow) -> Iterator[tuple[SiteRegion, Var, Axes]]:
     """Each with a region that could write it, and its labels there."""
     claimed = {var for region in flow.regions for var in region.axes}
+    awaited = _awaited(flow)
     for var in flow.element_maps:
-        if var in claimed or var not in flow.roots or not _can_wait(flow, var):
+        if var in claimed or var not in flow.roots or not _can_wait(flow, var, awaited):
             continue
         needed, users = _arrays_behind(flow, var), flow.users[var]
         places = (
@@ -41,14 +42,20 @@ def _byproducts(flow: Dataflow) -> Iterator[tuple[SiteRegion, Var, Axes]]:
             yield place
 
 
-def _can_wait(flow: Dataflow, var: Var) -> bool:
+def _can_wait(flow: Dataflow, var: Var, awaited: set[Var]) -> bool:
     """Whether only products read it, and no other kernel can need their results."""
     if var in flow.outputs or var in flow.tested or not all(map(flow.site_of, flow.users[var])):
         return False
-    return all(
-        len(set(map(flow.stage, dependent_on(eqn.outvars, flow.equations)))) == 1
-        for eqn in flow.users[var]
-    )
+    return all(awaited.isdisjoint(eqn.outvars) for eqn in flow.users[var])
+
+
+def _awaited(flow: Dataflow) -> set[Var]:
+    """The values from which any of a later stage is computed."""
+    found: set[Var] = set()
+    for eqn in reversed(flow.equations):
+        passes_on, stages = not found.isdisjoint(eqn.outvars), set(map(flow.stage, eqn.outvars))
+        found.update(v for v in variables(eqn.invars) if passes_on or stages - {flow.stage(v)})
+    return found
 
 
 def _arrays_read(flow: Dataflow, region: SiteRegion) -> dict[Axes, set[Var]]:
