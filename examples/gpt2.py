@@ -17,8 +17,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from gpt2_model import GPT2, Config, loss, random_parameters
+from predictions import compare_logits
 
 from jax_cutlass import explain, fuse
 
@@ -80,13 +80,7 @@ def compare_predictions(config: Config, parameters: Any, tokens: jax.Array) -> d
         "XLA": jax.jit(apply)(parameters, tokens),
         "fuse": jax.jit(fuse(apply))(parameters, tokens),
     }
-    print(f"{'':8}{'loss':>8}{'same next token':>18}{'KL from float32':>18}")
-    for name, logits in runs.items():
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:])
-        agreement = jnp.mean(logits.argmax(-1) == exact.argmax(-1))
-        divergence = optax.kl_divergence(jax.nn.log_softmax(logits), jax.nn.softmax(exact))
-        print(f"{name:8}{losses.mean():8.3f}{agreement:18.1%}{divergence.mean():18.5f}")
-    return {name: logits.argmax(-1) for name, logits in runs.items()}
+    return compare_logits(runs, tokens)
 
 
 def seconds(step: Callable[..., Any], arguments: Sequence[Any], repeats: int) -> float:

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from llama_model import Config, Parameters, logits, loss, random_parameters
+from predictions import compare_logits
 
 from jax_cutlass import explain, fuse
 
@@ -74,13 +75,7 @@ def compare_predictions(
         # So few tokens would leave every product to XLA.
         "fuse": jax.jit(fuse(predict, take=lambda gemm: True))(parameters, tokens),
     }
-    print(f"{'':8}{'loss':>8}{'same next token':>18}{'KL from float32':>18}")
-    for name, scores in runs.items():
-        losses = optax.softmax_cross_entropy_with_integer_labels(scores[:, :-1], tokens[:, 1:])
-        agreement = jnp.mean(scores.argmax(-1) == exact.argmax(-1))
-        divergence = optax.kl_divergence(jax.nn.log_softmax(scores), jax.nn.softmax(exact))
-        print(f"{name:8}{losses.mean():8.3f}{agreement:18.1%}{divergence.mean():18.5f}")
-    return {name: scores.argmax(-1) for name, scores in runs.items()}
+    return compare_logits(runs, tokens)
 
 
 def compare_training(

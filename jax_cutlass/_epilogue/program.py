@@ -56,6 +56,18 @@ class Program:
         results = builder.inline(self, rewrite)
         return builder.finish(results if outputs is None else [results[i] for i in outputs])
 
+    def with_addends(self, first_operand: int, dtype: DType) -> "Program":
+        """Adds an operand of this dtype to each product. They count from `first_operand`."""
+
+        def add(builder: Builder, node: Node) -> int | None:
+            if node.operation != "product":
+                return None
+            operand = builder.add("operand", (), dtype, first_operand + node.detail)
+            addend = builder.convert(operand, node.dtype)
+            return builder.apply("add", builder.add("product", (), node.dtype, node.detail), addend)
+
+        return self.rewritten(add)
+
     def compacted(self) -> tuple["Program", list[int]]:
         """Numbers its operands without gaps, and gives their old numbers."""
         kept = self.inputs("operand")

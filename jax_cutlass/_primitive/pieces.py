@@ -16,7 +16,6 @@ from jax import lax
 
 from jax_cutlass._base.compat.interpreters import StagedPrimitive
 from jax_cutlass._base.dtypes import product_dtype
-from jax_cutlass._epilogue.program import Builder, Node, Program
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 
@@ -106,22 +105,11 @@ def _results(call: Call[int], arrays: Sequence[jax.Array]) -> Sequence[jax.Array
     for own, given in [*((bare, term) for term in terms), (spec, inputs)]:
         if sums:
             operands = (*own.operands, *[spec.product_labels] * len(sums))
-            program = _adding(own.program, len(own.operands), sums[0].dtype)
+            program = own.program.with_addends(len(own.operands), sums[0].dtype)
             sums = gemm(replace(own, program=program, operands=operands), *given, *sums)
         else:
             sums = gemm(own, *given)
     return sums
-
-
-def _adding(program: Program, first_operand: int, dtype: Any) -> Program:
-    def with_operand(builder: Builder, node: Node) -> int | None:
-        if node.operation != "product":
-            return None
-        operand = builder.add("operand", (), dtype, first_operand + node.detail)
-        product = builder.add("product", (), node.dtype, node.detail)
-        return builder.apply("add", product, builder.convert(operand, node.dtype))
-
-    return program.rewritten(with_operand)
 
 
 pieces_p = StagedPrimitive("cutlass_gemm_pieces")

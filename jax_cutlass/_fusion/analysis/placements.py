@@ -9,6 +9,7 @@ from typing import Any
 from jax.extend.core import Var
 
 from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
+from jax_cutlass._base.labels import labels_of
 from jax_cutlass._fusion.analysis.assemblies import (
     Assembly,
     assembly_of,
@@ -124,7 +125,7 @@ def _division(flow: Dataflow, site: DotSite, factor: Input) -> tuple[int, Shape,
 
 def _parts(factor: Input, label: int, sizes: Shape, parts: Sequence[Atom]) -> list[Window[Atom]]:
     """A window on each of the parts, or without any, on each range of the whole factor."""
-    labels = [own for own in factor.axes if own is not None]
+    labels = labels_of(factor.axes)
     shapes = [
         tuple(
             size if own == label else old for own, old in zip(labels, _shape(factor), strict=True)

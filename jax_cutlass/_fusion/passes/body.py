@@ -1,13 +1,14 @@
 """What a pass takes and returns."""
 
 import functools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.jaxprs import Atom
+from jax_cutlass._base.jaxprs import Atom, variables
 from jax_cutlass._fusion.analysis.byproducts import with_byproducts
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.placements import with_parts_as_roots
@@ -31,6 +32,11 @@ class Body:
 
     def with_equations(self, equations: Sequence[JaxprEqn]) -> "Body":
         return replace(self, equations=equations)
+
+    def count_readers(self) -> Counter[Var]:
+        """How often each value is an input of an equation, or an output."""
+        inputs = (atom for eqn in self.equations for atom in eqn.invars)
+        return Counter(variables([*self.outputs, *inputs]))
 
     @functools.cached_property
     def flow(self) -> Dataflow:

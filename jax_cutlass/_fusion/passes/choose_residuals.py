@@ -6,7 +6,6 @@
 `grad` saves every intermediate of an activation or a norm, and each costs a stack.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -79,7 +78,7 @@ def _with_less_saved(body: Body, forward: Loop, backward: Loop) -> Body | None:
         for var in backward.slices
         if isinstance(stack := given[var], Var) and stack in stacked and var not in pinned
     }
-    readers = Counter(variables([*body.outputs, *(x for e in body.equations for x in e.invars)]))
+    readers = body.count_readers()
     readers.subtract(variables(given[var] for var in residuals))
     kept = {stack: value for stack, value in stacked.items() if readers[stack]}
 

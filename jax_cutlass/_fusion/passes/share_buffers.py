@@ -4,7 +4,6 @@ z, h = gemm(x, w); dz = gemm(dy, v, z)    ->    dz is written over z, if nothing
 scan(lambda _, x: (_, gemm(x, w)), ...)   ->    the kernel writes straight into the stack
 """
 
-from collections import Counter
 from dataclasses import replace
 
 from jax.extend.core import JaxprEqn, Var
@@ -18,7 +17,7 @@ _VIEWS = frozenset(["broadcast_in_dim", "name", "reshape", "squeeze"])
 
 def share_buffers(body: Body) -> Body:
     equations, outputs, stacked = body.equations, body.outputs, body.surroundings.stacked
-    readers = Counter(variables([*outputs, *(atom for eqn in equations for atom in eqn.invars)]))
+    readers = body.count_readers()
     saved = {var for eqn in equations if eqn.primitive is gemm_p for var in eqn.outvars}
     only_stacked = {var for var in variables(outputs[i] for i in stacked) if readers[var] == 1}
     for eqn in reversed(equations):

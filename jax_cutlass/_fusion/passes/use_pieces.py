@@ -5,7 +5,6 @@ gemm(concatenate([x, thin]), concatenate([w, b]))       ->    one call, whose K 
 """
 
 import functools
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -47,7 +46,7 @@ def use_pieces(body: Body) -> Body:
         if eqn.primitive is gemm_p and (site := flow.site_of(eqn)) and has_one_device(eqn.outvars)
     }
     groups = {eqn: [eqn] for eqn in calls}
-    readers = Counter(variables([*body.outputs, *(x for e in body.equations for x in e.invars)]))
+    readers = body.count_readers()
     # A kernel that takes the parts as terms of its K needs each as an array of its own.
     terms = (window.array for call in calls.values() if call.further for window in call.read)
     readers.update(variables(behind_reshapes(flow.definitions, atom) for atom in terms))

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 
 from jax_cutlass._base.dtypes import HALVES, DType
 from jax_cutlass._epilogue.errors import UnfusableError
-from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._epilogue.reducers import SUM_EXP
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.statistics import Statistics, Values
@@ -67,19 +66,12 @@ class StoredProduct(Visits):
         """The epilogue runs behind an outer product of zeros, and reads the stored one."""
         spec, inputs = visit.spec, visit.inputs(factors, values)
         sizes, number = spec.sizes([array.shape for array in inputs]), len(spec.operands)
-
-        def with_stored(builder: Builder, node: Node) -> int | None:
-            if node.operation != "product":
-                return None
-            stored = builder.convert(builder.add("operand", (), self._dtype, number), node.dtype)
-            return builder.apply("add", builder.add("product", (), node.dtype, 0), stored)
-
         a, b = (tuple(label for label in own if label in spec.space) for own in (spec.a, spec.b))
         outer = replace(
             spec,
             a=a,
             b=b,
-            program=spec.program.rewritten(with_stored),
+            program=spec.program.with_addends(number, self._dtype),
             operands=(*spec.operands, spec.space),
             # On an H200 this is 6% faster than the model's choice, at 16384 x 16384.
             config=InheritedConfig(schedule="pingpong", cluster=(1, 1)),
