@@ -32,8 +32,9 @@ class Rotation:
         self._program = program
         self._sets = itertools.cycle(sets)
 
-    def __call__(self) -> Any:
-        return self._program(*next(self._sets))
+    def __call__(self) -> None:
+        """Returns nothing, as the profiler would keep every call's result in memory."""
+        jax.block_until_ready(self._program(*next(self._sets)))
 
 
 def kernel_seconds(program: Program, sets: Sequence[Sequence[Any]]) -> float:

@@ -24,6 +24,7 @@ from jax_cutlass._fusion.passes.move_scales import move_scales
 from jax_cutlass._fusion.passes.share_buffers import share_buffers
 from jax_cutlass._fusion.passes.skip_filling import skip_filling
 from jax_cutlass._fusion.passes.split_weights import split_weights
+from jax_cutlass._fusion.passes.store_factors import store_factors
 from jax_cutlass._fusion.passes.take_dots import take_dots
 from jax_cutlass._fusion.passes.take_statistics import take_statistics
 from jax_cutlass._fusion.passes.use_pieces import use_pieces
@@ -54,6 +55,7 @@ def _passes() -> list[Callable[[Body], Body]]:
         join_sums,
         take_dots,
         share_buffers,
+        store_factors,
         use_pieces,
         skip_filling,
     ]

@@ -15,6 +15,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import bind
+from jax_cutlass._base.dtypes import FLOAT32, HALVES
 from jax_cutlass._base.jaxprs import Atom, aval_of, dependent_on, read, size_in_bytes, variables
 from jax_cutlass._base.labels import with_axes
 from jax_cutlass._fusion.analysis.assemblies import Assembly, behind_reshapes, is_reshape
@@ -107,7 +108,7 @@ def _rewrite(flow: Dataflow, assembly: Assembly, eqn: JaxprEqn, view: Var) -> Re
         return Rewrite(
             eqn.outvars[0],
             assembly.parts,
-            lambda values: lax.concatenate([bind(eqn, [x])[0] for x in parts(values)], place),
+            lambda values: lax.concatenate([_summed(eqn, x) for x in parts(values)], place),
         )
 
     site = flow.site_of(eqn)
@@ -147,3 +148,10 @@ def _rewrite(flow: Dataflow, assembly: Assembly, eqn: JaxprEqn, view: Var) -> Re
             [product(values, part) for part in parts(values)], order.index(label)
         ),
     )
+
+
+def _summed(reduction: JaxprEqn, part: jax.Array) -> jax.Array:
+    """XLA adds 16-bit numbers in 16 bits, and a part in longer runs than the whole."""
+    wide = part.astype(FLOAT32) if part.dtype in HALVES else part
+    total: jax.Array = bind(reduction, [wide])[0]
+    return total.astype(part.dtype)

@@ -41,11 +41,24 @@ def _local(candidate: Candidate) -> LocalProblem:
     return local_problem(candidate.spec, [aval_as_read(source) for source in candidate.inputs])
 
 
+def _bare(dot: JaxprEqn) -> LocalProblem:
+    labelled = label_dot(dot)
+    return local_problem(labelled.spec, list(map(aval_as_read, labelled.inputs)))
+
+
 def bare_seconds(dot: JaxprEqn, device: Device) -> float:
     """Our kernel's time for one of lax's dots, with no epilogue and no copies."""
-    labelled = label_dot(dot)
-    problem = local_problem(labelled.spec, list(map(aval_as_read, labelled.inputs))).folded.problem
-    return estimated_seconds(problem, choose(problem, labelled.spec.config, device), device)
+    local = _bare(dot)
+    problem = local.folded.problem
+    return estimated_seconds(problem, choose(problem, local.spec.config, device), device)
+
+
+def fills_the_gpu(dot: JaxprEqn, device: Device) -> bool:
+    """Whether one of lax's dots has nothing to gain from sharing a kernel with other work."""
+    try:
+        return xla.is_long_arithmetic(_bare(dot).folded.problem, device)
+    except ValueError:
+        return False
 
 
 class Appraiser:

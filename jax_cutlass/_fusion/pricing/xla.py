@@ -19,6 +19,8 @@ from jax_cutlass._kernels.problem import Problem, Tensor
 
 # Assumed. On an H100, one kernel in a network of 45 small products cost XLA's passes 12%.
 _DISTURBED_SHARE = 0.05
+# About one wave of large tiles with a K of 2048.
+_FULL_WAVE_SECONDS = 20e-6
 
 
 def pass_seconds(traffic: float, device: Device, instructions: float = 0) -> float:
@@ -50,6 +52,12 @@ def _bounds(problem: Problem, device: Device) -> tuple[float, float]:
     operations = 2 * problem.m * problem.n * problem.k * math.prod(problem.batch)
     rate = device.profile.xla.operations * device.multiprocessors / slowness
     return memory_seconds(traffic, device), operations / rate
+
+
+def is_long_arithmetic(problem: Problem, device: Device) -> bool:
+    """Whether a product is bound by the tensor cores, and keeps them all busy."""
+    traffic, arithmetic = _bounds(problem, device)
+    return arithmetic > max(traffic, _FULL_WAVE_SECONDS)
 
 
 def awkwardness(problem: Problem, device: Device) -> float:

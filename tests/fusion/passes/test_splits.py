@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 from jax_cutlass import GemmConfig, cutlass_gemm, explain, fuse
+from jax_cutlass._base.jaxprs import equations_in
 from tests.compiled import compile_for_h100, needs_xla_for_gpus
 from tests.fusion.checks import halves, with_pullback
 from tests.fusion.pieces import check_exactly, copied, data, fused, sizes
@@ -126,6 +127,17 @@ def test_only_a_bias_is_cut_up(kernels):
     arguments = data((T, D), (D, 3 * F), (3 * F,))
     check_exactly(step, *arguments)
     assert max(copied(fused(step), *arguments)) == 3 * F
+
+
+def test_the_parts_of_a_bias_gradient_are_summed_in_float32():
+    def step(x, w, bias, *cotangents):
+        return jax.vjp(lambda w, b: attention(*jnp.split(x @ w + b, 3, -1)), w, bias)[1](cotangents)
+
+    arguments = data((T, D), (D, 3 * F), (3 * F,))
+    cotangents = attention(*data(*[(T, F)] * 3))
+    equations = equations_in(jax.make_jaxpr(fused(step))(*arguments, *cotangents))
+    summed = [eqn.invars[0].aval for eqn in equations if eqn.primitive is lax.reduce_sum_p]
+    assert [aval.dtype for aval in summed if aval.size == T * F] == [jnp.float32] * 3
 
 
 @pytest.mark.parametrize("f", [20, 27])
