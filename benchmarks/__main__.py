@@ -12,6 +12,7 @@ from benchmarks import (
     epilogues,
     grouped,
     language_models,
+    library_models,
     products,
     programs,
     report,
@@ -27,6 +28,7 @@ ROWS = [
     *training.ROWS,
     *grouped.ROWS,
     *language_models.ROWS,
+    *library_models.ROWS,
     *programs.ROWS,
 ]
 GROUPS = list(dict.fromkeys(row.group for row in ROWS))

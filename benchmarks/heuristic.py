@@ -41,7 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.heuristic", description=__doc__)
     parser.add_argument("--shapes", type=int, default=40)
     parser.add_argument("--candidates", type=int, default=16, help="configs for each shape")
-    parser.add_argument("--seed", type=int, default=2027)
+    parser.add_argument("--seed", type=int, default=2028)
     options = parser.parse_args()
     if attached_device() is None:
         parser.error("it needs an NVIDIA GPU")

@@ -1,7 +1,8 @@
 """`--sample`: a part of each test's cases, so that CI stays short.
 
 Of a test with several arguments, it keeps one case in three, or as many as it takes to run each
-value of each argument. A test with one argument runs whole, unless it is marked `sweep`.
+value of each argument. A test with one argument runs whole. The mark `sweep` says that a test's
+cases differ little: it then keeps one in three for one argument, and half the usual for several.
 """
 
 import collections
@@ -13,7 +14,7 @@ _ONE_IN = 3
 
 def pytest_addoption(parser):
     parser.addoption("--sample", action="store_true", help="run a part of each test's cases")
-    parser.addoption("--all-sweeps", action="store_true", help="sample tests of one argument too")
+    parser.addoption("--all-sweeps", action="store_true", help="take every test for a sweep")
 
 
 def sample(cases):
@@ -37,11 +38,16 @@ def pytest_collection_modifyitems(config, items):
         return
     sweeps = collections.defaultdict(list)
     for item in items:
-        is_sweep = config.getoption("all_sweeps") or item.get_closest_marker("sweep")
-        if hasattr(item, "callspec") and (is_sweep or len(item.callspec.params) > 1):
+        if hasattr(item, "callspec"):
             sweeps[item.function].append(item)
     dropped = set()
     for cases in sweeps.values():
-        dropped |= set(cases) - {cases[i] for i in sample([c.callspec.params for c in cases])}
+        is_sweep = config.getoption("all_sweeps") or cases[0].get_closest_marker("sweep")
+        has_several = len(cases[0].callspec.params) > 1
+        if is_sweep or has_several:
+            kept = sample([case.callspec.params for case in cases])
+            if is_sweep and has_several:
+                kept = kept[: max(2, len(kept) // 2)]
+            dropped |= set(cases) - {cases[index] for index in kept}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]

@@ -106,6 +106,7 @@ def test_random_bits_stay():
     ],
     ids=["alone", "jit", "remat", "vmap", "scan", "while", "cond", "jvp", "grad", "hessian"],
 )
+@pytest.mark.sweep
 def test_inside_and_outside_a_transformation(transform, count):
     outside = check_fused(transform(total), X, W, B, kernels=count)
     assert_close(jax.jit(transform(fuse(total)))(X, W, B), outside)

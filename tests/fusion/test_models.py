@@ -82,6 +82,7 @@ SCANNED = nn.scan(nn.remat(Mlp), variable_axes={"params": 0}, split_rngs={"param
     ],
     ids=["mlp", "transformer", "gated", "scan of remat"],
 )
+@pytest.mark.sweep
 def test_linen(model, expected):
     parameters = filled(jax.eval_shape(model.init, jax.random.key(0), X))
     check_training(lambda p, x: model.apply(p, x)[0], parameters, **expected)

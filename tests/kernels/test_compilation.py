@@ -92,6 +92,7 @@ HOPPER = {"ports": every_port("hopper")} | {
     [pytest.param(a, FAMILIES[name], id=f"{a}-{name}") for a in ARCHITECTURES for name in FAMILIES]
     + [pytest.param("sm_90", case, id=f"sm_90-hopper-{name}") for name, case in HOPPER.items()],
 )
+@pytest.mark.sweep
 def test_families_compile_without_warnings(architecture, case):
     for kernel in compiled_for(architecture, *case):
         assert kernel.cubin.startswith(b"\x7fELF")
@@ -117,6 +118,14 @@ def gated(x, gate, up):
     return cutlass_gemm(x, (gate, up), epilogue=lambda g, u: jax.nn.silu(g) * u)
 
 
+def gates_gradient(dy, down, gate, up):
+    def epilogue(dh):
+        pull_back = jax.vjp(lambda g, u: jax.nn.gelu(g) * u, gate, up)[1]
+        return pull_back(dh.astype(dy.dtype))
+
+    return cutlass_gemm(dy, down, epilogue=epilogue)
+
+
 def with_statistics(x, w):
     return cutlass_gemm(x, w, epilogue=lambda z: (z, z.sum(0), z.max(1)))
 
@@ -131,6 +140,7 @@ REALISTIC = {
     "residual": (cutlass_gemm, *factors(16384, 768, 3072), shaped(16384, 768)),
     "gated": (gated, *factors(8192, 14336, 4096), shaped(4096, 14336)),
     "gated-training": (gradient(gated), *factors(16384, 2816, 1024), shaped(1024, 2816)),
+    "gates-gradient": (gates_gradient, *factors(8192, 8192, 2048), *[shaped(8192, 8192)] * 2),
     "statistics": (with_statistics, *factors(16384, 2816, 1024)),
     "vocabulary": (cutlass_gemm, *factors(8192, 50257, 768)),
     "steps-of-eight": (
@@ -157,6 +167,7 @@ REALISTIC = {
     + [(a, "float8") for a in ("sm_89", "sm_100", "sm_120")]
     + [(a, "float32") for a in ("sm_100", "sm_120")],
 )
+@pytest.mark.sweep
 def test_default_kernels_neither_spill_nor_serialise(architecture, name):
     for kernel in compiled_for(architecture, *REALISTIC[name]):
         in_local_memory = re.findall(r"(\d+) bytes (?:stack frame|spill)", kernel.log)

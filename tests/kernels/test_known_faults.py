@@ -50,6 +50,7 @@ def test_odd_sizes_and_their_gradients(loop, m, n, k):
 @pytest.mark.parametrize(
     "batch", [(65537,), pytest.param((257, 256), marks=pytest.mark.gpu)], ids=str
 )
+@pytest.mark.sweep
 def test_more_products_than_a_grid_dimension_holds(loop, batch):
     a, b = integers((*batch, 8, 16), "float16"), integers((batch[-1], 16, 8), "float16", 1)
     mapped = jax.vmap(gemm_on(loop, **({"tile_m": 16, "tile_n": 16} if loop == "warp" else {})))

@@ -87,6 +87,7 @@ def test_operands_with_the_batch_innermost(loop):
 
 
 @every_loop
+@pytest.mark.sweep
 def test_the_most_operands_and_results(loop):
     operands = [integers((72, 40), "bfloat16", seed) for seed in range(24)]
 

@@ -57,6 +57,7 @@ def broadcasting_to(shape):
 
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize("shard", range(4))
+@pytest.mark.sweep
 def test_random_products(loop, shard):
     # Each step of shrinking would compile a kernel, and a failure describes itself anyway.
     @seed(f"{loop} {shard}")

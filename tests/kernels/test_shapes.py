@@ -26,6 +26,7 @@ def small_tile(loop):
 
 @pytest.mark.parametrize("transposes", TRANSPOSES)
 @pytest.mark.parametrize("alignment", [8, 2, 1])
+@pytest.mark.sweep
 def test_edges(loop, transposes, alignment):
     """Sizes are run-time parameters, so those of one alignment share a kernel."""
     beyond, short = 64 + alignment, 128 - alignment

@@ -244,6 +244,7 @@ DEFERRED = {
 
 @pytest.mark.parametrize("k", [8, 456])
 @pytest.mark.parametrize("name", DEFERRED)
+@pytest.mark.sweep
 def test_stores_that_wait_for_the_next_tile(name, k):
     options, tile_m, tile_n = DEFERRED[name]
     config = GemmConfig(schedule="cooperative", tile_m=tile_m, tile_n=tile_n, split_k=1)

@@ -182,6 +182,7 @@ def test_scan_and_checkpoint():
         (6, 4, 0, 2),
     ],
 )
+@pytest.mark.sweep
 def test_unit_and_empty_axes(kernels, m, n, k, groups):
     values = arrays((m, k), (groups, k, n), (groups, n), (m, 1))
     check(with_gradients(layer), np.int32([0, 4][-groups:]), *values)
@@ -207,6 +208,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.sweep
 def test_sharded(emulated_float32, mesh, layout):
     function, values = with_gradients(layer), [SIZES, *arrays(*SHAPES)]
     ours = functools.partial(function, ragged_dot)

@@ -74,6 +74,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("name", list(LOSSES))
 @pytest.mark.parametrize("way", list(WAYS))
+@pytest.mark.sweep
 def test_losses(name, way, method, monkeypatch):
     monkeypatch.setattr(heads, "_STORING_SECONDS", -1 if method == "stored" else 1)
     ours = WAYS[way](LOSSES[name])

@@ -34,6 +34,7 @@ def gradients(function, *arguments):
 
 @pytest.mark.parametrize("spelling", losses.SPELLINGS, ids=lambda f: f.__name__)
 @pytest.mark.every_jax
+@pytest.mark.sweep
 def test_cross_entropy(spelling, method):
     def step(gemm, *layer):
         return gradients(functools.partial(head, gemm, spelling=spelling), *layer)
@@ -74,6 +75,7 @@ TRANSFORMATIONS = {
 
 @pytest.mark.parametrize("name", list(TRANSFORMATIONS))
 @pytest.mark.every_jax
+@pytest.mark.sweep
 def test_transformations(name, method):
     check(lambda gemm, *layer: TRANSFORMATIONS[name](functools.partial(head, gemm), *layer), *LAYER)
 
@@ -98,6 +100,7 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("name", list(OTHERS))
+@pytest.mark.sweep
 def test_other_epilogues(name, method):
     def layer(gemm, x, w, rows, columns):
         return gemm(x, w, epilogue=lambda z: OTHERS[name](z, rows, columns))

@@ -49,11 +49,13 @@ OPTIONS = [
 
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda options: ",".join(options))
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+@pytest.mark.sweep
 def test_options(options, reduction, method):
     check(functools.partial(step, reduction=reduction, **options), LAYER)
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (2, 1, 3), (3, 11), (0, 4)], ids=str)
+@pytest.mark.sweep
 def test_token_shapes_and_a_tied_embedding(shape):
     x, w = arrays((*shape, WIDTH), (VOCABULARY, WIDTH))
     options = {"labels": labels_for(shape, VOCABULARY), "transpose_w": True, "reduction": "none"}
@@ -63,6 +65,7 @@ def test_token_shapes_and_a_tied_embedding(shape):
 @pytest.mark.parametrize("name", list(LAYER))
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 @pytest.mark.every_jax
+@pytest.mark.sweep
 def test_one_gradient_alone(name, reduction, method):
     def partial_step(function, array):
         frozen = functools.partial(function, **{k: v for k, v in LAYER.items() if k != name})
@@ -105,6 +108,7 @@ def stacked(layer):
 
 @pytest.mark.parametrize("name", list(TRANSFORMATIONS))
 @pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.sweep
 def test_transformations(name, reduction, method):
     def transformed(function, layer):
         def scalar(layer):
@@ -204,6 +208,7 @@ def test_numpy_scalars_as_options():
 @needs_xla_for_gpus
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="measured from JAX 0.11 on")
 @pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.sweep
 def test_memory_does_not_grow_with_the_logits(reduction, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm_90")

@@ -57,6 +57,7 @@ def check(scalar, order, *arguments, tolerance=2e-3):
 
 @pytest.mark.parametrize("spelling", losses.SPELLINGS, ids=lambda f: f.__name__)
 @pytest.mark.parametrize("order", list(ORDERS))
+@pytest.mark.sweep
 def test_spellings(spelling, order, way):
     gemms = check(lambda x, w, b: loss(spelling(x @ w + b, jnp.asarray(LABELS))), order, *LAYER)
     assert len(gemms) == (3 if way == "stored" and spelling is not losses.both_axes else 4)
@@ -67,6 +68,7 @@ def test_spellings(spelling, order, way):
     "around", [lambda f: f, jax.jit, jax.checkpoint], ids=["bare", "jit", "checkpoint"]
 )
 @pytest.mark.every_jax
+@pytest.mark.sweep
 def test_a_loss_with_a_custom_vjp(order, around, way):
     def scalar(x, w, b):
         z, labels = shifted(x @ w + b, jnp.arange(15).reshape(3, 5) * 4 % 21)
@@ -103,6 +105,7 @@ REGROUPINGS = {
 @pytest.mark.parametrize("regrouping", list(REGROUPINGS))
 @pytest.mark.parametrize("spelling", [losses.with_integer_labels, losses.times_one_hot])
 @pytest.mark.parametrize("order", list(ORDERS))
+@pytest.mark.sweep
 def test_slices_and_reshapes(regrouping, spelling, order, way):
     tokens = losses.labels_for((3, 5), 19)
 
@@ -134,6 +137,7 @@ def one_way(z):
 @pytest.mark.parametrize("spelling", [by_labels, by_diagonals, by_identity, one_way])
 @pytest.mark.parametrize("order", list(ORDERS))
 @pytest.mark.every_jax
+@pytest.mark.sweep
 def test_a_contrastive_loss_with_a_learned_temperature(spelling, order, way):
     def scalar(images, texts, scale):
         return spelling(jnp.exp(scale) * (images @ texts.T))
@@ -144,6 +148,7 @@ def test_a_contrastive_loss_with_a_learned_temperature(spelling, order, way):
 @pytest.mark.parametrize("spelling", [by_labels, by_diagonals, by_identity])
 @pytest.mark.parametrize("pairs", [16, 13])
 @pytest.mark.parametrize("order", list(ORDERS))
+@pytest.mark.sweep
 def test_a_contrastive_loss_in_bfloat16_stores_its_product(spelling, pairs, order, stored_product):
     def scalar(images, texts, scale):
         return spelling(jnp.exp(scale) * (images @ texts.T).astype(jnp.float32))
@@ -202,6 +207,7 @@ def test_a_gradient_that_follows_counts_for_the_gain():
     ],
     ids=["cast", "preferred", "bfloat16"],
 )
+@pytest.mark.sweep
 def test_bfloat16(logits, order, way):
     def scalar(x, w):
         return losses.with_integer_labels(logits(x, w), LABELS).mean()
@@ -274,6 +280,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", list(PROGRAMS))
+@pytest.mark.sweep
 def test_programs_around_a_head(name, way):
     assert agrees(PROGRAMS[name], *LAYER[:2])
 

@@ -47,6 +47,7 @@ def assert_no_logits_cross(compiled):
 
 
 @pytest.mark.parametrize("split", list(SPECS))
+@pytest.mark.sweep
 def test_an_epilogue(mesh, split, method):  # noqa: F811
     def head(gemm, x, w, bias, labels):
         def statistics(z):
@@ -104,6 +105,7 @@ def test_a_stored_product(mesh, specs, is_outside, monkeypatch):
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("split", list(SPECS))
 @pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.sweep
 def test_linear_cross_entropy(mesh, split, reduction, method):  # noqa: F811
     """One device's tokens are all ignored."""
     labels = np.where(np.arange(BATCH)[:, None] < 2, -100, LABELS)
@@ -127,6 +129,7 @@ def test_smoothing_counts_the_whole_vocabulary(mesh):
 
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("way", ["epilogue", "fuse", "linear_cross_entropy"])
+@pytest.mark.sweep
 def test_in_shard_map(way, method):  # noqa: F811
     def plain(x, w, bias, labels):
         return losses.taken(x @ w + bias, labels)
@@ -149,6 +152,7 @@ def test_in_shard_map(way, method):  # noqa: F811
 
 
 @pytest.mark.parametrize("split", ["tokens", "both"])
+@pytest.mark.sweep
 def test_fuse(mesh, split, method, monkeypatch):  # noqa: F811
     monkeypatch.setattr(heads, "_STORING_SECONDS", -1 if method == "stored" else 1)
     is_explicit = mesh.explicit_axes != ()
