@@ -77,9 +77,10 @@ def _nnx(config: Config) -> Stack:
 
     def block(key: Array) -> Any:
         options: dict[str, Any] = {"dtype": config.dtype, "rngs": nnx.Rngs(key)}
-        norms = {name: nnx.RMSNorm(config.width, **options) for name in _NORMS}
-        linear = functools.partial(nnx.Linear, use_bias=False, **options)
-        return nnx.Dict(norms | {name: linear(*sizes) for name, sizes in config.matrices.items()})
+        layers: dict[str, Any] = {name: nnx.RMSNorm(config.width, **options) for name in _NORMS}
+        for name, (inputs, outputs) in config.matrices.items():
+            layers[name] = nnx.Linear(inputs, outputs, use_bias=False, **options)
+        return nnx.Dict(layers)
 
     def blocks(key: Array) -> Any:
         return nnx.vmap(block)(jax.random.split(key, config.depth))
