@@ -59,38 +59,24 @@ def epilogue_fits(problem: Problem, tiling: Tiling) -> bool:
     """Whether the accumulators leave the epilogue enough registers, and its code stays small."""
     # This leaves out the second set that fp8 needs on Hopper, which is free by then.
     accumulators = problem.accumulator_registers(tiling.warp_tile)
-    needed = 8 + _port_registers(problem, tiling) + min(int(problem.epilogue_size), 64)
+    # An index has no memory.
+    for_ports = sum(1 if operand.buffer is None else 5 for operand in problem.operands)
+    for_ports += 4 * len(problem.results)
+    # The reductions along one axis share their addresses and masks.
+    axes = [result.per_row for result in problem.results if isinstance(result, Partials)]
+    for_ports += 9 * len(set(axes)) + 5 * len(axes)
+    for tensor in (*problem.operands, *problem.results):
+        if isinstance(tensor, Tensor) and tensor.is_dense:
+            # Each narrow access has an address and a predicate of its own.
+            for_ports += 6 if tensor.is_aligned else 30
+    if problem.products == 2:
+        # Each element of a pair frees two accumulators, which leaves more room for its results.
+        for_ports -= 3 * len(problem.results)
+    elif tiling.stores_by_tma:
+        for_ports -= 2 * sum(map(ports.suits_tma, problem.results))
+    needed = 8 + for_ports + min(int(problem.epilogue_size), 64)
     elements = tiling.warp_tile.rows * tiling.warp_tile.columns // 32
     return (
         accumulators + needed <= _REGISTERS
         and elements * problem.epilogue_size <= _MOST_UNROLLED_INSTRUCTIONS
-    )
-
-
-def _port_registers(problem: Problem, tiling: Tiling) -> int:
-    tensors = (*problem.operands, *problem.results)
-    if _only_relays_halves(problem, tiling):
-        return 3 * len(tensors)
-    # An index has no memory.
-    count = sum(1 if operand.buffer is None else 5 for operand in problem.operands)
-    count += 4 * len(problem.results)
-    # The reductions along one axis share their addresses and masks.
-    axes = [result.per_row for result in problem.results if isinstance(result, Partials)]
-    count += 9 * len(set(axes)) + 5 * len(axes)
-    for tensor in tensors:
-        if isinstance(tensor, Tensor) and tensor.is_dense:
-            # Each narrow access has an address and a predicate of its own.
-            count += 6 if tensor.is_aligned else 30
-    if problem.products == 2:
-        # Each element of a pair frees two accumulators, which leaves more room for its results.
-        return count - 3 * len(problem.results)
-    return count - 2 * tiling.stores_by_tma * sum(map(ports.suits_tma, problem.results))
-
-
-def _only_relays_halves(problem: Problem, tiling: Tiling) -> bool:
-    """Whether TMA moves all of several 16-bit operands and results, as in a gate's gradient."""
-    is_by_tma = tiling.warp_schedule == "pingpong" and tiling.lookahead and tiling.stores_by_tma
-    return bool(is_by_tma and len(problem.operands) > 1) and all(
-        isinstance(tensor, Tensor) and ports.suits_tma(tensor) and tensor.dtype.itemsize == 2
-        for tensor in (*problem.operands, *problem.results)
     )

@@ -137,8 +137,10 @@ def test_a_label_outside_the_vocabulary_gives_nan(label):
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "uint16", "uint32", "int64"])
 def test_label_dtypes(dtype):
+    """Each token's loss. XLA may add them up in another order if no label can be ignored."""
     labels = labels_for(19, VOCABULARY)
-    assert linear_cross_entropy(X, W, labels.astype(dtype)) == linear_cross_entropy(X, W, labels)
+    losses = functools.partial(linear_cross_entropy, X, W, reduction="none")
+    np.testing.assert_array_equal(losses(labels.astype(dtype)), losses(labels))
 
 
 def test_an_ignored_token_may_hold_anything():

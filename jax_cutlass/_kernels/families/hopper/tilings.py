@@ -181,10 +181,6 @@ def _epilogue_shapes(problem: Problem, warp_tile: WarpTile) -> Iterator[tuple[in
     states = sum(isinstance(r, Partials) and not r.per_row for r in problem.results)
     if len(matrices) > 2 or is_crowded or states > 1:
         widest = min(widest, 32)
-    # With 32 columns, a gate's gradient beside the most accumulators spills.
-    is_full = _main_loop_registers(problem, warp_tile) == MOST_ACCUMULATORS
-    if is_full and len(matrices) > 3 and problem.products == 1:
-        widest = 16
     widths = [width for width in (64, 32, 16) if width <= widest and warp_tile.columns % width == 0]
     widths = widths or [8]
     for width in widths:
