@@ -10,6 +10,7 @@ from jax_cutlass._fuse import fuse
 from jax_cutlass._gemm import cutlass_gemm
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._layouts import ColumnMajor, ColumnMajorInterleaved
+from jax_cutlass._quantized import QuantizedArray, quantize
 from jax_cutlass._ragged_dot import ragged_dot
 
 __version__ = _VERSION
@@ -19,11 +20,13 @@ __all__ = [
     "ColumnMajorInterleaved",
     "EpilogueError",
     "GemmConfig",
+    "QuantizedArray",
     "autotune",
     "cutlass_gemm",
     "dot_general",
     "explain",
     "fuse",
     "linear_cross_entropy",
+    "quantize",
     "ragged_dot",
 ]

@@ -35,33 +35,6 @@ def as_array(name: str, value: Any) -> jax.Array:
     return array
 
 
-def as_matrices(b: Any, epilogue: Any, name: str = "b", **single_only: Any) -> list[jax.Array]:
-    """`b`, or each of a pair."""
-    if not isinstance(b, tuple | list):
-        return [as_array(name, b)]
-    if len(b) != 2:
-        raise ValueError(
-            f"{name} is a sequence of {len(b)}, but must be an array or a pair of arrays."
-        )
-    first, second = (as_array(f"{name}[{index}]", matrix) for index, matrix in enumerate(b))
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        raise ValueError(
-            f"{name} is a pair of {first.dtype}{list(first.shape)} and {second.dtype}"
-            f"{list(second.shape)}, but both must have one shape and dtype."
-        )
-    if epilogue is None:
-        raise ValueError(
-            f"{name} is a pair, so epilogue must combine the two products, as in "
-            "epilogue=lambda g, u: jax.nn.silu(g) * u."
-        )
-    for option, value in single_only.items():
-        if value is not None:
-            raise ValueError(
-                f"{option} cannot be used when {name} is a pair. Apply it in the epilogue."
-            )
-    return [first, second]
-
-
 def as_flags(**flags: Any) -> list[bool]:
     for name, value in flags.items():
         if not isinstance(value, int | np.bool_ | np.integer):

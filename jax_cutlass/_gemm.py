@@ -8,24 +8,23 @@ import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass._arguments import (
-    as_array,
     as_config,
     as_dtype,
     as_flags,
     as_function,
-    as_matrices,
     as_terms,
     check_single,
     label_matmul,
 )
 from jax_cutlass._base.dtypes import accumulator_for, product_dtype
-from jax_cutlass._base.labels import drop_unit_axes, labels_of, own_axes
+from jax_cutlass._base.labels import labels_of, own_axes
 from jax_cutlass._base.placement import conform
 from jax_cutlass._base.precision import may_use_tf32, operand_dtypes
 from jax_cutlass._epilogue.capture import CapturedEpilogue, run_epilogue
 from jax_cutlass._epilogue.program import casts
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.trace import trace_epilogue
+from jax_cutlass._factors import FactorLike, as_factor, as_matrices, as_multiplied, side_of
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._layouts import (
     ColumnMajor,
@@ -40,8 +39,8 @@ from jax_cutlass._primitive.gemm_spec import GemmSpec
 
 
 def cutlass_gemm(
-    a: ArrayLike,
-    b: ArrayLike | tuple[ArrayLike, ArrayLike],
+    a: FactorLike,
+    b: FactorLike | tuple[FactorLike, FactorLike],
     c: ArrayLike | None = None,
     *,
     alpha: ArrayLike | None = None,
@@ -63,7 +62,7 @@ def cutlass_gemm(
         y = cutlass_gemm(x, w, epilogue=lambda z: jax.nn.gelu(z + b) + residual)
 
     Args:
-        a: `[..., M, K]` or `[K]`, as in `jnp.matmul`.
+        a: `[..., M, K]` or `[K]`, as in `jnp.matmul`. Any factor may be a `QuantizedArray`.
         b: `[..., K, N]` or `[K]`. A pair of one shape and dtype gives `epilogue` two products.
         c: Broadcasts against the product.
         alpha: A scalar that multiplies the product.
@@ -86,29 +85,29 @@ def cutlass_gemm(
     Raises:
         EpilogueError: The epilogue cannot be fused.
     """
-    a = as_array("a", a)
+    a = as_factor("a", a)
     matrices = as_matrices(b, epilogue, c=c, bias=bias, activation=activation)
     transposes = as_flags(transpose_a=transpose_a, transpose_b=transpose_b)
     matmul = label_matmul(a.shape, matrices[0].shape, *transposes)
     terms = as_terms(matmul.shape, alpha=alpha, beta=beta, c=c, bias=bias)
     finish = as_function(activation, epilogue)
     shape_in_memory = stored_shape(matmul.shape, out_layout, min(a.ndim, matrices[0].ndim))
-    dtypes = operand_dtypes(a, matrices[0])
+    dtypes = operand_dtypes(*as_multiplied(a, matrices))
     accumulator = accumulator_for(*dtypes)
 
     axes = own_axes(matmul.shape)
-    factors = [drop_unit_axes(a.astype(dtypes[0]), matmul.a)]
-    factors += [drop_unit_axes(matrix.astype(dtypes[1]), matmul.b) for matrix in matrices]
-    bare = GemmSpec(
-        a=labels_of(matmul.a),
-        b=labels_of(matmul.b),
+    left, right = side_of([a], dtypes[0], matmul.a), side_of(matrices, dtypes[1], matmul.b)
+    bare, factors = GemmSpec(
+        a=left.labels,
+        b=right.labels,
         space=labels_of(axes),
         program=casts(accumulator, [accumulator]),
         results=(Result(labels_of(axes)),),
         products=len(matrices),
         allows_tf32=may_use_tf32(precision, *dtypes),
         config=as_config(config),
-    )
+        scalings=(left.scaling, right.scaling),
+    ).on_factors([*left.factors, *right.factors], ())
     products = [product_type(bare, factors, axes)] * len(matrices)
     traced = trace_epilogue(finish, products, terms, product_dtype(*dtypes))
     check_single(traced.shapes, matmul.shape, out_dtype=out_dtype, out_layout=out_layout)

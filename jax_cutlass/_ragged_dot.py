@@ -9,8 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cutlass._arguments import as_array, as_config, as_function, as_matrices, check_single
-from jax_cutlass._base.dtypes import FLOAT32, DType, accumulator_for, is_float, product_dtype
+from jax_cutlass._arguments import as_array, as_config, as_function, check_single
+from jax_cutlass._base.dtypes import (
+    EPILOGUE_DTYPES,
+    FLOAT32,
+    DType,
+    accumulator_for,
+    is_float,
+    product_dtype,
+)
 from jax_cutlass._base.labels import drop_unit_axes, labels_of, own_axes
 from jax_cutlass._base.placement import conform
 from jax_cutlass._base.precision import lax_operand_dtypes, may_use_tf32, operand_dtypes
@@ -18,6 +25,7 @@ from jax_cutlass._epilogue.capture import CapturedEpilogue, run_epilogue
 from jax_cutlass._epilogue.program import Builder, Node, Program, casts
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.trace import trace_epilogue
+from jax_cutlass._factors import FactorLike, as_factor, as_matrices, as_multiplied, side_of
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._primitive.core import product_type
 from jax_cutlass._primitive.entry import enter
@@ -29,8 +37,8 @@ _M, _N, _K, _GROUPS = range(4)
 
 
 def ragged_dot(
-    lhs: ArrayLike,
-    rhs: ArrayLike | tuple[ArrayLike, ArrayLike],
+    lhs: FactorLike,
+    rhs: FactorLike | tuple[FactorLike, FactorLike],
     group_sizes: ArrayLike,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -39,6 +47,7 @@ def ragged_dot(
     *,
     bias: ArrayLike | None = None,
     epilogue: Callable[..., Any] | None = None,
+    per_group: Any = None,
     config: GemmConfig | None = None,
     **options: Any,
 ) -> Any:
@@ -49,7 +58,8 @@ def ragged_dot(
         h = ragged_dot(x, (gate, up), sizes, epilogue=lambda g, u: jax.nn.silu(g) * u)
 
     Args:
-        lhs: `[M, K]`, with each group's rows next to each other.
+        lhs: `[M, K]`, with each group's rows next to each other. Any factor may be a
+            `QuantizedArray`.
         rhs: `[groups, K, N]`. A pair of one shape and dtype gives `epilogue` two products.
         group_sizes: `[groups]` integers, which stay on the device. Negative sizes count as zero,
             and groups are clipped at M. Beyond the last group the product and the bias are zero.
@@ -59,63 +69,74 @@ def ragged_dot(
         out_sharding: How a single result of shape `[M, N]` is sharded over Explicit axes.
         bias: `[groups, N]`. Each row gets its group's.
         epilogue: As in `cutlass_gemm`.
+        per_group: A pytree of arrays, each `[groups, N]` or `[groups]`, for `epilogue` to get as
+            its last argument. There each is `[M, N]`, with every row's own group's entry, or zeros
+            beyond the last group. No such array is made.
         config: Overrides the choice of kernel.
 
-    Without `bias`, `epilogue` and `config`, what no kernel can run goes to `lax`.
+    Without `bias`, `epilogue`, `config` or a quantised factor, what no kernel runs goes to `lax`.
     """
-    a = as_array("lhs", lhs)
+    a = as_factor("lhs", lhs)
     matrices = as_matrices(rhs, epilogue, name="rhs", bias=bias)
     sizes = _as_sizes(group_sizes)
     _check_shapes(a.shape, matrices[0].shape, sizes.shape)
+    groups, _, n = matrices[0].shape
+    tables, structure = _as_tables(per_group, epilogue, groups, n)
+    multiplied = as_multiplied(a, matrices)
     is_drop_in = bias is None and epilogue is None and config is None
+    is_drop_in = is_drop_in and all(isinstance(own, jax.Array) for own in multiplied)
     try:
         for name, value in {"group_offset": group_offset, **options}.items():
             if value is not None:
                 raise TypeError(f"jax_cutlass's kernels take no {name}.")
-        dtypes, nominal = _dtypes(a, matrices[0], precision, preferred_element_type, is_drop_in)
+        dtypes, nominal = _dtypes(*multiplied, precision, preferred_element_type, is_drop_in)
         allows_tf32 = may_use_tf32(precision, *dtypes)
     except (TypeError, ValueError) as error:
         if not is_drop_in:
             raise
         rest = (precision, preferred_element_type, group_offset, out_sharding)
         with jax.named_scope(scope_name(str(error).partition(". ")[0].rstrip("."))):
-            return lax.ragged_dot(a, matrices[0], sizes, *rest, **options)
+            return lax.ragged_dot(multiplied[0], multiplied[1], sizes, *rest, **options)
 
-    groups, _, n = matrices[0].shape
     # The rows keep their label even if there is one, as it may lie beyond the last group.
     axes = own_axes((a.shape[0], n))
     columns = labels_of(axes[1:])
     accumulator = wide = accumulator_for(*dtypes)
-    inputs = [a.astype(dtypes[0])]
-    inputs += [drop_unit_axes(b.astype(dtypes[1]), (_GROUPS, _K, axes[1])) for b in matrices]
-    inputs.append(sizes)
-    if bias is not None:
-        inputs.append(drop_unit_axes(_as_bias(bias, groups, n), (_GROUPS, axes[1])))
-        if is_float(inputs[-1].dtype) and not is_float(wide):
-            wide = nominal = FLOAT32
-    bare = GemmSpec(
-        a=(_M, _K),
-        b=(_GROUPS, _K, *columns),
+    left = side_of([a], dtypes[0], (_M, _K))
+    right = side_of(matrices, dtypes[1], (_GROUPS, _K, axes[1]))
+    grouped = tables if bias is None else [_as_bias(bias, groups, n), *tables]
+    grouped = [drop_unit_axes(own, (_GROUPS, axes[1])[: own.ndim]) for own in grouped]
+    if bias is not None and is_float(grouped[0].dtype) and not is_float(wide):
+        wide = nominal = FLOAT32
+    bare, inputs = GemmSpec(
+        a=left.labels,
+        b=right.labels,
         space=(_M, *columns),
         program=casts(accumulator, [accumulator]),
         results=(Result((_M, *columns)),),
-        operands=((_GROUPS, *columns),) * (bias is not None),
+        operands=tuple((_GROUPS, *columns)[: own.ndim] for own in grouped),
         products=len(matrices),
         allows_tf32=allows_tf32,
         config=as_config(config),
         ragged=Ragged(_M, _GROUPS, (_GROUPS,)),
-    )
+        scalings=(left.scaling, right.scaling),
+    ).on_factors([*left.factors, *right.factors], [sizes], grouped)
     products = [product_type(bare, inputs, (_M, axes[1])).update(dtype=wide)] * len(matrices)
-    traced = trace_epilogue(as_function(None, epilogue), products, {}, nominal)
+    finish = as_function(None, epilogue)
+
+    def with_rows(*values: jax.Array) -> Any:
+        rows = [structure.unflatten(values[len(matrices) :])] * (per_group is not None)
+        return finish(*values[: len(matrices)], *rows)
+
+    rows = [products[0].update(dtype=table.dtype) for table in tables]
+    traced = trace_epilogue(with_rows, products, {}, nominal, rows)
     check_single(traced.shapes, products[0].shape, out_sharding=out_sharding)
 
     def kernel(fused: CapturedEpilogue) -> Sequence[jax.Array]:
         row = (_M,) * (axes[0] is None)
         spec = replace(
             bare,
-            program=fused.program
-            if bias is None
-            else _biased(fused, accumulator, inputs[-1].dtype),
+            program=_with_grouped(fused.program, bare, grouped, accumulator, bias is not None),
             operands=bare.operands + fused.operand_labels,
             results=tuple(replace(result, labels=row + result.labels) for result in fused.results),
         )
@@ -163,7 +184,7 @@ def _as_bias(bias: Any, groups: int, n: int) -> jax.Array:
 
 
 def _dtypes(
-    a: jax.Array, b: jax.Array, precision: Any, preferred: DTypeLike | None, is_drop_in: bool
+    a: Any, b: Any, precision: Any, preferred: DTypeLike | None, is_drop_in: bool
 ) -> tuple[tuple[DType, DType], DType]:
     """The dtypes to multiply in, and the product's. Before an epilogue, that is cutlass_gemm's."""
     if preferred is None and not is_drop_in:
@@ -176,15 +197,43 @@ def _dtypes(
     return lax_operand_dtypes(a.dtype, b.dtype, result.dtype), result.dtype
 
 
-def _biased(fused: CapturedEpilogue, accumulator: DType, dtype: DType) -> Program:
-    """Makes the bias the first operand, and adds it to the product."""
+def _as_tables(per_group: Any, epilogue: Any, groups: int, n: int) -> tuple[list[jax.Array], Any]:
+    leaves, structure = jax.tree.flatten_with_path(per_group)
+    if per_group is not None and epilogue is None:
+        raise ValueError(
+            "per_group is given without an epilogue to read it, such as lambda z, scale: z * scale."
+        )
+    tables = []
+    for path, leaf in leaves:
+        name = f"per_group{jax.tree_util.keystr(path)}"
+        table = as_array(name, leaf)
+        if table.shape not in [(groups, n), (groups, 1), (groups,)]:
+            raise ValueError(
+                f"{name} has shape {table.shape}, but must be [groups, N] or [groups], which is "
+                f"{(groups, n)} or {(groups,)}."
+            )
+        if table.dtype not in EPILOGUE_DTYPES:
+            raise TypeError(f"{name} is {table.dtype}, which an epilogue cannot read.")
+        tables.append(table if table.shape == (groups, n) else table.reshape(groups))
+    return tables, structure
+
+
+def _with_grouped(
+    program: Program, bare: GemmSpec, grouped: Sequence[Any], accumulator: DType, has_bias: bool
+) -> Program:
+    """Makes these arrays the first operands. It was traced with the tables as further products."""
 
     def rewrite(builder: Builder, node: Node) -> int | None:
         if node.operation == "operand":
-            return builder.add("operand", (), node.dtype, node.detail + 1)
+            return builder.add("operand", (), node.dtype, node.detail + len(grouped))
         if node.operation != "product":
             return None
-        terms = builder.add("product", (), accumulator, 0), builder.add("operand", (), dtype, 0)
+        if node.detail >= bare.products:
+            return builder.add("operand", (), node.dtype, node.detail - bare.products + has_bias)
+        if not has_bias:
+            return None
+        product = builder.add("product", (), accumulator, 0)
+        terms = product, builder.add("operand", (), grouped[0].dtype, 0)
         return builder.apply("add", *(builder.convert(term, node.dtype) for term in terms))
 
-    return fused.program.rewritten(rewrite)
+    return program.rewritten(rewrite) if grouped else program

@@ -12,6 +12,7 @@ DType = np.dtype[Any]
 
 BOOL: DType = np.dtype(np.bool_)
 INT4: DType = np.dtype(jnp.int4)
+UINT4: DType = np.dtype(jnp.uint4)
 INT8: DType = np.dtype(np.int8)
 INT32: DType = np.dtype(np.int32)
 E4M3: DType = np.dtype(jnp.float8_e4m3fn)
@@ -23,13 +24,15 @@ FLOAT64: DType = np.dtype(np.float64)
 
 HALVES = (FLOAT16, BFLOAT16)
 FLOAT8S = (E4M3, E5M2)
+NIBBLES = (INT4, UINT4)
 # Each of their values is one of bfloat16's, and one of float16's.
-QUANTISED = (INT8, INT4, *FLOAT8S)
+QUANTISED = (INT8, *NIBBLES, *FLOAT8S)
 _WIDE = frozenset([FLOAT64, np.dtype(np.int64), np.dtype(np.uint64)])
 
 CPP_NAMES: dict[DType, str] = {
     BOOL: "bool",
     INT4: "Int4",
+    UINT4: "UInt4",
     E4M3: "Float8E4M3",
     E5M2: "Float8E5M2",
     FLOAT16: "Float16",
@@ -38,11 +41,11 @@ CPP_NAMES: dict[DType, str] = {
     FLOAT64: "double",
 } | {np.dtype(f"{u}int{width}"): f"{u}int{width}" for u in ("", "u") for width in (8, 16, 32, 64)}
 
-EPILOGUE_DTYPES = frozenset(CPP_NAMES) - {INT4}
+EPILOGUE_DTYPES = frozenset(CPP_NAMES).difference(NIBBLES)
 
 
 def bits(dtype: DType) -> int:
-    return 4 if dtype == INT4 else 8 * dtype.itemsize
+    return 4 if dtype in NIBBLES else 8 * dtype.itemsize
 
 
 def is_float(dtype: DType) -> bool:

@@ -1,7 +1,7 @@
 """The parts of an array's type that say where it lies: its sharding and its shard_map axes."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
 from jax_cutlass._base.jaxprs import aval_of
+
+T = TypeVar("T")
 
 
 def varying_axes(avals: Iterable[Any]) -> frozenset[str]:
@@ -44,6 +46,36 @@ def conform(value: Any, aval: Any) -> Any:
         mesh = (jax.typeof(value) if aval.sharding.mesh.empty else aval).sharding.mesh
         value = jax.sharding.reshard(value, aval.sharding.update(mesh=mesh))
     return varying_over(value, varying_axes([aval]))
+
+
+def with_sharding_of(like: jax.Array, function: Callable[..., T]) -> Callable[..., T]:
+    """Leaves any Explicit axes to XLA, for a function whose results have the rank of `like`.
+
+    Each result is sharded as `like` is, along the axes whose sizes allow it.
+    """
+
+    def wrapped(*arrays: jax.Array) -> T:
+        meshes = (jax.typeof(array).sharding.mesh for array in arrays)
+        if (mesh := next((own for own in meshes if own.explicit_axes), None)) is None:
+            return function(*arrays)
+        sharding = NamedSharding(mesh, jax.typeof(like).sharding.spec)
+
+        def fitted(result: Any) -> NamedSharding:
+            shards = sharding.shard_shape(like.shape)
+            entries = zip(sharding.spec, result.shape, like.shape, shards, strict=False)
+            kept = (own if n * shard % size == 0 else None for own, n, size, shard in entries)
+            return sharding.update(spec=jax.P(*kept))
+
+        plain = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+        with jax.sharding.use_abstract_mesh(mesh):
+            wanted = jax.tree.map(fitted, jax.eval_shape(function, *plain))
+            automatic = jax.sharding.auto_axes(
+                function, axes=mesh.explicit_axes, out_sharding=wanted
+            )
+            result: T = automatic(*arrays)
+            return result
+
+    return wrapped
 
 
 def broadcast_sharded(

@@ -14,15 +14,14 @@ from jax_cutlass._base.dtypes import (
     FLOAT32,
     FLOAT64,
     HALVES,
-    INT4,
     INT8,
+    QUANTISED,
     DType,
     accumulator_for,
     is_float,
 )
 
 _PROMOTED = (*HALVES, FLOAT32, FLOAT64, INT8, *FLOAT8S)
-_WIDENED = (INT8, INT4, *FLOAT8S)
 
 # The operands that each preset describes, and whether float32 may be rounded to TF32.
 _PRESETS: dict[str, tuple[tuple[DType, ...], bool]] = {
@@ -39,7 +38,7 @@ _PRESETS: dict[str, tuple[tuple[DType, ...], bool]] = {
 def operand_dtypes(a: Any, b: Any) -> tuple[DType, DType]:
     """The dtypes that two arrays are multiplied in."""
     for one, other in [(a.dtype, b.dtype), (b.dtype, a.dtype)]:
-        if (one in HALVES and other in _WIDENED) or (one in FLOAT8S and other in FLOAT8S):
+        if (one in HALVES and other in QUANTISED) or (one in FLOAT8S and other in FLOAT8S):
             return a.dtype, b.dtype
     try:
         common = jnp.result_type(a, b)
@@ -49,7 +48,7 @@ def operand_dtypes(a: Any, b: Any) -> tuple[DType, DType]:
         raise TypeError(
             f"a is {a.dtype} and b is {b.dtype}. They must promote to float16, bfloat16, float32, "
             "float64, int8, float8_e4m3fn or float8_e5m2. The two float8 types may also be mixed, "
-            "and float16 or bfloat16 may meet int8, int4 or float8."
+            "and float16 or bfloat16 may meet int8, int4, uint4 or float8."
         )
     return common, common
 

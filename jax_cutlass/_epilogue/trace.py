@@ -27,20 +27,25 @@ def trace_epilogue(
     products: Sequence[ShapedArray],
     terms: Mapping[str, jax.Array],
     nominal: DType,
+    companions: Sequence[ShapedArray] = (),
 ) -> TracedEpilogue:
     """Traces `finish(alpha * product + beta * c + bias, ...)` on unrounded products.
 
-    `nominal` is the dtype that plain JAX would round the products to.
+    `nominal` is the dtype that plain JAX would round the products to. `companions` are further
+    arguments of `finish`, which count as products but keep their dtypes.
     """
     wide = products[0].dtype
     if not is_float(wide) and any(is_float(term.dtype) for term in terms.values()):
         wide = nominal = FLOAT32
 
+    count = len(products)
+    products = [*products, *companions]
+
     def whole(products: Sequence[jax.Array], terms: Mapping[str, jax.Array]) -> Any:
         widened = {name: term.astype(wide) for name, term in terms.items()}
         with jax.numpy_rank_promotion("allow"):
-            scaled = [_linear(product.astype(wide), **widened) for product in products]
-        return finish(*scaled)
+            scaled = [_linear(product.astype(wide), **widened) for product in products[:count]]
+        return finish(*scaled, *products[count:])
 
     # The user's arrays meet a wider product than they were written for.
     with jax.numpy_dtype_promotion("standard"):
@@ -52,8 +57,8 @@ def trace_epilogue(
             jaxpr = jax.make_jaxpr(whole)(products, terms)
         dtypes = [leaf.dtype for leaf in jax.tree.leaves(shapes)]
         if nominal != wide:
-            rounded = [product.update(dtype=nominal) for product in products]
-            dtypes = _nominal_dtypes(finish, rounded, dtypes)
+            rounded = [product.update(dtype=nominal) for product in products[:count]]
+            dtypes = _nominal_dtypes(finish, [*rounded, *products[count:]], dtypes)
     return TracedEpilogue(jaxpr, shapes, dtypes)
 
 

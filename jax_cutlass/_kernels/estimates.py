@@ -12,6 +12,8 @@ from jax_cutlass._kernels.tiling import Tiling
 
 # What a consumer thread of the hopper kernel has. The portable kernels have a few more.
 _REGISTERS = 232
+# What it gives up for the warps that load scales.
+_SCALE_LOADING_REGISTERS = 8
 # The epilogue is unrolled over a thread's elements. With more instructions it is slow to compile.
 _MOST_UNROLLED_INSTRUCTIONS = 6000
 # Of L2.
@@ -62,7 +64,7 @@ def epilogue_fits(problem: Problem, tiling: Tiling) -> bool:
     needed = 8 + _port_registers(problem, tiling) + min(int(problem.epilogue_size), 64)
     elements = tiling.warp_tile.rows * tiling.warp_tile.columns // 32
     return (
-        accumulators + needed <= _REGISTERS
+        accumulators + needed <= _REGISTERS - _SCALE_LOADING_REGISTERS * problem.has_scales
         and elements * problem.epilogue_size <= _MOST_UNROLLED_INSTRUCTIONS
     )
 

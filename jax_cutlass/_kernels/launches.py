@@ -51,9 +51,10 @@ def _mapped(problem: Problem, tensor: Tensor, box: tuple[int, int]) -> tuple[Ten
     order = -1 if tensor.rows_contiguous else 1
     inner, outer = (tensor.rows, tensor.columns)[::order]
     box_inner, box_outer = box[::order]
-    size = tensor.dtype.itemsize
-    strides = (tensor.leading_dimension * size, plane * size)
-    shape = (inner, outer, planes), strides, (box_inner, box_outer)
+    # TMA moves 4-bit elements as bytes.
+    size, packed = tensor.dtype.itemsize, 1 + (bits(tensor.dtype) == 4)
+    strides = (tensor.leading_dimension * size // packed, plane * size // packed)
+    shape = (inner // packed, outer, planes), strides, (box_inner // packed, box_outer)
     tensor_map = TensorMap(tensor.buffer, size, rounds_to_tf32, *shape, tensor.offset_bytes)
     return tensor_map, replace(tensor, batch_strides=steps)
 

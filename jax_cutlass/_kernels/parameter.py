@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from jax_cutlass._base.integers import divide_up, round_up
-from jax_cutlass._kernels.problem import Tensor
+from jax_cutlass._kernels.problem import Factor, Tensor
 
 _WORD_BYTES = 8
 # A parameter that holds tensor maps is aligned as they are.
@@ -91,6 +91,11 @@ def gemm_parameter(
     for name, group in [("b", matrices), ("epilogue", epilogue)]:
         for index, tensor in enumerate(group):
             members += _tensor_members(f"desc.{name}[{index}]", tensor)
+    scaled = [own.scale_tensors if isinstance(own, Factor) else () for own in (a, *matrices)]
+    for index, own in enumerate(scaled if any(scaled) else ()):
+        absent = Tensor(None, a.dtype, 0, 0, 0, 0, (0,) * len(batch))
+        for place, tensor in enumerate((*own, absent, absent)[:2]):
+            members += _tensor_members(f"desc.scales[{index}][{place}]", tensor)
     for name, value in scheduler.items():
         members.append(Member(f"scheduler.{name}", value if isinstance(value, tuple) else (value,)))
     return Parameter(tuple(members))

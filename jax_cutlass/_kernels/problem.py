@@ -114,17 +114,48 @@ AnyTensor = TypeVar("AnyTensor", bound=Tensor)
 
 
 @dataclass(frozen=True)
+class Scales:
+    """A factor's values stand for `(value - zero_point) * scale`, rounded to `dtype`."""
+
+    dtype: DType
+    # The rows and columns that share an element of each tensor. 0 spans the whole axis.
+    block: tuple[int, int] = (0, 0)
+    # The scales and then any zero points. With neither, the values are only widened.
+    tensors: tuple[Tensor, ...] = ()
+
+
+@dataclass(frozen=True)
 class Factor(Tensor):
     """A or one of the Bs: a tensor that has K along its columns, and that a main loop reads."""
 
+    scales: Scales | None = None
+
     @classmethod
-    def of(cls, values: Tensor) -> "Factor":
-        return cls(**{own.name: getattr(values, own.name) for own in dataclasses.fields(Tensor)})
+    def of(cls, values: Tensor, scales: Scales | None = None) -> "Factor":
+        own = {field.name: getattr(values, field.name) for field in dataclasses.fields(Tensor)}
+        return cls(**own, scales=scales)
+
+    @property
+    def nominal_dtype(self) -> DType:
+        return self.scales.dtype if self.scales else self.dtype
+
+    @property
+    def scale_tensors(self) -> tuple[Tensor, ...]:
+        return self.scales.tensors if self.scales else ()
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        """All that the main loop reads for it, which is where a format's scales belong."""
-        return (self,)
+        """All that the main loop reads for it."""
+        return (self, *self.scale_tensors)
+
+    def shared_by_outer_batch(self) -> "Factor":
+        """With one more batch axis in front, along which nothing varies."""
+
+        def shared(tensor: AnyTensor) -> AnyTensor:
+            return replace(tensor, batch_strides=(0, *tensor.batch_strides))
+
+        tensors = tuple(map(shared, self.scale_tensors))
+        return replace(shared(self), scales=self.scales and replace(self.scales, tensors=tensors))
 
 
 @dataclass(frozen=True)
@@ -203,7 +234,15 @@ class Problem:
         # In the second half of split-K, each B holds partial sums.
         if self.b[0].dtype == INT32:
             return INT32
-        return accumulator_for(self.a.dtype, self.b[0].dtype)
+        return accumulator_for(*self.nominal_dtypes)
+
+    @property
+    def nominal_dtypes(self) -> tuple[DType, DType]:
+        return self.a.nominal_dtype, self.b[0].nominal_dtype
+
+    @property
+    def has_scales(self) -> bool:
+        return bool(self.a.scales or self.b[0].scales)
 
     def accumulator_registers(self, warp_tile: WarpTile) -> int:
         """How many registers each thread needs for its part of a warp's tile."""
@@ -211,8 +250,8 @@ class Problem:
 
     @property
     def widens(self) -> bool:
-        """Whether a 16-bit float meets a narrower operand."""
-        dtypes = (self.a.dtype, self.b[0].dtype)
+        """Whether a 16-bit float meets a narrower factor that has no scales."""
+        dtypes = self.nominal_dtypes
         return dtypes[0] != dtypes[1] and any(dtype in HALVES for dtype in dtypes)
 
     @functools.cached_property

@@ -1,6 +1,6 @@
 """Prints the few lines of CUDA C++ that turn the templates into a kernel."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from jax_cutlass._base.dtypes import CPP_NAMES
@@ -8,7 +8,7 @@ from jax_cutlass._epilogue.printer import print_functor
 from jax_cutlass._epilogue.scaling import as_linear_scaling
 from jax_cutlass._kernels import ports
 from jax_cutlass._kernels.parameter import Parameter
-from jax_cutlass._kernels.problem import Problem
+from jax_cutlass._kernels.problem import Factor, Problem
 from jax_cutlass._kernels.work import Work
 
 
@@ -54,6 +54,11 @@ class Outline:
     fragments: str = "FragmentIterator"
 
 
+def desc_type(factors: Sequence[Factor], epilogue_tensors: int) -> str:
+    desc = f"GemmDesc<{len(factors[0].batch_strides)}, {len(factors) - 1}, {epilogue_tensors}>"
+    return f"WithScales<{desc}>" if any(factor.scale_tensors for factor in factors) else desc
+
+
 def kernel_text(
     name: str,
     headers: Iterable[str],
@@ -83,7 +88,7 @@ def gemm_source(work: Work, outline: Outline, parameter: Parameter) -> Source:
     maps = (1 + len(problem.further)) * len(outline.boxes) + sum(
         port.uses_tma for port in all_ports
     )
-    arguments = [f"GemmDesc<{len(problem.batch)}, {problem.products}, {len(all_ports)}>", str(maps)]
+    arguments = [desc_type(problem.factors, len(all_ports)), str(maps)]
     header, scheduler, _ = work.scheduler or ("gemm/tile_scheduler", "SchedulerParams", None)
     headers.append(header)
     scheduler = f"WithReciprocals<{scheduler}>"

@@ -1,9 +1,10 @@
 """The primitive's one parameter: which axes meet, and what follows the product."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from jax_cutlass._base.blocks import block_counts
 from jax_cutlass._base.dtypes import DType, accumulator_for
 from jax_cutlass._base.labels import Labels
 from jax_cutlass._epilogue.program import Program, casts
@@ -32,13 +33,32 @@ class Ragged:
     sizes: Labels
 
 
+@dataclass(frozen=True)
+class Scaling:
+    """Says that a factor holds quantised values, which stand for `(values - zero_point) * scale`.
+
+    The scale and the zero point are further inputs, with the factor's labels. Along each label they
+    have one element for each block.
+    """
+
+    # What that is rounded to.
+    dtype: DType
+    # Each label whose blocks are longer than 1, with their length or WHOLE.
+    blocks: tuple[tuple[int, int], ...]
+    has_zero_point: bool = False
+
+    def block(self, labels: Labels) -> tuple[int, ...]:
+        return tuple(dict(self.blocks).get(label, 1) for label in labels)
+
+
 @dataclass(frozen=True, repr=False)
 class GemmSpec:
     """Describes `gemm(a, *b, *operands)` with labels, so that no rule has to move data.
 
     For `gelu(x @ w + bias)`, `a` is (0, 2), `b` is (2, 1) and `operands` is ((1,),). `space` holds
     the labels that the epilogue runs over, here (0, 1). Any other label of A is also B's, and is
-    summed over. A ragged product has its group sizes between the Bs and the operands.
+    summed over. Between the Bs and the operands come a ragged product's group sizes, and then the
+    scale and zero point of each quantised factor.
     """
 
     a: Labels
@@ -58,16 +78,31 @@ class GemmSpec:
     spent: tuple[int, ...] = ()
     # Labels that we have padded, each with the size that the user knows. Only records read this.
     unpadded: tuple[tuple[int, int], ...] = ()
+    # Of A, and of each B.
+    scalings: tuple[Scaling | None, Scaling | None] = (None, None)
 
     @property
     def inputs(self) -> tuple[Labels, ...]:
         sizes = [self.ragged.sizes] if self.ragged else []
-        return (self.a, *[self.b] * self.products, *sizes, *self.operands)
+        scales = [(self.a, self.b)[factor > 0] for factor in self.scale_owners]
+        return (self.a, *[self.b] * self.products, *sizes, *scales, *self.operands)
+
+    @property
+    def scale_owners(self) -> tuple[int, ...]:
+        """For each input that is a scale or a zero point, the position of its factor."""
+        if not any(self.scalings):
+            return ()
+        counts = [1 + own.has_zero_point if own else 0 for own in self.scalings]
+        return tuple(i for i in range(1 + self.products) for _ in range(counts[i > 0]))
+
+    @property
+    def first_scale(self) -> int:
+        return 1 + self.products + (self.ragged is not None)
 
     @property
     def first_operand(self) -> int:
         """The position of the first operand of the epilogue among the inputs."""
-        return 1 + self.products + (self.ragged is not None)
+        return self.first_scale + len(self.scale_owners)
 
     @property
     def contracted(self) -> Labels:
@@ -106,14 +141,53 @@ class GemmSpec:
 
     def grouping(self, inputs: Sequence[T]) -> Sequence[T]:
         """The group sizes, if there are any."""
-        return inputs[1 + self.products : self.first_operand]
+        return inputs[1 + self.products : self.first_scale]
+
+    def factors(self, inputs: Sequence[T]) -> list[tuple[T, ...]]:
+        """A and each B, each followed by any scale and zero point."""
+        scales = list(zip(self.scale_owners, inputs[self.first_scale :], strict=False))
+        return [
+            (values, *(scale for owner, scale in scales if owner == place))
+            for place, values in enumerate(inputs[: 1 + self.products])
+        ]
+
+    def on_factors(
+        self, factors: Sequence[Sequence[T]], grouping: Sequence[T], operands: Sequence[T] = ()
+    ) -> tuple["GemmSpec", list[T]]:
+        """The reverse of `factors`. One that comes without a scale is no longer quantised."""
+        a, b = (self.scalings[side] if len(factors[side]) > 1 else None for side in (0, 1))
+        scales = [scale for factor in factors for scale in factor[1:]]
+        inputs = [*(factor[0] for factor in factors), *grouping, *scales, *operands]
+        return replace(self, scalings=(a, b)), inputs
+
+    def factor_dtypes(self, inputs: Sequence[Any]) -> tuple[DType, DType]:
+        """Of A and the Bs, once they are dequantised."""
+        a, b = ((own or value).dtype for own, value in zip(self.scalings, inputs, strict=False))
+        return a, b
+
+    def block_of(self, place: int) -> tuple[int, ...]:
+        """Along each axis of an input, how many of its label's indices share an element."""
+        if not self.first_scale <= place < self.first_operand:
+            return (1,) * len(self.inputs[place])
+        scaling = self.scalings[self.scale_owners[place - self.first_scale] > 0]
+        assert scaling
+        return scaling.block(self.inputs[place])
 
     def sizes(self, shapes: Sequence[Sequence[Any]]) -> dict[int, Any]:
+        pairs = list(zip(self.inputs, shapes, strict=True))
+        del pairs[self.first_scale : self.first_operand]
         return {
             label: size
-            for labels, shape in zip(self.inputs, shapes, strict=True)
+            for labels, shape in pairs
             for label, size in zip(labels, shape, strict=True)
         }
+
+    def shapes(self, sizes: Mapping[int, Any]) -> list[tuple[Any, ...]]:
+        """The reverse of `sizes`."""
+        return [
+            block_counts([sizes[label] for label in labels], self.block_of(place))
+            for place, labels in enumerate(self.inputs)
+        ]
 
     def bare(self, operand_dtypes: tuple[DType, DType], dtypes: Sequence[DType]) -> "GemmSpec":
         """The same products with no epilogue, one for each of `dtypes`."""

@@ -13,6 +13,7 @@ from jax_cutlass._base.placement import broadcast_sharded
 from jax_cutlass._epilogue.evaluate import evaluate
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.quantized import dequantized
 from jax_cutlass._primitive.ragged import by_row, ragged_product
 
 
@@ -98,7 +99,7 @@ def reference(*inputs: jax.Array, spec: GemmSpec, widens: bool = False) -> list[
 
     `widens` casts A and B to the accumulator's dtype. The CPU needs that, and no value changes.
     """
-    spec, arrays = by_row(spec, inputs)
+    spec, arrays = by_row(*dequantized(spec, inputs))
     a, matrices, operands = spec.parts(arrays)
     products = [product(spec, a, b, *spec.grouping(arrays), widens=widens) for b in matrices]
     sizes = spec.sizes([array.shape for array in arrays])

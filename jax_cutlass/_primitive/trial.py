@@ -41,7 +41,9 @@ class Trial:
         # Sums of -1, 0 and 1 are exact in any order, so every kernel's epilogue sees one product.
         factors = 1 + spec.products
         signs = [jnp.sign(array.astype(jnp.float32)).astype(array.dtype) for array in inputs]
-        self._exact = [signs[:factors] + inputs[factors:]] * count
+        exact = signs[:factors] + inputs[factors:]
+        exact[spec.first_scale : spec.first_operand] = signs[spec.first_scale : spec.first_operand]
+        self._exact = [exact] * count
 
     def compile(self, tiling: Tiling) -> Callable[..., Any]:
         spec = replace(self._spec, config=config_of(tiling))

@@ -10,7 +10,7 @@ from typing import Any
 from jax_cutlass._kernels.config import GemmConfig, config_of
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.heuristic import choose
-from jax_cutlass._kernels.problem import Partials, Problem, Tensor
+from jax_cutlass._kernels.problem import Factor, Partials, Problem, Tensor
 from jax_cutlass._kernels.tiling import Tiling
 from jax_cutlass._runtime.storage import cache_folder, publish
 
@@ -71,4 +71,8 @@ def _describe(tensor: Tensor | Partials) -> str:
             f"{tensor.dtype} {tensor.reducer.name} of each {'row' if tensor.per_row else 'column'}"
         )
     strides = (*tensor.batch_strides, tensor.row_stride, tensor.column_stride)
-    return f"{tensor.dtype} strides {' '.join(map(str, strides))}"
+    text = f"{tensor.dtype} strides {' '.join(map(str, strides))}"
+    if isinstance(tensor, Factor) and (scales := tensor.scales):
+        text += f" as {scales.dtype} in blocks of {scales.block} by "
+        text += " and ".join(map(_describe, scales.tensors))
+    return text

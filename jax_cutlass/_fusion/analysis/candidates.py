@@ -162,7 +162,7 @@ def candidate_of(epilogue: Epilogue) -> Candidate:
 def _before_rounding(builder: Builder, number: int, site: DotSite) -> int:
     """The accumulator, if the node only rounds it to the 16 bits that a product has in JAX."""
     node = builder.nodes[number]
-    nominal = product_dtype(site.inputs[0].dtype, site.inputs[1].dtype)
+    nominal = product_dtype(*site.spec.factor_dtypes(site.inputs))
     if node.operation != "convert_element_type" or node.dtype != nominal or nominal not in HALVES:
         return number
     (source,) = node.arguments

@@ -39,7 +39,8 @@ class DotSite:
     @property
     def is_bare(self) -> bool:
         """Whether it is one dense product with no epilogue, from which one can start."""
-        return self.spec.is_plain and not self.spec.ragged and self.outputs[0] in self.starts
+        is_dense = not (self.spec.ragged or any(self.spec.scalings))
+        return self.spec.is_plain and is_dense and self.outputs[0] in self.starts
 
     @property
     def factors(self) -> tuple[Input, ...]:
@@ -54,7 +55,7 @@ class DotSite:
     def sizes(self) -> dict[int, int]:
         return {
             label: size
-            for source in self.inputs
+            for source in (*self.inputs[: self.spec.first_scale], *self.spec.parts(self.inputs)[2])
             for label, size in zip(source.axes, aval_of(source.atom).shape, strict=True)
             if label is not None
         }

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import bind
-from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, HALVES, INT4, QUANTISED
+from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, HALVES, NIBBLES, QUANTISED
 from jax_cutlass._base.jaxprs import Atom, aval_of, variables
 from jax_cutlass._base.labels import Axes, add_unit_axes, drop_unit_axes, labels_of, spread
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
@@ -126,7 +126,7 @@ def _stored(flow: Dataflow, weights: _Labelled) -> _Labelled:
     """No epilogue reads int4, so its cast does not count as elementwise."""
     value = _source(flow, weights)
     eqn = flow.definitions.get(value.atom) if isinstance(value.atom, Var) else None
-    if eqn and _is_float_cast(eqn) and aval_of(eqn.invars[0]).dtype == INT4:
+    if eqn and _is_float_cast(eqn) and aval_of(eqn.invars[0]).dtype in NIBBLES:
         return _Labelled(eqn.invars[0], value.axes)
     return value
 

@@ -3,14 +3,15 @@
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from jax_cutlass._base.dtypes import CPP_NAMES, bits
+from jax_cutlass._base.dtypes import bits
 from jax_cutlass._base.integers import divide_up
 from jax_cutlass._kernels import ports
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.estimates import LINE_BYTES, epilogue_instructions, overlap
+from jax_cutlass._kernels.factors import Step, factor_type, ragged_axes, scale_step
 from jax_cutlass._kernels.families.interface import Family
 from jax_cutlass._kernels.problem import Factor, Problem
 from jax_cutlass._kernels.source import Outline
@@ -80,6 +81,8 @@ class Multistage(Family):
         accumulators = problem.accumulator_registers(tiling.warp_tile)
         if accumulators > _MOST_ACCUMULATORS // (1 + self.needs_spare_registers(problem, device)):
             return True
+        if problem.has_scales and accumulators + _fetching_registers(problem, tiling) > 128:
+            return True
         fetched = (tiling.tile_m + problem.products * tiling.tile_n) * tiling.tile_k
         return is_unaligned(problem) and accumulators + 2 * fetched // _threads(tiling) > 160
 
@@ -94,7 +97,9 @@ class Multistage(Family):
         for factor, rows in [(problem.a, tiling.tile_m)] + [(b, tiling.tile_n) for b in problem.b]:
             each = max(bits(factor.dtype) / 8 / costs.copy_rate, 1 / 12 / factor.alignment)
             loads += min(rows, factor.rows) * tiling.tile_k * each
-            if problem.widens and bits(factor.dtype) < 16:
+            if factor.scales:
+                arithmetic += costs.dequantizing * rows * tiling.tile_k
+            elif problem.widens and bits(factor.dtype) < 16:
                 arithmetic += costs.widening * rows * tiling.tile_k
             length = tiling.tile_k if factor.rows_contiguous else rows
             if length < factor.line_length:
@@ -108,7 +113,8 @@ class Multistage(Family):
             _REGISTER_FILE // registers, device.shared_bytes // self._shared_bytes(problem, tiling)
         )
         resident = max(1, min(tiles, room))
-        latency = costs.copy_latency / (tiling.stages - 1) / resident
+        in_flight = 1 if problem.has_scales else tiling.stages - 1
+        latency = costs.copy_latency / in_flight / resident
         main = work.steps * (overlap(arithmetic, loads, latency) + costs.step)
         epilogue = area * epilogue_instructions(problem, tiling, device) / 100
         busy = tiles * (main + epilogue + costs.tile / resident)
@@ -141,7 +147,8 @@ class Multistage(Family):
                 f"for these operands the tile is at least {least_rows}x{least_columns}"
             )
 
-        is_tight = is_unaligned(problem) or self.needs_spare_registers(problem, device)
+        is_tight = is_unaligned(problem) or problem.has_scales
+        is_tight = is_tight or self.needs_spare_registers(problem, device)
         wanted, warps = _MOST_ACCUMULATORS // (1 + is_tight), 1
         while warps < 4 or (warps < _MOST_WARPS and problem.accumulator_registers(tile) > wanted):
             is_tall = tile.rows > tile.columns * problem.products
@@ -163,18 +170,41 @@ def is_unaligned(problem: Problem) -> bool:
     return any(factor.alignment * bits(factor.dtype) < 32 for factor in problem.factors)
 
 
-def factor_types(problem: Problem) -> str:
-    return ", ".join(
-        f"Factor<{CPP_NAMES[factor.dtype]}, {ports.layout_name(factor)}, {factor.alignment}>"
-        for factor in problem.factors[:2]
-    )
+def factor_types(problem: Problem, steps: Sequence[Step] = ((1, 1), (1, 1))) -> str:
+    return ", ".join(map(factor_type, problem.factors, steps))
+
+
+def _scale_steps(problem: Problem, tiling: Tiling) -> list[Step]:
+    tiles = [(rows, tiling.tile_k) for rows in (tiling.tile_m, tiling.tile_n)]
+    return list(map(scale_step, problem.factors, tiles, ragged_axes(problem)))
+
+
+def _fetching_registers(problem: Problem, tiling: Tiling) -> int:
+    """What a thread holds of quantised factors on their way into shared memory, scales included."""
+    registers = []
+    tiles = tiling.tile_m, tiling.tile_n
+    for factor, rows, step in zip(
+        problem.factors, tiles, _scale_steps(problem, tiling), strict=False
+    ):
+        vector = min(factor.alignment, 16 // factor.nominal_dtype.itemsize)
+        accesses = divide_up(rows * tiling.tile_k, vector * _threads(tiling))
+        along, across = step[:: -1 if factor.rows_contiguous else 1]
+        sets = (rows if factor.rows_contiguous else tiling.tile_k) // across
+        scales = min(sets, accesses) * divide_up(vector, along) * len(factor.scale_tensors)
+        registers.append(
+            bool(factor.scales)
+            * (accesses * divide_up(vector * bits(factor.dtype), 32) + 2 * scales)
+        )
+    return registers[0] + problem.products * registers[1]
 
 
 def template_arguments(problem: Problem, tiling: Tiling) -> tuple[str, str]:
     """Those of both main loops: the factors, and the number and shape of the products."""
     tile = f"GemmShape<{tiling.tile_m}, {tiling.tile_n}, {tiling.tile_k}>"
     warps = f"Shape<{tiling.warps[0]}, {tiling.warps[1]}>"
-    return factor_types(problem), f"{problem.products}, {tile}, {warps}"
+    return factor_types(
+        problem, _scale_steps(problem, tiling)
+    ), f"{problem.products}, {tile}, {warps}"
 
 
 def portable_outline(work: Work, name: str, mainloop: str, shared_bytes: int) -> Outline:

@@ -44,8 +44,8 @@ class Thin(Family):
     def shapes(self, problem: Problem, request: Request, device: Device) -> Iterable[Request]:
         if max(problem.n, problem.k) > _LONGEST:
             raise UnfitError(f"the thin kernel needs N and K of at most {_LONGEST}")
-        if problem.groups or any(bits(factor.dtype) < 8 for factor in problem.factors):
-            raise UnfitError("the thin kernel takes neither groups nor 4-bit operands")
+        if problem.groups or any(bits(f.dtype) < 8 or f.scales for f in problem.factors):
+            raise UnfitError("the thin kernel takes no groups, 4-bit operands or scales")
         sums = problem.products * problem.n * problem.accumulator.itemsize // 4
         loads = problem.k // (problem.a.alignment if problem.a.rows_contiguous else 1)
         factor = max(loads, problem.k * bits(problem.a.dtype) // 32)

@@ -9,7 +9,6 @@ from jax_cutlass._base.dtypes import (
     FLOAT32,
     FLOAT64,
     HALVES,
-    INT4,
     DType,
     bits,
 )
@@ -23,7 +22,7 @@ class Warp(Multistage):
     name = "warp"
 
     def shapes(self, problem: Problem, request: Request, device: Device) -> Iterable[Request]:
-        if problem.a.dtype == FLOAT32 and not problem.allows_tf32:
+        if problem.a.nominal_dtype == FLOAT32 and not problem.allows_tf32:
             raise UnfitError("tensor cores round float32 to TF32; the simt kernel does not")
         return super().shapes(problem, request, device)
 
@@ -39,22 +38,28 @@ class Warp(Multistage):
     ) -> Iterator[tuple[int, int]]:
         assert shape.tile_m and shape.tile_n
         instruction = 256 // min(32, bits(_instruction_dtypes(problem, device)[0]))
+        if problem.has_scales:
+            # Its values pass through registers, so further stages would hold nothing.
+            if not is_unaligned(problem) and min(shape.tile_m, shape.tile_n) <= 32:
+                yield 4 * instruction, shape.stages or 2
+            yield 2 * instruction, shape.stages or 2
+            return
         if not is_unaligned(problem):
             # A thin tile streams its operand from memory, and needs many bytes in flight.
             if min(shape.tile_m, shape.tile_n) <= 32 and problem.k >= 1024:
                 yield 8 * instruction, shape.stages or 4
-            if problem.a.dtype != FLOAT64:
+            if problem.accumulator != FLOAT64:
                 yield 4 * instruction, shape.stages or 3
         yield 2 * instruction, shape.stages or 3
         yield 2 * instruction, shape.stages or 2
 
     def tile_bytes(self, problem: Problem, factor: Factor, rows: int, depth: int) -> int:
         lines, length = (rows, depth) if factor.rows_contiguous else (depth, rows)
-        skew = 32 if bits(factor.dtype) >= (64 if factor.rows_contiguous else 32) else 16
+        skew = 32 if bits(factor.nominal_dtype) >= (64 if factor.rows_contiguous else 32) else 16
         return lines * (length * _stored_bits(factor) // 8 + skew)
 
     def needs_spare_registers(self, problem: Problem, device: Device) -> bool:
-        if problem.a.dtype == FLOAT64:
+        if problem.accumulator == FLOAT64:
             return device.capability < 90 and all(f.rows_contiguous for f in problem.factors)
         # Each fp8 instruction has sums of its own, which are then added to the accumulators.
         return _instruction_dtypes(problem, device)[0] in FLOAT8S
@@ -74,7 +79,7 @@ class Warp(Multistage):
 
 def _instruction_dtypes(problem: Problem, device: Device) -> tuple[DType, DType]:
     """The dtypes that mma.sync is given."""
-    a, b = problem.a.dtype, problem.b[0].dtype
+    a, b = problem.nominal_dtypes
     if problem.widens:
         return (a, a) if a in HALVES else (b, b)
     return (FLOAT16, FLOAT16) if a in FLOAT8S and not device.has_fp8 else (a, b)
@@ -82,4 +87,5 @@ def _instruction_dtypes(problem: Problem, device: Device) -> tuple[DType, DType]
 
 def _stored_bits(factor: Factor) -> int:
     """In shared memory, where an unaligned 4-bit element takes a byte."""
-    return 8 if factor.dtype == INT4 and factor.alignment == 1 else bits(factor.dtype)
+    width = bits(factor.nominal_dtype)
+    return 8 if width == 4 and factor.alignment == 1 else width

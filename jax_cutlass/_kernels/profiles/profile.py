@@ -161,6 +161,25 @@ class PortableCosts:
     late_operand: float
     # For each element of a tile that the main loop widens to 16 bits.
     widening: float
+    # Assumed: the same for one that it dequantises on its way into shared memory.
+    dequantizing: float
+
+
+@dataclass(frozen=True)
+class MixedCosts:
+    """What the `mixed` main loop adds to the costs of `hopper`. All are assumed, and in cycles."""
+
+    # For a warp to widen two values for each lane, and for each further operation on them.
+    pair: float
+    operation: float
+    # How much slower that is where one warp has to hide its own latencies.
+    lone_warp: float
+    # The tensor cores' time over their least.
+    tensor_cores: float
+    # To wait for a stage, and to release it.
+    stage: float
+    # For a thread to transpose and finish each of its sums.
+    element: float
 
 
 @dataclass(frozen=True)
@@ -226,6 +245,7 @@ class Profile:
     epilogue: EpilogueCosts
     hopper: HopperCosts
     portable: PortableCosts
+    mixed: MixedCosts
     thin: ThinCosts
     xla: XlaCosts
 

@@ -15,7 +15,7 @@ from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.families.interface import Family
 from jax_cutlass._kernels.families.multistage import epilogue_shared_bytes, portable_outline
 from jax_cutlass._kernels.grid import grid_for
-from jax_cutlass._kernels.problem import AnyTensor, Factor, Problem, Tensor
+from jax_cutlass._kernels.problem import Factor, Problem, Tensor
 from jax_cutlass._kernels.recipe import Recipe
 from jax_cutlass._kernels.schedules.interface import Schedule
 from jax_cutlass._kernels.source import Outline
@@ -117,18 +117,19 @@ def _partial_products(problem: Problem, splits: int, first_buffer: int) -> tuple
 def _first_half(problem: Problem, splits: int, first_buffer: int = 0) -> Problem:
     """The splits become the outermost batch axis."""
 
-    def per_split(tensor: AnyTensor, stride: int) -> AnyTensor:
-        return replace(tensor, batch_strides=(stride, *tensor.batch_strides))
+    def per_split(tensor: Tensor) -> Tensor:
+        return replace(tensor, batch_strides=(tensor.row_stride // splits, *tensor.batch_strides))
 
+    shared = Factor.shared_by_outer_batch
     partials = _partial_products(problem, splits, first_buffer)
     return replace(
         problem,
         batch=(splits, *problem.batch),
-        a=per_split(problem.a, 0),
-        b=tuple(per_split(tensor, 0) for tensor in problem.b),
-        further=tuple(tuple(per_split(factor, 0) for factor in own) for own in problem.further),
+        a=shared(problem.a),
+        b=tuple(map(shared, problem.b)),
+        further=tuple(tuple(map(shared, own)) for own in problem.further),
         operands=(),
-        results=tuple(per_split(tensor, tensor.row_stride // splits) for tensor in partials),
+        results=tuple(map(per_split, partials)),
         program=casts(problem.accumulator, [problem.accumulator] * problem.products),
     )
 
@@ -139,7 +140,8 @@ def _second_half(problem: Problem, splits: int, first_buffer: int) -> tuple[Work
     in_flight = min(splits, 64 // problem.accumulator.itemsize // problem.products)
     warps = 1 if problem.m * problem.n * math.prod(problem.batch) <= 1 << 18 else 4
     tiling = Tiling("sum", 16, 16 * warps, in_flight, 0, WarpTile(16, 16), 16)
-    work = Work.of(replace(problem, k=splits, b=partials, further=()), tiling)
+    unread = Factor.of(replace(problem.a, dtype=problem.a.nominal_dtype))
+    work = Work.of(replace(problem, k=splits, a=unread, b=partials, further=()), tiling)
     mainloop = (
         f"PartialSumMainloop<{CPP_NAMES[problem.accumulator]}, {problem.products}, "
         f"GemmShape<16, {tiling.tile_n}, {in_flight}>, {warps}>"

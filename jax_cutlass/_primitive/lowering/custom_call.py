@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_cutlass._base.blocks import refined
 from jax_cutlass._base.dtypes import bits
 from jax_cutlass._base.integers import divide_up
 from jax_cutlass._base.labels import Labels, is_in_order, spread, unspread
@@ -44,12 +45,10 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: GemmSpec) -> list[jax.
 
     sizes = spec.sizes([array.shape for array in inputs])
     if outer := summed_outside(spec, sizes):
-        a, matrices, operands = spec.parts(inputs)
-        parts = run_kernels(
-            target, a, *matrices, spec=spec.partial_sums((a.dtype, matrices[0].dtype), outer)
-        )
+        bare = spec.partial_sums(spec.factor_dtypes(inputs), outer)
+        parts = run_kernels(target, *inputs[: spec.first_operand], spec=bare)
         products = [part.sum(range(len(outer)), part.dtype) for part in parts]
-        return apply_epilogue(spec, sizes, products, operands)
+        return apply_epilogue(spec, sizes, products, spec.parts(inputs)[2])
 
     inputs, spec = tuple(pool(spec, inputs)), pooled_spec(spec)
     folded = fold_axes(spec.with_companions()[0], inputs)
@@ -57,6 +56,10 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: GemmSpec) -> list[jax.
 
 
 def as_buffers(spec: GemmSpec, folded: Folded, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+    inputs = list(inputs)
+    for place, finer in enumerate(folded.scale_blocks, start=spec.first_scale):
+        shape = [folded.sizes[label] for label in spec.inputs[place]]
+        inputs[place] = refined(inputs[place], shape, spec.block_of(place), finer)
     buffers = list(map(_in_order, inputs, spec.inputs, folded.input_orders))
     for index in grouped_operands(spec):
         assert spec.ragged
@@ -103,7 +106,7 @@ def launch(
 
     # Vectors and scalars are read an element at a time.
     loose = {tensor.buffer for tensor in problem.operands if not tensor.is_dense}
-    loose.update(spec.grouping(range(len(buffers))))
+    loose.update(range(1 + spec.products, spec.first_operand))
     arrays: list[Any] = [*buffers, *shapes]
     needs = [
         (

@@ -17,6 +17,7 @@ from jax_cutlass._epilogue.results import Result
 from jax_cutlass._kernels.problem import Factor, Partials, Problem, Tensor
 from jax_cutlass._kernels.schedules.groups import with_groups
 from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.lowering.scale_folding import fold_scales
 
 _SIZE_LIMIT = 2**31
 # Leaves room for a last tile, and its cluster, to reach beyond the matrix.
@@ -37,6 +38,8 @@ class Folded:
     # The labels that each result's buffer holds, in order. A reduction's have its parts before
     # the last group.
     result_orders: tuple[Labels, ...]
+    # For each scale and zero point, the block that its buffer must have along each of its axes.
+    scale_blocks: tuple[tuple[int, ...], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -232,9 +235,21 @@ def fold_axes(spec: GemmSpec, avals: Sequence[Any]) -> Folded:
         if state.size(group) >= _SIZE_LIMIT:
             raise ValueError(f"{name} is {state.size(group)}, but must be below 2^31.")
 
+    scale_blocks: dict[int, tuple[int, ...]] = {}
+
+    def factor(buffer: int, order: Labels, rows: Labels) -> Factor:
+        values = state.tensor(buffer, dtypes[buffer], order, groups, rows, state.k, dense=True)
+        if (scaling := spec.scalings[buffer > 0]) is None:
+            return Factor.of(values)
+        places = spec.factors(range(len(avals)))[buffer][1:]
+        buffers, runs = [(i, dtypes[i]) for i in places], (rows, state.k, *groups.batch)
+        scales, blocks = fold_scales(scaling, buffers, order, runs, state.sizes)
+        scale_blocks.update({i: tuple(blocks.get(x, 1) for x in spec.inputs[i]) for i in places})
+        return Factor.of(values, scales)
+
     a, *b = (
-        Factor.of(state.tensor(buffer, dtypes[buffer], order, groups, rows, state.k, dense=True))
-        for (buffer, order), rows in zip(factors, [groups.m, groups.n, groups.n], strict=False)
+        factor(*own, rows)
+        for own, rows in zip(factors, [groups.m, groups.n, groups.n], strict=False)
     )
     operand_orders = [state.real(labels) for labels in spec.operands]
     operands = [
@@ -298,5 +313,7 @@ def fold_axes(spec: GemmSpec, avals: Sequence[Any]) -> Folded:
     for order in grouping:
         sizes = state.tensor(len(factors), INT32, order, groups, (), state.ragged[1:], dense=False)
         problem = with_groups(problem, "m" if along_m else "k", sizes)
-    input_orders = (state.a, *[state.b] * spec.products, *grouping, *operand_orders)
-    return Folded(problem, state.sizes, input_orders, result_orders)
+    scale_orders = [state.b if owner else state.a for owner in spec.scale_owners]
+    input_orders = (state.a, *[state.b] * spec.products, *grouping, *scale_orders, *operand_orders)
+    blocks = tuple(scale_blocks[place] for place in sorted(scale_blocks))
+    return Folded(problem, state.sizes, input_orders, result_orders, blocks)

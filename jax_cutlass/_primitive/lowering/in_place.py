@@ -34,6 +34,8 @@ def fold_pieces(
     Raises MisplacedError.
     """
     spec, own = call.spec.without_rules().with_companions()[0], types_of(call.inputs, avals)
+    if any(spec.scalings):
+        raise MisplacedError
     if pooled_labels(spec) or summed_outside(spec, spec.sizes([aval.shape for aval in own])):
         raise MisplacedError
     # A user's config may be for a main loop that has no sums.

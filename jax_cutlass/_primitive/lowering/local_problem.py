@@ -38,10 +38,10 @@ def local_problem(spec: GemmSpec, avals: Sequence[Any]) -> LocalProblem:
     outer = summed_outside(spec, sizes)
     is_partial_sum = bool(split.contracted or outer)
     if is_partial_sum:
-        spec = spec.partial_sums((avals[0].dtype, avals[1].dtype), outer)
+        spec = spec.partial_sums(spec.factor_dtypes(avals), outer)
     local = [
-        jax.ShapeDtypeStruct(tuple(sizes[label] for label in labels), aval.dtype)
-        for labels, aval in zip(spec.inputs, avals, strict=False)
+        jax.ShapeDtypeStruct(shape, aval.dtype)
+        for shape, aval in zip(spec.shapes(sizes), avals, strict=False)
     ]
     if pooled_labels(spec):
         spec, local = pooled_spec(spec), jax.eval_shape(functools.partial(pool, spec), local)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from jax_cutlass._base.labels import Labels, spread, unspread
 from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.quantized import dequantized
 from jax_cutlass._primitive.ragged import owners, pooled_labels, sizes_within
 
 
@@ -30,7 +31,8 @@ def pooled_spec(spec: GemmSpec) -> GemmSpec:
         return (*outer, ragged.rows, *inner)
 
     sizes = (*outer, ragged.groups)
-    return replace(spec, a=factor(spec.a), b=factor(spec.b), ragged=replace(ragged, sizes=sizes))
+    ragged = replace(ragged, sizes=sizes)
+    return replace(spec, a=factor(spec.a), b=factor(spec.b), ragged=ragged, scalings=(None, None))
 
 
 def pool(spec: GemmSpec, inputs: Sequence[Any]) -> list[Any]:
@@ -38,6 +40,8 @@ def pool(spec: GemmSpec, inputs: Sequence[Any]) -> list[Any]:
     if spec.ragged is None or not (pooled := pooled_labels(spec)):
         return list(inputs)
     ragged, new = spec.ragged, pooled_spec(spec)
+    # Sorting the rows breaks up any blocks.
+    spec, inputs = dequantized(spec, inputs)
     assert new.ragged
     extents = spec.sizes([array.shape for array in inputs])
     outer, length = new.ragged.sizes[:-1], extents[ragged.rows]

@@ -21,6 +21,13 @@ def _batch(
     if all(axis is None for axis in axes):
         return gemm(spec, *inputs), [None] * len(spec.results)
     inputs, axes = list(inputs), list(axes)
+    a_places, *b_places = spec.factors(range(len(inputs)))
+    for scaling, places in zip(spec.scalings, (a_places, sum(b_places, ())), strict=True):
+        mapped = [axis for place in places if (axis := axes[place]) is not None]
+        for place in places if scaling and mapped else ():
+            # Values, scales and zero points have the same labels, in both halves of a pair.
+            inputs[place] = _mapped_along(inputs[place], axes[place], mapped[0], axis_data.size)
+            axes[place] = mapped[0]
     if spec.products == 2 and axes[1] != axes[2]:
         if None in axes[1:3]:
             return _batch_half_of_pair(axis_data, inputs, axes, spec)
@@ -50,6 +57,12 @@ def _batch(
     return gemm(batched, *inputs), [0] * len(spec.results)
 
 
+def _mapped_along(array: jax.Array, axis: int | None, wanted: int, size: int) -> jax.Array:
+    if axis is None:
+        array, axis = jax.lax.broadcast(array, (size,)), 0
+    return jnp.moveaxis(array, axis, wanted)
+
+
 def _batch_half_of_pair(
     axis_data: Any, inputs: list[Any], axes: list[int | None], spec: GemmSpec
 ) -> tuple[Sequence[jax.Array], list[int | None]]:
@@ -59,13 +72,15 @@ def _batch_half_of_pair(
     this one as an operand.
     """
     shared = axes.index(None, 1, 3)
-    dtypes = (jax.typeof(inputs[0]).dtype, jax.typeof(inputs[1]).dtype)
+    dtypes = spec.factor_dtypes(list(map(jax.typeof, inputs)))
     accumulator = accumulator_for(*dtypes)
+    places = range(len(inputs))
+    factors = spec.factors(places)
+    bare, own = spec.bare(dtypes, [accumulator]).on_factors(
+        (factors[0], factors[shared]), spec.grouping(places)
+    )
     (product,), (axis,) = _batch(
-        axis_data,
-        [inputs[0], inputs[shared], *spec.grouping(inputs)],
-        [axes[0], None, *spec.grouping(axes)],
-        spec=spec.bare(dtypes, [accumulator]),
+        axis_data, [inputs[i] for i in own], [axes[i] for i in own], spec=bare
     )
 
     def renumber(builder: Builder, node: Node) -> int | None:

@@ -45,12 +45,13 @@ def only_results(
         spent=tuple(new for new, old in enumerate(operands) if old in spec.spent),
         results=tuple(spec.results[index] for index in kept),
     )
-    return pruned, [
-        0,
-        *(1 + index for index in products),
-        *spec.grouping(range(len(avals))),
-        *(spec.first_operand + index for index in operands),
-    ]
+    places = range(len(avals))
+    a, *matrices = spec.factors(places)
+    return pruned.on_factors(
+        [a, *(matrices[index] for index in products)],
+        spec.grouping(places),
+        [spec.first_operand + index for index in operands],
+    )
 
 
 def equation_for(eqn: JaxprEqn, kept: Sequence[int]) -> tuple[JaxprEqn, list[int]]:

@@ -33,6 +33,7 @@ from jax_cutlass._epilogue.residuals import Residuals
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._primitive.core import gemm, gemm_p, in_own_dtypes
 from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.quantized import dense_factor, dequantized
 from jax_cutlass._primitive.ragged import by_row, grouped_operands, labels_by_row
 from jax_cutlass._primitive.reference import apply_epilogue
 from jax_cutlass._primitive.rules.softmax_jvp import softmax_jvp
@@ -52,24 +53,33 @@ def _zero_like(value: Any) -> ad.Zero:
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: GemmSpec) -> tuple[Any, Any]:
     spec = spec.without_buffer_hints()
-    a, matrices, _ = spec.parts(primals)
-    a_dot, matrix_dots, operand_dots = spec.parts(tangents)
-    dtypes = (jax.typeof(a).dtype, jax.typeof(matrices[0]).dtype)
-    if not any(map(is_float, spec.result_dtypes)) or all(map(_is_zero, tangents)):
+    factors, operand_dots = spec.factors(primals), spec.parts(tangents)[2]
+    dtypes = spec.factor_dtypes(list(map(jax.typeof, primals)))
+    a_dot, *matrix_dots = dots = [
+        _factor_tangent(spec, place, *own)
+        for place, own in enumerate(zip(factors, spec.factors(tangents), strict=True))
+    ]
+    if not any(map(is_float, spec.result_dtypes)) or all(map(_is_zero, (*dots, *operand_dots))):
         results = gemm(spec, *primals)
         return results, [_zero_like(result) for result in results]
 
     if any(result.reducer and result.reducer.shifts for result in spec.results):
+        if any(spec.scalings):
+            # A copy of the weights is far smaller than the float32 logits that it saves.
+            dense, arrays = dequantized(spec, primals)
+            return _jvp(arrays, [*dots, *spec.grouping(tangents), *operand_dots], spec=dense)
         with contextlib.suppress(UnfusableError):
             given = {place: dot for place, dot in enumerate(tangents) if not _is_zero(dot)}
-            results, dots = softmax_jvp(spec, primals, given)
-            return results, [dots.get(i, _zero_like(result)) for i, result in enumerate(results)]
+            results, live = softmax_jvp(spec, primals, given)
+            return results, [live.get(i, _zero_like(result)) for i, result in enumerate(results)]
 
     def product_tangents(bare: GemmSpec) -> Tangents:
-        found = {}
+        found, (a, *matrices) = {}, factors
         for index, (b, b_dot) in enumerate(zip(matrices, matrix_dots, strict=True)):
-            pairs = [(a_dot, b)] * (not _is_zero(a_dot)) + [(a, b_dot)] * (not _is_zero(b_dot))
-            if terms := [gemm(bare, *pair, *spec.grouping(primals))[0] for pair in pairs]:
+            pairs = [((a_dot,), b)] * (not _is_zero(a_dot))
+            pairs += [(a, (b_dot,))] * (not _is_zero(b_dot))
+            calls = (bare.on_factors(pair, spec.grouping(primals)) for pair in pairs)
+            if terms := [gemm(own, *inputs)[0] for own, inputs in calls]:
                 found["product", index] = sum(terms[1:], terms[0])
         return found
 
@@ -88,6 +98,21 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: GemmSpec) -> 
         return _from_slopes(spec, primals, moving, carrier)
     except UnfusableError:
         return _from_products(spec, primals, moving, accumulator_for(*dtypes))
+
+
+def _factor_tangent(spec: GemmSpec, place: int, arrays: Sequence[Any], dots: Sequence[Any]) -> Any:
+    """Quantised values have none, but their scale and their zero point may."""
+    if len(arrays) == 1:
+        return dots[0]
+    moving = [index for index in range(1, len(arrays)) if not _is_zero(dots[index])]
+    if not moving:
+        return _zero_like(arrays[0])
+
+    def dense(*moved: Any) -> jax.Array:
+        given = dict(zip(moving, moved, strict=True))
+        return dense_factor(spec, place, *(given.get(i, own) for i, own in enumerate(arrays)))
+
+    return jax.jvp(dense, [arrays[i] for i in moving], [dots[i] for i in moving])[1]
 
 
 def _by_row_tangent(

@@ -25,26 +25,26 @@ def _aval(value: Any) -> Any:
 
 
 def _transpose(cotangents: Sequence[Any], *inputs: Any, spec: GemmSpec) -> list[Any]:
-    if not spec.is_plain:
+    if not spec.is_plain or any(map(ad.is_undefined_primal, inputs[spec.first_scale :])):
         return _transpose_linear_epilogue(cotangents, inputs, spec)
-    (cotangent,), (a, b, *grouping) = cotangents, inputs
+    (cotangent,), (a, b), grouping = cotangents, spec.factors(inputs), spec.grouping(inputs)
     if isinstance(cotangent, ad.Zero):
         return [None] * len(inputs)
 
-    dtypes = (_aval(a).dtype, _aval(b).dtype)
-    rounded = cotangent.astype(product_dtype(*dtypes))
-    given = spec.results[0].labels
-    if ad.is_undefined_primal(a):
-        wanted, labels, factors = a.aval, spec.a, ((rounded, given), (b, spec.b))
-    else:
-        wanted, labels, factors = b.aval, spec.b, ((a, spec.a), (rounded, given))
+    rounded = cotangent.astype(product_dtype(*spec.factor_dtypes(list(map(_aval, inputs)))))
+    # Each factor of the backward product: its arrays, its labels and its scaling.
+    factors = [(a, spec.a, spec.scalings[0]), (b, spec.b, spec.scalings[1])]
+    side = int(not ad.is_undefined_primal(a[0]))
+    wanted, labels = inputs[side].aval, spec.inputs[side]
+    factors[side] = ((rounded,), spec.results[0].labels, None)
     if spec.ragged and spec.ragged.rows not in factors[0][1]:
-        factors = factors[::-1]
-    (left, left_labels), (right, right_labels) = factors
+        factors.reverse()
+    arrays, (left_labels, right_labels), scalings = zip(*factors, strict=True)
     later = _summed_later(spec, labels)
-    accumulator = accumulator_for(jax.typeof(left).dtype, jax.typeof(right).dtype)
+    swapped, arguments = replace(spec, scalings=scalings).on_factors(arrays, grouping)
+    accumulator = accumulator_for(*swapped.factor_dtypes(list(map(jax.typeof, arguments))))
     backward = replace(
-        spec,
+        swapped,
         a=left_labels,
         b=right_labels,
         space=later + labels,
@@ -53,7 +53,7 @@ def _transpose(cotangents: Sequence[Any], *inputs: Any, spec: GemmSpec) -> list[
         config=inherited(spec.config),
         partition=tuple(axes_by_label(labels, wanted.sharding.spec).items()),
     )
-    (gradient,) = gemm(backward, left, right, *grouping)
+    (gradient,) = gemm(backward, *arguments)
     if later:
         gradient = gradient.sum(range(len(later))).astype(wanted.dtype)
     if grouping:
@@ -78,16 +78,19 @@ def _transpose_linear_epilogue(
     """For linear_transpose, and for calls that a user's own JVP rule makes on tangents."""
     unknown = [index for index, value in enumerate(inputs) if ad.is_undefined_primal(value)]
     avals = [_aval(value) for value in inputs]
-    dtypes = (avals[0].dtype, avals[1].dtype)
+    dtypes = spec.factor_dtypes(avals)
     bare = spec.bare(dtypes, [accumulator_for(*dtypes)])
     sizes = spec.sizes([aval.shape for aval in avals])
 
     def unfused(*values: jax.Array) -> list[jax.Array]:
         known = dict(zip(unknown, values, strict=True))
         dense, arrays = by_row(spec, [known.get(i, v) for i, v in enumerate(inputs)])
-        a, matrices, operands = spec.parts(arrays)
-        products = [gemm(bare, a, b, *spec.grouping(arrays))[0] for b in matrices]
-        return apply_epilogue(dense, sizes, products, operands, space_sharding(spec, avals))
+        a, *matrices = spec.factors(arrays)
+        calls = (bare.on_factors((a, b), spec.grouping(arrays)) for b in matrices)
+        products = [gemm(own, *factors)[0] for own, factors in calls]
+        return apply_epilogue(
+            dense, sizes, products, spec.parts(arrays)[2], space_sharding(spec, avals)
+        )
 
     # A linear function's derivative is the same everywhere, and its value here is dead code.
     outputs, pull_back = jax.vjp(unfused, *(ad.zeros_like_aval(avals[i]) for i in unknown))

@@ -77,8 +77,13 @@ def _sharding_rule(spec: GemmSpec) -> SdyShardingRule:
             return factors(result.labels)
         return [*(f"label{label}" for label in result.labels), f"width{result.labels[-2]}"]
 
+    def input_factors(place: int) -> list[Any]:
+        """An axis that counts blocks goes with no other."""
+        pairs = enumerate(zip(factors(spec.inputs[place]), spec.block_of(place), strict=True))
+        return [own if length == 1 else f"input{place}axis{i}" for i, (own, length) in pairs]
+
     return SdyShardingRule(
-        tuple(ArrayMapping(*factors(labels)) for labels in spec.inputs),
+        tuple(ArrayMapping(*input_factors(place)) for place in range(len(spec.inputs))),
         tuple(ArrayMapping(*result_factors(result)) for result in spec.results),
         reduction_factors=tuple(f"label{label}" for label in spec.contracted),
         need_replication_factors=(f"label{spec.ragged.groups}",) if spec.ragged else (),

@@ -1,14 +1,17 @@
 """One device's part of a sharded call, with the collectives that complete it."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from jax_cutlass._base.blocks import WHOLE
 from jax_cutlass._base.dtypes import INT32
 from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._epilogue.results import Result
@@ -21,6 +24,7 @@ from jax_cutlass._primitive.sharding.assignment import (
     assign_contracted,
     assign_space,
     mesh_axes,
+    mesh_of,
     result_spec,
     spec_for,
     until,
@@ -37,13 +41,24 @@ class DeviceSplit:
     spec: GemmSpec
     space: Assignment
     contracted: Assignment
+    # The labels whose shards would cut through a quantised factor's blocks.
+    uneven: frozenset[int] = frozenset()
 
     @classmethod
     def of(
         cls, spec: GemmSpec, inputs: Sequence[Any], preferred: Sequence[Assignment] = ()
     ) -> "DeviceSplit":
         space = assign_space(spec, inputs, preferred)
-        return cls(spec, space, assign_contracted(spec, inputs, space))
+        split = cls(spec, space, assign_contracted(spec, inputs, space))
+        sizes, mesh = spec.sizes([value.shape for value in inputs]), mesh_of(inputs)
+        uneven = frozenset(
+            label
+            for scaling in filter(None, spec.scalings)
+            for label, length in scaling.blocks
+            if length != WHOLE and (axes := split.factors.get(label))
+            if sizes[label] % (length * math.prod(mesh.shape[axis] for axis in axes))
+        )
+        return replace(split, uneven=uneven)
 
     @property
     def factors(self) -> Assignment:
@@ -57,9 +72,21 @@ class DeviceSplit:
 
     @property
     def input_specs(self) -> tuple[PartitionSpec, ...]:
-        factors = self.spec.inputs[: self.spec.first_operand]
+        spec = self.spec
+
+        def of_scale(place: int) -> PartitionSpec:
+            """Every device gets all of an axis that it cannot have a part of."""
+            labels = spec.inputs[place]
+            divided = {
+                label: self.factors.get(label, ())
+                for label, length in zip(labels, spec.block_of(place), strict=True)
+                if length == 1 or (length != WHOLE and label not in self.uneven)
+            }
+            return spec_for(labels, divided)
+
         return (
-            *(spec_for(labels, self.factors) for labels in factors),
+            *(spec_for(labels, self.factors) for labels in spec.inputs[: spec.first_scale]),
+            *map(of_scale, range(spec.first_scale, spec.first_operand)),
             *(spec_for(labels, self.space) for labels in self.spec.operands),
         )
 
@@ -71,24 +98,23 @@ class DeviceSplit:
 def run_shard(split: DeviceSplit, run: Run, *inputs: jax.Array) -> list[jax.Array]:
     """From the shards that `input_specs` describes to those of `result_specs`."""
     spec, companions = replace(split.spec, partition=None).with_companions()
-    a, matrices, operands = spec.parts(inputs)
     sizes = spec.sizes([array.shape for array in inputs])
-    grouping = _local_grouping(spec, inputs, split.factors, sizes)
+    spec, scales = _local_scales(spec, inputs, split, sizes)
+    a, matrices, operands = spec.parts(inputs)
+    main = [a, *matrices, *_local_grouping(spec, inputs, split.factors, sizes), *scales]
     if split.contracted:
-        bare = spec.partial_sums((a.dtype, matrices[0].dtype))
-        products = [
-            _sum_over_devices(split, part) for part in run(a, *matrices, *grouping, spec=bare)
-        ]
+        bare = spec.partial_sums(spec.factor_dtypes(inputs))
+        products = [_sum_over_devices(split, part) for part in run(*main, spec=bare)]
         sizes |= dict(zip(spec.product_labels, products[0].shape, strict=True))
         if spec.ragged and grouped_operands(spec):
-            factors = [a, *matrices, *_local_grouping(spec, inputs, split.space, sizes)]
+            factors = [a, *matrices, *_local_grouping(spec, inputs, split.space, sizes), *scales]
             spec, arrays = by_row(spec, [*factors, *operands], sizes[spec.ragged.rows])
             operands = spec.parts(arrays)[2]
         spec, starts = _with_global_indices(spec, split.space, sizes)
         results: Sequence[jax.Array] = apply_epilogue(spec, sizes, products, [*operands, *starts])
     else:
         spec, starts = _with_global_indices(spec, split.space, sizes)
-        results = run(a, *matrices, *grouping, *operands, *starts, spec=spec)
+        results = run(*main, *operands, *starts, spec=spec)
 
     return [
         _merged_over_devices(
@@ -116,6 +142,33 @@ def _merged_over_devices(
     return result.reducer.merge(
         part, companions, lambda reducer, x: reducer.across_devices(x, axes)
     )
+
+
+def _local_scales(
+    spec: GemmSpec, inputs: Sequence[jax.Array], split: DeviceSplit, sizes: dict[int, int]
+) -> tuple[GemmSpec, list[jax.Array]]:
+    """Cuts this device's part out of scales that it has whole, in blocks that fit its shard."""
+
+    def finer(label: int, length: int) -> int:
+        is_cut = label in split.uneven and length != WHOLE
+        return math.gcd(length, sizes[label]) if is_cut else length
+
+    a, b = (
+        own and replace(own, blocks=tuple((x, finer(x, length)) for x, length in own.blocks))
+        for own in spec.scalings
+    )
+    local, scales = replace(spec, scalings=(a, b)), []
+    for place in range(spec.first_scale, spec.first_operand):
+        array, block = inputs[place], spec.block_of(place)
+        for axis, label in enumerate(spec.inputs[place]):
+            if label in split.uneven and block[axis] > 1:
+                length = finer(label, block[axis])
+                array = jnp.repeat(array, block[axis] // length, axis)
+                count = sizes[label] // length
+                start = lax.axis_index(split.factors[label]) * count
+                array = lax.dynamic_slice_in_dim(array, start, count, axis)
+        scales.append(array)
+    return local, scales
 
 
 def _local_grouping(

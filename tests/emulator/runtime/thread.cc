@@ -71,14 +71,16 @@ void sync_warp() {
 
 void sync_block() { named_barrier_sync(0, cluster->launch.threads); }
 
-uint32 shuffle_xor(uint32 value, int lane_mask) {
+uint32 shuffle_xor(uint32 value, int lane_mask) { return shuffle(value, self->lane() ^ lane_mask); }
+
+uint32 shuffle(uint32 value, int source) {
   struct Shuffle {
     uint32 value;
     int source;
     mutable uint32 result;
   };
-  const Shuffle own{value, (self->lane() ^ lane_mask) % kWarpSize, 0};
-  if (converge("shfl.bfly", &own)) {
+  const Shuffle own{value, source % kWarpSize, 0};
+  if (converge("shfl", &own)) {
     for (int lane = 0; lane < kWarpSize; ++lane) {
       const auto& shuffle = operands_of<Shuffle>(lane);
       shuffle.result = operands_of<Shuffle>(shuffle.source).value;

@@ -26,6 +26,8 @@ JC_DEVICE uint32 shuffle_xor(uint32 value, int lane_mask) {
   return __shfl_xor_sync(~0u, value, lane_mask);
 }
 
+JC_DEVICE uint32 shuffle(uint32 value, int lane) { return __shfl_sync(~0u, value, lane); }
+
 JC_DEVICE bool all_lanes(bool holds) { return __all_sync(~0u, holds); }
 
 JC_DEVICE void named_barrier_sync(int barrier, int threads) {

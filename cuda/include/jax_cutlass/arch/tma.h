@@ -64,4 +64,8 @@ JC_DEVICE void tma_store_wait() {
 // Orders this thread's reads and writes of shared memory before those of TMA and wgmma.
 JC_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Stands where fence_async_proxy() would, if the thread has only read what TMA will overwrite, and
+// has seen each of those reads end. The emulator cannot tell that by itself.
+JC_DEVICE void shared_reads_have_ended() {}
+
 }  // namespace jax_cutlass::arch

@@ -21,6 +21,7 @@ struct TFloat32;
 struct Float8E4M3;
 struct Float8E5M2;
 struct Int4;
+struct UInt4;
 
 using SharedAddress = uint32;
 using GlobalAddress = uint64;

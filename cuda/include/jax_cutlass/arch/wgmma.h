@@ -9,8 +9,9 @@ namespace jax_cutlass::arch {
 //
 //   static void multiply(Accumulator (&d)[N / 2], uint64 a, uint64 b, bool accumulate);
 //
-// where `a` and `b` are matrix descriptors. The instruction names every register, so only the
-// specialisations in use are printed, into arch/wgmma_instructions.h.
+// where `a` and `b` are matrix descriptors, or `a` is the four registers that mma.sync takes. The
+// instruction names every register, so only the specialisations in use are printed, into
+// arch/wgmma_instructions.h.
 template <class A, class B, int N, bool TransposeA, bool TransposeB>
 struct Wgmma;
 
@@ -25,6 +26,7 @@ JC_DEVICE void wgmma_wait() {
 // Keeps the compiler from moving a use of the register across a wgmma fence or wait.
 JC_DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 JC_DEVICE void pin_register(int32& value) { asm volatile("" : "+r"(value)::"memory"); }
+JC_DEVICE void pin_register(uint32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 }  // namespace jax_cutlass::arch
 

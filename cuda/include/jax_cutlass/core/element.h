@@ -100,6 +100,15 @@ struct Format<Int4> {
   static JC_DEVICE uint32 encode(int8 value) { return value & 0xf; }
 };
 
+template <>
+struct Format<UInt4> {
+  static constexpr int kBits = 4;
+  using Value = uint8;
+
+  static JC_DEVICE uint8 decode(uint32 bits) { return bits & 0xf; }
+  static JC_DEVICE uint32 encode(uint8 value) { return value & 0xf; }
+};
+
 template <class Element>
 inline constexpr int kBits = Format<Element>::kBits;
 

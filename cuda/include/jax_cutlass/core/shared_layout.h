@@ -31,6 +31,7 @@ struct Skewed : Lines<Element, Tile, Order> {
     return Skewed::line(at) * kPitch + Skewed::byte_in_line(at);
   }
   static JC_CONSTEXPR uint32 offset(Coord at, Coord step) { return offset(at) + offset(step); }
+  static JC_CONSTEXPR uint32 moved(uint32 start, Coord step) { return start + offset(step); }
 };
 
 // Permutes the 16-byte chunks of each line. With a `Period` of 128 bytes this is the swizzle that
@@ -45,6 +46,12 @@ struct Swizzled : Lines<Element, Tile, Order> {
     return plain ^ (plain / Period & kChunkMask) * 16;
   }
   static JC_CONSTEXPR uint32 offset(Coord at, Coord step) { return offset(at + step); }
+
+  // From an offset, by a multiple of eight lines and by bytes that carry into no higher bit.
+  static JC_CONSTEXPR uint32 moved(uint32 start, Coord step) {
+    const uint32 byte = Swizzled::byte_in_line(step);
+    return (start ^ byte / 16 * 16) + byte % 16 + Swizzled::line(step) * Swizzled::kLineBytes;
+  }
 };
 
 }  // namespace jax_cutlass

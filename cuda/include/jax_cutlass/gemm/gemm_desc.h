@@ -1,22 +1,29 @@
 // The problem that a kernel solves. Every field takes 8 bytes, so the host needs no padding rules.
 #pragma once
 
+#include <jax_cutlass/core/scales.h>
 #include <jax_cutlass/core/tensor_ref.h>
 
 namespace jax_cutlass {
 
 // What a main loop knows of A or B at compile time. Both have K along their columns (A is M x K and
 // B is N x K), so RowMajor means K-major. `Alignment` is as for PredicatedTileIterator.
-template <class Element_, class Layout_, int Alignment = 128 / kBits<Element_>>
+template <class Element_, class Layout_, int Alignment = 128 / kBits<Element_>,
+          class Scaling_ = Unscaled>
 struct Factor {
   using Element = Element_;
   using Layout = Layout_;
+  using Scaling = Scaling_;
   static constexpr int kAlignment = Alignment;
+  static constexpr bool kIsQuantized = !kSame<Scaling, Unscaled>;
+  // What its values are once they are dequantised.
+  using Nominal = Conditional<kIsQuantized, typename Scaling::Dequantized, Element>;
 };
 
 template <int BatchRank, int Products, int EpilogueTensors>
 struct GemmDesc {
   static constexpr int kBatchRank = BatchRank;
+  static constexpr int kProducts = Products;
 
   int64 m;
   int64 n;
@@ -29,6 +36,13 @@ struct GemmDesc {
   TensorDesc<BatchRank> epilogue[EpilogueTensors];
 
   JC_DEVICE Coord extent() const { return {int(m), int(n)}; }
+};
+
+// A problem in which some factor has scales.
+template <class Desc>
+struct WithScales : Desc {
+  // For A and then each B: the scales and the zero points, with strides that count blocks.
+  TensorDesc<Desc::kBatchRank> scales[1 + Desc::kProducts][2];
 };
 
 }  // namespace jax_cutlass

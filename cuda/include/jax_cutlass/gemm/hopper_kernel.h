@@ -1,8 +1,8 @@
-// The persistent, warp-specialised kernel around the `hopper` main loop.
+// The persistent, warp-specialised kernel around the `hopper` and `mixed` main loops.
 #pragma once
 
 #include <jax_cutlass/gemm/arguments.h>
-#include <jax_cutlass/gemm/hopper_mainloop.h>
+#include <jax_cutlass/tile/scale_tables.h>
 
 namespace jax_cutlass {
 
@@ -15,8 +15,11 @@ class HopperKernel {
   static constexpr bool kPingPong = Mainloop::kWarpgroups == 1;
   static constexpr int kConsumerWarps = 8;
   static constexpr int kTileWarps = 4 * Mainloop::kWarpgroups;
-  static constexpr int kBarriersAt =
-      Mainloop::kSharedBytes + Epilogue::shared_bytes(kConsumerWarps);
+  static constexpr int kTablesAt = Mainloop::kSharedBytes + Epilogue::shared_bytes(kConsumerWarps);
+  static constexpr int kTableBytes = Ring::kStages * Mainloop::Tables::kStageBytes;
+  static constexpr int kBarriersAt = kTablesAt + kTableBytes;
+  static constexpr int kScaleWarps = kTableBytes > 0 ? kScaleLoadingWarps : 0;
+  static constexpr int kProducerRegisters = kScaleWarps > 0 ? Mainloop::kScaleRegisters : 40;
 
  public:
   static constexpr int kThreads = 3 * kWarpgroupSize;
@@ -29,7 +32,7 @@ class HopperKernel {
     if (warp == 0 && arch::elect_one()) {
 #pragma unroll
       for (const TensorMap& map : arguments.maps) arch::tma_prefetch_map(map);
-      ring.initialize(kTileWarps);
+      ring.initialize(kTileWarps, kScaleWarps);
     }
     if constexpr (Cluster::kCount > 1) {
       arch::cluster_arrive();
@@ -37,13 +40,18 @@ class HopperKernel {
     }
     arch::sync_block();
 
-    Mainloop mainloop(arch::shared_base(), ring);
+    Mainloop mainloop(arch::shared_base(), arch::shared_base() + kTablesAt, ring);
     const auto scheduler = arguments.template tiles<typename Mainloop::TileShape, Cluster>();
     if (warp < 4) {
-      arch::shrink_registers<40>();
+      arch::shrink_registers<kProducerRegisters>();
       if (warp == 0 && arch::elect_one()) produce(arguments, scheduler, mainloop);
+      if constexpr (kScaleWarps > 0) {
+        if (warp == 0) return;
+        const int thread = arch::thread_index() - kWarpSize;
+        for (const auto tile : scheduler) mainloop.load_scales(arguments.desc, tile, thread);
+      }
     } else {
-      arch::grow_registers<232>();
+      arch::grow_registers<252 - kProducerRegisters / 2>();
       consume(arguments, scheduler, mainloop, warp - 4);
     }
   }

@@ -1,10 +1,9 @@
 // The `hopper` main loop: TMA fills a ring of stages, and warpgroups multiply them with wgmma.
 #pragma once
 
-#include <jax_cutlass/arch/wgmma.h>
 #include <jax_cutlass/gemm/accumulators.h>
-#include <jax_cutlass/gemm/gemm_desc.h>
-#include <jax_cutlass/tile/stage_ring.h>
+#include <jax_cutlass/gemm/promotion.h>
+#include <jax_cutlass/gemm/ring_mainloop.h>
 #include <jax_cutlass/tile/tma_load_stream.h>
 
 namespace jax_cutlass {
@@ -14,11 +13,15 @@ namespace jax_cutlass {
 // and reach only sums that the epilogue drops. It is more than the tile where B's boxes overhang.
 template <class A, class B, int Products, class TileShape_, int Warpgroups, class Cluster_,
           int Stages, int LoadedA = TileShape_::kM, int LoadedB = TileShape_::kN>
-class HopperMainloop {
+class HopperMainloop
+    : public RingMainloop<A, B, Products, TileShape_, Warpgroups, Cluster_, Stages> {
+  using Base = RingMainloop<A, B, Products, TileShape_, Warpgroups, Cluster_, Stages>;
+  using Base::moved, Base::pin, Base::ring_, Base::stages_, Base::steps, Base::tables_;
+
  public:
+  using Base::Base;
   using TileShape = TileShape_;
   using Cluster = Cluster_;
-  static constexpr int kWarpgroups = Warpgroups;
 
  private:
   using StreamA =
@@ -42,13 +45,12 @@ class HopperMainloop {
   static_assert(Products == 1 || LoadedB == TileShape::kN, "one wgmma reads both Bs");
 
  public:
-  using Ring = StageRing<Stages, Cluster>;
   using Accumulators =
       jax_cutlass::Accumulators<Sum, Products, Shape<2 * kStrips, TileShape::kN / 4>, Shape<1, 2>,
                                 64>;
   static constexpr int kSharedBytes = Stages * kStageBytes;
-
-  JC_DEVICE HopperMainloop(SharedAddress stages, const Ring& ring) : stages_(stages), ring_(ring) {}
+  // What it can spare for each thread that loads scales.
+  static constexpr int kScaleRegisters = 56;
 
   // Where the rows of a warp start. Warps count from the first one that works on the tile.
   static JC_DEVICE Coord warp_origin(int warp) {
@@ -83,14 +85,6 @@ class HopperMainloop {
     }
   }
 
-  JC_DEVICE void drain() { ring_.drain(); }
-
-  // Passes over a tile that another warpgroup multiplies.
-  template <class Tile>
-  JC_DEVICE void skip(const Tile& tile) {
-    ring_.skip(steps(tile));
-  }
-
   // Calls `started` once the tensor cores have work, and `issued` once the tile's last instruction
   // is on its way.
   template <class Tile>
@@ -100,7 +94,7 @@ class HopperMainloop {
     const uint64 b = StreamB::descriptor(stages_ + kBytesA);
     if constexpr (kIsFloat8<typename A::Element>) {
       started();
-      multiply_promoting(steps(tile), a, b, sums);
+      multiply_promoting(steps(tile), warpgroup, a, b, sums);
       issued();
     } else {
       multiply_in_place(steps(tile), a, b, sums, started, issued);
@@ -132,12 +126,6 @@ class HopperMainloop {
     }
   }
 
-  // An empty range of K takes one step, of zeros.
-  template <class Tile>
-  static JC_DEVICE int steps(const Tile& tile) {
-    return divide_up(tile.k_end - tile.k_begin, TileShape::kK);
-  }
-
   // Issuing blocks while the tensor cores are busy. So the previous stage is released after only
   // the first two of a stage's instructions, which keep them busy meanwhile.
   JC_DEVICE void multiply_in_place(int steps, uint64 a, uint64 b, Accumulators& sums, auto started,
@@ -151,7 +139,8 @@ class HopperMainloop {
 #pragma unroll
       for (int index = 0; index < kStrips * kInstructions; ++index) {
         const int strip = index / kInstructions;
-        issue(sums.row_pairs[strip], a, b, strip, index % kInstructions, step > 0);
+        issue(sums.row_pairs[strip], a, b, strip, index % kInstructions,
+              step > 0 || index % kInstructions > 0);
         if (index + 1 == kLeadingInstructions) {
           arch::wgmma_commit();
           arch::wgmma_wait<1>();
@@ -171,53 +160,52 @@ class HopperMainloop {
     for (auto& strip : sums.row_pairs) pin(strip);
   }
 
-  // fp8 instructions keep about 14 bits of a sum, so each stage's goes into a float32 one.
-  JC_DEVICE void multiply_promoting(int steps, uint64 a, uint64 b, Accumulators& sums) {
+  // fp8 instructions keep about 14 bits of a sum, so each stage's goes into a float32 one. Where
+  // the scales change within a stage, that happens more often.
+  JC_DEVICE void multiply_promoting(int steps, int warpgroup, uint64 a, uint64 b,
+                                    Accumulators& sums) {
+    using Promoter = Promotion<typename Base::Tables, Products, TileShape>;
+    constexpr int kInterval = Promoter::kDepth / 32;
+    Promoter promotion(warp_origin(4 * warpgroup + arch::thread_index() / kWarpSize % 4).row);
     sums.clear();
     Sum partial[kStripRegisters];
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       ring_.wait_until_full();
 #pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) {
+      for (int first = 0; first < kStrips * kInstructions; first += kInterval) {
+        const int strip = first / kInstructions;
         pin(partial);
         arch::wgmma_fence();
 #pragma unroll
-        for (int index = 0; index < kInstructions; ++index)
-          issue(partial, a, b, strip, index, false);
+        for (int index = 0; index < kInterval; ++index) {
+          issue(partial, a, b, strip, first % kInstructions + index, index > 0);
+        }
         arch::wgmma_commit();
+        const Coord at{64 * strip, 32 * (first % kInstructions)};
+        promotion.prepare(tables_, ring_.stage(), at);
         arch::wgmma_wait<0>();
         pin(partial);
-        if (strip == kStrips - 1) ring_.release(ring_.stage());
-#pragma unroll
-        for (int index = 0; index < kStripRegisters; ++index) {
-          sums.row_pairs[strip][index] += partial[index];
-        }
+        const bool is_last = first + kInterval == kStrips * kInstructions;
+        if (is_last && !Promoter::kReadsLate) release();
+        promotion.add(tables_, ring_.stage(), at, partial, sums.row_pairs[strip]);
+        if (is_last && Promoter::kReadsLate) release();
       }
       ring_.advance();
     }
+  }
+
+  JC_DEVICE void release() const {
+    if constexpr (Base::Tables::kStageBytes > 0) arch::sync_warp();
+    ring_.release(ring_.stage());
   }
 
   JC_DEVICE void issue(Sum (&sums)[kStripRegisters], uint64 a, uint64 b, int strip, int instruction,
                        bool accumulate) const {
     const uint32 stage = ring_.stage() * (kStageBytes / 16);
     Instruction::multiply(sums, moved(a, stage + StreamA::descriptor_step(64 * strip, instruction)),
-                          moved(b, stage + StreamB::descriptor_step(0, instruction)),
-                          accumulate || instruction > 0);
+                          moved(b, stage + StreamB::descriptor_step(0, instruction)), accumulate);
   }
-
-  // The address field never carries, so a 32-bit addition is enough.
-  static JC_DEVICE uint64 moved(uint64 descriptor, uint32 step) {
-    return descriptor >> 32 << 32 | (uint32(descriptor) + step);
-  }
-
-  static JC_DEVICE void pin(Sum (&sums)[kStripRegisters]) {
-#pragma unroll
-    for (Sum& sum : sums) arch::pin_register(sum);
-  }
-
-  SharedAddress stages_;
-  Ring ring_;
 };
 
 }  // namespace jax_cutlass

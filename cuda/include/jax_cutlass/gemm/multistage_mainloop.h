@@ -2,7 +2,7 @@
 #pragma once
 
 #include <jax_cutlass/arch/thread.h>
-#include <jax_cutlass/gemm/gemm_desc.h>
+#include <jax_cutlass/gemm/factor_iterator.h>
 #include <jax_cutlass/tile/tile_stream.h>
 
 namespace jax_cutlass {
@@ -35,9 +35,9 @@ class MultistageMainloop {
 
   template <class Desc, class Tile>
   static JC_DEVICE void multiply(const Desc& desc, const Tile& tile, int warp, Accumulators& sums) {
-    Streams streams{stream<A, StreamA>(desc.a, tile, tile.origin.row, desc.m),
-                    stream<B, StreamB>(desc.b[0], tile, tile.origin.column, desc.n),
-                    stream<B, StreamB>(desc.b[kProducts - 1], tile, tile.origin.column, desc.n)};
+    Streams streams{stream<A, StreamA>(desc, 0, tile, tile.origin.row, desc.m),
+                    stream<B, StreamB>(desc, 1, tile, tile.origin.column, desc.n),
+                    stream<B, StreamB>(desc, kProducts, tile, tile.origin.column, desc.n)};
     const WarpProduct product(warp_origin(warp), arch::lane_index());
     const SharedAddress first = arch::shared_base();
 
@@ -97,12 +97,12 @@ class MultistageMainloop {
     }
   };
 
-  template <class Operand, class Stream, class Tensor, class Tile>
-  static JC_DEVICE Stream stream(const Tensor& tensor, const Tile& tile, int row, int rows) {
-    const auto matrix =
-        tensor.template matrix<typename Operand::Element, typename Operand::Layout>(tile.batch);
-    const int thread = arch::thread_index();
-    return {{matrix, {row, tile.k_begin}, {rows, tile.k_end}, thread}, thread};
+  template <class Source, class Stream, class Desc, class Tile>
+  static JC_DEVICE Stream stream(const Desc& desc, int factor, const Tile& tile, int row,
+                                 int rows) {
+    return {factor_iterator<Source, typename Stream::GlobalIterator>(
+                desc, factor, tile.batch, {row, tile.k_begin}, {rows, tile.k_end}),
+            arch::thread_index()};
   }
 
   // Also proves that every warp has read the stage that is written next.

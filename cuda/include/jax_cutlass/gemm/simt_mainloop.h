@@ -74,8 +74,7 @@ class FmaProduct {
 // Operands are converted, and transposed if they are K-major, on their way into shared memory.
 template <class Operand, class Sum, class Tile, int Threads>
 using SimtStream =
-    TileLoadStream<PredicatedTileIterator<typename Operand::Element, typename Operand::Layout, Tile,
-                                          Threads, smaller(Operand::kAlignment, 4)>,
+    TileLoadStream<FactorIterator<Operand, Tile, Threads, smaller(Operand::kAlignment, 4)>,
                    Skewed<Sum, Tile, ColumnMajor, 16>, Convert<Sum>>;
 
 template <class A, class B, class Sum, int Products, class TileShape, class Warps>

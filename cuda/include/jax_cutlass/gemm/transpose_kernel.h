@@ -2,6 +2,7 @@
 #pragma once
 
 #include <jax_cutlass/gemm/arguments.h>
+#include <jax_cutlass/gemm/factor_iterator.h>
 #include <jax_cutlass/tile/tile_stream.h>
 
 namespace jax_cutlass {
@@ -10,7 +11,7 @@ namespace jax_cutlass {
 // of `b` are padded with zeros to whole vectors.
 template <class Source>
 struct TransposeKernel {
-  using Element = typename Source::Element;
+  using Element = typename Source::Nominal;
   static constexpr int kVector = 128 / kBits<Element>;
   using Tile = Shape<8 * kVector, 128>;
   // A warp reads eight lines that are a vector apart, so the swizzle changes once a vector.
@@ -21,14 +22,14 @@ struct TransposeKernel {
 
   template <class Arguments>
   static JC_DEVICE void run(const Arguments& arguments) {
-    using Reader = PredicatedTileIterator<Element, ColumnMajor, Tile, kThreads, Source::kAlignment>;
+    using Reader = FactorIterator<Source, Tile, kThreads>;
     using Part = Shape<Tile::kRows, 8 * kVector>;
     using Writer = PredicatedTileIterator<Element, RowMajor, Part, kThreads, kVector>;
     const auto& desc = arguments.desc;
     const int thread = arch::thread_index();
     for (const auto tile : arguments.template tiles<GemmShape<Tile::kRows, Tile::kColumns, 1>>()) {
-      const auto source = desc.a.template matrix<Element, ColumnMajor>(tile.batch);
-      TileLoadStream<Reader, Shared> load({source, tile.origin, desc.extent(), thread}, thread);
+      TileLoadStream<Reader, Shared> load(
+          factor_iterator<Source, Reader>(desc, 0, tile.batch, tile.origin, desc.extent()), thread);
       load.copy(arch::shared_base());
       load.commit(arch::shared_base());
       arch::sync_block();

@@ -64,12 +64,12 @@ class MmaProduct {
   StreamB b_;
 };
 
-// How one operand reaches shared memory: by cp.async where its alignment allows.
+// How one operand reaches shared memory: by cp.async, unless it is unaligned or has scales.
 template <class Operand, class Tile, int Threads>
 struct WarpOperandTraits {
-  using Element = typename Operand::Element;
+  using Element = typename Operand::Nominal;
   using Layout = typename Operand::Layout;
-  using Iterator = PredicatedTileIterator<Element, Layout, Tile, Threads, Operand::kAlignment>;
+  using Iterator = FactorIterator<Operand, Tile, Threads>;
 
   // Shared memory has no stores of half a byte, so unaligned 4-bit elements take a whole one.
   static constexpr int kVectorBits = Iterator::Map::kVector * kBits<Element>;
@@ -80,7 +80,7 @@ struct WarpOperandTraits {
   using Shared = Skewed<Stored, Tile, Layout, kWideSkew ? 32 : 16>;
 
   using Stream = Conditional<
-      kVectorBits >= 32, AsyncTileLoadStream<Iterator, Shared>,
+      kVectorBits >= 32 && !Operand::kIsQuantized, AsyncTileLoadStream<Iterator, Shared>,
       TileLoadStream<Iterator, Shared, Conditional<kVectorBits == 4, Convert<int8>, Identity>>>;
 };
 

@@ -37,11 +37,16 @@ class MmaFragmentStream {
       : offset_(SharedLayout::offset(Coord{first_row, 0} + lane_origin(lane))) {}
 
   JC_DEVICE void copy(SharedAddress tile, int step, Fragment& fragment) const {
-    const SharedAddress start = tile + offset_ + SharedLayout::offset({0, step * kDepth});
 #pragma unroll
     for (int first = 0; first < kGroups; first += larger(2, kRun)) {
-      load(start + SharedLayout::offset({8 * first, 0}), fragment.group + first);
+      load(tile, {8 * first, step * kDepth}, fragment.group + first);
     }
+  }
+
+  // Where a lane's register `half` of a group starts, from the first row and the step's first K.
+  static JC_CONSTEXPR Coord position(int lane, int group, int half) {
+    return {(group / kRun * 8 + lane / 4) * kRun + group % kRun,
+            half * kDepth / 2 + lane % 4 * kPerRegister};
   }
 
   static JC_DEVICE void commit(Fragment& fragment) {
@@ -77,12 +82,13 @@ class MmaFragmentStream {
     }
   }
 
-  static JC_DEVICE void load(SharedAddress address, Register (*group)[2]) {
+  JC_DEVICE void load(SharedAddress tile, Coord at, Register (*group)[2]) const {
+    const SharedAddress address = tile + SharedLayout::moved(offset_, at);
     if constexpr (kGathers) {
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
         const Coord step{index / 2 * 8, index % 2 * kDepth / 2};
-        group[index / 2][index % 2] = gather(address + SharedLayout::offset(step));
+        group[index / 2][index % 2] = gather(tile + SharedLayout::moved(offset_, at + step));
       }
     } else if constexpr (kWidens) {
       const auto words = arch::load_matrix<2, true>(address);

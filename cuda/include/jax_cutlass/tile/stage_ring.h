@@ -14,15 +14,17 @@ class StageRing {
   using Place = ClusterPlace<Cluster>;
 
  public:
+  static constexpr int kStages = Stages;
   static constexpr int kSharedBytes = 2 * 8 * Stages;
 
   JC_DEVICE explicit StageRing(SharedAddress barriers) : barriers_(barriers) {}
 
-  // For one thread, before the cluster synchronises.
-  JC_DEVICE void initialize(int consumer_warps) const {
+  // For one thread, before the cluster synchronises. `filling_warps` write to each stage besides
+  // TMA.
+  JC_DEVICE void initialize(int consumer_warps, int filling_warps) const {
 #pragma unroll
     for (int stage = 0; stage < Stages; ++stage) {
-      arch::barrier_init(full(stage), 1);
+      arch::barrier_init(full(stage), 1 + filling_warps);
       arch::barrier_init(empty(stage), consumer_warps * Place::kPeers);
     }
     arch::fence_barrier_init();
@@ -45,15 +47,23 @@ class StageRing {
 
   // Waits for the stage to be empty, and returns the barrier that its loads must signal.
   JC_DEVICE SharedAddress acquire(int bytes) const {
-    arch::barrier_wait(empty(stage_), parity_ ^ 1);
+    wait_until_empty();
     arch::barrier_arrive_expecting(full(stage_), bytes);
     return full(stage_);
+  }
+
+  JC_DEVICE void wait_until_empty() const { arch::barrier_wait(empty(stage_), parity_ ^ 1); }
+
+  // For a whole warp, which has written its part of the stage.
+  JC_DEVICE void fill() const {
+    arch::sync_warp();
+    if (arch::lane_index() == 0) arch::barrier_arrive(full(stage_));
   }
 
   // Waits for every stage's last release.
   JC_DEVICE void drain() {
     for (int count = 0; count < Stages; ++count) {
-      arch::barrier_wait(empty(stage_), parity_ ^ 1);
+      wait_until_empty();
       advance();
     }
   }

@@ -33,15 +33,22 @@ struct RoundToTf32 {
 // floats. Every value converts exactly.
 template <class From, class To>
 struct WidenPair {
+  static constexpr bool kHalf = kSame<To, Float16>;
+  // The power of two whose mantissa counts in ones: 1024 or 128.
+  static constexpr uint32 kUnits = kHalf ? 0x6400 : 0x4300;
+
+  // An integer that fits into that mantissa is one instruction away from its value plus kBias.
+  static constexpr bool kFits = kBits<From> == 4 || (kSame<From, int8> && kHalf);
+  static constexpr uint32 kSign = kSame<From, UInt4> ? 0 : 1u << (kBits<From> - 1);
+  static constexpr float kBias = (kHalf ? 1024 : 128) + kSign;
+
+  static JC_DEVICE uint32 biased(uint32 pair) {
+    return arch::mask_and_flip(pair, both((1u << kBits<From>)-1), both(kUnits | kSign));
+  }
+
   static JC_DEVICE uint32 apply(uint32 pair) {
-    constexpr bool kHalf = kSame<To, Float16>;
-    // The power of two whose mantissa counts in ones: 1024 or 128.
-    constexpr uint32 kUnits = kHalf ? 0x6400 : 0x4300;
-    if constexpr (kSame<From, Int4> || (kSame<From, int8> && kHalf)) {
-      // Flipping the sign bit biases the integer, which then fits into that mantissa.
-      constexpr uint32 kSign = 1u << (kBits<From> - 1);
-      const uint32 biased = arch::mask_and_flip(pair, both(2 * kSign - 1), both(kUnits | kSign));
-      return subtract(biased, both(kUnits | kSign));
+    if constexpr (kFits) {
+      return subtract(biased(pair), both(kUnits | kSign));
     } else if constexpr (kSame<From, int8>) {
       // Seven bits fit. The sign bit turns the 128 that is subtracted into 256.
       return subtract(arch::mask_and_flip(pair, both(0x7f), both(kUnits)),
@@ -59,12 +66,12 @@ struct WidenPair {
     }
   }
 
+  static JC_DEVICE uint32 subtract(uint32 a, uint32 b) {
+    return arch::fma_pair<To>(b, both(kHalf ? 0xbc00 : 0xbf80), a);
+  }
+
  private:
   static JC_CONSTEXPR uint32 both(uint32 half) { return half * 0x10001; }
-
-  static JC_DEVICE uint32 subtract(uint32 a, uint32 b) {
-    return arch::fma_pair<To>(b, both(kSame<To, Float16> ? 0xbc00 : 0xbf80), a);
-  }
 };
 
 }  // namespace jax_cutlass

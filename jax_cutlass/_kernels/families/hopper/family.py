@@ -1,15 +1,23 @@
 """The `hopper` family behind the common interface."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import replace
 
 from jax_cutlass._base.dtypes import FLOAT32, FLOAT64
-from jax_cutlass._kernels import ports
 from jax_cutlass._kernels.device import Device
-from jax_cutlass._kernels.families.hopper import cost, shortlist, tilings, tma, wgmma
-from jax_cutlass._kernels.families.hopper.copies import readable_by_tma
+from jax_cutlass._kernels.factors import factor_type
+from jax_cutlass._kernels.families.hopper import (
+    copies,
+    cost,
+    scales,
+    shortlist,
+    tilings,
+    tma,
+    wgmma,
+)
 from jax_cutlass._kernels.families.interface import Family
-from jax_cutlass._kernels.problem import Problem
+from jax_cutlass._kernels.problem import Factor, Problem
 from jax_cutlass._kernels.recipe import Recipe
 from jax_cutlass._kernels.source import Outline
 from jax_cutlass._kernels.tiling import Request, Tiling, UnfitError
@@ -31,13 +39,14 @@ class Hopper(Family):
         return problem.m <= _LONGEST_SWAPPED
 
     def shapes(self, problem: Problem, request: Request, device: Device) -> Iterable[Request]:
-        _check(problem, device)
-        return shortlist.shapes(problem, request, device)
+        _check(_as_multiplied(problem), device)
+        return shortlist.shapes(_as_multiplied(problem), request, device)
 
     def tiling_for(self, problem: Problem, shape: Request, device: Device) -> Tiling:
-        return tilings.tiling_for(problem, shape, device)
+        return tilings.tiling_for(_as_multiplied(problem), shape, device)
 
     def cycles(self, work: Work, device: Device) -> float:
+        work = replace(work, problem=_as_multiplied(work.problem))
         return cost.cycles(work, device, work.bytes / device.memory_bytes_per_cycle)
 
     def outline(self, work: Work, device: Device) -> Outline:
@@ -47,7 +56,7 @@ class Hopper(Family):
         boxes += [tma.box(b, tiling, tiling.loaded_n, rows) for b in problem.b]
         instruction = wgmma.print_header(problem.a, problem.b[0], problem.products * tiling.tile_n)
         outline = Outline(
-            headers=("gemm/hopper_kernel",),
+            headers=("gemm/hopper_kernel", "gemm/hopper_mainloop"),
             mainloop=_mainloop_type(problem, tiling),
             kernel="HopperKernel",
             blocks=cost.blocks(work, device),
@@ -65,18 +74,34 @@ class Hopper(Family):
         )
 
     def copy_factors(self, problem: Problem, recipe: Recipe) -> Problem:
+        copy = copies.readable_by_tma
+        if scales.needs_dequantizing(problem):
+            problem, copy = scales.with_widening_as_scales(problem), copies.dequantized
         (a, *b), *further = (
-            tuple(readable_by_tma(factor, problem.batch, recipe) for factor in term)
+            tuple(copy(factor, problem.batch, recipe) for factor in term)
             for term in (problem.factors, *problem.further)
         )
         return replace(problem, a=a, b=tuple(b), further=tuple(further))
 
     def copying_cycles(self, problem: Problem, device: Device) -> float:
-        sizes = [
-            factor.bytes(problem.batch) for factor in problem.factors if tma.needs_copy(factor)
-        ]
-        launch, rate = device.profile.memory.small_launch, device.memory_bytes_per_cycle
-        return sum(launch + 2 * size / rate for size in sizes)
+        factors = scales.with_widening_as_scales(problem).factors
+        if not scales.needs_dequantizing(problem):
+            factors = tuple(map(Factor.of, problem.factors)) if problem.has_scales else factors
+        return copies.copying_cycles(factors, problem.batch, device)
+
+
+def _as_multiplied(problem: Problem) -> Problem:
+    """With dequantised copies in the place of factors that wgmma cannot take as they are stored."""
+    return _with_copies(problem) if scales.needs_dequantizing(problem) else problem
+
+
+@functools.lru_cache(maxsize=256)
+def _with_copies(problem: Problem) -> Problem:
+    a, *b = (
+        copies.as_written_out(factor, problem.batch) if factor.scales else factor
+        for factor in scales.with_widening_as_scales(problem).factors
+    )
+    return replace(problem, a=a, b=tuple(b))
 
 
 def _check(problem: Problem, device: Device) -> None:
@@ -84,8 +109,6 @@ def _check(problem: Problem, device: Device) -> None:
         raise UnfitError(f"the hopper kernel needs sm_90, and the target is {device.architecture}")
     if problem.a.dtype == FLOAT64 or (problem.a.dtype == FLOAT32 and not problem.allows_tf32):
         raise UnfitError("wgmma has neither float64 nor true float32; the simt kernel has both")
-    if problem.widens:
-        raise UnfitError("the hopper kernel does not convert operands; the warp kernel does")
     if problem.grouped_axis == "k" and any(
         tensor.rows_contiguous or tma.needs_transposing(tensor) for tensor in problem.factors
     ):
@@ -94,8 +117,8 @@ def _check(problem: Problem, device: Device) -> None:
 
 def _mainloop_type(problem: Problem, tiling: Tiling) -> str:
     a, b = (
-        f"Factor<{wgmma.element_name(tensor)}, {ports.layout_name(tensor)}>"
-        for tensor in (problem.a, problem.b[0])
+        factor_type(factor, step, wgmma.element_name(factor))
+        for factor, step in zip(problem.factors, scales.steps(problem, tiling), strict=False)
     )
     return (
         f"HopperMainloop<{a}, {b}, {problem.products}, "

@@ -8,7 +8,8 @@ from jax_cutlass._base.dtypes import FLOAT8S, INT8, bits
 from jax_cutlass._base.integers import divide_up
 from jax_cutlass._kernels import ports
 from jax_cutlass._kernels.device import Device
-from jax_cutlass._kernels.families.hopper import tma
+from jax_cutlass._kernels.factors import MOST_SCALE_REGISTERS
+from jax_cutlass._kernels.families.hopper import scales, tma
 from jax_cutlass._kernels.grid import grid_for
 from jax_cutlass._kernels.problem import Partials, Problem, Tensor
 from jax_cutlass._kernels.tiling import (
@@ -57,7 +58,8 @@ def deferred_slices(problem: Problem, tiling: Tiling) -> int:
 
 
 def stage_bytes(problem: Problem, tiling: Tiling) -> int:
-    return (tiling.tile_m + problem.products * tiling.loaded_n) * _STAGE_DEPTH_BYTES
+    rows = tiling.tile_m + problem.products * tiling.loaded_n
+    return rows * _STAGE_DEPTH_BYTES + scales.table_bytes(problem, tiling)
 
 
 def shared_bytes(problem: Problem, tiling: Tiling) -> int:
@@ -97,6 +99,8 @@ def tiling_for(problem: Problem, request: Request, device: Device) -> Tiling:
         stores_by_tma=problem.grouped_axis != "m",
         results_pass=problem.epilogue_bytes > _PASSING_CACHES * device.l2_bytes,
     )
+    if sum(count for _, count in scales.tables(problem, base)) > MOST_SCALE_REGISTERS:
+        raise UnfitError(f"a {request.tile_m}x{request.tile_n} tile has too many scales")
     if not tma.divides(problem.a, tma.loaded_rows(problem, base), request.cluster[1]):
         raise UnfitError(f"{request.cluster[1]} blocks cannot share a tile_m of {request.tile_m}")
     error = UnfitError(f"the loads do not divide a tile_n of {request.tile_n} evenly")

@@ -15,18 +15,22 @@ _PTX_TYPES = {
 }
 
 
-def print_header(a: Tensor, b: Tensor, n: int) -> str:
-    transposes = [not tensor.rows_contiguous for tensor in (a, b)]
+def print_header(a: Tensor, b: Tensor, n: int, *, a_in_registers: bool = False) -> str:
+    transposes = [not (a.rows_contiguous or a_in_registers), not b.rows_contiguous]
     integer = a.dtype == INT8
     sums, count = "int32" if integer else "float", n // 2
-    # Floats take a sign for each operand, and 16-bit ones a transpose flag as well.
-    flags = [] if integer else [1, 1, *(map(int, transposes) if bits(a.dtype) == 16 else [])]
+    # Floats take a sign for each operand, and 16-bit ones in shared memory a transpose flag too.
+    in_shared = map(int, transposes[a_in_registers:]) if bits(a.dtype) == 16 else []
+    flags = [] if integer else [1, 1, *in_shared]
     instruction = (
         f"wgmma.mma_async.sync.aligned.m64n{n}k{256 // bits(a.dtype)}"
         f".{'s32' if integer else 'f32'}.{_PTX_TYPES[a.dtype]}.{_PTX_TYPES[b.dtype]}"
     )
-    registers = ", ".join(f"%{index}" for index in range(count))
-    operands = ", ".join([f"{{{registers}}}", f"%{count}", f"%{count + 1}", "p", *map(str, flags)])
+    parameter, inputs, of_a = "uint64 a", '"l"(a)', f"%{count + 2}"
+    if a_in_registers:
+        parameter, inputs = "const uint32 (&a)[4]", ", ".join(f'"r"(a[{i}])' for i in range(4))
+        of_a = _vector(range(count + 2, count + 6))
+    operands = ", ".join([_vector(range(count)), of_a, f"%{count}", "p", *map(str, flags)])
     outputs = ", ".join(f'"+{"r" if integer else "f"}"(d[{index}])' for index in range(count))
     key = ", ".join(
         [element_name(a), element_name(b), str(n), *(str(t).lower() for t in transposes)]
@@ -38,15 +42,19 @@ namespace jax_cutlass::arch {{
 
 template <>
 struct Wgmma<{key}> {{
-  static JC_DEVICE void multiply({sums} (&d)[{count}], uint64 a, uint64 b, bool accumulate) {{
-    asm volatile("{{ .reg .pred p; setp.ne.u32 p, %{count + 2}, 0; {instruction} {operands}; }}"
+  static JC_DEVICE void multiply({sums} (&d)[{count}], {parameter}, uint64 b, bool accumulate) {{
+    asm volatile("{{ .reg .pred p; setp.ne.u32 p, %{count + 1}, 0; {instruction} {operands}; }}"
                  : {outputs}
-                 : "l"(a), "l"(b), "r"(uint32(accumulate)));
+                 : "l"(b), "r"(uint32(accumulate)), {inputs});
   }}
 }};
 
 }}  // namespace jax_cutlass::arch
 """
+
+
+def _vector(operands: range) -> str:
+    return f"{{{', '.join(f'%{index}' for index in operands)}}}"
 
 
 def element_name(tensor: Tensor) -> str:

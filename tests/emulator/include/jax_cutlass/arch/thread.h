@@ -21,6 +21,7 @@ SharedAddress shared_base();
 void sync_warp();
 void sync_block();
 uint32 shuffle_xor(uint32 value, int lane_mask);
+uint32 shuffle(uint32 value, int lane);
 bool all_lanes(bool holds);
 void named_barrier_sync(int barrier, int threads);
 void named_barrier_arrive(int barrier, int threads);

@@ -28,5 +28,6 @@ void tma_store_wait() {
 }
 
 void fence_async_proxy();
+inline void shared_reads_have_ended() { fence_async_proxy(); }
 
 }  // namespace jax_cutlass::arch

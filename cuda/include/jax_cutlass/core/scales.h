@@ -1,0 +1,103 @@
+// The scales and zero points of a quantised factor.
+#pragma once
+
+#include <jax_cutlass/core/tensor_ref.h>
+
+namespace jax_cutlass {
+
+struct Absent {};
+
+// A factor's stored values stand for `(value - zero point) * scale`, rounded to `Dequantized`.
+// Either array may be `Absent`. Each of their elements serves a `Block` of the factor, in which 0
+// spans the whole axis. In every tile of the kernel, the cells of the shape `Step` lie within one
+// block each.
+template <class Dequantized_, class Scale_, class ZeroPoint_, class Block_, class Step_>
+struct Scaling {
+  using Dequantized = Dequantized_;
+  using Scale = Scale_;
+  using ZeroPoint = ZeroPoint_;
+  using Block = Block_;
+  using Step = Step_;
+  static constexpr bool kHasScale = !kSame<Scale, Absent>;
+  static constexpr bool kHasZeroPoint = !kSame<ZeroPoint, Absent>;
+};
+
+// For a factor that is multiplied as it is stored.
+using Unscaled = Scaling<Absent, Absent, Absent, Shape<0, 0>, Shape<1, 1>>;
+
+// What applies to one block.
+struct BlockScale {
+  float scale;
+  float zero_point;
+
+  JC_DEVICE float apply(float value) const { return (value - zero_point) * scale; }
+};
+
+// One element of any format, from its load until it is needed.
+template <class Element>
+struct PendingElement {
+  Packed<Element, 1> bits;
+  uint32 shift;
+
+  JC_DEVICE void load(const TensorRef<Element, Strided>& matrix, Coord at, bool valid) {
+    const int64 offset = matrix.start + matrix.layout(at);
+    constexpr bool kIsNibble = kBits<Element> == 4;
+    const int64 bytes = kIsNibble ? offset >> 1 : offset * (kBits<Element> / 8);
+    bits.words = arch::load_global<Packed<Element, 1>::kBytes>(matrix.data + bytes, valid);
+    shift = kIsNibble ? uint32(offset) % 2 * 4 : 0;
+  }
+
+  JC_DEVICE float value_or(float) const {
+    auto shifted = bits;
+    shifted.words.word[0] >>= shift;
+    return float(shifted[0]);
+  }
+};
+
+template <>
+struct PendingElement<Absent> {
+  JC_DEVICE void load(const auto&, Coord, bool) {}
+  JC_DEVICE float value_or(float absent) const { return absent; }
+};
+
+// The scales of one matrix, by the coordinates of its values.
+template <class Scaling>
+struct ScalesRef {
+  TensorRef<typename Scaling::Scale, Strided> scales;
+  TensorRef<typename Scaling::ZeroPoint, Strided> zero_points;
+
+  struct Pending {
+    PendingElement<typename Scaling::Scale> scale;
+    PendingElement<typename Scaling::ZeroPoint> zero_point;
+
+    JC_DEVICE BlockScale get() const { return {scale.value_or(1), zero_point.value_or(0)}; }
+  };
+
+  // Zeros unless `valid`.
+  JC_DEVICE void load(Pending& pending, Coord at, bool valid) const {
+    using Block = typename Scaling::Block;
+    const Coord block{index<Block::kRows>(at.row), index<Block::kColumns>(at.column)};
+    pending.scale.load(scales, block, valid);
+    pending.zero_point.load(zero_points, block, valid);
+  }
+
+ private:
+  template <int Length>
+  static JC_DEVICE int index(uint32 position) {
+    return Length == 0 ? 0 : position / larger(Length, 1);
+  }
+};
+
+// Those that a problem's description has for a factor. `factor` counts A as 0, and the Bs from 1.
+template <class Scaling, class Desc>
+JC_DEVICE ScalesRef<Scaling> scales_of(const Desc& desc, int factor,
+                                       const BatchCoord<Desc::kBatchRank>& batch) {
+  if constexpr (Scaling::kHasScale) {
+    return {desc.scales[factor][0].template matrix<typename Scaling::Scale, Strided>(batch),
+            desc.scales[factor][1].template matrix<typename Scaling::ZeroPoint, Strided>(batch)};
+  } else {
+    return {};
+  }
+}
+
+}  // namespace jax_cutlass
