@@ -15,6 +15,7 @@ from benchmarks import (
     library_models,
     products,
     programs,
+    quantized,
     report,
     row_statistics,
     training,
@@ -24,6 +25,7 @@ from benchmarks.comparison import compare, compile_row, compile_under_each_setti
 ROWS = [
     *products.ROWS,
     *epilogues.ROWS,
+    *quantized.ROWS,
     *row_statistics.ROWS,
     *training.ROWS,
     *grouped.ROWS,
@@ -47,9 +49,10 @@ def main() -> None:
         parser.error(f"--rounds is {options.rounds}, but must be at least 5")
     if jax.default_backend() != "gpu":
         parser.error(f"it needs a GPU, and JAX's backend is {jax.default_backend()}")
-    if "grouped" in options.groups and not importlib.util.find_spec("torch"):
-        print("The group `grouped` is left out, as it needs PyTorch.", file=sys.stderr)
-        options.groups.remove("grouped")
+    for group in ("grouped", "against-torch"):
+        if group in options.groups and not importlib.util.find_spec("torch"):
+            print(f"The group `{group}` is left out, as it needs PyTorch.", file=sys.stderr)
+            options.groups.remove(group)
 
     rows = [
         row.under_fuse() if options.fuse else row for row in ROWS if row.group in options.groups

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.row import Normal, Program, Row, drawing
+from benchmarks.torch_peer import InTorch
 from jax_cutlass import ragged_dot
 
 Array = jax.Array
@@ -35,20 +36,9 @@ def _masked(x: Array, w: Array, sizes: Array) -> Array:
     return jax.lax.scan(add, jnp.zeros((len(x), w.shape[2]), x.dtype), jnp.arange(len(w)))[0]
 
 
-class _InTorch:
-    """A call of PyTorch's grouped kernel on the same memory, which waits as a JAX array does."""
-
-    def __init__(self, _flags: Any, *arguments: Array) -> None:
-        import torch
-
-        x, w, sizes = map(torch.from_dlpack, arguments)
-        ends = sizes.cumsum(0, dtype=torch.int32)
-        self._multiply = functools.partial(torch._grouped_mm, x, w, offs=ends)
-        self.block_until_ready = torch.cuda.synchronize
-
-    def __call__(self, *_: Array) -> "_InTorch":
-        self._multiply()
-        return self
+def _in_torch(torch: Any, *arguments: Array) -> Callable[[], Any]:
+    x, w, sizes = map(torch.from_dlpack, arguments)
+    return functools.partial(torch._grouped_mm, x, w, offs=sizes.cumsum(0, dtype=torch.int32))
 
 
 def _step(product: Program) -> Program:
@@ -68,7 +58,8 @@ def _dense_step(flags: dict[str, Any], _: Array, w: Array, *__: Array) -> Progra
 def _against_torch(target: float, experts: int, m: int, n: int, k: int) -> Row:
     name = f"{experts} experts {m}x{n}x{k}, against torch._grouped_mm"
     data = _arguments(experts, m, n, k)
-    return Row("grouped", name, target, data, ragged_dot, _masked, peer=_InTorch)
+    peer = functools.partial(InTorch, _in_torch)
+    return Row("grouped", name, target, data, ragged_dot, _masked, peer=peer)
 
 
 ROWS = [

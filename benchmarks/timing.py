@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.experimental.mosaic.gpu import profiler
 
 from benchmarks.row import Program
+from benchmarks.torch_peer import InTorch
 
 # Below this, launching from Python takes about as long as the kernels do.
 SHORT_SECONDS = 100e-6
@@ -40,6 +41,8 @@ class Rotation:
 def kernel_seconds(program: Program, sets: Sequence[Sequence[Any]]) -> float:
     """The median time of a call's kernels, added up."""
     launches = max(len(sets), _LEAST_LAUNCHES)
+    if isinstance(program, InTorch):
+        jax.block_until_ready([program(*own) for own in sets])
     measure = profiler.Cupti().measure(Rotation(program, sets), iterations=launches)
     return statistics.median(measure()[1]) / 1000
 
@@ -54,8 +57,9 @@ def wall_seconds(program: Program, arguments: Sequence[Any], calls: int) -> floa
 
 def with_rotated_weights(arguments: Sequence[Any]) -> list[Sequence[Any]]:
     first, weights, *rest = arguments
-    copies = min(256, 1 + ROTATED_BYTES // weights.on_device_size_in_bytes())
-    return [(first, jnp.copy(weights), *rest) for _ in range(max(2, copies))]
+    size = sum(leaf.on_device_size_in_bytes() for leaf in jax.tree.leaves(weights))
+    copies = max(2, min(256, 1 + ROTATED_BYTES // size))
+    return [(first, jax.tree.map(jnp.copy, weights), *rest) for _ in range(copies)]
 
 
 def alternate(

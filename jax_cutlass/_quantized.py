@@ -131,6 +131,8 @@ def as_stored(array: QuantizedArray) -> tuple[list[jax.Array], tuple[int, ...], 
     arrays = [
         as_array(name, own) for name, own in zip(_LEAVES, checked, strict=True) if own is not None
     ]
+    if is_float(arrays[0].dtype):
+        arrays[0] = lax.stop_gradient(arrays[0])
     return arrays, _lengths(arrays[0].shape, block), is_transposed
 
 

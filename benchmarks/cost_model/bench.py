@@ -13,7 +13,8 @@ from jax.experimental.mosaic.gpu import profiler
 
 from benchmarks import timing
 from benchmarks.cost_model.launching import checked, starter
-from benchmarks.row import key
+from benchmarks.row import Normal, key
+from jax_cutlass._base.dtypes import NIBBLES
 from jax_cutlass._base.integers import round_up
 from jax_cutlass._kernels.problem import Problem, Tensor
 from jax_cutlass._kernels.recipe import Recipe
@@ -29,7 +30,7 @@ Run = Callable[[], None]
 
 @functools.cache
 def pool(dtype: str, is_written: bool) -> jax.Array:
-    values = jax.random.normal(key(), (_DRAWN,)).astype(dtype)
+    values = Normal((_DRAWN,), dtype).draw(key())
     return jnp.tile(values, _POOL_BYTES // values.nbytes).block_until_ready()
 
 
@@ -44,10 +45,12 @@ def _addresses(problem: Problem, recipe: Recipe, turn: int) -> list[int]:
         return pool(dtype, is_written).unsafe_buffer_pointer() + start + turn % copies * pitch
 
     found = {}
-    for tensor in (*problem.factors, *problem.operands):
-        size = tensor.bytes(problem.batch)
-        copies = 2 + int(timing.ROTATED_BYTES // size) if tensor is problem.b[0] else 1
-        found[tensor.buffer] = place(tensor.dtype.name, size, False, copies)
+    of_b = [tensor for b in problem.b for tensor in b.tensors]
+    turns = 2 + int(timing.ROTATED_BYTES // problem.b[0].bytes(problem.batch))
+    for tensor in (*problem.a.tensors, *of_b, *problem.operands):
+        dtype = "int8" if tensor.dtype in NIBBLES else tensor.dtype.name
+        copies = turns if tensor in of_b else 1
+        found[tensor.buffer] = place(dtype, tensor.bytes(problem.batch), False, copies)
     for result in problem.results:
         if isinstance(result, Tensor):
             size = result.bytes(problem.batch)

@@ -27,7 +27,7 @@ def refined(
     """Repeats its numbers, for blocks of an array of `shape` that divide the present ones."""
     counts = block_counts(shape, finer)
     for axis, (length, wanted) in enumerate(zip(block, finer, strict=True)):
-        if length != wanted:
+        if wanted not in (length, WHOLE):
             repeats = counts[axis] if length == WHOLE else length // wanted
             before, count, after = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
             array = jnp.broadcast_to(
@@ -45,7 +45,7 @@ def dequantize(
         return refined(array.astype(jnp.float32), values.shape, block, [1] * values.ndim)
 
     def dequantized(values: jax.Array, scale: jax.Array, *zero_point: jax.Array) -> jax.Array:
-        centred = lax.stop_gradient(values).astype(jnp.float32)
+        centred = values.astype(jnp.float32)
         centred = functools.reduce(jnp.subtract, map(spread, zero_point), centred)
         return (centred * spread(scale)).astype(dtype)
 

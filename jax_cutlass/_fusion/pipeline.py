@@ -21,6 +21,7 @@ from jax_cutlass._fusion.passes.join_sums import join_sums
 from jax_cutlass._fusion.passes.move_reshapes import move_reshapes
 from jax_cutlass._fusion.passes.move_scalars import move_scalars
 from jax_cutlass._fusion.passes.move_scales import move_scales
+from jax_cutlass._fusion.passes.read_quantized import read_quantized
 from jax_cutlass._fusion.passes.share_buffers import share_buffers
 from jax_cutlass._fusion.passes.skip_filling import skip_filling
 from jax_cutlass._fusion.passes.split_weights import split_weights
@@ -48,6 +49,7 @@ def _passes() -> list[Callable[[Body], Body]]:
         _widen_custom_losses,
         move_scalars,
         move_scales,
+        read_quantized,
         take_statistics,
         move_reshapes,
         split_weights,

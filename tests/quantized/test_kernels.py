@@ -160,7 +160,7 @@ def test_float8_that_cannot_be_promoted(b, kernel):
     [("uint4", None, 1.0), ("uint4", 7.3, 1e-3), ("int8", 300, 2e-3), (E4M3, None, 1e-3)],
 )
 def test_each_weight_is_about_as_close_as_one_rounding(dtype, values, zero_point, size):
-    """Its scales are no powers of two, and too small for float16. A wide zero point adds a second."""
+    """The scales are too small for float16. A wide zero point adds a second rounding."""
     weights = size * np.random.default_rng(0).normal(size=(128, 128))
     w = quantize(weights, values, (32, 1), symmetric=values != "uint4")
     if zero_point:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn, Var
 
+from jax_cutlass._base.dtypes import NIBBLES
 from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
 from jax_cutlass._fusion.analysis.assemblies import behind_reshapes
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
@@ -64,8 +65,14 @@ def _is_repeatable(flow: Dataflow, eqn: JaxprEqn, fragile: Collection[Var]) -> b
         is_local = len({frozenset(aval_of(atom).sharding.spec) - {None} for atom in atoms}) == 1
         # A kernel writes the parts of a product apart, and so does not have the whole to save.
         cuts_a_product = eqn.primitive.name in _CUTS and _is_in_a_region(flow, eqn.invars[0])
-        return eqn.primitive.name in _REARRANGEMENTS and is_local and not cuts_a_product
+        is_moved = eqn.primitive.name in _REARRANGEMENTS and not cuts_a_product
+        return is_local and (is_moved or _widens_nibbles(eqn))
     return not (eqn.outvars[0] in fragile and may_round(element_map))
+
+
+def _widens_nibbles(eqn: JaxprEqn) -> bool:
+    """No epilogue reads 4 bits, so such a cast does not count as elementwise."""
+    return eqn.primitive.name == "convert_element_type" and aval_of(eqn.invars[0]).dtype in NIBBLES
 
 
 def _is_in_a_region(flow: Dataflow, atom: Atom) -> bool:

@@ -17,13 +17,15 @@ from jax_cutlass._primitive.reasons import with_reason
 
 
 def take_dots(body: Body) -> Body:
-    flow = body.flow
+    flow, place = body.flow, body.surroundings.place
     noted = {eqn: _with_reason(eqn, reason) for eqn, reason in flow.refusals.items()}
     for region, choice in zip(flow.regions, body.choices, strict=True):
         for eqn in region.site.equations:
             noted[eqn] = eqn if choice.candidate else _with_reason(eqn, choice.reason)
             if choice.estimate is not None and (choice.candidate or not region.site.is_ours):
-                noted[eqn] = with_gain(noted[eqn], choice.estimate, body.surroundings.place)
+                # An earlier pass may have made this call, for a gain of its own.
+                earlier = place.of(eqn).gain if region.site.is_ours else None
+                noted[eqn] = with_gain(noted[eqn], choice.estimate + (earlier or 0), place)
     replacements = [
         Replacement(
             noted[candidate.site.equations[0]],

@@ -101,10 +101,10 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: GemmSpec) -> 
 
 
 def _factor_tangent(spec: GemmSpec, place: int, arrays: Sequence[Any], dots: Sequence[Any]) -> Any:
-    """Quantised values have none, but their scale and their zero point may."""
+    """That of the dequantised factor, from those of its arrays."""
     if len(arrays) == 1:
         return dots[0]
-    moving = [index for index in range(1, len(arrays)) if not _is_zero(dots[index])]
+    moving = [index for index in range(len(arrays)) if not _is_zero(dots[index])]
     if not moving:
         return _zero_like(arrays[0])
 

@@ -25,7 +25,8 @@ def _aval(value: Any) -> Any:
 
 
 def _transpose(cotangents: Sequence[Any], *inputs: Any, spec: GemmSpec) -> list[Any]:
-    if not spec.is_plain or any(map(ad.is_undefined_primal, inputs[spec.first_scale :])):
+    quantized = (array for own in spec.factors(inputs) if len(own) > 1 for array in own)
+    if not spec.is_plain or any(map(ad.is_undefined_primal, quantized)):
         return _transpose_linear_epilogue(cotangents, inputs, spec)
     (cotangent,), (a, b), grouping = cotangents, spec.factors(inputs), spec.grouping(inputs)
     if isinstance(cotangent, ad.Zero):

@@ -1,0 +1,141 @@
+"""Recognises a factor that is `(values - zero_point) * scale`, however its blocks are spelled."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from jax_cutlass._base.blocks import refined
+from jax_cutlass._base.compat.equations import is_on_host
+from jax_cutlass._base.dtypes import CPP_NAMES, FLOAT32, HALVES, INT32, QUANTISED, DType, is_float
+from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.views import View
+
+_MOST_DEPTH = 24
+_FLOATS = (FLOAT32, *HALVES)
+
+
+@dataclass(frozen=True)
+class Dequantization:
+    values: View
+    zero_point: View | None = None
+    scale: View | None = None
+    # Whether the values are divided by the scale.
+    divides: bool = False
+
+    @property
+    def views(self) -> list[View]:
+        """In the order of the primitive's inputs."""
+        return [view for view in (self.values, self.scale, self.zero_point) if view]
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        """Along each axis: one that suits both the scale and the zero point."""
+        return tuple(map(math.gcd, *(view.block or () for view in self.views[1:])))
+
+    def arrays(self, values: jax.Array, *scales: jax.Array) -> list[jax.Array]:
+        """From the values of the views' arrays to the primitive's inputs, in `values.order`."""
+        order = self.values.order
+
+        def ordered(items: Sequence[int]) -> list[int]:
+            return [items[axis] for axis in order]
+
+        arrays = [self.values.blocks_of(values, order)]
+        for view, array in zip(self.views[1:], scales, strict=True):
+            own = view.blocks_of(_cast(jnp.asarray(array), view.casts), order)
+            own = 1 / own.astype(FLOAT32) if view is self.scale and self.divides else own
+            blocks = ordered(view.block or ()), ordered(self.block)
+            arrays.append(refined(own, ordered(view.shape), *blocks))
+        return arrays
+
+
+def dequantization_of(flow: Dataflow, factor: Atom) -> Dequantization | None:
+    found = _quantized(flow, factor, _MOST_DEPTH)
+    if found is None or found.scale is None or any(view.block is None for view in found.views):
+        return None
+    is_dense = aval_of(found.values.array).size == aval_of(factor).size
+    pairs = zip(found.values.block or (), found.values.shape, strict=True)
+    return found if is_dense and all(own == 1 or size == 1 for own, size in pairs) else None
+
+
+def _definition(flow: Dataflow, atom: Atom, depth: int) -> JaxprEqn | None:
+    eqn = flow.definitions.get(atom) if isinstance(atom, Var) and depth else None
+    if eqn is None or not is_ordinary(eqn) or is_on_host(eqn) or not eqn.invars:
+        return None
+    avals = [aval_of(own) for own in (*eqn.invars, *eqn.outvars)]
+    shapes = (getattr(aval, "shape", [None]) for aval in avals)
+    is_plain = all(isinstance(size, int) and size for shape in shapes for size in shape)
+    return eqn if is_plain and len(eqn.outvars) == 1 else None
+
+
+def _view(flow: Dataflow, atom: Atom, depth: int, may_cast: bool = True) -> View:
+    eqn = _definition(flow, atom, depth)
+    if eqn and len(eqn.invars) == 1:
+        view = _view(flow, eqn.invars[0], depth - 1, may_cast).after(eqn)
+        if view and (may_cast or (eqn.primitive.name != "slice" and not view.casts)):
+            return view
+    return View.of(atom)
+
+
+def _quantized(flow: Dataflow, atom: Atom, depth: int) -> Dequantization | None:
+    """For any value from the stored ones to the dequantised ones."""
+    aval = aval_of(atom)
+    if aval.dtype in QUANTISED:
+        return Dequantization(_view(flow, atom, depth, may_cast=False))
+    eqn = _definition(flow, atom, depth)
+    if eqn is None or aval.dtype not in (*_FLOATS, INT32):
+        return None
+    name = eqn.primitive.name
+    if name not in ("sub", "mul", "div"):
+        if len(eqn.invars) > 1 or (is_float(aval_of(eqn.invars[0]).dtype) and aval.dtype == INT32):
+            return None
+        return _moved(_quantized(flow, eqn.invars[0], depth - 1), lambda view: view.after(eqn))
+
+    def spread(view: View) -> View:
+        return view.broadcast(aval.shape, range(len(view.shape)))
+
+    for first, second in [eqn.invars, eqn.invars[::-1]][: 1 + (name == "mul")]:
+        is_whole = aval_of(first).shape == aval.shape
+        found = _quantized(flow, first, depth - 1) if is_whole else None
+        if found is None or found.scale:
+            continue
+        other = spread(_view(flow, second, depth - 1))
+        if name == "sub":
+            return None if found.zero_point else Dequantization(found.values, other)
+        if is_float(aval.dtype):
+            return Dequantization(found.values, found.zero_point, other, divides=name == "div")
+    return None
+
+
+def _moved(
+    found: Dequantization | None, move: Callable[[View], View | None]
+) -> Dequantization | None:
+    """A cast of the whole is only a rounding of the result, and no cast of its parts."""
+    if found is None:
+        return None
+    moved = []
+    for view in (found.values, found.zero_point, found.scale):
+        own = view and move(view)
+        if view and own is None:
+            return None
+        moved.append(own and view and View(own.array, own.shape, own.runs, view.casts))
+    values, zero_point, scale = moved
+    assert values
+    return Dequantization(values, zero_point, scale, found.divides)
+
+
+def _cast(array: jax.Array, dtypes: Sequence[DType]) -> jax.Array:
+    """Leaves out the casts that change no value, as each would be a kernel of its own."""
+    for dtype in dtypes:
+        is_narrow = array.dtype in QUANTISED or array.dtype == jnp.uint8
+        is_exact = dtype == FLOAT32 and array.dtype in HALVES
+        is_exact |= is_narrow and (
+            dtype in _FLOATS or (dtype == INT32 and not is_float(array.dtype))
+        )
+        array = array if is_exact else array.astype(dtype)
+    is_known = array.dtype in CPP_NAMES and array.dtype.itemsize <= 4
+    return array if is_known else array.astype(FLOAT32)

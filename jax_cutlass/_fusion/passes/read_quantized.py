@@ -1,0 +1,115 @@
+"""Has a kernel read quantised factors as they are stored, with their scales and zero points.
+
+    w = ((q.reshape(g, 128, n) - z) * s).reshape(k, n); x @ w    ->    cutlass_gemm(x, (q, s, z))
+
+The call has no epilogue yet. `take_dots` extends it as it does a user's own.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax import lax
+
+from jax_cutlass._base.dtypes import QUANTISED, is_float
+from jax_cutlass._base.jaxprs import Atom, aval_of, equations_in, trace_beside
+from jax_cutlass._base.labels import drop_unit_axes, labels_of
+from jax_cutlass._fusion.analysis.dequantizations import Dequantization, dequantization_of
+from jax_cutlass._fusion.analysis.dot_sites import DotSite
+from jax_cutlass._fusion.analysis.places import with_gain
+from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._fusion.passes.regrouping import is_sharded, is_too_long
+from jax_cutlass._fusion.passes.splice import Replacement, splice
+from jax_cutlass._fusion.pricing.dequantizing import gain_and_error
+from jax_cutlass._primitive.core import gemm, gemm_p
+from jax_cutlass._primitive.dots import Input, as_value_of
+from jax_cutlass._primitive.gemm_spec import Scaling
+
+
+def read_quantized(body: Body) -> Body:
+    policy = body.policy
+    dtypes = (getattr(atom.aval, "dtype", None) for eqn in body.equations for atom in eqn.invars)
+    if policy.device is None or not (policy.is_tuned or policy.take):
+        return body
+    if not any(dtype is not None and dtype in QUANTISED for dtype in dtypes):
+        return body
+    noted, replacements = {}, []
+    for site in (region.site for region in body.flow.regions):
+        dot = site.equations[0]
+        if (found := _found(body, site)) is None:
+            continue
+        replacement = _replacement(site, found)
+        traced = trace_beside(dot, replacement.function, replacement.inputs)
+        (call,) = (eqn for eqn in equations_in(traced) if eqn.primitive is gemm_p)
+        avals = list(map(aval_of, call.invars))
+        gain, error = gain_and_error(body.flow, site, found, (call.params["spec"], avals), policy)
+        estimate, place = gain if policy.is_tuned else None, body.surroundings.place
+        answer = policy.ask(dot, traced, estimate, place) if policy.take else None
+        if (policy.is_tuned and gain > error) if answer is None else answer:
+            noted[dot] = with_gain(dot, gain, place) if policy.is_tuned else dot
+            replacements.append(replace(replacement, anchor=noted[dot]))
+    if not replacements:
+        return body
+    return splice(body.with_equations([noted.get(e, e) for e in body.equations]), replacements)[0]
+
+
+def _found(body: Body, site: DotSite) -> list[Dequantization | None] | None:
+    """For each factor. None if no factor is quantised, or the halves of a pair differ."""
+    if site.is_ours or any(map(is_sharded, site.equations)) or is_too_long(site):
+        return None
+    if not body.flow.reranked.isdisjoint(site.outputs):
+        return None
+    found = [
+        dequantization_of(body.flow, own.atom) if is_float(own.dtype) else None
+        for own in site.factors
+    ]
+    formats = {
+        own and (own.block, tuple(own.values.order), tuple(_dtypes(own))) for own in found[1:]
+    }
+    return found if any(found) and len(formats) == 1 else None
+
+
+def _dtypes(own: Dequantization) -> list[Any]:
+    """Of the arrays that the kernel gets."""
+    avals = [aval_of(view.array) for view in own.views]
+    return [array.dtype for array in jax.eval_shape(own.arrays, *avals)]
+
+
+def _replacement(site: DotSite, found: Sequence[Dequantization | None]) -> Replacement:
+    sources = [*site.factors, *site.spec.grouping(site.inputs)]
+    pairs = list(zip(sources, [*found, None], strict=False))
+    atoms: list[list[Atom]] = [
+        [view.array for view in own.views] if own else [source.atom] for source, own in pairs
+    ]
+    (a, scaling_a), (b, scaling_b) = (_side(*pair) for pair in pairs[:2])
+    spec = replace(
+        site.spec, a=labels_of(a.axes), b=labels_of(b.axes), scalings=(scaling_a, scaling_b)
+    )
+
+    def function(*arrays: jax.Array) -> list[jax.Array]:
+        values, inputs = iter(arrays), []
+        for (source, own), wanted in zip(pairs, atoms, strict=True):
+            given = [next(values) for _ in wanted]
+            given = (
+                own.arrays(*given) if own else [lax.convert_element_type(given[0], source.dtype)]
+            )
+            inputs.append([drop_unit_axes(array, _side(source, own)[0].axes) for array in given])
+        grouping = [own for (own,) in inputs[len(found) :]]
+        results = gemm(spec, *spec.on_factors(inputs[: len(found)], grouping)[1])
+        return [
+            as_value_of(var, result, site.starts[var])
+            for var, result in zip(site.outputs, results, strict=True)
+        ]
+
+    return Replacement(site.equations[0], function, [x for own in atoms for x in own], site.outputs)
+
+
+def _side(source: Input, own: Dequantization | None) -> tuple[Input, Scaling | None]:
+    """The factor with its axes in the order of the stored values."""
+    if own is None:
+        return source, None
+    pairs = zip(source.axes, own.block, strict=True)
+    blocks = tuple((label, length) for label, length in pairs if label is not None and length != 1)
+    axes = tuple(source.axes[axis] for axis in own.values.order)
+    return replace(source, axes=axes), Scaling(source.dtype, blocks, own.zero_point is not None)

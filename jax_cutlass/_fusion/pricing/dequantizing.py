@@ -1,0 +1,62 @@
+"""Estimates what a kernel saves by reading quantised factors as they are stored."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import Var
+
+from jax_cutlass._base.dtypes import bits
+from jax_cutlass._base.jaxprs import aval_of, size_in_bytes
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.dequantizations import Dequantization
+from jax_cutlass._fusion.analysis.dot_sites import DotSite
+from jax_cutlass._fusion.pricing import xla
+from jax_cutlass._fusion.pricing.gain import aval_as_read
+from jax_cutlass._fusion.pricing.policy import Policy
+from jax_cutlass._kernels.heuristic import choose
+from jax_cutlass._kernels.planning import estimated_seconds
+from jax_cutlass._primitive.dots import is_product
+from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.lowering.local_problem import LocalProblem, local_problem
+
+
+def gain_and_error(
+    flow: Dataflow,
+    site: DotSite,
+    found: Sequence[Dequantization | None],
+    call: tuple[GemmSpec, Sequence[Any]],
+    policy: Policy,
+) -> tuple[float, float]:
+    """In seconds. `found` is for each of the site's factors, and `call` would replace it."""
+    device = policy.device
+    assert device is not None
+
+    def seconds(local: LocalProblem) -> float:
+        problem = local.folded.problem
+        return estimated_seconds(problem, choose(problem, local.spec.config, device), device)
+
+    inputs = [*site.inputs[:2], *site.spec.grouping(site.inputs)]
+    bare = site.spec.bare(site.spec.factor_dtypes(inputs), site.spec.result_dtypes[:1])
+    dense = local_problem(bare, list(map(aval_as_read, inputs)))
+    dot = xla.Dot(dense.folded.problem, device, policy.has_triton, seconds(dense), False, True)
+    theirs = bare_seconds = site.spec.products * dot.seconds
+
+    saved_bytes, is_absorbed = 0.0, policy.has_triton
+    for factor, own in zip(site.factors, found, strict=True):
+        if own and isinstance(factor.atom, Var):
+            aval, readers = aval_of(factor.atom), flow.users[factor.atom]
+            stored = aval.size * bits(aval_of(own.values.array).dtype) / 8
+            # XLA writes it out once for all its readers, and still has to for any but a product.
+            if factor.atom not in flow.outputs and all(map(is_product, readers)):
+                theirs += xla.pass_seconds(stored + size_in_bytes(factor.atom), device) / len(
+                    readers
+                )
+            saved_bytes += size_in_bytes(factor.atom) - stored
+            is_absorbed = is_absorbed and max(own.block) <= 1
+    if is_absorbed:
+        # With no blocks to reshape for, Triton's GEMM can dequantise as it loads.
+        count = site.spec.products
+        theirs = min(theirs, count * dot.converting_seconds(-saved_bytes / count))
+    costs = device.profile.xla
+    error = costs.error_seconds + costs.error_share * bare_seconds
+    return theirs - seconds(local_problem(*call)), error
