@@ -22,7 +22,7 @@ from jax_cutlass._kernels.problem import Problem
 from jax_cutlass._kernels.profiles.profile import Profile
 from jax_cutlass._kernels.tiling import Tiling
 
-_FITTED_GROUPS = ("memory", "epilogue", "hopper", "portable", "thin")
+_FITTED_GROUPS = ("memory", "epilogue", "hopper", "portable", "mixed", "thin")
 _LEFT_OUT_ONE_IN = 4
 # Doubling a constant costs as much as one estimate that is 20% off. So one that no measurement
 # depends on keeps its value.
@@ -34,7 +34,7 @@ _OUTLIER = 0.07
 _HELD_NAMES = """
     efficiency imbalance serve_energy read_energy thin_energy instruction_energy hot_bits promotion
     pingpong_promotion cooperative_instruction pingpong_instruction cooperative_tile pingpong_tile
-    burst deferred
+    burst deferred table_byte column_scale
 """
 _HELD = frozenset(_HELD_NAMES.split())
 

@@ -12,17 +12,18 @@ class GemmConfig(Request):
     """Overrides the choice of kernel. The heuristic fills in every field that is None.
 
     Attributes:
-        kernel: The main loop: "hopper" (TMA and wgmma, sm_90 only), "warp" (mma.sync), "simt" (no
-            tensor cores) or "thin" (a thread takes whole rows, for N and K up to 16).
+        kernel: The main loop: "hopper" (TMA and wgmma, sm_90 only), "mixed" (the same, for a
+            quantised B), "warp" (mma.sync), "simt" (no tensor cores) or "thin" (a thread takes
+            whole rows, for N and K up to 16).
         split_k: Into how many ranges K is split. A short K makes fewer.
         tile_m, tile_n: A block's tile of the product, up to 256. For "hopper", tile_m is 64, 128,
             192 or 256, and tile_n is a multiple of 8. For "warp" and "simt", both are powers of two
-            from 16.
+            from 16. For "mixed", tile_m is a multiple of 16, and tile_n is 64, 128 or 256.
         stages: How many tiles of K shared memory holds. "simt" has 2.
         cluster: For "hopper", the blocks along (M, N) that share loads. Each is 1, 2 or 4, with
-            at most 8 in all, or they are (3, 1) or (1, 3).
+            at most 8 in all, or they are (3, 1) or (1, 3). For "mixed", (1, 1) or (1, 2).
         schedule: For "hopper": in "cooperative" two warpgroups share each tile, and in "pingpong"
-            one multiplies while the other runs the epilogue.
+            one multiplies while the other runs the epilogue. "mixed" has both too.
         swap_operands: Whether to compute `(b.T @ a.T).T`, so that M gets tile_n's finer steps and N
             gets tile_m. None means False if a tile or a cluster is given.
         split_last_wave: Whether to split K only for the tiles that would make a thin last wave, if

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jax_cutlass import ColumnMajorInterleaved, GemmConfig, cutlass_gemm
+from jax_cutlass import ColumnMajorInterleaved, GemmConfig, cutlass_gemm, quantize
 from jax_cutlass._kernels.device import KNOWN_DEVICES
 from jax_cutlass._runtime import nvrtc, target
 from jax_cutlass._runtime.devices import ARCH_VARIABLE
@@ -71,7 +71,18 @@ def every_port(loop):
     return function, *factors(64, 64, 64), shaped(64, 64)
 
 
+def quantised(gemm, of_b, of_a=None):
+    """`of_b` and `of_a` are a dtype and a block. Unsigned values get zero points."""
+
+    def narrow(x, dtype, block):
+        return quantize(x, dtype, block, symmetric=dtype != "uint4")
+
+    return lambda a, *b: gemm(narrow(a, *of_a) if of_a else a, *(narrow(own, *of_b) for own in b))
+
+
+GROUPS, BLOCKS = ("uint4", (128, 1)), ((E4M3, (128, 128)), (E4M3, (1, 128)))
 FAMILIES = {
+    "warp-groups": (quantised(on("warp"), GROUPS), *factors(64, 64, 256)),
     "warp": every_port("warp"),
     "warp-odd": (on("warp", out_layout=ColumnMajorInterleaved(3)), *factors(33, 33, 33, "float16")),
     "warp-tf32-split": (on("warp", split_k=2), *factors(64, 64, 256, "float32")),
@@ -151,6 +162,15 @@ REALISTIC = {
     "decoding": (cutlass_gemm, *factors(16, 14336, 4096)),
     "int8-weights": (cutlass_gemm, *factors(16, 14336, 4096, "bfloat16", "int8")),
     "int4-weights": (cutlass_gemm, *factors(16, 14336, 4096, "bfloat16", "int4")),
+    "groups-decoding": (quantised(cutlass_gemm, GROUPS), *factors(16, 14336, 4096)),
+    "groups-gated": (quantised(gated, GROUPS), *factors(8, 14336, 4096), shaped(4096, 14336)),
+    "groups-256": (quantised(cutlass_gemm, GROUPS), *factors(256, 14336, 4096)),
+    "groups-prefill": (quantised(cutlass_gemm, GROUPS), *LARGE()),
+    "float8-weights": (quantised(cutlass_gemm, BLOCKS[0]), *factors(8, 14336, 4096)),
+    "float8-blocks": (
+        quantised(functools.partial(cutlass_gemm, transpose_b=True), *BLOCKS),
+        *LARGE(),
+    ),
     "tf32": (cutlass_gemm, *LARGE("float32")),
     "float32": (functools.partial(cutlass_gemm, precision="highest"), *LARGE("float32")),
     "float64": (cutlass_gemm, *LARGE("float64")),

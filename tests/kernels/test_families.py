@@ -5,6 +5,7 @@ import pytest
 from jax_cutlass import ColumnMajorInterleaved, GemmConfig
 from tests.kernels.harness import E4M3, E5M2, LOOPS, Product, check, integers
 from tests.kernels.test_groups import SIZES, check_step, data
+from tests.quantized.formats import Format, check_product
 
 
 def hopper(schedule, cluster, **fields):
@@ -43,6 +44,17 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_main_loop(name):
     check(*CASES[name])
+
+
+@pytest.mark.parametrize("kernel", ["mixed", "warp", "hopper"])
+def test_weights_in_groups(kernel):
+    groups = Format("uint4", (128, 1), "float32", "uint4")
+    assert kernel in check_product("bfloat16", groups, (20, 288, 416), kernel=kernel, split_k=1)
+
+
+def test_float8_in_blocks():
+    a, b = Format(E4M3, (1, 128)), Format(E4M3, (128, 128), transposed=True)
+    assert check_product(a, b, (70, 200, 288), kernel="hopper", split_k=1) == ["hopper"]
 
 
 @pytest.mark.parametrize("loop", LOOPS)

@@ -15,6 +15,7 @@ from jax_cutlass import QuantizedArray, cutlass_gemm, explain, fuse, quantize, r
 from tests.compiled import compile_for_h100, needs_xla_for_gpus
 from tests.kernels.harness import E4M3, assert_matches, integers
 from tests.primitive.meshes import make_mesh
+from tests.processes import ROOT
 from tests.quantized.formats import Format, exact
 
 GROUPS = Format("uint4", (32, 1), zero_point="float32")
@@ -167,6 +168,13 @@ def test_export():
     x, w = integers((8, 64), "float32"), BLOCKS.draw((64, 32))
     stored = jax.export.export(jax.jit(cutlass_gemm))(x, w).serialize()
     assert_matches(jax.export.deserialize(stored).call(x, w), exact(x) @ exact(w))
+
+
+def test_a_stored_export_opens():
+    """Of `jit(cutlass_gemm)`, with a transposed array. The file never changes."""
+    stored = jax.export.deserialize(bytearray((ROOT / "tests/stored/quantized.bin").read_bytes()))
+    (_, w), _ = stored.in_tree.unflatten(stored.in_avals)
+    assert (w.shape, w.block) == ((64, 32), (32, 1))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])

@@ -57,7 +57,7 @@ class Gemm:
 
     @property
     def kernel(self) -> str:
-        """Which main loop runs it: "hopper", "warp", "simt" or "thin". Otherwise "xla"."""
+        """Which main loop runs it: "hopper", "mixed", "warp", "simt" or "thin". Otherwise "xla"."""
         return "xla" if self.config is None else str(self.config.kernel)
 
 

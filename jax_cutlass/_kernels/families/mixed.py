@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from jax_cutlass._base.dtypes import HALVES, QUANTISED, bits
+from jax_cutlass._base.dtypes import FLOAT8S, HALVES, QUANTISED, bits
 from jax_cutlass._base.integers import divide_up
 from jax_cutlass._kernels import ports
 from jax_cutlass._kernels.device import Device
@@ -112,8 +112,10 @@ class Mixed(Family):
         products = max(tiling.tile_m, 32) * width * tiling.tile_k / device.profile.rates.wgmma
         lines = _loaded_rows(problem, tiling) * tiling.tile_k / _PART / tiling.cluster[1]
         lines += width * tiling.tile_k * bits(problem.b[0].dtype) / 8 / _LINE_BYTES
+        # The tensor cores wait for some of the converting, and a lone warpgroup's for most.
+        unhidden = max(0.25, min(1, tiling.tile_m / 128) * (warpgroups == 1))
         step = costs.stage + overlap(
-            costs.tensor_cores * products + converting / 4,
+            costs.tensor_cores * products + unhidden * converting,
             converting,
             hopper.cluster_serve * lines,
             hopper.load_latency / (tiling.stages - 0.5),
@@ -209,20 +211,22 @@ def _pipelines(
     b = problem.b[0]
     deepest = 8 * _LINE_BYTES // bits(b.dtype) if b.rows_contiguous else 2 * _PART
     slices = base.tile_m // 16
+    # A matrix that is read once streams more slowly with more in flight.
+    most = _WANTED_STAGES if problem.m <= base.tile_m else _MOST_STAGES
     for depth in (depth for depth in (256, 128, _PART) if depth <= deepest):
         tiling = replace(base, tile_k=depth, lookahead=min(slices, 2))
         room = (device.shared_bytes - _shared_bytes(problem, tiling)) // _stage_bytes(
             problem, tiling
         )
         if room >= (stages or 2) and _table(problem, tiling)[1] <= MOST_SCALE_REGISTERS:
-            yield replace(tiling, stages=stages or min(room, _MOST_STAGES))
+            yield replace(tiling, stages=stages or min(room, most))
 
 
 def _pair_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
     """For a warp to dequantise two values in each lane."""
     b, costs = problem.b[0], device.profile.mixed
     operations = sum(1 + (tensor.dtype.itemsize > 2) for tensor in b.scale_tensors)
-    operations += 2 * b.rows_contiguous + (bits(b.dtype) > 4)
+    operations += 2 * b.rows_contiguous + (bits(b.dtype) > 4) + 2 * (b.dtype in FLOAT8S)
     if b.scale_tensors and _step(b, tiling)[1] == 1:
         # A transformer then serves only a warp's few groups of columns.
         operations += 80 // tiling.warp_tile.columns

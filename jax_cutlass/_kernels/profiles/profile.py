@@ -117,6 +117,10 @@ class HopperCosts:
     promotion: float
     # The same in ping-pong, where the other warpgroup cannot hide the wait.
     pingpong_promotion: float
+    # For each byte of a step's tables of block scales.
+    table_byte: float
+    # For each sum of a tile in each step, where every column has a scale of its own.
+    column_scale: float
     # For each epilogue instruction of a thread, in a cooperative tile.
     cooperative_instruction: float
     # The same in ping-pong.
@@ -161,13 +165,13 @@ class PortableCosts:
     late_operand: float
     # For each element of a tile that the main loop widens to 16 bits.
     widening: float
-    # Assumed: the same for one that it dequantises on its way into shared memory.
+    # The same for one that it dequantises on its way into shared memory.
     dequantizing: float
 
 
 @dataclass(frozen=True)
 class MixedCosts:
-    """What the `mixed` main loop adds to the costs of `hopper`. All are assumed, and in cycles."""
+    """What the `mixed` main loop adds to the costs of `hopper`. Times are in cycles."""
 
     # For a warp to widen two values for each lane, and for each further operation on them.
     pair: float

@@ -80,7 +80,7 @@ def test_the_scales_keep_their_gradient():
 )
 def test_what_is_no_column_scale_stays_before_the_sum(function, always):
     arguments = arrays("int8")
-    assert "int8" not in explain(take_all(function), *arguments)[0].operand_dtypes
+    assert "mul" not in explain(take_all(function), *arguments)[0].operations
     check_fused(function, *arguments)
 
 

@@ -127,8 +127,10 @@ class ScaleTables {
   }
 
  private:
+  // The rows of A's loads take registers too.
+  static constexpr int kRoom = 18 - OfA::kRegisters;
   static constexpr int kAhead =
-      larger(1, smaller(4, 18 / larger(1, OfA::kRegisters + Products * OfB::kRegisters)));
+      larger(1, smaller(4, kRoom / larger(1, OfA::kRegisters + Products * OfB::kRegisters)));
 
   SharedAddress start_;
 };

@@ -18,7 +18,7 @@ from jax_cutlass._kernels.estimates import (
     overlap,
     straddling,
 )
-from jax_cutlass._kernels.families.hopper import tma
+from jax_cutlass._kernels.families.hopper import scales, tma
 from jax_cutlass._kernels.families.hopper.tilings import deferred_slices
 from jax_cutlass._kernels.problem import Problem, Tensor
 from jax_cutlass._kernels.profiles.profile import HopperCosts
@@ -132,6 +132,16 @@ def _heat(problem: Problem, device: Device) -> float:
     )
 
 
+def _scaling(problem: Problem, tiling: Tiling, costs: HopperCosts) -> float:
+    """What block scales add to a step of K."""
+    if not problem.has_scales:
+        return 0
+    has_column_scales = scales.steps(problem, tiling)[1][0] == 1
+    sums = tiling.tile_m * tiling.tile_n * problem.products
+    table = costs.table_byte * scales.table_bytes(problem, tiling)
+    return table + costs.column_scale * sums * has_column_scales
+
+
 def cycles(work: Work, device: Device, memory: float) -> float:
     """`memory` is the cycles that device memory needs for the kernel's traffic."""
     problem, tiling, costs = work.problem, work.tiling, device.profile.hopper
@@ -157,6 +167,7 @@ def cycles(work: Work, device: Device, memory: float) -> float:
     tensor_cores = max(tiling.tile_m * width * 64 / device.profile.rates.wgmma, reads)
     if problem.a.dtype in FLOAT8S:
         tensor_cores *= costs.pingpong_promotion if is_pingpong else costs.promotion
+        tensor_cores += _scaling(problem, tiling, costs)
     thin = costs.thin_energy * max(tiling.tile_m, width) * (min(tiling.tile_m, width) <= 64)
     energy = _heat(problem, device) * (
         costs.serve_energy * asked + costs.read_energy * reads + thin
