@@ -10,6 +10,7 @@ import jax
 
 from benchmarks import (
     epilogues,
+    float8,
     grouped,
     language_models,
     library_models,
@@ -31,6 +32,7 @@ ROWS = [
     *grouped.ROWS,
     *language_models.ROWS,
     *library_models.ROWS,
+    *float8.ROWS,
     *programs.ROWS,
 ]
 GROUPS = list(dict.fromkeys(row.group for row in ROWS))
@@ -39,7 +41,7 @@ GROUPS = list(dict.fromkeys(row.group for row in ROWS))
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     # The whole programs are slow to compile, so they run only on request.
-    usual = [group for group in GROUPS if group not in ("llama", "programs")]
+    usual = [group for group in GROUPS if group not in ("llama", "float8", "programs")]
     parser.add_argument("--groups", nargs="+", choices=GROUPS, default=usual)
     parser.add_argument("--rounds", type=int, default=7, help="at least 5 (default: 7)")
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"), help="a folder")

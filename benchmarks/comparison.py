@@ -117,7 +117,7 @@ def _side(program: jax.stages.Compiled, seconds: list[float], errors: jax.Array)
 
 
 def _checked_errors(compiled: Compiled, arguments: Any) -> dict[Program, jax.Array]:
-    """Each program's errors. Under no setting may ours be twice those of XLA's default."""
+    """Each program's errors. Ours may not be twice those of XLA's default, or pass a row's own."""
     row, programs = compiled.row, [*compiled.ours.values(), *compiled.xla.values()]
     results = {program: program(*arguments) for program in dict.fromkeys(programs)}
     found = jax.device_get(compiled.errors(arguments, *map(results.get, programs)))
@@ -127,7 +127,10 @@ def _checked_errors(compiled: Compiled, arguments: Any) -> dict[Program, jax.Arr
     theirs = errors[compiled.xla[DEFAULT]]
     for ours in map(errors.__getitem__, compiled.ours.values()):
         # If even XLA is far off, the reference is wrong and the comparison would mean nothing.
-        is_good = (ours <= 2 * theirs + reordering).all(1) & (theirs[:, 0] <= 0.1)
+        is_good = (ours <= 2 * theirs + reordering).all(1)
+        if row.most_error is not None:
+            is_good = ours[:, 0] <= row.most_error
+        is_good &= theirs[:, 0] <= 0.1
         if not is_good.all():
             paths = jax.tree.leaves_with_path(compiled.xla[DEFAULT].out_info)
             lines = [

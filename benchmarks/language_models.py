@@ -90,7 +90,7 @@ def _random_adapters(key: Array) -> dict[str, list[Array]]:
     }
 
 
-def _row(how: str, batch: int, target: float, memory: float) -> Row:
+def llama_row(how: str, batch: int, target: float, memory: float) -> Row:
     def arguments(key: Array) -> list[Any]:
         keys = jax.random.split(key, 3)
         model, text = (
@@ -120,8 +120,8 @@ def _row(how: str, batch: int, target: float, memory: float) -> Row:
 
 
 ROWS = [
-    _row("scan over checkpoint", 8, 1.08, 0.6),
-    _row("scan", 4, 1.15, 0.45),
-    _row("unrolled", 4, 1.08, 0.8),
-    _row("LoRA of rank 16, scan over checkpoint", 8, 1.10, 0.8),
+    llama_row("scan over checkpoint", 8, 1.08, 0.6),
+    llama_row("scan", 4, 1.15, 0.45),
+    llama_row("unrolled", 4, 1.08, 0.8),
+    llama_row("LoRA of rank 16, scan over checkpoint", 8, 1.10, 0.8),
 ]

@@ -85,6 +85,8 @@ class Row:
     memory_target: float | None = None
     # Given the result and the arguments, makes floats to check in place of a result that has none.
     checked: Program | None = None
+    # For a row that trades accuracy: the greatest root-mean-square error of any result.
+    most_error: float | None = None
 
     def compile(self, program: Program, setting: str = DEFAULT) -> jax.stages.Compiled:
         return self.lower(program, setting).compile(SETTINGS[setting])

@@ -38,7 +38,7 @@ def _gelu_row(how: str, target: float, ours: Program, tokens: int, width: int, h
     return Row("train", name, target, drawing(x, x, *parameters), ours, _step(_gelu_mlp))
 
 
-def _swiglu_row(target: float, tokens: int, width: int, hidden: int) -> Row:
+def swiglu_row(target: float, tokens: int, width: int, hidden: int) -> Row:
     x, up = Normal((tokens, width)), weights(width, hidden)
     step = _step(lambda x, gate, up, down: x + swiglu(x @ gate, x @ up) @ down)
     data = drawing(x, x, up, up, weights(hidden, width))
@@ -73,8 +73,8 @@ ROWS = [
     _gelu_row("cutlass_gemm", 1.10, _step(_gelu_mlp_by_hand), 16384, 768, 3072),
     _gelu_row("fuse", 1.22, fuse(_step(_gelu_mlp)), 16384, 768, 3072),
     _gelu_row("fuse", 1.0, fuse(_step(_gelu_mlp)), 8192, 4096, 16384),
-    _swiglu_row(1.12, 16384, 1024, 2816),
-    _swiglu_row(1.0, 8192, 4096, 14336),
+    swiglu_row(1.12, 16384, 1024, 2816),
+    swiglu_row(1.0, 8192, 4096, 14336),
     _gpt2_row(1.42, 50257),
     _gpt2_row(1.22, 50304),
 ]

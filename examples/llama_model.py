@@ -71,6 +71,7 @@ def logits(config: Config, parameters: Parameters, tokens: jax.Array) -> jax.Arr
     """The parameters are float32, and are cast to `config.dtype` for the products."""
     own = jax.tree.map(lambda array: array.astype(config.dtype), parameters)
 
+    @jax.named_scope("layer")
     def layer(x: jax.Array, w: Parameters) -> tuple[jax.Array, None]:
         h = _normed(x, w["attention_gain"])
         q, k, v = (

@@ -19,7 +19,7 @@ from jax_cutlass._arguments import (
 from jax_cutlass._base.dtypes import accumulator_for, product_dtype
 from jax_cutlass._base.labels import labels_of, own_axes
 from jax_cutlass._base.placement import conform
-from jax_cutlass._base.precision import may_use_tf32, operand_dtypes
+from jax_cutlass._base.precision import is_precise, may_use_tf32, operand_dtypes
 from jax_cutlass._epilogue.capture import CapturedEpilogue, run_epilogue
 from jax_cutlass._epilogue.program import casts
 from jax_cutlass._epilogue.results import Result
@@ -105,6 +105,7 @@ def cutlass_gemm(
         results=(Result(labels_of(axes)),),
         products=len(matrices),
         allows_tf32=may_use_tf32(precision, *dtypes),
+        is_precise=is_precise(precision),
         config=as_config(config),
         scalings=(left.scaling, right.scaling),
     ).on_factors([*left.factors, *right.factors], ())

@@ -68,8 +68,8 @@ class QuantizedArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        *batch, rows, columns = self._stored[0].shape
-        return (*batch, columns, rows) if self._is_transposed else (*batch, rows, columns)
+        shape = tuple(self._stored[0].shape)
+        return shape[:-2] + shape[-2:][:: -1 if self._is_transposed else 1]
 
     @property
     def ndim(self) -> int:
@@ -142,7 +142,8 @@ def _lengths(shape: Sequence[Any], block: tuple[int, int]) -> tuple[int, ...]:
 
 
 def _as_block(block: Any) -> tuple[int, int]:
-    lengths = list(block) if isinstance(block, tuple | list | np.ndarray) and np.ndim(block) else []
+    given = block.tolist() if isinstance(block, np.ndarray) else block
+    lengths = list(given) if isinstance(given, tuple | list) else []
     if len(lengths) != 2 or any(
         isinstance(own, bool) or not isinstance(own, numbers.Integral) for own in lengths
     ):
@@ -202,6 +203,8 @@ def quantize(
 
         w = quantize(weights, "uint4", block=(128, 1), symmetric=False)
 
+    A gradient reaches `x` only through the scales, so this is not for training its values.
+
     Args:
         x: `[..., R, C]`. A block that holds an infinity or a NaN becomes NaN.
         dtype: int8, int4, uint4 or float8.
@@ -242,6 +245,8 @@ def _quantized(
     def nearest(array: jax.Array) -> jax.Array:
         return (array if is_float(dtype) else jnp.round(array)).clip(least, most)
 
+    # On the CPU, a maximum may lose a NaN.
+    x = jnp.where(jnp.isnan(x), jnp.inf, x)
     if symmetric:
         scale = _greatest(abs(x), block) / most
     else:

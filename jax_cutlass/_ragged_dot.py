@@ -20,7 +20,7 @@ from jax_cutlass._base.dtypes import (
 )
 from jax_cutlass._base.labels import drop_unit_axes, labels_of, own_axes
 from jax_cutlass._base.placement import conform
-from jax_cutlass._base.precision import lax_operand_dtypes, may_use_tf32, operand_dtypes
+from jax_cutlass._base.precision import is_precise, lax_operand_dtypes, may_use_tf32, operand_dtypes
 from jax_cutlass._epilogue.capture import CapturedEpilogue, run_epilogue
 from jax_cutlass._epilogue.program import Builder, Node, Program, casts
 from jax_cutlass._epilogue.results import Result
@@ -117,6 +117,7 @@ def ragged_dot(
         operands=tuple((_GROUPS, *columns)[: own.ndim] for own in grouped),
         products=len(matrices),
         allows_tf32=allows_tf32,
+        is_precise=is_precise(precision),
         config=as_config(config),
         ragged=Ragged(_M, _GROUPS, (_GROUPS,)),
         scalings=(left.scaling, right.scaling),

@@ -97,3 +97,15 @@ def may_use_tf32(precision: Any, a: DType, b: DType) -> bool:
             "a pair of those, or a jax.lax.DotAlgorithmPreset."
         ) from None
     return lax.Precision.HIGHEST not in levels or dtype != FLOAT32
+
+
+def is_precise(precision: Any) -> bool:
+    """Whether a valid `precision` asks for the highest, or names an algorithm."""
+    if precision is None:
+        precision = getattr(jax.config, "jax_default_matmul_precision", None)
+    if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:
+        precision = lax.DotAlgorithmPreset[precision]
+    if isinstance(precision, lax.DotAlgorithmPreset | lax.DotAlgorithm):
+        return precision is not lax.DotAlgorithmPreset.DEFAULT
+    pair = precision if isinstance(precision, tuple | list) else [precision]
+    return lax.Precision.HIGHEST in map(lax.Precision, pair)

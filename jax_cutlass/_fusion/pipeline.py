@@ -7,13 +7,22 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
-from jax_cutlass._base.compat.equations import constants_of, is_on_host, map_bodies, open_jaxpr
+from jax_cutlass._base.compat.equations import (
+    constants_of,
+    is_on_host,
+    map_bodies,
+    open_jaxpr,
+    with_constants_as_inputs,
+)
 from jax_cutlass._base.dtypes import allowing
 from jax_cutlass._base.jaxprs import dtypes_in, equations_in, with_body
+from jax_cutlass._fusion.analysis.softmaxes import with_softmaxes_noted
 from jax_cutlass._fusion.analysis.surroundings import Surroundings
 from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._fusion.passes.choose_float8 import choose_float8
 from jax_cutlass._fusion.passes.choose_residuals import choose_residuals
 from jax_cutlass._fusion.passes.distribute_products import distribute_products
 from jax_cutlass._fusion.passes.inline_calls import inline_calls, with_constants_hoisted
@@ -23,6 +32,7 @@ from jax_cutlass._fusion.passes.move_scalars import move_scalars
 from jax_cutlass._fusion.passes.move_scales import move_scales
 from jax_cutlass._fusion.passes.read_quantized import read_quantized
 from jax_cutlass._fusion.passes.share_buffers import share_buffers
+from jax_cutlass._fusion.passes.share_quantizers import share_quantizers
 from jax_cutlass._fusion.passes.skip_filling import skip_filling
 from jax_cutlass._fusion.passes.split_weights import split_weights
 from jax_cutlass._fusion.passes.store_factors import store_factors
@@ -32,7 +42,9 @@ from jax_cutlass._fusion.passes.use_pieces import use_pieces
 from jax_cutlass._fusion.passes.widen_custom_losses import widen_custom_losses
 from jax_cutlass._fusion.pricing.policy import Policy, Take
 from jax_cutlass._kernels.device import H100
+from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import is_product
+from jax_cutlass._primitive.float8.program import standing_for
 from jax_cutlass._primitive.lowering.together import expect_together
 from jax_cutlass._runtime.devices import target_device
 from jax_cutlass._runtime.xla_flags import uses_triton_gemms
@@ -50,6 +62,8 @@ def _passes() -> list[Callable[[Body], Body]]:
         move_scalars,
         move_scales,
         read_quantized,
+        choose_float8,
+        share_quantizers,
         take_statistics,
         move_reshapes,
         split_weights,
@@ -63,16 +77,41 @@ def _passes() -> list[Callable[[Body], Body]]:
     ]
 
 
-def policy_for(take: Take | None, *, expects_gradient: bool = False) -> Policy:
+def policy_for(
+    take: Take | None, float8: bool | Take = False, *, expects_gradient: bool = False
+) -> Policy:
     """With only a CPU, it is an H100's, so that the rewrite can be tested anywhere."""
     device = target_device() or (H100 if jax.default_backend() == "cpu" else None)
     usable = device if device and device.has_kernels else None
-    return Policy(usable, take, uses_triton_gemms(), expects_gradient)
+    return Policy(usable, take, uses_triton_gemms(), expects_gradient, float8)
 
 
 def rewrite_program(jaxpr: Any, policy: Policy) -> Any:
     with allowing(dtypes_in(jaxpr)):
         jaxpr = with_constants_hoisted(jaxpr)
+        jaxpr = jaxpr if policy.float8 is False else with_softmaxes_noted(jaxpr)
+    if policy.expects_gradient or not (
+        policy.float8 is not False or any(map(_quantizes, equations_in(jaxpr)))
+    ):
+        return _rewrite_whole(jaxpr, policy)
+
+    unshared = functools.partial(
+        _rewrite_whole, with_constants_as_inputs(jaxpr), replace(policy, expects_gradient=True)
+    )
+    if not all(
+        type(var.aval) is ShapedArray for var in (*constants_of(jaxpr), *open_jaxpr(jaxpr).invars)
+    ):
+        # JAX cannot find a reference inside a primitive of ours.
+        return _rewrite_whole(jaxpr, replace(policy, expects_gradient=True))
+    return standing_for(_rewrite_whole(jaxpr, policy), unshared)
+
+
+def _quantizes(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is gemm_p and eqn.params["spec"].quantizes
+
+
+def _rewrite_whole(jaxpr: Any, policy: Policy) -> Any:
+    with allowing(dtypes_in(jaxpr)):
         rewritten = _rewrite(jaxpr, policy, Surroundings.of_program(jaxpr))
     expect_together(equations_in(rewritten))
     return rewritten
@@ -81,8 +120,8 @@ def rewrite_program(jaxpr: Any, policy: Policy) -> Any:
 def _rewrite(jaxpr: Any, policy: Policy, surroundings: Surroundings) -> Any:
     if not any(map(is_product, equations_in(jaxpr))):
         return jaxpr
-    if policy.take is None:
-        # Only `take` reads scopes. Without them, layers that share a jaxpr share its rewrite.
+    if not policy.reads_records:
+        # Only records have scopes. Without them, layers that share a jaxpr share its rewrite.
         surroundings = replace(surroundings, place=replace(surroundings.place, scopes=()))
     known = _REWRITTEN.setdefault(jaxpr, {})
     if (policy, surroundings) not in known:

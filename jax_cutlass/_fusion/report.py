@@ -81,7 +81,9 @@ def _cells(gemm: Gemm) -> tuple[str, ...]:
     dtypes = f"{short(gemm.operand_dtypes)} -> {short(gemm.result_dtypes)}"
     gain = "" if gemm.gain is None else f"{1e6 * gemm.gain:.1f}"
     line = os.path.basename(re.sub(r"(:\d+)(:\d+)? \(.*\)$", r"\1", gemm.source))
-    return shape, dtypes, gemm.tiling or "XLA", gain, line, gemm.reason or operations or "none"
+    remark = gemm.reason or operations or "none"
+    remark += f"; not in float8: {gemm.float8_reason}" * (gemm.float8_reason is not None)
+    return shape, dtypes, gemm.tiling or "XLA", gain, line, remark
 
 
 def report_on(jaxpr: Any) -> Report:
@@ -93,4 +95,11 @@ def report_on(jaxpr: Any) -> Report:
 def _record(nest: Sequence[JaxprEqn], device: Device) -> Gemm:
     place = functools.reduce(Place.of, nest, Place())
     gemm = describe(nest[-1], device)
-    return replace(gemm, source=users_line(nest), scope=place.path, gain=place.gain)
+    is_float8 = all(name.startswith("float8") for name in gemm.operand_dtypes)
+    return replace(
+        gemm,
+        source=users_line(nest),
+        scope=place.path,
+        gain=place.gain,
+        float8_reason=None if is_float8 else place.float8_reason,
+    )

@@ -14,7 +14,7 @@ from jax_cutlass._base.dtypes import INT32, DType, accumulator_for
 from jax_cutlass._base.jaxprs import Atom, aval_of
 from jax_cutlass._base.labels import Axes, add_unit_axes, drop_unit_axes, labels_of, own_axes
 from jax_cutlass._base.placement import conform, has_pending_sum
-from jax_cutlass._base.precision import lax_operand_dtypes, may_use_tf32
+from jax_cutlass._base.precision import is_precise, lax_operand_dtypes, may_use_tf32
 from jax_cutlass._epilogue.program import casts
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._primitive.core import gemm, gemm_p
@@ -145,6 +145,7 @@ def label_dot(eqn: JaxprEqn) -> LabelledDot:
         program=casts(accumulator_for(*dtypes), [product.dtype]),
         results=(Result(labels_of(axes)),),
         allows_tf32=allows_tf32,
+        is_precise=is_precise(precision),
         partition=None if product.sharding.mesh.empty else tuple(sharded.items()),
         ragged=ragged,
     )

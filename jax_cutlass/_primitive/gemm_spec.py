@@ -80,6 +80,10 @@ class GemmSpec:
     unpadded: tuple[tuple[int, int], ...] = ()
     # Of A, and of each B.
     scalings: tuple[Scaling | None, Scaling | None] = (None, None)
+    # Whether the call quantises its factors to float8, and so do those of its derivatives.
+    quantizes: bool = False
+    # Whether the user asked for the highest precision, even of 16-bit factors.
+    is_precise: bool = False
 
     @property
     def inputs(self) -> tuple[Labels, ...]:

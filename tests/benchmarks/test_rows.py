@@ -97,3 +97,10 @@ def test_a_wrong_position_stops_it():
     wrong = replace(small, ours=lambda *own: (small.ours(*own) + 1) % 24)
     with pytest.raises(ArithmeticError, match=r"too large:\nresult: ours"):
         comparison.compare(compiled(wrong), 5)
+
+
+def test_a_row_in_float8_has_an_error_of_its_own():
+    row = product("plain", 1, (24, 32, 40))
+    wrong = replace(row, ours=lambda a, b: row.ours(a, b) * 1.08, most_error=0.07)
+    with pytest.raises(ArithmeticError, match=r"too large:\nresult: ours"):
+        comparison.compare(compiled(wrong), 5)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jax_cutlass import ColumnMajorInterleaved, GemmConfig, cutlass_gemm, quantize
+from jax_cutlass import ColumnMajorInterleaved, GemmConfig, cutlass_gemm, fuse, quantize
 from jax_cutlass._kernels.device import KNOWN_DEVICES
 from jax_cutlass._runtime import nvrtc, target
 from jax_cutlass._runtime.devices import ARCH_VARIABLE
@@ -82,6 +82,7 @@ def quantised(gemm, of_b, of_a=None):
 
 GROUPS, BLOCKS = ("uint4", (128, 1)), ((E4M3, (128, 128)), (E4M3, (1, 128)))
 FAMILIES = {
+    "quantizer": (fuse(on("warp"), float8=lambda _: True), *factors(64, 64, 64)),
     "warp-groups": (quantised(on("warp"), GROUPS), *factors(64, 64, 256)),
     "warp": every_port("warp"),
     "warp-odd": (on("warp", out_layout=ColumnMajorInterleaved(3)), *factors(33, 33, 33, "float16")),
@@ -170,6 +171,11 @@ REALISTIC = {
     "float8-blocks": (
         quantised(functools.partial(cutlass_gemm, transpose_b=True), *BLOCKS),
         *LARGE(),
+    ),
+    "float8-training": (
+        fuse(gradient(lambda x, g, u: jax.nn.silu(x @ g) * (x @ u) @ u.T), float8=True),
+        *factors(8192, 14336, 4096),
+        shaped(4096, 14336),
     ),
     "tf32": (cutlass_gemm, *LARGE("float32")),
     "float32": (functools.partial(cutlass_gemm, precision="highest"), *LARGE("float32")),

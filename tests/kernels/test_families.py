@@ -2,8 +2,9 @@
 
 import pytest
 
-from jax_cutlass import ColumnMajorInterleaved, GemmConfig
-from tests.kernels.harness import E4M3, E5M2, LOOPS, Product, check, integers
+from jax_cutlass import ColumnMajorInterleaved, GemmConfig, fuse
+from tests.fusion.checks import error
+from tests.kernels.harness import E4M3, E5M2, LOOPS, Product, check, integers, run
 from tests.kernels.test_groups import SIZES, check_step, data
 from tests.quantized.formats import Format, check_product
 
@@ -55,6 +56,12 @@ def test_weights_in_groups(kernel):
 def test_float8_in_blocks():
     a, b = Format(E4M3, (1, 128)), Format(E4M3, (128, 128), transposed=True)
     assert check_product(a, b, (70, 200, 288), kernel="hopper", split_k=1) == ["hopper"]
+
+
+def test_quantizers():
+    x, w = integers((70, 131), "bfloat16"), integers((131, 136), "bfloat16")
+    result = run(fuse(lambda x, w: (x + 1) @ w, float8=lambda _: True), x, w)
+    assert error(result, (x + 1).astype("float32") @ w.astype("float32")) < 0.05
 
 
 @pytest.mark.parametrize("loop", LOOPS)

@@ -116,3 +116,11 @@ VALUES, SCALE = integers((200, 64), "int8"), np.ones((2, 64), np.float32)
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_nan_does_not_become_a_number():
+    x = np.ones((2, 64), "float32")
+    x[0, 5] = np.nan
+    restored = quantize(x, "int8", (1, 64)).dequantize("float32")
+    assert np.isnan(restored[0]).all()
+    np.testing.assert_allclose(restored[1], 1, rtol=1e-6)

@@ -28,7 +28,13 @@ WEIGHTS = [
 @pytest.mark.parametrize("b", WEIGHTS, ids=str)
 @pytest.mark.parametrize("a", ["bfloat16", "float16"])
 def test_weights_are_dequantised_in_registers(a, b):
-    assert check_product(a, b, (20, 288, 416), kernel="mixed", split_k=1) == ["mixed"]
+    k = 384 if a == "float16" and b.zero_point else 416
+    assert check_product(a, b, (20, 288, k), kernel="mixed", split_k=1) == ["mixed"]
+
+
+def test_the_zeros_beyond_k_do_not_overflow_float16():
+    w = QuantizedArray(np.full((96, 64), 124, "int8"), 600.0, (128, 1), 123)
+    assert_matches(run(cutlass_gemm, np.ones((8, 96), "float16"), w), np.full((8, 64), 57600))
 
 
 @pytest.mark.parametrize("b", WEIGHTS, ids=str)

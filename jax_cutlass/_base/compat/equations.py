@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 from jax.extend import linear_util, source_info_util
-from jax.extend.core import JaxprEqn, Var, take_current_trace
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, take_current_trace
 from jax.interpreters import partial_eval as pe
 
 # Calls that mean only what their bodies do, and the parameter that holds the body.
@@ -41,6 +41,11 @@ def replace_equations(jaxpr: Any, equations: Sequence[JaxprEqn], outputs: Sequen
     inner = open_jaxpr(jaxpr)
     new = inner.replace(eqns=list(equations), outvars=list(outputs), debug_info=inner.debug_info)
     return new if inner is jaxpr else jaxpr.replace(jaxpr=new)
+
+
+def with_constants_as_inputs(jaxpr: Any) -> Any:
+    """A closed jaxpr whose first inputs are this one's constants."""
+    return ClosedJaxpr(pe.convert_constvars_jaxpr(open_jaxpr(jaxpr)), ())
 
 
 def without_dead_code(jaxpr: Any) -> Any:

@@ -130,12 +130,14 @@ def _moved(
 
 def _cast(array: jax.Array, dtypes: Sequence[DType]) -> jax.Array:
     """Leaves out the casts that change no value, as each would be a kernel of its own."""
+    # A float saturates in a cast to an integer, where an integer would wrap.
+    may_saturate = any(map(is_float, dtypes)) and not all(map(is_float, dtypes))
     for dtype in dtypes:
         is_narrow = array.dtype in QUANTISED or array.dtype == jnp.uint8
         is_exact = dtype == FLOAT32 and array.dtype in HALVES
         is_exact |= is_narrow and (
             dtype in _FLOATS or (dtype == INT32 and not is_float(array.dtype))
         )
-        array = array if is_exact else array.astype(dtype)
+        array = array if is_exact and not may_saturate else array.astype(dtype)
     is_known = array.dtype in CPP_NAMES and array.dtype.itemsize <= 4
     return array if is_known else array.astype(FLOAT32)

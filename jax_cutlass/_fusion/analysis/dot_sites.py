@@ -39,7 +39,7 @@ class DotSite:
     @property
     def is_bare(self) -> bool:
         """Whether it is one dense product with no epilogue, from which one can start."""
-        is_dense = not (self.spec.ragged or any(self.spec.scalings))
+        is_dense = not (self.spec.ragged or any(self.spec.scalings) or self.spec.quantizes)
         return self.spec.is_plain and is_dense and self.outputs[0] in self.starts
 
     @property

@@ -16,6 +16,7 @@ from jax_cutlass._primitive.reasons import is_reason
 # A line in one of these would tell users nothing: every dense layer has the same.
 _LIBRARIES = ("jax", "jax_cutlass", "flax", "equinox", "haiku", "keras", "optax")
 _GAIN = "jax_cutlass_gain="
+_NOT_FLOAT8 = "jax_cutlass_not_float8="
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,14 @@ class Place:
 
     @property
     def path(self) -> str:
-        return "/".join(s for s in self.scopes if not (is_reason(s) or s.startswith(_GAIN)))
+        notes = (_GAIN, _NOT_FLOAT8)
+        return "/".join(s for s in self.scopes if not (is_reason(s) or s.startswith(notes)))
+
+    @property
+    def float8_reason(self) -> str | None:
+        """What `with_float8_reason` last left here."""
+        found = [scope for scope in self.scopes if scope.startswith(_NOT_FLOAT8)]
+        return found[-1].removeprefix(_NOT_FLOAT8) if found else None
 
     @property
     def gain(self) -> float | None:
@@ -49,9 +57,18 @@ class Place:
 
 def with_gain(eqn: JaxprEqn, seconds: float, around: Place) -> JaxprEqn:
     """Leaves an estimate in the name stack, which outlives transformations and changes no code."""
+    return _with_scope(eqn, f"{_GAIN}{rounded_gain(seconds)},{around.of(eqn).transposes}")
+
+
+def with_float8_reason(eqn: JaxprEqn, reason: str) -> JaxprEqn:
+    return (
+        eqn if Place().of(eqn).float8_reason == reason else _with_scope(eqn, _NOT_FLOAT8 + reason)
+    )
+
+
+def _with_scope(eqn: JaxprEqn, scope: str) -> JaxprEqn:
     source = eqn.source_info
-    stack = source.name_stack.extend(f"{_GAIN}{rounded_gain(seconds)},{around.of(eqn).transposes}")
-    return eqn.replace(source_info=source.replace(name_stack=stack))
+    return eqn.replace(source_info=source.replace(name_stack=source.name_stack.extend(scope)))
 
 
 def rounded_gain(seconds: float) -> float:

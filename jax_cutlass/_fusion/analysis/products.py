@@ -1,5 +1,6 @@
 """Finds every product in a jaxpr, and the problem that each of our kernels gets."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,9 +8,10 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import open_jaxpr, without_dead_code
-from jax_cutlass._base.jaxprs import aval_of, bodies_of
+from jax_cutlass._base.jaxprs import aval_of, bodies_of, equations_in, trace_beside
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import check_runs_on_kernels, is_product
+from jax_cutlass._primitive.float8.products import in_float8
 from jax_cutlass._primitive.lowering.local_problem import (
     LocalProblem,
     local_problem,
@@ -28,13 +30,22 @@ def nested_products(jaxpr: Any) -> Iterator[tuple[JaxprEqn, ...]]:
     def search(jaxpr: Any, around: tuple[JaxprEqn, ...]) -> Iterator[tuple[JaxprEqn, ...]]:
         for eqn in open_jaxpr(jaxpr).eqns:
             if is_product(eqn):
-                yield *around, eqn
+                yield *around, as_multiplied(eqn)
             if eqn.primitive is pieces_p:
                 yield from ((*around, _as_one_call(eqn, call)) for call in eqn.params["calls"])
             for body in bodies_of(eqn):
                 yield from search(body, (*around, eqn))
 
     return search(without_dead_code(jaxpr), ())
+
+
+def as_multiplied(eqn: JaxprEqn) -> JaxprEqn:
+    """For a call that quantises its factors, the product of their copies. It is not to be run."""
+    if eqn.primitive is not gemm_p or not eqn.params["spec"].quantizes:
+        return eqn
+    traced = trace_beside(eqn, functools.partial(in_float8, **eqn.params), eqn.invars)
+    (call,) = (own for own in equations_in(traced) if own.primitive is gemm_p)
+    return call.replace(source_info=eqn.source_info)
 
 
 def _as_one_call(eqn: JaxprEqn, call: Call[int]) -> JaxprEqn:

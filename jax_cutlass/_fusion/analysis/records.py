@@ -38,6 +38,7 @@ class Gemm:
         tiling: The same choice, in words.
         operations: What the epilogue computes, in order, and then its reductions.
         reason: Why XLA runs it, or None.
+        float8_reason: Why `fuse(float8=...)` did not put it in float8, or None.
     """
 
     m: int
@@ -54,6 +55,7 @@ class Gemm:
     tiling: str | None = None
     operations: tuple[str, ...] = ()
     reason: str | None = None
+    float8_reason: str | None = None
 
     @property
     def kernel(self) -> str:

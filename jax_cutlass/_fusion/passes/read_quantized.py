@@ -64,6 +64,9 @@ def _found(body: Body, site: DotSite) -> list[Dequantization | None] | None:
         dequantization_of(body.flow, own.atom) if is_float(own.dtype) else None
         for own in site.factors
     ]
+    # Float8 instructions keep fewer bits of a sum.
+    if site.spec.is_precise and all(own and is_float(_dtypes(own)[0]) for own in found):
+        return None
     formats = {
         own and (own.block, tuple(own.values.order), tuple(_dtypes(own))) for own in found[1:]
     }

@@ -44,6 +44,7 @@ def use_pieces(body: Body) -> Body:
         )
         for eqn in flow.equations
         if eqn.primitive is gemm_p and (site := flow.site_of(eqn)) and has_one_device(eqn.outvars)
+        if not site.spec.quantizes
     }
     groups = {eqn: [eqn] for eqn in calls}
     readers = body.count_readers()

@@ -13,8 +13,7 @@ from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.pricing import xla
 from jax_cutlass._fusion.pricing.gain import aval_as_read
 from jax_cutlass._fusion.pricing.policy import Policy
-from jax_cutlass._kernels.heuristic import choose
-from jax_cutlass._kernels.planning import estimated_seconds
+from jax_cutlass._kernels.heuristic import best_seconds
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.lowering.local_problem import LocalProblem, local_problem
@@ -32,8 +31,7 @@ def gain_and_error(
     assert device is not None
 
     def seconds(local: LocalProblem) -> float:
-        problem = local.folded.problem
-        return estimated_seconds(problem, choose(problem, local.spec.config, device), device)
+        return best_seconds(local.folded.problem, local.spec.config, device)
 
     inputs = [*site.inputs[:2], *site.spec.grouping(site.inputs)]
     bare = site.spec.bare(site.spec.factor_dtypes(inputs), site.spec.result_dtypes[:1])

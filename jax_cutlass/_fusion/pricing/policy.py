@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_cutlass._base.jaxprs import equations_in
 from jax_cutlass._fusion.analysis.places import Place, rounded_gain, users_line
+from jax_cutlass._fusion.analysis.products import as_multiplied
 from jax_cutlass._fusion.analysis.records import Gemm, describe
 from jax_cutlass._kernels.device import H100, Device
 from jax_cutlass._primitive.core import gemm_p
@@ -25,10 +26,12 @@ class Policy:
     has_triton: bool = True
     # Whether JAX is known to differentiate the rewritten program, as in `grad(fuse(f))`.
     expects_gradient: bool = False
+    float8: bool | Take = False
 
     def __hash__(self) -> int:
-        """`take` need not be hashable."""
-        return hash((self.device, id(self.take), self.has_triton, self.expects_gradient))
+        """The user's functions need not be hashable."""
+        functions = id(self.take), id(self.float8)
+        return hash((self.device, functions, self.has_triton, self.expects_gradient))
 
     @property
     def is_tuned(self) -> bool:
@@ -40,16 +43,22 @@ class Policy:
         """Whether kernels will get pieces of arrays uncopied, which a later `grad` undoes."""
         return self.is_tuned and not self.expects_gradient
 
-    def ask(self, dot: JaxprEqn, jaxpr: Any, gain: float | None, around: Place) -> bool | None:
-        """The answer of `take`, to the record of the one kernel in a jaxpr that replaces a dot."""
-        assert self.take is not None and self.device is not None
+    @property
+    def reads_records(self) -> bool:
+        return self.take is not None or callable(self.float8)
+
+    def ask(
+        self, dot: JaxprEqn, jaxpr: Any, gain: float | None, around: Place, whom: str = "take"
+    ) -> bool | None:
+        """The answer of `take` or `float8`, about the one kernel in a jaxpr that replaces a dot."""
+        assert self.device is not None
         (call,) = (eqn for eqn in equations_in(jaxpr) if eqn.primitive is gemm_p)
-        gemm = describe(call, self.device)
+        gemm = describe(as_multiplied(call), self.device)
         if gemm.config is None:
             return None
         gain = None if gain is None else rounded_gain(gain)
         gemm = replace(gemm, source=users_line([dot]), scope=around.of(dot).path, gain=gain)
-        answer = self.take(gemm)
+        answer = getattr(self, whom)(gemm)
         if answer is not None and not isinstance(answer, bool | np.bool_):
-            raise TypeError(f"take returned {answer!r}, but must return True, False or None.")
+            raise TypeError(f"{whom} returned {answer!r}, but must return True, False or None.")
         return answer if answer is None else bool(answer)

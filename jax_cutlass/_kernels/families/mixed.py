@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from jax_cutlass._base.dtypes import FLOAT8S, HALVES, QUANTISED, bits
+from jax_cutlass._base.dtypes import FLOAT8S, FLOAT16, HALVES, QUANTISED, bits
 from jax_cutlass._base.integers import divide_up
 from jax_cutlass._kernels import ports
 from jax_cutlass._kernels.device import Device
@@ -100,7 +100,11 @@ class Mixed(Family):
             raise UnfitError(f"two blocks cannot share a tile_m of {shape.tile_m}")
         tilings = list(_pipelines(problem, base, shape.stages, device))
         if not tilings:
-            raise UnfitError(f"a {shape.tile_m}x{shape.tile_n} tile's stages or scales do not fit")
+            raise UnfitError(
+                "with float16 and zero points, the mixed kernel needs K to end with a block"
+                if _may_overflow(problem, base)
+                else f"a {shape.tile_m}x{shape.tile_n} tile's stages or scales do not fit"
+            )
         return max(tilings, key=lambda tiling: min(tiling.stages, _WANTED_STAGES))
 
     def cycles(self, work: Work, device: Device) -> float:
@@ -218,8 +222,16 @@ def _pipelines(
         room = (device.shared_bytes - _shared_bytes(problem, tiling)) // _stage_bytes(
             problem, tiling
         )
-        if room >= (stages or 2) and _table(problem, tiling)[1] <= MOST_SCALE_REGISTERS:
+        fits = room >= (stages or 2) and _table(problem, tiling)[1] <= MOST_SCALE_REGISTERS
+        if fits and not _may_overflow(problem, tiling):
             yield replace(tiling, stages=stages or min(room, most))
+
+
+def _may_overflow(problem: Problem, tiling: Tiling) -> bool:
+    """Whether the zeros beyond K meet a zero point and a scale, and so may become infinite."""
+    b = problem.b[0]
+    has_tail = problem.k % _step(b, tiling)[1] > 0
+    return has_tail and b.nominal_dtype == FLOAT16 and len(b.scale_tensors) > 1
 
 
 def _pair_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:

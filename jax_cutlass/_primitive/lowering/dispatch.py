@@ -12,9 +12,12 @@ from jax_cutlass._base.compat.lowering import devices_outside_shard_map, platfor
 from jax_cutlass._base.dtypes import allowing
 from jax_cutlass._base.version import VERSION
 from jax_cutlass._primitive.core import gemm_p, in_own_dtypes
+from jax_cutlass._primitive.float8.products import in_float8
+from jax_cutlass._primitive.float8.quantizer import Quantizer, quantize_p
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.lowering.custom_call import run_kernels
 from jax_cutlass._primitive.lowering.in_place import run_in_place
+from jax_cutlass._primitive.lowering.quantizing import run_quantizer
 from jax_cutlass._primitive.lowering.together import compile_together
 from jax_cutlass._primitive.pieces import pieces_p
 from jax_cutlass._primitive.reference import reference
@@ -34,6 +37,8 @@ def _lower(target: Target | None, context: Any, values: Sequence[Any], spec: Gem
     def lower(function: Callable[..., Any], *first: Any) -> Any:
         return mlir.lower_fun(functools.partial(function, *first, spec=spec))(context, *values)
 
+    if spec.quantizes:
+        return lower(in_float8)
     avals = context.avals_in
     mesh = mesh_of(avals)
     # XLA's CPU runtime has a bfloat16 product with a float32 result for only some orders of axes.
@@ -71,6 +76,18 @@ def _lower_pieces(target: Target | None, context: Any, values: Sequence[Any], **
         return mlir.lower_fun(functools.partial(function, **params))(context, *values)
 
 
+def _lower_quantizer(
+    target: Target | None, context: Any, values: Sequence[Any], quantizer: Quantizer
+) -> Any:
+    """Over Auto axes, XLA partitions the definition."""
+    devices = devices_outside_shard_map(context) or auto_size(mesh_of(context.avals_in))
+    function = quantize_p.spelled_out
+    if target and devices == 1:
+        compile_together(target, quantizer, context.avals_in)
+        function = functools.partial(run_quantizer, target)
+    return mlir.lower_fun(functools.partial(function, quantizer=quantizer))(context, *values)
+
+
 def _in_xla(widens: bool, *inputs: jax.Array, spec: GemmSpec) -> Sequence[jax.Array]:
     return partitioned_by_xla(functools.partial(reference, spec=spec, widens=widens), spec, inputs)
 
@@ -82,6 +99,10 @@ def register_target(platform: str | None, find_target: Callable[[], Target | Non
     def pieces_rule(context: Any, *values: Any, **params: Any) -> Any:
         return _lower_pieces(find_target(), context, values, **params)
 
+    def quantizer_rule(context: Any, *values: Any, quantizer: Quantizer) -> Any:
+        return _lower_quantizer(find_target(), context, values, quantizer)
+
+    mlir.register_lowering(quantize_p, quantizer_rule, platform=platform)
     mlir.register_lowering(gemm_p, in_own_dtypes(rule), platform=platform)
     mlir.register_lowering(pieces_p, pieces_rule, platform=platform)
 

@@ -16,17 +16,19 @@ from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._kernels.planning import recipe_for
 from jax_cutlass._kernels.source import Source
 from jax_cutlass._primitive.core import gemm_p
+from jax_cutlass._primitive.float8.quantizer import Quantizer, quantize_p
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.lowering.local_problem import (
     LocalProblem,
     local_problem,
     problem_in_place,
 )
+from jax_cutlass._primitive.lowering.quantizing import launch_of
 from jax_cutlass._primitive.pieces import pieces_p
 from jax_cutlass._runtime.target import Target
 from jax_cutlass._runtime.tuning import select
 
-# A spec, or the calls on pieces and their results' types. Then the types of the inputs.
+# A spec, a quantiser, or the calls on pieces and their results' types. Then the inputs' types.
 Expected = tuple[Any, tuple[Any, ...]]
 
 # The calls of the latest programs. Some are only ever traced, and drop off the end.
@@ -37,7 +39,7 @@ def expect_together(equations: Iterable[JaxprEqn]) -> None:
     calls = {
         (_parameters(eqn), tuple(map(aval_of, eqn.invars)))
         for eqn in equations
-        if eqn.primitive in (gemm_p, pieces_p)
+        if eqn.primitive in (gemm_p, pieces_p, quantize_p)
     }
     calls = {call for call in calls if all(map(_is_plannable, call[1]))}
     if len(calls) > 1:
@@ -47,12 +49,14 @@ def expect_together(equations: Iterable[JaxprEqn]) -> None:
 def _parameters(eqn: JaxprEqn) -> Any:
     if eqn.primitive is gemm_p:
         return eqn.params["spec"].without_rules()
+    if eqn.primitive is quantize_p:
+        return eqn.params["quantizer"]
     return eqn.params["calls"], eqn.params["types"]
 
 
 def _problems(parameters: Any, avals: Sequence[Any]) -> list[LocalProblem]:
     if isinstance(parameters, GemmSpec):
-        return [local_problem(parameters, avals)]
+        return [] if parameters.quantizes else [local_problem(parameters, avals)]
     calls, types = parameters
     return [problem_in_place(call, avals, types) for call in calls]
 
@@ -72,6 +76,9 @@ def compile_together(target: Target, parameters: Any, avals: Sequence[Any]) -> N
     calls.clear()
     sources: set[Source] = set()
     for other, types in others:
+        if isinstance(other, Quantizer):
+            sources.add(launch_of(other, types).source)
+            continue
         with contextlib.suppress(ValueError):
             for local in _problems(other, types):
                 tiling = select(local.folded.problem, local.spec.config, target.device)

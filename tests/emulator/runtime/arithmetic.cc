@@ -40,6 +40,16 @@ namespace jax_cutlass::arch {
 
 using namespace emulator;
 
+uint32 pack_float8_pair(float low, float high) {
+  // With one more bit of exponent, and so a bias that is greater by 8, no value is infinite.
+  const auto byte = [](float x) {
+    const double saturated = std::fmin(std::fabs(x), 448);
+    const uint32 magnitude = SmallFloat{5, 3, true}.encode(std::ldexp(saturated, -8));
+    return std::isnan(x) ? 0x7f : magnitude | std::signbit(x) << 7;
+  };
+  return byte(low) | byte(high) << 8;
+}
+
 float float16_to_float(uint16 bits) { return kFloat16Values[bits]; }
 
 uint32 round_to_tf32(float value) {

@@ -194,3 +194,27 @@ def test_it_is_taken_where_it_pays(rows, is_taken):
     (gemm,) = explain(fuse(lambda x, *own: x @ grouped(*own)), *arguments)
     assert (gemm.operand_dtypes[1] == "uint4") == is_taken
     assert not is_taken or gemm.gain > 50e-6
+
+
+def test_a_cast_of_a_zero_point_still_saturates():
+    def layer(x, codes, zeros):
+        zeros = zeros.astype("float32").astype("int8").astype(x.dtype)
+        return x @ ((codes.astype(x.dtype) - zeros) * 0.5)
+
+    arrays = (
+        jnp.ones((8, 128), "bfloat16"),
+        jnp.zeros((128, 32), "int8"),
+        jnp.full(32, 200, "uint8"),
+    )
+    assert (jax.jit(fuse(layer, take=lambda _: True))(*arrays) == -8128).all()
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [(None, "float8_e4m3fn"), ("highest", "float32")])
+def test_the_highest_precision_is_not_multiplied_in_float8(precision, dtype):
+    def product(a, b, scales):
+        a, b = (own.astype("float32") * jnp.repeat(scales, 128, 1) for own in (a, b))
+        return jnp.matmul(a, b.T, precision=precision)
+
+    values, scales = jnp.ones((64, 256), "float8_e4m3fn"), jnp.ones((64, 2))
+    (gemm,) = explain(fuse(product, take=lambda _: True), values, values, scales)
+    assert gemm.operand_dtypes == (dtype, dtype)

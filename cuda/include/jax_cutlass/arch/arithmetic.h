@@ -17,6 +17,13 @@ JC_DEVICE uint32 pack_pair(float low, float high) {
   return pair;
 }
 
+// Rounds two values to nearest even in e4m3, and saturates. It needs kHasFloat8.
+JC_DEVICE uint32 pack_float8_pair(float low, float high) {
+  uint16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 // a * b + c on both halves.
 template <class Format>
 JC_DEVICE uint32 fma_pair(uint32 a, uint32 b, uint32 c) {

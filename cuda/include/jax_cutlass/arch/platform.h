@@ -21,6 +21,12 @@ inline constexpr bool kHasStoreMatrix = true;
 inline constexpr bool kHasStoreMatrix = false;
 #endif
 
+#if __CUDA_ARCH__ >= 890
+inline constexpr bool kHasFloat8 = true;
+#else
+inline constexpr bool kHasFloat8 = false;
+#endif
+
 // Before CUDA 12.9, the assembler serialises a loop of wgmma whose accumulators start undefined,
 // even though the first instruction ignores them.
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9

@@ -35,8 +35,8 @@ class Hopper(Family):
         return True
 
     def may_gain_by_swapping(self, problem: Problem) -> bool:
-        # The steps of tile_m are coarse only beside a short M.
-        return problem.m <= _LONGEST_SWAPPED
+        # The steps of tile_m are coarse only beside a short M. Scales cost less along it.
+        return problem.m <= _LONGEST_SWAPPED or problem.b[0].scales is not None
 
     def shapes(self, problem: Problem, request: Request, device: Device) -> Iterable[Request]:
         _check(_as_multiplied(problem), device)

@@ -22,6 +22,7 @@ uint32 fma_pair(uint32 a, uint32 b, uint32 c) {
   return emulator::fma_pair(emulator::type_of<Format>(), a, b, c);
 }
 
+uint32 pack_float8_pair(float low, float high);
 float float16_to_float(uint16 bits);
 uint32 round_to_tf32(float value);
 uint32 permute_bytes(uint32 low, uint32 high, uint32 selector);

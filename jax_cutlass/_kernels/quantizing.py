@@ -1,0 +1,79 @@
+"""The launch of the kernel that quantises factors to float8."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jax_cutlass._base.dtypes import CPP_NAMES, FLOAT32
+from jax_cutlass._base.integers import divide_up
+from jax_cutlass._epilogue.optimize import optimize
+from jax_cutlass._epilogue.printer import print_functor
+from jax_cutlass._epilogue.program import Program
+from jax_cutlass._kernels.parameter import gemm_parameter, scheduler_members
+from jax_cutlass._kernels.plan import Launch
+from jax_cutlass._kernels.problem import Tensor
+from jax_cutlass._kernels.source import Source, kernel_text
+
+# The side of the kernel's tile, and so the length of a block.
+BLOCK = 128
+# A tile of each waits in shared memory, of which every GPU has room for so many.
+MOST_OUTPUTS = 3
+
+_NAME = "jax_cutlass_quantize"
+_THREADS = 256
+_BAND_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Copy:
+    """One of a program's outputs in float8, with K contiguous and padded to whole blocks."""
+
+    output: int
+    # Whether K runs along the output's rows, and not its columns.
+    is_transposed: bool
+    # Whether it has a scale for each block of K, or is given one for all of K.
+    has_blocks: bool
+
+
+def quantizing_launch(
+    program: Program,
+    matrices: int,
+    operands: Sequence[Tensor],
+    copies: Sequence[tuple[Copy, Tensor, Tensor]],
+) -> Launch:
+    """The operands are row-major, with strides of 0 where they repeat. Each copy comes with its
+    values and its scales.
+    """
+    rows, columns, outputs = operands[0].rows, operands[0].columns, len(program.outputs)
+    units = divide_up(rows, BLOCK), divide_up(columns, BLOCK)
+    tensors = [*operands, *(tensor for _, *own in copies for tensor in own)]
+    parameter = gemm_parameter(
+        (rows, columns, 1),
+        (matrices,),
+        (operands[0], operands[:1], tensors),
+        scheduler_members(*units, matrices, min(_BAND_ROWS, units[0])),
+    )
+    functor = print_functor(
+        optimize(program, [True] * outputs), FLOAT32, 0, [tensor.dtype for tensor in operands]
+    )
+    body = f"""{functor}
+using Operands = List<{", ".join(map(_reader, operands))}>;
+using Copies = List<{", ".join(_writer(copy) for copy, *_ in copies)}>;
+using Kernel = QuantizeKernel<Generated, {outputs}, Operands, Copies>;
+using Arguments = GemmArguments<GemmDesc<1, 1, {len(tensors)}>>;
+"""
+    headers = ["core/approximate", "core/math", "gemm/quantize_kernel"]
+    shared_bytes = outputs * 2 * BLOCK**2
+    source = Source(_NAME, kernel_text(_NAME, headers, body, _THREADS, shared_bytes, parameter))
+    blocks = units[0] * units[1] * matrices
+    return Launch(source, blocks, _THREADS, 1, shared_bytes, parameter.fields)
+
+
+def _reader(tensor: Tensor) -> str:
+    # The rows are packed, so their length decides where they start.
+    alignment = min(tensor.vector_length, tensor.columns & -tensor.columns) * tensor.column_stride
+    return f"RunIterator<{CPP_NAMES[tensor.dtype]}, {alignment}>"
+
+
+def _writer(copy: Copy) -> str:
+    flags = (str(flag).lower() for flag in (copy.is_transposed, copy.has_blocks))
+    return f"Float8Copy<{copy.output}, {', '.join(flags)}>"

@@ -1,0 +1,1 @@
+"""Products whose factors are quantised to float8 on every call."""

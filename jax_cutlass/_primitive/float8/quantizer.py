@@ -1,0 +1,123 @@
+"""The primitive that computes factors element by element, and quantises them to float8.
+
+It has no derivative. `program.py` keeps every transformation away from it.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+
+from jax_cutlass._base.compat.interpreters import DefinedPrimitive
+from jax_cutlass._base.dtypes import BFLOAT16, E4M3, FLOAT32, DType
+from jax_cutlass._base.integers import round_up
+from jax_cutlass._base.labels import Labels, spread
+from jax_cutlass._base.placement import varying_axes, varying_type
+from jax_cutlass._epilogue.evaluate import evaluate
+from jax_cutlass._epilogue.program import Builder, Program
+from jax_cutlass._kernels.quantizing import BLOCK, Copy
+
+_GREATEST = np.float32(448)
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """Sees an array as a batch of matrices. Its labels are the positions of its axes."""
+
+    batch: Labels
+    rows: Labels
+    columns: Labels
+
+    @property
+    def space(self) -> Labels:
+        return self.batch + self.rows + self.columns
+
+    def summed(self, is_transposed: bool) -> Labels:
+        return self.rows if is_transposed else self.columns
+
+    def kept(self, is_transposed: bool) -> Labels:
+        return self.batch + (self.columns if is_transposed else self.rows)
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """The inputs are the program's operands, and then the scales of each copy without blocks.
+
+    The results are each copy's values, `[*kept, K]`, followed by its scales if it has blocks.
+    """
+
+    axes: Matrices
+    # Its outputs are bfloat16.
+    program: Program
+    # Each in ascending order.
+    operands: tuple[Labels, ...]
+    copies: tuple[Copy, ...]
+
+    def sizes(self, inputs: Sequence[Any]) -> dict[int, int]:
+        pairs = zip(self.operands, inputs, strict=False)
+        found = {x: n for own, array in pairs for x, n in zip(own, array.shape, strict=True)}
+        return dict(sorted(found.items()))
+
+    def result_types(self, inputs: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+        sizes, types = self.sizes(inputs), []
+        for copy in self.copies:
+            kept = [sizes[label] for label in self.axes.kept(copy.is_transposed)]
+            k = round_up(math.prod(sizes[x] for x in self.axes.summed(copy.is_transposed)), BLOCK)
+            types.append(jax.ShapeDtypeStruct((*kept, k), E4M3))
+            types += [jax.ShapeDtypeStruct((*kept, k // BLOCK), FLOAT32)] * copy.has_blocks
+        return types
+
+
+def as_it_is(dtype: DType) -> Program:
+    """The program of a factor that is in memory."""
+    builder = Builder()
+    return builder.finish([builder.convert(builder.add("operand", (), dtype, 0), BFLOAT16)])
+
+
+def scale_along(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """Takes the greatest magnitude to 448. A GPU flushes smaller scales than the least here."""
+    greatest = abs(x).max(tuple(axes)).astype(FLOAT32)
+    return jnp.maximum(greatest * (1 / _GREATEST), np.finfo(np.float32).tiny)
+
+
+def _spelled_out(*inputs: jax.Array, quantizer: Quantizer) -> list[jax.Array]:
+    axes, sizes = quantizer.axes, quantizer.sizes(inputs)
+    operands = [
+        spread(x, own, axes.space) for x, own in zip(inputs, quantizer.operands, strict=False)
+    ]
+    outputs = evaluate(quantizer.program, sizes, [], operands)
+    given, results = iter(inputs[len(operands) :]), []
+    for copy in quantizer.copies:
+        kept = axes.kept(copy.is_transposed)
+        x = jnp.broadcast_to(outputs[copy.output].astype(FLOAT32), tuple(sizes.values()))
+        # XLA may skip a cast to bfloat16 and back, but not this.
+        x = lax.reduce_precision(x, 8, 7).transpose(kept + axes.summed(copy.is_transposed))
+        lines = x.shape[: len(kept)]
+        x = x.reshape(*lines, -1)
+        x = jnp.pad(x, [(0, 0)] * len(kept) + [(0, -x.shape[-1] % BLOCK)])
+        x = x.reshape(*lines, -1, BLOCK)
+        scale = scale_along(x, [-1]) if copy.has_blocks else next(given)[..., None]
+        values = (x * (1 / scale)[..., None]).clip(-_GREATEST, _GREATEST)
+        # Nor the rounding to float8, if a product widens the values again.
+        results.append(lax.optimization_barrier(values.astype(E4M3).reshape(*lines, -1)))
+        results += [scale] * copy.has_blocks
+    return results
+
+
+def _abstract_results(*avals: Any, quantizer: Quantizer) -> list[ShapedArray]:
+    whole = avals[0].sharding.update(spec=jax.P())
+    return [
+        varying_type(ShapedArray(own.shape, own.dtype, sharding=whole), varying_axes(avals))
+        for own in quantizer.result_types(avals)
+    ]
+
+
+quantize_p = DefinedPrimitive("cutlass_quantize")
+quantize_p.spelled_out = _spelled_out
+quantize_p.def_abstract_eval(_abstract_results)

@@ -1,0 +1,207 @@
+"""What `fuse(float8=...)` computes, under every transformation."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+
+from jax_cutlass import cutlass_gemm, explain, fuse, ragged_dot
+from tests.fusion.checks import error, gelu_mlp, with_pullback
+from tests.kernels.harness import recording, run
+
+every_dot = functools.partial(fuse, float8=lambda _: True)
+
+
+def normal(*shapes, dtype=jnp.bfloat16):
+    generator = np.random.default_rng(0)
+    return [(generator.normal(size=shape) / 12).astype(dtype) for shape in shapes]
+
+
+def exact(function, *arguments):
+    wide = [x.astype("float32") if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arguments]
+    with jax.default_matmul_precision("highest"):
+        return jax.jit(function)(*wide)
+
+
+def count_in_float8(function, *arguments):
+    return sum(g.operand_dtypes[0] == "float8_e4m3fn" for g in explain(function, *arguments))
+
+
+def check(fused, plain, arguments, count, most=0.07):
+    """Each result is as far from the truth as float8 puts it."""
+    assert count_in_float8(fused, *arguments) == count
+    results, right = jax.jit(fused)(*arguments), exact(plain, *arguments)
+    assert jax.tree.map(lambda x: x.dtype, results) == jax.tree.map(
+        lambda x: x.dtype, jax.eval_shape(plain, *arguments)
+    )
+    errors = list(map(error, jax.tree.leaves(results), jax.tree.leaves(right)))
+    assert 0.005 < max(errors) < most
+
+
+def swiglu(x, gate, up, down):
+    return (jax.nn.silu(x @ gate) * (x @ up)) @ down
+
+
+def swiglu_data(tokens=(2, 72), width=136, hidden=160):
+    x, w = (*tokens, width), (width, hidden)
+    cotangent, x, *weights = normal(x, x, w, w, w[::-1])
+    return [cotangent, 12 * x, *weights]
+
+
+def test_a_gated_layer_on_the_kernels(kernels):
+    step, data = with_pullback(swiglu), swiglu_data()
+    with recording() as launches:
+        check(every_dot(step), step, data, 8)
+    names = [launch.source.kernel_name for launch in launches]
+    # One serves the gate's two weights, and one both halves of its gradient.
+    assert names.count("jax_cutlass_quantize") == 6
+
+
+ORDERS = {
+    "fuse(grad)": lambda f: every_dot(with_pullback(f)),
+    "grad(fuse)": lambda f: with_pullback(every_dot(f)),
+    "grad(jit(fuse))": lambda f: with_pullback(jax.jit(every_dot(f))),
+    "fuse(grad(fuse))": lambda f: fuse(with_pullback(every_dot(f))),
+}
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("order", ORDERS)
+def test_every_order_has_all_products_in_float8(order):
+    step, data = ORDERS[order](swiglu), swiglu_data()
+    gemms = explain(step, *data)
+    assert sum(len(gemm.operand_dtypes) - 1 for gemm in gemms) == 9
+    check(step, with_pullback(swiglu), data, len(gemms))
+
+
+@pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint], ids=["plain", "checkpoint"])
+@pytest.mark.parametrize("order", ["fuse(grad)", "grad(fuse)"])
+def test_layers_under_scan(order, around):
+    def model(x, *stacks):
+        return jax.lax.scan(around(lambda x, w: (gelu_mlp(x, *w), None)), x, stacks)[0]
+
+    data = normal((64, 128), (64, 128), (2, 128, 144), (2, 144), (2, 144, 128), (2, 128))
+    step = ORDERS[order](model)
+    check(step, with_pullback(model), data, len(explain(step, *data)))
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)], ids=str)
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_vmap(axes, is_inside):
+    shapes = [
+        (3, *own) if axis == 0 else own
+        for own, axis in zip([(24, 40), (40, 16)], axes, strict=True)
+    ]
+    plain = with_pullback(jax.vmap(jnp.matmul, axes))
+    fused = every_dot(plain) if is_inside else with_pullback(jax.vmap(every_dot(jnp.matmul), axes))
+    check(fused, plain, normal((3, 24, 16), *shapes), 3, 0.05)
+
+
+@pytest.mark.parametrize(
+    "formula", ["btd,dhk->bthk", "bthk,hkd->btd", "bhtk,hkd->btd", "bthk,khd->dbt", "d,dt->t"]
+)
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.sweep
+def test_any_axes(formula, dtype):
+    sizes, (inputs, result) = {"b": 2, "t": 30, "d": 20, "h": 3, "k": 50}, formula.split("->")
+    shapes = [[sizes[x] for x in own] for own in (result, *inputs.split(","))]
+    step = with_pullback(functools.partial(jnp.einsum, formula))
+    check(every_dot(step), step, normal(*shapes, dtype=dtype), 3 if len(result) > 1 else 2, 0.06)
+
+
+@pytest.mark.parametrize("dot", [jax.lax.ragged_dot, ragged_dot], ids=["lax", "ours"])
+def test_experts(kernels, dot):
+    def layer(dot):
+        return with_pullback(lambda x, w: dot(x, w, np.array([70, 0, 41], np.int32)))
+
+    data = normal((120, 48), (120, 144), (3, 144, 48))
+    check(every_dot(layer(dot)), layer(jax.lax.ragged_dot), data, 2, 0.05)
+
+
+def test_our_own_call_keeps_its_epilogue():
+    def layer(x, w, bias):
+        return cutlass_gemm(x, w, bias=bias, epilogue=lambda z: (jnp.tanh(z), z.max(0)))
+
+    check(every_dot(layer), layer, normal((40, 144), (144, 48), (48,)), 1, 0.05)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
+@pytest.mark.parametrize("specs", [("d", None, None), ("d", "d", None), (None, None, "d")], ids=str)
+def test_sharding(emulator, kind, specs):
+    """Of the batch, the weights' width, and their hidden axis."""
+    batch, width, hidden = specs
+    mesh = jax.make_mesh((2,), ("d",), (kind,), devices=jax.devices("cpu")[:2])
+
+    def layer(x, up, down):
+        wanted = {"out_sharding": jax.P(batch)} if kind == AxisType.Explicit else {}
+        return jnp.dot(jax.nn.gelu(x @ up), down, **wanted)
+
+    data = normal((2, 40, 48), (2, 40, 48), (48, 80), (80, 48))
+    right = exact(with_pullback(lambda x, up, down: jax.nn.gelu(x @ up) @ down), *data)
+    places = [jax.P(batch)] * 2 + [jax.P(width, hidden), jax.P(hidden, width)]
+    with jax.set_mesh(mesh):
+        arrays = jax.device_put(data, [NamedSharding(mesh, own) for own in places])
+        step = every_dot(with_pullback(layer))
+        assert count_in_float8(step, *arrays) == 6
+        assert 0.01 < error(jax.jit(step)(*arrays), right) < 0.06
+
+
+def test_shard_map(emulator):
+    mesh = jax.make_mesh((2,), ("d",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    specs = {"mesh": mesh, "in_specs": (jax.P("d"), jax.P()), "out_specs": jax.P("d")}
+    step, data = (
+        with_pullback(jax.shard_map(jnp.matmul, **specs)),
+        normal((80, 48), (80, 48), (48, 48)),
+    )
+    assert count_in_float8(every_dot(step), *data) == 3
+    assert 0.01 < error(jax.jit(every_dot(step))(*data), exact(step, *data)) < 0.05
+
+
+@pytest.mark.parametrize("is_left", [True, False])
+def test_each_row_keeps_its_precision_whatever_the_others_hold(kernels, is_left):
+    x, w = normal((16, 256), (256, 24), dtype="float32")
+    x *= np.array([0, 1e-30, 1e-12, 1e20, *[1] * 12], np.float32)[:, None]
+    x[4, 9], x[5, 200] = np.inf, 1e3
+    product = (lambda x, w: x @ w) if is_left else (lambda x, w: (w.T @ x.T).T)
+    result = np.asarray(run(every_dot(product), x, w))
+    assert (result[0] == 0).all()
+    assert not np.isfinite(result[4]).any()
+    for row in (1, 2, 3, *range(5, 16)):
+        assert error(result[row], x[row].astype(np.float64) @ w) < 0.07
+
+
+def test_a_tiny_loss_loses_nothing():
+    cotangent, *data = swiglu_data()
+    step = jax.jit(every_dot(with_pullback(swiglu)))
+    usual, tiny = (step(cotangent * jnp.bfloat16(size), *data)[1] for size in (1, 2.0**-40))
+    assert error([2.0**40 * own for own in tiny], usual) == 0
+
+
+@pytest.mark.every_jax
+def test_closures_effects_and_an_eager_call():
+    x, w = normal((24, 40), (40, 16))
+    seen = []
+
+    def layer(x, w):
+        return every_dot(lambda x: (jax.debug.callback(seen.append, 1, ordered=True), x @ w)[1])(x)
+
+    for function in (layer, jax.jit(layer)):
+        assert 0.01 < error(function(x, w), exact(jnp.matmul, x, w)) < 0.05
+    jax.effects_barrier()
+    assert len(seen) == 2
+    gradient = jax.jit(jax.grad(lambda w: jax.jit(layer)(x, w).astype("float32").sum()))(w)
+    assert error(gradient, np.tile(x.astype("float32").sum(0)[:, None], 16)) < 0.05
+
+
+def test_a_reference():
+    x, w = normal((24, 40), (40, 16))
+    total = jax.new_ref(jnp.zeros((24, 16), x.dtype))
+
+    def add(x, w):
+        total[...] += x @ w
+
+    jax.jit(every_dot(add))(x, w)
+    assert 0.01 < error(total[...], exact(jnp.matmul, x, w)) < 0.05
