@@ -61,7 +61,7 @@ using Copies = List<{", ".join(_writer(copy) for copy, *_ in copies)}>;
 using Kernel = QuantizeKernel<Generated, {outputs}, Operands, Copies>;
 using Arguments = GemmArguments<GemmDesc<1, 1, {len(tensors)}>>;
 """
-    headers = ["core/approximate", "core/math", "gemm/quantize_kernel"]
+    headers = ["core/approximate", "core/math", "epilogue/functor", "gemm/quantize_kernel"]
     shared_bytes = outputs * 2 * BLOCK**2
     source = Source(_NAME, kernel_text(_NAME, headers, body, _THREADS, shared_bytes, parameter))
     blocks = units[0] * units[1] * matrices

@@ -1,6 +1,7 @@
 """What `fuse(float8=...)` computes, under every transformation."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -147,6 +148,20 @@ def test_sharding(emulator, kind, specs):
         step = every_dot(with_pullback(layer))
         assert count_in_float8(step, *arrays) == 6
         assert 0.01 < error(jax.jit(step)(*arrays), right) < 0.06
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
+def test_data_parallelism_gathers_no_factor(emulator, kind):
+    mesh = jax.make_mesh((2,), ("d",), (kind,), devices=jax.devices("cpu")[:2])
+    step, data = with_pullback(jnp.matmul), normal((2, 128, 48), (2, 128, 48), (48, 48))
+    right = exact(step, *data)
+    with jax.set_mesh(mesh), recording() as launches:
+        arrays = jax.device_put(data, [jax.P("d"), jax.P("d"), jax.P()])
+        compiled = jax.jit(every_dot(step)).lower(*arrays).compile()
+        assert 0.01 < error(compiled(*arrays), right) < 0.05
+    scales = {"f32[48,2]"} if kind == AxisType.Auto else set()
+    assert set(re.findall(r"= (\w+\[.*?\])\S* all-gather", compiled.as_text())) <= scales
+    assert "jax_cutlass_quantize" in {launch.source.kernel_name for launch in launches}
 
 
 def test_shard_map(emulator):

@@ -14,7 +14,6 @@ from typing import Any
 import jax
 
 from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, HALVES
-from jax_cutlass._base.labels import Labels
 from jax_cutlass._epilogue.program import Builder, Node, Program
 from jax_cutlass._kernels.config import inherited
 from jax_cutlass._kernels.quantizing import BLOCK, Copy
@@ -125,25 +124,15 @@ def quantize(
     inputs, run = [*operands, *scales], functools.partial(quantize_p.bind, quantizer=quantizer)
     mesh = mesh_of(list(map(jax.typeof, inputs)))
     if mesh.explicit_axes:
-
-        def spec(*groups: Labels) -> jax.P:
-            return jax.P(*(sum((layout.mesh_axes[x] for x in own), ()) or None for own in groups))
-
-        labels = [*quantizer.operands, *(axes.kept(own.is_transposed) for own in whole)]
-        in_specs = tuple(spec(*zip(own)) for own in labels)
-        out_specs = [
-            spec(*zip(axes.kept(own.is_transposed)), axes.summed(own.is_transposed))
-            for own in quantizer.copies
-            for _ in range(1 + own.has_blocks)
-        ]
+        in_specs, out_specs = quantizer.partition_specs(layout.mesh_axes)
         with jax.sharding.use_abstract_mesh(mesh):
             results = jax.shard_map(
                 run,
-                in_specs=in_specs,
+                in_specs=tuple(in_specs),
                 out_specs=out_specs,
                 axis_names=frozenset(mesh.explicit_axes),
                 check_vma=False,
-            )(*jax.sharding.reshard(tuple(inputs), in_specs))
+            )(*jax.sharding.reshard(inputs, in_specs))
     else:
         results = run(*inputs)
     written, given = iter(results), iter(scales)

@@ -22,6 +22,7 @@ from jax_cutlass._base.placement import varying_axes, varying_type
 from jax_cutlass._epilogue.evaluate import evaluate
 from jax_cutlass._epilogue.program import Builder, Program
 from jax_cutlass._kernels.quantizing import BLOCK, Copy
+from jax_cutlass._primitive.sharding.assignment import MeshAxes
 
 _GREATEST = np.float32(448)
 
@@ -63,6 +64,20 @@ class Quantizer:
         pairs = zip(self.operands, inputs, strict=False)
         found = {x: n for own, array in pairs for x, n in zip(own, array.shape, strict=True)}
         return dict(sorted(found.items()))
+
+    def partition_specs(self, mesh_axes: Sequence[MeshAxes]) -> tuple[list[jax.P], list[jax.P]]:
+        """Of the inputs and of the results, given the mesh axes of each label."""
+
+        def spec(*groups: Labels) -> jax.P:
+            return jax.P(*(sum((mesh_axes[x] for x in own), ()) or None for own in groups))
+
+        given = [self.axes.kept(own.is_transposed) for own in self.copies if not own.has_blocks]
+        results = [
+            spec(*zip(self.axes.kept(own.is_transposed)), self.axes.summed(own.is_transposed))
+            for own in self.copies
+            for _ in range(1 + own.has_blocks)
+        ]
+        return [spec(*zip(own)) for own in (*self.operands, *given)], results
 
     def result_types(self, inputs: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
         sizes, types = self.sizes(inputs), []

@@ -12,6 +12,7 @@ from jax_cutlass._base.compat.lowering import devices_outside_shard_map, platfor
 from jax_cutlass._base.dtypes import allowing
 from jax_cutlass._base.version import VERSION
 from jax_cutlass._primitive.core import gemm_p, in_own_dtypes
+from jax_cutlass._primitive.float8.auto_axes import lower_auto_quantizer
 from jax_cutlass._primitive.float8.products import in_float8
 from jax_cutlass._primitive.float8.quantizer import Quantizer, quantize_p
 from jax_cutlass._primitive.gemm_spec import GemmSpec
@@ -79,12 +80,14 @@ def _lower_pieces(target: Target | None, context: Any, values: Sequence[Any], **
 def _lower_quantizer(
     target: Target | None, context: Any, values: Sequence[Any], quantizer: Quantizer
 ) -> Any:
-    """Over Auto axes, XLA partitions the definition."""
-    devices = devices_outside_shard_map(context) or auto_size(mesh_of(context.avals_in))
+    count = devices_outside_shard_map(context) or auto_size(mesh_of(context.avals_in))
     function = quantize_p.spelled_out
-    if target and devices == 1:
-        compile_together(target, quantizer, context.avals_in)
+    if target:
         function = functools.partial(run_quantizer, target)
+        if count > 1:
+            identity = repr((quantizer, target.device, VERSION, headers_digest()))
+            return lower_auto_quantizer(function, identity, count, context, values, quantizer)
+        compile_together(target, quantizer, context.avals_in)
     return mlir.lower_fun(functools.partial(function, quantizer=quantizer))(context, *values)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -31,6 +31,21 @@ def lower_auto(
     run: Run, identity: str, count: int, context: Any, values: Sequence[Any], spec: GemmSpec
 ) -> Any:
     """Lowers a call for `count` devices. `identity` must change whenever `run`'s code would."""
+    definition, rule = functools.partial(reference, spec=spec), _sharding_rule(spec)
+    partition = functools.partial(_partition, run, spec, jax.enable_x64.value)
+    return lower_partitioned(definition, rule, partition, identity, count, context, values)
+
+
+def lower_partitioned(
+    definition: Callable[..., Any],
+    rule: SdyShardingRule,
+    partition: Callable[..., Any],
+    identity: str,
+    count: int,
+    context: Any,
+    values: Sequence[Any],
+) -> Any:
+    """`partition` gets the devices, and then the arguments of XLA's callback."""
     if is_for_export(context):
         raise ValueError(
             "jax_cutlass cannot be exported for several devices under Auto mesh axes, where XLA "
@@ -44,11 +59,9 @@ def lower_auto(
             "AbstractMesh, use Explicit axes or jax.shard_map."
         )
 
-    call = custom_partitioning(lambda *inputs: reference(*inputs, spec=spec))
+    call = custom_partitioning(lambda *inputs: definition(*inputs))
     call.def_partition(
-        functools.partial(_partition, run, spec, devices, jax.enable_x64.value),
-        decode_shardings=False,
-        sharding_rule=_sharding_rule(spec),
+        functools.partial(partition, devices), decode_shardings=False, sharding_rule=rule
     )
 
     def identified(*inputs: jax.Array) -> Any:
@@ -93,14 +106,14 @@ def _sharding_rule(spec: GemmSpec) -> SdyShardingRule:
 def _partition(
     run: Run,
     spec: GemmSpec,
-    devices: Sequence[Any],
     x64: bool,
+    devices: Sequence[Any],
     _: Any,
     inputs: Sequence[Any],
     results: Sequence[Any],
 ) -> tuple[Mesh, Any, list[NamedSharding], tuple[NamedSharding, ...]]:
     """XLA's callback: given the shardings that it wants, returns one device's function and ours."""
-    mesh, specs = _describe([*inputs, *results], devices)
+    mesh, specs = describe_shardings([*inputs, *results], devices)
     named = [
         jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=NamedSharding(mesh, own))
         for value, own in zip(inputs, specs, strict=False)
@@ -122,7 +135,9 @@ def _partition(
     )
 
 
-def _describe(arrays: Sequence[Any], devices: Sequence[Any]) -> tuple[Mesh, list[PartitionSpec]]:
+def describe_shardings(
+    arrays: Sequence[Any], devices: Sequence[Any]
+) -> tuple[Mesh, list[PartitionSpec]]:
     """Names XLA's shardings on a mesh whose axes have prime sizes.
 
     The user's mesh would not do, because a reshape leaves arrays sharded over parts of its axes.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <jax_cutlass/core/shared_layout.h>
-#include <jax_cutlass/epilogue/functor.h>
 #include <jax_cutlass/gemm/arguments.h>
 #include <jax_cutlass/tile/run_iterator.h>
 
