@@ -31,6 +31,7 @@ from jax_cutlass._fusion.passes.move_reshapes import move_reshapes
 from jax_cutlass._fusion.passes.move_scalars import move_scalars
 from jax_cutlass._fusion.passes.move_scales import move_scales
 from jax_cutlass._fusion.passes.read_quantized import read_quantized
+from jax_cutlass._fusion.passes.save_float8 import save_float8
 from jax_cutlass._fusion.passes.share_buffers import share_buffers
 from jax_cutlass._fusion.passes.share_quantizers import share_quantizers
 from jax_cutlass._fusion.passes.skip_filling import skip_filling
@@ -58,6 +59,7 @@ def _passes() -> list[Callable[[Body], Body]]:
         inline_calls,
         choose_residuals,
         _rewrite_nested,
+        save_float8,
         _widen_custom_losses,
         move_scalars,
         move_scales,

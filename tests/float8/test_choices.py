@@ -39,7 +39,22 @@ def by_hand(z):
     return -jnp.log(picked(exponentials / exponentials.sum(-1, keepdims=True)))
 
 
+@jax.custom_vjp
+def recomputing(x, w):
+    return jax.nn.logsumexp(x @ w, -1)
+
+
+def recomputing_backward(saved, cotangent):
+    x, w, total = saved
+    gradient = jnp.exp(x @ w - total[:, None]) * cotangent[:, None]
+    return gradient @ w.T, x.T @ gradient
+
+
+recomputing.defvjp(lambda x, w: (y := recomputing(x, w), (x, w, y)), recomputing_backward)
+
 HEADS = {
+    "some rows": lambda x, w: jax.nn.logsumexp((x @ w)[LABELS[::2]], -1),
+    "recomputed": recomputing,
     "log_softmax": lambda x, w: -picked(jax.nn.log_softmax((x @ w).astype("float32"))),
     "soft cap": lambda x, w: jax.nn.logsumexp(30 * jnp.tanh(x @ w / 30), -1),
     "by hand": lambda x, w: by_hand(x @ w),
@@ -128,3 +143,17 @@ def test_the_scales_of_blocks_go_along_a_tiles_rows():
     """Along its columns, the main loop would read one for every sum."""
     (gemm,) = explain(fuse(jnp.matmul, float8=True), *halves((8192, 8192), (8192, 28672)))
     assert (is_float8(gemm), gemm.config.swap_operands) == (True, True)
+
+
+def test_a_scan_saves_in_float8_what_only_a_product_reads():
+    def loss(x, *stacks):
+        return jax.lax.scan(lambda x, w: (swiglu_mlp(x, *w), None), x, stacks)[0].sum()
+
+    x, up, down = halves((8192, 2048), (3, 2048, 8192), (3, 8192, 2048))
+    jaxpr = jax.make_jaxpr(fuse(jax.grad(loss, (1, 2, 3)), float8=True))(x, up, up, down)
+    forward = next(eqn for eqn in equations_in(jaxpr) if "scan" in eqn.primitive.name)
+    stacks = [var.aval for var in forward.outvars if var.aval.ndim == 3]
+    assert sorted((own.dtype.name, own.shape[1:]) for own in stacks) == [
+        *[("bfloat16", (8192, 8192))] * 2,
+        ("float8_e4m3fn", (2048, 8192)),
+    ]

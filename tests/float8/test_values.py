@@ -220,3 +220,20 @@ def test_a_reference():
 
     jax.jit(every_dot(add))(x, w)
     assert 0.01 < error(total[...], exact(jnp.matmul, x, w)) < 0.05
+
+
+@pytest.mark.parametrize(
+    "guarded",
+    [
+        lambda z: jnp.sqrt(z - z.min(0)),
+        lambda z: jnp.arccos(z / abs(z).max(-1, keepdims=True)),
+        lambda z: jnp.where(z * z <= 0.01, jnp.sqrt(0.01 - z * z), 0),
+    ],
+    ids=["minimum", "maximum", "comparison"],
+)
+@pytest.mark.parametrize(
+    "before", [lambda x, w: x * 1.7, lambda x, w: jax.nn.silu(x @ w)], ids=["alone", "product"]
+)
+def test_a_quantiser_sees_the_number_that_a_guard_saw(before, guarded):
+    result = jax.jit(every_dot(lambda x, w: guarded(before(x, w)) @ w))(*normal((32, 32), (32, 32)))
+    assert np.isfinite(result).all()

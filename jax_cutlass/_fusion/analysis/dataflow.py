@@ -88,11 +88,16 @@ class Dataflow:
             self._find_regions()
 
     @functools.cached_property
+    def fragile(self) -> set[Var]:
+        """The floats that lead to a comparison, a maximum or the like."""
+        return self.leading_to(picks_or_tests)
+
+    @functools.cached_property
     def must_round_alike(self) -> set[Var]:
         """What a checkpoint may compute twice, and must come to the same choices from."""
         if not self.surroundings.recomputes:
             return set()
-        return self.leading_to(picks_or_tests) | self.reranked
+        return self.fragile | self.reranked
 
     def inputs(self, eqn: JaxprEqn) -> list[Var]:
         """What an equation reads. For a site, that is its factors from before any transposes."""

@@ -117,7 +117,7 @@ class _Cone:
         """Whether a value that could be computed had better come from memory."""
         if not self._has_other_users(var):
             return False
-        is_compared = var in self._flow.tested and may_round(self._flow.element_maps[var])
+        is_compared = var in self._flow.fragile and may_round(self._flow.element_maps[var])
         is_smaller = size_in_bytes(var) < sum(map(size_in_bytes, leaves))
         return var in self._factors or is_compared or is_smaller
 
@@ -149,7 +149,10 @@ class _Cone:
             lambda var: flow.element_maps[var] if var not in self.leaves.get(var, {var}) else None,
         )
         builder, program = Builder(), translation.program.without_rules()
-        if flow.surroundings.recomputes or not flow.tested.isdisjoint(translation.visited):
+        rounded = (var for var, own in translation.visited.items() if own and may_round(own))
+        # Every reader of a value must see the same number.
+        is_shared = flow.surroundings.recomputes or any(map(self._has_other_users, rounded))
+        if is_shared or not flow.fragile.isdisjoint(translation.visited):
             outputs = add_as_written(builder, program, [])
         else:
             outputs = add_unrounded(builder, program, [], program.outputs)

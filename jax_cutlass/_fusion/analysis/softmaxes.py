@@ -26,7 +26,7 @@ _Path = tuple[JaxprEqn, ...]
 _Value = tuple[_Path, Var]
 _Edges = Mapping[_Value, list[_Value]]
 
-_REARRANGING = REARRANGEMENTS - {"argmax", "argmin", "gather", "random_bits", "reduce_prod"}
+_REARRANGING = REARRANGEMENTS - {"argmax", "argmin", "random_bits", "reduce_prod"}
 # What may stand between an exponential and its sum.
 _BEFORE_A_SUM = MOVES | {"convert_element_type", "select_n"}
 
@@ -37,6 +37,8 @@ def with_softmaxes_noted(jaxpr: Any) -> Any:
     graph.add(jaxpr, ())
     summed = [x for x in graph.exponentials if not graph.sums.isdisjoint(_reach([x], graph.plain))]
     shifted = graph.maxima & _reach(graph.exponentials, graph.earlier)
+    # A backward pass may compute `exp(z - logsumexp)` afresh, with no sum of its own.
+    shifted |= {x for x in _reach(graph.differences, graph.plain) if x in graph.exponents}
     after = _reach(_reach([*summed, *shifted, *graph.fused], graph.earlier), graph.later)
     before = _reach(after, graph.earlier)
     found = {
@@ -80,6 +82,9 @@ class _Graph:
         # The part of `later` that does no arithmetic.
         self.plain: dict[_Value, list[_Value]] = defaultdict(list)
         self.exponentials: list[_Value] = []
+        self.exponents: set[_Value] = set()
+        # The arrays less a vector.
+        self.differences: list[_Value] = []
         self.sums: set[_Value] = set()
         self.maxima: set[_Value] = set()
         # The results of our own calls that hold a softmax.
@@ -97,13 +102,17 @@ class _Graph:
                 (self.sums if name == "reduce_sum" else self.maxima).update(inputs)
             elif name in ("optimization_barrier", "cutlass_shortcut"):
                 self._link(zip(eqn.invars, eqn.outvars, strict=False), path, path)
-            elif name in _REARRANGING:
+            elif name in _REARRANGING or name.startswith("scatter"):
                 self._link(((x, y) for x in eqn.invars for y in eqn.outvars), path, path)
-            elif name in MOVES or is_elementwise(eqn) or name.startswith("scatter"):
+            elif name in MOVES or is_elementwise(eqn):
                 var = eqn.outvars[0]
                 pairs = ((x, var) for x in eqn.invars if aval_of(x).size == aval_of(var).size)
                 self._link(pairs, path, path, is_plain=name in _BEFORE_A_SUM)
-                self.exponentials += outputs if name in ("exp", "exp2") else []
+                if name in ("exp", "exp2"):
+                    self.exponentials += outputs
+                    self.exponents.update(inputs)
+                if name == "sub" and 1 < aval_of(eqn.invars[1]).size < aval_of(var).size:
+                    self.differences += outputs
             for body in map(open_jaxpr, bodies_of(eqn)):
                 # Only a predicate or another body's constants come before a body's own inputs.
                 inside = (*path, eqn)
