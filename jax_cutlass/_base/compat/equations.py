@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 from jax.extend import linear_util, source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, take_current_trace
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, take_current_trace
 from jax.interpreters import partial_eval as pe
 
 # Calls that mean only what their bodies do, and the parameter that holds the body.
@@ -45,7 +45,9 @@ def replace_equations(jaxpr: Any, equations: Sequence[JaxprEqn], outputs: Sequen
 
 def with_constants_as_inputs(jaxpr: Any) -> Any:
     """A closed jaxpr whose first inputs are this one's constants."""
-    return ClosedJaxpr(pe.convert_constvars_jaxpr(open_jaxpr(jaxpr)), ())
+    inner = open_jaxpr(jaxpr)
+    inputs, info = [*inner.constvars, *inner.invars], inner.debug_info.with_unknown_names()
+    return ClosedJaxpr(Jaxpr((), inputs, inner.outvars, inner.eqns, inner.effects, info), ())
 
 
 def without_dead_code(jaxpr: Any) -> Any:

@@ -114,8 +114,8 @@ class MixedMainloop
   }
 
  private:
-  // No instruction outlives its stage. The assembler serialises them all if one that reads registers
-  // is in flight at a branch, and the other warpgroup fills the gap.
+  // No instruction outlives its stage. The assembler serialises them all if one that reads
+  // registers is in flight at a branch, and the other warpgroup fills the gap.
   JC_DEVICE void multiply_stage(const FragmentStream& stream, SharedAddress b,
                                 TransposedSums& sums) const {
     FragmentStream streams[] = {stream, stream};
@@ -169,7 +169,8 @@ class MixedMainloop
 
   static JC_DEVICE void pin_all(TransposedSums& sums) {
 #pragma unroll
-    for (int index = 0; index < Products * kStrips; ++index) pin(sums[index / kStrips][index % kStrips]);
+    for (int index = 0; index < Products * kStrips; ++index)
+      pin(sums[index / kStrips][index % kStrips]);
   }
 
   // A lane holds two rows of one column in each 8 x 8 block, and gets two columns of one row.
