@@ -30,6 +30,7 @@ from jax_cutlass._fusion.passes.join_sums import join_sums
 from jax_cutlass._fusion.passes.move_reshapes import move_reshapes
 from jax_cutlass._fusion.passes.move_scalars import move_scalars
 from jax_cutlass._fusion.passes.move_scales import move_scales
+from jax_cutlass._fusion.passes.quantize_in_epilogues import quantize_in_epilogues
 from jax_cutlass._fusion.passes.read_quantized import read_quantized
 from jax_cutlass._fusion.passes.save_float8 import save_float8
 from jax_cutlass._fusion.passes.share_buffers import share_buffers
@@ -75,6 +76,7 @@ def _passes() -> list[Callable[[Body], Body]]:
         share_buffers,
         store_factors,
         use_pieces,
+        quantize_in_epilogues,
         skip_filling,
     ]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from jax_cutlass._kernels import ports
 from jax_cutlass._kernels.device import Device
-from jax_cutlass._kernels.problem import Partials, Problem, Tensor
+from jax_cutlass._kernels.problem import BlockValues, Partials, Problem, Tensor
 from jax_cutlass._kernels.profiles.profile import HopperCosts
 from jax_cutlass._kernels.tiling import Tiling
 
@@ -16,6 +16,8 @@ _REGISTERS = 232
 _SCALE_LOADING_REGISTERS = 8
 # The epilogue is unrolled over a thread's elements. With more instructions it is slow to compile.
 _MOST_UNROLLED_INSTRUCTIONS = 6000
+# For each element: to find the greatest, round, widen, scale, encode and pass it to another lane.
+_QUANTIZING_INSTRUCTIONS = 5.5
 # Of L2.
 LINE_BYTES = 128
 SECTOR_BYTES = 32
@@ -49,6 +51,8 @@ def instruction_terms(problem: Problem, device: Device, stores_by_tma: bool) -> 
             # A typical slice needs no masks, and each lane reduces a long run of its row.
             is_cheap = tensor.per_row and problem.typical is not None
             flat += (1 if is_cheap else costs.reduction) * tensor.reducer.cost
+        elif isinstance(tensor, BlockValues):
+            flat += _QUANTIZING_INSTRUCTIONS
         elif tensor.is_dense:
             flat += costs.byte * tensor.dtype.itemsize
             if not (stores_by_tma and ports.suits_tma(tensor)):

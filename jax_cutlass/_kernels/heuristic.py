@@ -30,7 +30,7 @@ def ranked(problem: Problem, config: GemmConfig, device: Device) -> list[Tiling]
     reasons: list[str] = []
     request = Request(**vars(config))
     for family in families_for(config):
-        if (family.is_last_resort and tilings) or (problem.further and not family.sums_terms):
+        if (family.is_last_resort and tilings) or not family.can_run(problem):
             continue
         for swaps in _orientations(problem, request, family):
             try:

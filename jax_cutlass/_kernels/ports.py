@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jax_cutlass._base.dtypes import CPP_NAMES, computed_as
 from jax_cutlass._base.integers import divide_up, round_up
-from jax_cutlass._kernels.problem import Partials, Problem, Tensor
+from jax_cutlass._kernels.problem import BlockScales, BlockValues, Partials, Problem, Tensor
 from jax_cutlass._kernels.tiling import Tiling
 
 
@@ -35,7 +35,9 @@ def layout_name(tensor: Tensor) -> str:
 
 
 def suits_tma(tensor: Tensor | Partials) -> bool:
-    return isinstance(tensor, Tensor) and tensor.is_aligned and not tensor.interleave
+    if isinstance(tensor, Partials | BlockValues):
+        return False
+    return tensor.is_aligned and not tensor.interleave
 
 
 def _slice_bytes(tensor: Tensor, tiling: Tiling) -> int:
@@ -68,6 +70,10 @@ def result_port(result: Tensor | Partials, tiling: Tiling) -> Port:
     if isinstance(result, Partials):
         template = "PerRowReduction" if result.per_row else "PerColumnReduction"
         return Port(template, "reductions", (f"{result.reducer.cpp_name}<{element}>",))
+    if isinstance(result, BlockValues):
+        return Port("BlockValuesResult", "block_results")
+    if isinstance(result, BlockScales):
+        return Port("BlockScalesResult", "block_results")
     layout, size = layout_name(result), _slice_bytes(result, tiling)
     if tiling.warp_tile.has_whole_rows:
         return _whole_rows_port(result, size)

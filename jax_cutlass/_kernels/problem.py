@@ -18,6 +18,8 @@ from jax_cutlass._kernels.tiling import WarpTile
 
 VECTOR_BITS = 128
 TERM_STEP_BYTES = 128
+# When we quantise to float8, so many neighbours along K share a scale.
+BLOCK = 128
 
 # In a narrower product, most slices hold some row's label.
 LEAST_COLUMNS_FOR_TYPICAL_CASE = 1024
@@ -159,6 +161,20 @@ class Factor(Tensor):
 
 
 @dataclass(frozen=True)
+class BlockValues(Tensor):
+    """A result in float8, with rows contiguous. Each block of a row is divided by its scale."""
+
+
+@dataclass(frozen=True)
+class BlockScales(Tensor):
+    """The scales of such a result, with a column for each block."""
+
+    @property
+    def is_dense(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
 class Partials:
     """A reduced result. A kernel writes a part for each warp: [batch..., parts, M or N]."""
 
@@ -244,6 +260,15 @@ class Problem:
     def has_scales(self) -> bool:
         return bool(self.a.scales or self.b[0].scales)
 
+    @property
+    def quantizes_results(self) -> bool:
+        return any(isinstance(result, BlockValues | BlockScales) for result in self.results)
+
+    @property
+    def may_split_k(self) -> bool:
+        """The kernel that adds the parts knows no groups, and its warps hold no whole blocks."""
+        return not (self.groups or self.quantizes_results)
+
     def accumulator_registers(self, warp_tile: WarpTile) -> int:
         """How many registers each thread needs for its part of a warp's tile."""
         return warp_tile.rows * warp_tile.columns * self.products * self.accumulator.itemsize // 128
@@ -295,7 +320,7 @@ class Problem:
     def swapped(self) -> "Problem | None":
         """The transposed product, on the same buffers. None if it is no problem for a kernel."""
         is_interleaved = any(isinstance(r, Tensor) and r.interleave for r in self.results)
-        if self.products > 1 or self.groups or is_interleaved:
+        if self.products > 1 or self.groups or is_interleaved or self.quantizes_results:
             return None
         return replace(
             self,

@@ -10,12 +10,10 @@ from jax_cutlass._epilogue.printer import print_functor
 from jax_cutlass._epilogue.program import Program
 from jax_cutlass._kernels.parameter import gemm_parameter, scheduler_members
 from jax_cutlass._kernels.plan import Launch
-from jax_cutlass._kernels.problem import Tensor
+from jax_cutlass._kernels.problem import BLOCK, Tensor
 from jax_cutlass._kernels.source import Source, kernel_text
 
-# The side of the kernel's tile, and so the length of a block.
-BLOCK = 128
-# A tile of each waits in shared memory, of which every GPU has room for so many.
+# Each has a square tile in shared memory, of which every GPU has room for so many.
 MOST_OUTPUTS = 3
 
 _NAME = "jax_cutlass_quantize"

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from jax_cutlass._base.blocks import block_counts
-from jax_cutlass._base.dtypes import DType, accumulator_for
+from jax_cutlass._base.dtypes import E4M3, FLOAT32, DType, accumulator_for
 from jax_cutlass._base.labels import Labels
 from jax_cutlass._epilogue.program import Program, casts
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._kernels.config import GemmConfig
+from jax_cutlass._kernels.problem import BLOCK
 
 T = TypeVar("T")
 
@@ -125,10 +126,7 @@ class GemmSpec:
 
     @property
     def result_dtypes(self) -> list[DType]:
-        return [
-            result.reducer.result_dtype(dtype) if result.reducer else dtype
-            for result, dtype in zip(self.results, self.output_dtypes, strict=True)
-        ]
+        return list(map(result_dtype, self.results, self.output_dtypes))
 
     @property
     def is_plain(self) -> bool:
@@ -246,9 +244,15 @@ class GemmSpec:
         return f"{','.join(map(spell, self.inputs))}->{','.join(results)} {operations}"
 
 
+def result_dtype(result: Result, output: DType) -> DType:
+    if result.quantized:
+        return E4M3 if result.quantized == "values" else FLOAT32
+    return result.reducer.result_dtype(output) if result.reducer else output
+
+
 def result_shape(result: Result, sizes: dict[int, Any]) -> tuple[Any, ...]:
     shape = tuple(sizes[label] for label in result.labels)
     if result.interleave:
         *batch, n, m = shape
         return (*batch, n // result.interleave, m, result.interleave)
-    return shape
+    return (*shape[:-1], shape[-1] // BLOCK) if result.quantized == "scales" else shape

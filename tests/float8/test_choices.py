@@ -136,7 +136,7 @@ def test_the_gate_runs_in_the_quantisers_unless_that_moves_more():
 
     x, up, down = halves((8192, 4096), (4096, 14336), (14336, 4096))
     assert hidden_inputs(with_pullback(swiglu_mlp), x, x, up, up, down) == [2, 3]
-    assert hidden_inputs(swiglu_mlp, x, up, up, down) == [1]
+    assert hidden_inputs(swiglu_mlp, x, up, up, down) == []
 
 
 def test_the_scales_of_blocks_go_along_a_tiles_rows():

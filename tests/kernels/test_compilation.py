@@ -172,6 +172,11 @@ REALISTIC = {
         quantised(functools.partial(cutlass_gemm, transpose_b=True), *BLOCKS),
         *LARGE(),
     ),
+    "float8-inference": (
+        fuse(lambda x, g, u: jax.nn.silu(x @ g) * (x @ u) @ u.T, float8=True),
+        *factors(8192, 14336, 4096),
+        shaped(4096, 14336),
+    ),
     "float8-training": (
         fuse(gradient(lambda x, g, u: jax.nn.silu(x @ g) * (x @ u) @ u.T), float8=True),
         *factors(8192, 14336, 4096),

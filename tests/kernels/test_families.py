@@ -2,7 +2,8 @@
 
 import pytest
 
-from jax_cutlass import ColumnMajorInterleaved, GemmConfig, fuse
+from jax_cutlass import ColumnMajorInterleaved, GemmConfig, cutlass_gemm, fuse
+from tests.float8.test_epilogue import check_parts
 from tests.fusion.checks import error
 from tests.kernels.harness import E4M3, E5M2, LOOPS, Product, check, integers, run
 from tests.kernels.test_groups import SIZES, check_step, data
@@ -62,6 +63,14 @@ def test_quantizers():
     x, w = integers((70, 131), "bfloat16"), integers((131, 136), "bfloat16")
     result = run(fuse(lambda x, w: (x + 1) @ w, float8=lambda _: True), x, w)
     assert error(result, (x + 1).astype("float32") @ w.astype("float32")) < 0.05
+
+
+def test_a_wide_pair_with_a_quantized_result():
+    def layer(x, gate, up):
+        return cutlass_gemm(x, (gate, up), epilogue=lambda g, u: (g * u).astype("bfloat16"))
+
+    shapes = (70, 144), (144, 128), (144, 128)
+    check_parts(layer, *(integers(shape, E4M3, seed) for seed, shape in enumerate(shapes)))
 
 
 @pytest.mark.parametrize("loop", LOOPS)

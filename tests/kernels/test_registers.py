@@ -79,7 +79,7 @@ def deferring(a, b):
 
 CASES = {"deferring": (deferring, *factors(1024, 1024, 128)), "hopper": HOPPER["ports"]}
 CASES |= {name: FAMILIES[name] for name in ("warp", "simt", "warp-tf32-split")}
-CASES |= {name: REALISTIC[name] for name in ("plain", "residual", "float8")}
+CASES |= {name: REALISTIC[name] for name in ("plain", "residual", "float8", "float8-inference")}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -145,10 +145,15 @@ def test_float8_takes_its_scales_at_each_promotion(a, b, config):
     assert "dequantize" not in check_product(a, b, (144, 272, 336), kernel="hopper", **config)
 
 
-def test_a_pair_in_float8():
-    assert check_product(ROWS, BLOCKS, (72, 144, 272), pair=True, kernel="hopper", split_k=1) == [
-        "hopper"
-    ]
+@pytest.mark.parametrize(
+    ("b", "tile_n"),
+    [(BLOCKS, 64), (BLOCKS, 128), (Format(E4M3, (64, 1), transposed=True), 104)],
+    ids=str,
+)
+def test_a_pair_in_float8(b, tile_n):
+    """In a wide tile, its two products take turns."""
+    config = {"kernel": "hopper", "tile_n": tile_n, "split_k": 1}
+    assert check_product(ROWS, b, (72, 144, 272), pair=True, **config) == ["hopper"]
 
 
 @pytest.mark.parametrize(

@@ -4,17 +4,24 @@ import math
 
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.jaxprs import aval_of
+from jax_cutlass._base.jaxprs import aval_of, size_in_bytes
+from jax_cutlass._epilogue.errors import check_limits
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.products import as_multiplied, launched_problem
+from jax_cutlass._fusion.analysis.quantized_results import Merger
 from jax_cutlass._fusion.pricing import xla
 from jax_cutlass._fusion.pricing.gain import aval_as_read
 from jax_cutlass._fusion.pricing.policy import Policy
+from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._kernels.heuristic import best_seconds
+from jax_cutlass._kernels.problem import Tensor
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.float8.products import forms_of
-from jax_cutlass._primitive.lowering.local_problem import local_problem
+from jax_cutlass._primitive.lowering.custom_call import is_final
+from jax_cutlass._primitive.lowering.local_problem import LocalProblem, local_problem
+from jax_cutlass._primitive.ragged import pooled_labels
+from jax_cutlass._primitive.reasons import LeftToXlaError
 
 
 def gain_and_error(
@@ -42,3 +49,36 @@ def gain_and_error(
         after += xla.pass_seconds(2 * stored, device) * (not form.layout.is_in_order)
     costs = device.profile.xla
     return before - after, costs.error_seconds + costs.error_share * before
+
+
+def gain_of_merging(merger: Merger, policy: Policy) -> float:
+    """In seconds, of quantising in the epilogue. It is 0 if no kernel can."""
+    device, spec, quantizer = policy.device, merger.spec, merger.quantizer
+    assert device is not None
+    # A config that the user has given may be for a tile that holds no whole blocks.
+    if spec.config != GemmConfig() or pooled_labels(spec):
+        return 0
+    try:
+        check_limits(spec.program, len(spec.operands), len(spec.results))
+        apart, merged = launched_problem(merger.call), local_problem(spec, merger.types)
+        if apart.is_partial_sum or not _has_blocks_along_n(merged):
+            return 0
+        before, after = (
+            best_seconds(own.folded.problem, spec.config, device) for own in (apart, merged)
+        )
+    except (ValueError, LeftToXlaError):
+        return 0
+    traffic = sum(map(size_in_bytes, (*quantizer.invars, *quantizer.outvars)))
+    return before + xla.pass_seconds(traffic, device) - after * (1 + device.profile.rates.doubt)
+
+
+def _has_blocks_along_n(local: LocalProblem) -> bool:
+    """Whether the kernel writes each quantised result as it is, with its last label along N."""
+    stores = zip(
+        local.spec.results, local.folded.problem.results, local.folded.result_orders, strict=True
+    )
+    return all(
+        is_final(result, order) and isinstance(tensor, Tensor) and tensor.column_stride == 1
+        for result, tensor, order in stores
+        if result.quantized
+    )

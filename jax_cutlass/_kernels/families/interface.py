@@ -21,6 +21,8 @@ class Family(ABC):
     is_last_resort: ClassVar[bool] = False
     # Whether its K can run on through a problem's further terms.
     sums_terms: ClassVar[bool] = False
+    # Whether its warps can hold whole blocks of a quantised result.
+    quantizes_results: ClassVar[bool] = False
 
     @property
     def refusal(self) -> str:
@@ -30,6 +32,11 @@ class Family(ABC):
     def accepts(self, request: Request) -> bool:
         """Whether it has the features that the request asks for, whatever the problem."""
         return request.schedule is None and request.cluster in (None, (1, 1))
+
+    def can_run(self, problem: Problem) -> bool:
+        """Whether it has the features that only `fuse` asks for."""
+        lacks_terms = bool(problem.further) and not self.sums_terms
+        return not (lacks_terms or (problem.quantizes_results and not self.quantizes_results))
 
     def may_gain_by_swapping(self, problem: Problem) -> bool:
         """Whether the transposed product is worth a look too."""

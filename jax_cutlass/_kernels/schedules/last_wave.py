@@ -34,7 +34,7 @@ class LastWave(Schedule):
     ) -> list[Tiling]:
         is_asked = bool(shape.split_last_wave)
         is_open = shape.split_last_wave is shape.split_k is None and problem.k >= _SHORTEST_K
-        if problem.groups or not (is_asked or is_open):
+        if not (problem.may_split_k and (is_asked or is_open)):
             return []
         whole = family.tiling_for(problem, shape, device)
         if strip := _strip(problem, whole, device):

@@ -29,7 +29,7 @@ class SplitK(Schedule):
     def tilings(
         self, problem: Problem, shape: Request, family: Family, device: Device
     ) -> list[Tiling]:
-        if problem.groups or shape.split_k == 1 or shape.split_last_wave:
+        if not problem.may_split_k or shape.split_k == 1 or shape.split_last_wave:
             return []
         if shape.split_k is None and not _leaves_multiprocessors_idle(problem, shape, device):
             return []

@@ -9,7 +9,7 @@ from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, S
 from jax.sharding import NamedSharding
 
 from jax_cutlass._base.labels import Labels
-from jax_cutlass._kernels.quantizing import BLOCK
+from jax_cutlass._kernels.problem import BLOCK
 from jax_cutlass._primitive.float8.quantizer import Quantizer, quantize_p
 from jax_cutlass._primitive.sharding.assignment import axes_by_label
 from jax_cutlass._primitive.sharding.auto_axes import describe_shardings, lower_partitioned

@@ -16,7 +16,8 @@ import jax
 from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, HALVES
 from jax_cutlass._epilogue.program import Builder, Node, Program
 from jax_cutlass._kernels.config import inherited
-from jax_cutlass._kernels.quantizing import BLOCK, Copy
+from jax_cutlass._kernels.problem import BLOCK
+from jax_cutlass._kernels.quantizing import Copy
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.float8.quantizer import (
     Matrices,

@@ -21,7 +21,8 @@ from jax_cutlass._base.labels import Labels, spread
 from jax_cutlass._base.placement import varying_axes, varying_type
 from jax_cutlass._epilogue.evaluate import evaluate
 from jax_cutlass._epilogue.program import Builder, Program
-from jax_cutlass._kernels.quantizing import BLOCK, Copy
+from jax_cutlass._kernels.problem import BLOCK
+from jax_cutlass._kernels.quantizing import Copy
 from jax_cutlass._primitive.sharding.assignment import MeshAxes
 
 _GREATEST = np.float32(448)

@@ -15,6 +15,7 @@ from jax_cutlass._primitive.core import gemm_p, in_own_dtypes
 from jax_cutlass._primitive.float8.auto_axes import lower_auto_quantizer
 from jax_cutlass._primitive.float8.products import in_float8
 from jax_cutlass._primitive.float8.quantizer import Quantizer, quantize_p
+from jax_cutlass._primitive.float8.results import quantizing_afterwards
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.lowering.custom_call import run_kernels
 from jax_cutlass._primitive.lowering.in_place import run_in_place
@@ -42,6 +43,10 @@ def _lower(target: Target | None, context: Any, values: Sequence[Any], spec: Gem
         return lower(in_float8)
     avals = context.avals_in
     mesh = mesh_of(avals)
+    count = devices_outside_shard_map(context) or auto_size(mesh)
+    has_blocks = any(result.quantized for result in spec.results)
+    if has_blocks and not (target and target.device.has_wgmma and count == 1):
+        return lower(quantizing_afterwards)
     # XLA's CPU runtime has a bfloat16 product with a float32 result for only some orders of axes.
     widens = "cpu" in platforms_of(context)
     if target is None or any(aval.size == 0 for aval in avals):
@@ -56,7 +61,6 @@ def _lower(target: Target | None, context: Any, values: Sequence[Any], spec: Gem
     if mesh.explicit_axes:
         compile_together(target, spec, avals)
         return lower(over_explicit_axes, mesh)
-    count = devices_outside_shard_map(context) or auto_size(mesh)
     if count > 1:
         run = functools.partial(run_kernels, target)
         identity = (vars(spec), target.device, VERSION, headers_digest())

@@ -17,7 +17,7 @@ from jax_cutlass._epilogue.results import Result
 from jax_cutlass._kernels.problem import Factor, Partials, Problem, Tensor
 from jax_cutlass._kernels.schedules.groups import with_groups
 from jax_cutlass._primitive.gemm_spec import GemmSpec
-from jax_cutlass._primitive.lowering.scale_folding import fold_scales
+from jax_cutlass._primitive.lowering.scale_folding import fold_quantized_result, fold_scales
 
 _SIZE_LIMIT = 2**31
 # Leaves room for a last tile, and its cluster, to reach beyond the matrix.
@@ -200,7 +200,7 @@ class _Folder:
                 tensor.batch_strides,
                 width,
             )
-        return tensor, order
+        return fold_quantized_result(tensor, result) if result.quantized else tensor, order
 
 
 def summed_outside(spec: GemmSpec, sizes: Mapping[int, int]) -> Labels:

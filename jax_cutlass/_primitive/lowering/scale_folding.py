@@ -1,12 +1,13 @@
-"""Folds the blocks of a quantised factor along with its axes."""
+"""Folds the blocks of a quantised factor or result along with its axes."""
 
 import math
 from collections.abc import Mapping, Sequence
 
 from jax_cutlass._base.blocks import WHOLE, block_counts
-from jax_cutlass._base.dtypes import DType
+from jax_cutlass._base.dtypes import E4M3, FLOAT32, DType
 from jax_cutlass._base.labels import Labels
-from jax_cutlass._kernels.problem import Scales, Tensor
+from jax_cutlass._epilogue.results import Result
+from jax_cutlass._kernels.problem import BLOCK, BlockScales, BlockValues, Scales, Tensor
 from jax_cutlass._primitive.gemm_spec import Scaling
 
 
@@ -54,3 +55,14 @@ def fold_scales(
         for buffer, dtype in buffers
     )
     return Scales(scaling.dtype, (lengths[0], lengths[1]), tensors), blocks
+
+
+def fold_quantized_result(tensor: Tensor, result: Result) -> Tensor:
+    """One part of a result that would be `tensor`, were it not quantised."""
+    is_values = result.quantized == "values"
+    kind, dtype, step = (BlockValues, E4M3, 1) if is_values else (BlockScales, FLOAT32, BLOCK)
+    columns, row_stride, *batch_strides = (
+        count // step for count in (tensor.columns, tensor.row_stride, *tensor.batch_strides)
+    )
+    strides = row_stride, tensor.column_stride, tuple(batch_strides)
+    return kind(tensor.buffer, dtype, tensor.rows, columns, *strides)

@@ -27,13 +27,15 @@ class HopperMainloop
   using StreamA =
       TmaLoadStream<typename A::Element, typename A::Layout, LoadedA, Cluster::kColumns>;
   using StreamB = TmaLoadStream<typename B::Element, typename B::Layout, LoadedB, Cluster::kRows>;
-  using Instruction = arch::Wgmma<typename A::Element, typename B::Element,
-                                  Products * TileShape::kN, !StreamA::kKMajor, !StreamB::kKMajor>;
+  // One instruction reads both Bs. But in fp8, a wide pair has scratch accumulators for only one.
+  static constexpr int kTurns = kIsFloat8<typename A::Element> && TileShape::kN > 96 ? Products : 1;
+  static constexpr int kWidth = Products * TileShape::kN / kTurns;
+  using Instruction = arch::Wgmma<typename A::Element, typename B::Element, kWidth,
+                                  !StreamA::kKMajor, !StreamB::kKMajor>;
   using Sum = AccumulatorOf<typename A::Element>;
 
   static constexpr int kWarpgroupRows = TileShape::kM / Warpgroups;
   static constexpr int kStrips = kWarpgroupRows / 64;
-  static constexpr int kStripRegisters = Products * TileShape::kN / 2;
   // For each strip and stage.
   static constexpr int kInstructions = 4;
   static constexpr int kLeadingInstructions = 2;
@@ -168,28 +170,33 @@ class HopperMainloop
     constexpr int kInterval = Promoter::kDepth / 32;
     Promoter promotion(warp_origin(4 * warpgroup + arch::thread_index() / kWarpSize % 4).row);
     sums.clear();
-    Sum partial[kStripRegisters];
+    Sum partial[kWidth / 2];
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       ring_.wait_until_full();
 #pragma unroll
       for (int first = 0; first < kStrips * kInstructions; first += kInterval) {
         const int strip = first / kInstructions;
-        pin(partial);
-        arch::wgmma_fence();
-#pragma unroll
-        for (int index = 0; index < kInterval; ++index) {
-          issue(partial, a, b, strip, first % kInstructions + index, index > 0);
-        }
-        arch::wgmma_commit();
         const Coord at{64 * strip, 32 * (first % kInstructions)};
-        promotion.prepare(tables_, ring_.stage(), at);
-        arch::wgmma_wait<0>();
-        pin(partial);
-        const bool is_last = first + kInterval == kStrips * kInstructions;
-        if (is_last && !Promoter::kReadsLate) release();
-        promotion.add(tables_, ring_.stage(), at, partial, sums.row_pairs[strip]);
-        if (is_last && Promoter::kReadsLate) release();
+#pragma unroll
+        for (int turn = 0; turn < kTurns; ++turn) {
+          const uint64 own = turn == 0 ? b : moved(b, StreamB::kBytes / 16);
+          pin(partial);
+          arch::wgmma_fence();
+#pragma unroll
+          for (int index = 0; index < kInterval; ++index) {
+            issue(partial, a, own, strip, first % kInstructions + index, index > 0);
+          }
+          arch::wgmma_commit();
+          if (turn == 0) promotion.prepare(tables_, ring_.stage(), at);
+          arch::wgmma_wait<0>();
+          pin(partial);
+          const bool is_last = first + kInterval == kStrips * kInstructions && turn + 1 == kTurns;
+          if (is_last && !Promoter::kReadsLate) release();
+          promotion.add(tables_, ring_.stage(), at, partial, sums.row_pairs[strip],
+                        turn * kWidth / 2);
+          if (is_last && Promoter::kReadsLate) release();
+        }
       }
       ring_.advance();
     }
@@ -200,7 +207,7 @@ class HopperMainloop
     ring_.release(ring_.stage());
   }
 
-  JC_DEVICE void issue(Sum (&sums)[kStripRegisters], uint64 a, uint64 b, int strip, int instruction,
+  JC_DEVICE void issue(Sum (&sums)[kWidth / 2], uint64 a, uint64 b, int strip, int instruction,
                        bool accumulate) const {
     const uint32 stage = ring_.stage() * (kStageBytes / 16);
     Instruction::multiply(sums, moved(a, stage + StreamA::descriptor_step(64 * strip, instruction)),

@@ -40,13 +40,14 @@ class Promotion {
     }
   }
 
-  // The registers are in a wgmma's order, with both products side by side.
-  template <int Count>
+  // The registers are in a wgmma's order, with both products side by side. `partial` belongs to
+  // the sums from `start` on.
+  template <int Count, int All>
   JC_DEVICE void add(const Tables& tables, int stage, Coord at, const float (&partial)[Count],
-                     float (&sums)[Count]) const {
+                     float (&sums)[All], int start) const {
     float columns[2];
 #pragma unroll
-    for (int first = 0; first < Count; first += 4) {
+    for (int first = start; first < start + Count; first += 4) {
       const int column = 2 * first;
       if (column % kRun == 0) {
         columns[0] = kReadsLate ? scale_of_b(tables, stage, column, at.column)
@@ -55,7 +56,8 @@ class Promotion {
       }
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
-        sums[first + index] += partial[first + index] * (rows_[index / 2] * columns[index % 2]);
+        const float scale = rows_[index / 2] * columns[index % 2];
+        sums[first + index] += partial[first - start + index] * scale;
       }
     }
   }

@@ -1,6 +1,7 @@
 // Computes a tile of some factors from their operands, and writes each in float8 along either axis.
 #pragma once
 
+#include <jax_cutlass/core/float8_recipe.h>
 #include <jax_cutlass/core/shared_layout.h>
 #include <jax_cutlass/gemm/arguments.h>
 #include <jax_cutlass/tile/run_iterator.h>
@@ -12,12 +13,11 @@ namespace jax_cutlass {
 // part of a line. Otherwise it reads one for each whole line.
 template <int Output, bool Transposed, bool Blocks>
 struct Float8Copy {
-  static constexpr int kSide = 128;
+  static constexpr int kSide = Float8Recipe::kBlock;
   static constexpr int kThreads = 256;
   // A thread takes this much of a line.
   static constexpr int kPart = 16;
   static constexpr int kParts = kSide / kPart;
-  static constexpr float kGreatest = 448;
   // The threads of a column are kPart rows apart, so the swizzle changes that often.
   using Shared = Swizzled<BFloat16, Shape<kSide, kSide>, RowMajor, 2 * kSide * kPart>;
 
@@ -71,7 +71,7 @@ struct Float8Copy {
       const uint32 other = arch::shuffle_xor(bit_cast<uint32>(greatest), mask);
       greatest = arch::maximum(greatest, bit_cast<float>(other));
     }
-    const float scale = arch::maximum(greatest * (1 / kGreatest), 0x1p-126f);
+    const float scale = Float8Recipe::scale_for(greatest);
     scales.store({at.row, at.column / kSide}, scale, valid && at.column % kSide == 0);
     return scale;
   }
@@ -80,19 +80,11 @@ struct Float8Copy {
     Words<kPart> words;
 #pragma unroll
     for (int index = 0; index < kPart; index += 4) {
-      const uint32 low = pair(part[index] * factor, part[index + 1] * factor);
-      const uint32 high = pair(part[index + 2] * factor, part[index + 3] * factor);
+      const uint32 low = Float8Recipe::pair(part[index] * factor, part[index + 1] * factor);
+      const uint32 high = Float8Recipe::pair(part[index + 2] * factor, part[index + 3] * factor);
       words.word[index / 4] = arch::permute_bytes(low, high, 0x5410);
     }
     return words;
-  }
-
-  static JC_DEVICE uint32 pair(float low, float high) {
-    if constexpr (arch::kHasFloat8) return arch::pack_float8_pair(low, high);
-    const auto byte = [](float value) {
-      return Format<Float8E4M3>::encode(arch::minimum(arch::maximum(value, -kGreatest), kGreatest));
-    };
-    return byte(low) | byte(high) << 8;
   }
 };
 

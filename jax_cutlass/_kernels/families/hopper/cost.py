@@ -18,7 +18,7 @@ from jax_cutlass._kernels.estimates import (
     overlap,
     straddling,
 )
-from jax_cutlass._kernels.families.hopper import scales, tma
+from jax_cutlass._kernels.families.hopper import scales, tma, wgmma
 from jax_cutlass._kernels.families.hopper.tilings import deferred_slices
 from jax_cutlass._kernels.problem import Problem, Tensor
 from jax_cutlass._kernels.profiles.profile import HopperCosts
@@ -162,8 +162,8 @@ def cycles(work: Work, device: Device, memory: float) -> float:
     requested = a.requested / a.sharers + b.requested / b.sharers
     asked = a.served / a.sharers + b.served / b.sharers
     received = sum(x.served * (costs.multicast if x.sharers > 1 else costs.receive) for x in (a, b))
-    # Each instruction reads its 64 rows of A and all of B from shared memory.
-    reads = tiling.tile_m / 64 * (64 + width)
+    # Each instruction reads its 64 rows of A and its columns of B from shared memory.
+    reads = tiling.tile_m / 64 * (64 * width / wgmma.width(problem, tiling.tile_n) + width)
     tensor_cores = max(tiling.tile_m * width * 64 / device.profile.rates.wgmma, reads)
     if problem.a.dtype in FLOAT8S:
         tensor_cores *= costs.pingpong_promotion if is_pingpong else costs.promotion

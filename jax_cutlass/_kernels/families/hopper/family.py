@@ -30,6 +30,7 @@ _LONGEST_SWAPPED = 4096
 class Hopper(Family):
     name = "hopper"
     sums_terms = True
+    quantizes_results = True
 
     def accepts(self, request: Request) -> bool:
         return True
@@ -54,7 +55,9 @@ class Hopper(Family):
         rows, columns = tiling.cluster
         boxes = [tma.box(problem.a, tiling, tma.loaded_rows(problem, tiling), columns)]
         boxes += [tma.box(b, tiling, tiling.loaded_n, rows) for b in problem.b]
-        instruction = wgmma.print_header(problem.a, problem.b[0], problem.products * tiling.tile_n)
+        instruction = wgmma.print_header(
+            problem.a, problem.b[0], wgmma.width(problem, tiling.tile_n)
+        )
         outline = Outline(
             headers=("gemm/hopper_kernel", "gemm/hopper_mainloop"),
             mainloop=_mainloop_type(problem, tiling),

@@ -11,9 +11,9 @@ import numpy as np
 from jax_cutlass._base.dtypes import FLOAT8S, bits
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.estimates import LINE_BYTES, instruction_terms, overlap, straddling
-from jax_cutlass._kernels.families.hopper import tma
+from jax_cutlass._kernels.families.hopper import tma, wgmma
 from jax_cutlass._kernels.families.hopper.tilings import MOST_ACCUMULATORS, takes_steps_of_eight
-from jax_cutlass._kernels.problem import Problem, Tensor
+from jax_cutlass._kernels.problem import BLOCK, Problem, Tensor
 from jax_cutlass._kernels.profiles.profile import HopperCosts
 from jax_cutlass._kernels.tiling import CLUSTERS, WARP_SCHEDULES, Request
 
@@ -89,7 +89,8 @@ def _rough_cycles(problem: Problem, table: np.ndarray, device: Device) -> np.nda
 
     a = _lines(problem.a, np.minimum(tile_m, m), costs) / columns
     b = problem.products * _lines(problem.b[0], tile_n, costs) / rows
-    reads = tile_m / 64 * (64 + width)
+    instruction = wgmma.width(problem, tile_n)
+    reads = tile_m / 64 * (64 * width / instruction + width)
     tensor_cores = np.maximum(tile_m * width * 64 / device.profile.rates.wgmma, reads)
     if problem.a.dtype in FLOAT8S:
         tensor_cores *= np.where(is_pingpong, costs.pingpong_promotion, costs.promotion)
@@ -120,9 +121,10 @@ def _rough_cycles(problem: Problem, table: np.ndarray, device: Device) -> np.nda
     cycles = whole if problem.groups else np.minimum(whole, split)
 
     warp_rows = tile_m / np.where(is_pingpong, 4, 8)
-    registers = (warp_rows + 16 * (problem.a.dtype in FLOAT8S)) * width / 32
+    registers = (warp_rows * width + 16 * (problem.a.dtype in FLOAT8S) * instruction) / 32
     fits = (warp_rows % 16 == 0) & (width <= 256) & (registers <= MOST_ACCUMULATORS)
     fits &= takes_steps_of_eight(problem) | (tile_n % 16 == 0)
+    fits &= (tile_n % BLOCK == 0) | (not problem.quantizes_results)
     fits &= (columns != 3) | (tile_m == 192) | (m < tile_m)
     cycles *= 1 + device.profile.rates.doubt * (rows * columns > 2)
     return np.where(fits, cycles + costs.cluster_launch * np.log2(rows * columns), np.inf)

@@ -9,9 +9,9 @@ from jax_cutlass._base.integers import divide_up
 from jax_cutlass._kernels import ports
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.factors import MOST_SCALE_REGISTERS
-from jax_cutlass._kernels.families.hopper import scales, tma
+from jax_cutlass._kernels.families.hopper import scales, tma, wgmma
 from jax_cutlass._kernels.grid import grid_for
-from jax_cutlass._kernels.problem import Partials, Problem, Tensor
+from jax_cutlass._kernels.problem import BLOCK, Partials, Problem, Tensor
 from jax_cutlass._kernels.tiling import (
     Request,
     Tiling,
@@ -32,9 +32,9 @@ _PASSING_CACHES = 8
 
 
 def _main_loop_registers(problem: Problem, warp_tile: WarpTile) -> int:
-    """A thread's accumulators. fp8 also has scratch ones, for 16 of the warp's rows at a time."""
-    promoted = 16 * (problem.a.dtype in FLOAT8S)
-    return problem.accumulator_registers(replace(warp_tile, rows=warp_tile.rows + promoted))
+    """A thread's accumulators. fp8 also has scratch ones, for one instruction's sums."""
+    scratch = wgmma.width(problem, warp_tile.columns) // 2 * (problem.a.dtype in FLOAT8S)
+    return problem.accumulator_registers(warp_tile) + scratch
 
 
 def deferred_slices(problem: Problem, tiling: Tiling) -> int:
@@ -76,6 +76,8 @@ def tiling_for(problem: Problem, request: Request, device: Device) -> Tiling:
         raise UnfitError(f"tile_n must be at most {256 // problem.products}")
     if request.tile_n % 16 and not takes_steps_of_eight(problem):
         raise UnfitError("with int8 factors, 8-bit matrices or panels, tile_n is a multiple of 16")
+    if request.tile_n % BLOCK and problem.quantizes_results:
+        raise UnfitError(f"with a quantised result, tile_n is a multiple of {BLOCK}")
     warp_tile = WarpTile(request.tile_m // warpgroups // 4, request.tile_n)
     if _main_loop_registers(problem, warp_tile) > MOST_ACCUMULATORS:
         raise UnfitError(

@@ -1,7 +1,21 @@
-"""Prints arch/wgmma_instructions.h, the wrapper of the one wgmma that a kernel uses."""
+"""The one wgmma that a kernel uses: its width, and its wrapper arch/wgmma_instructions.h."""
 
-from jax_cutlass._base.dtypes import BFLOAT16, CPP_NAMES, E4M3, E5M2, FLOAT16, FLOAT32, INT8, bits
-from jax_cutlass._kernels.problem import Tensor
+from typing import TypeVar
+
+import numpy as np
+
+from jax_cutlass._base.dtypes import (
+    BFLOAT16,
+    CPP_NAMES,
+    E4M3,
+    E5M2,
+    FLOAT8S,
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    bits,
+)
+from jax_cutlass._kernels.problem import Problem, Tensor
 
 HEADER_NAME = "jax_cutlass/arch/wgmma_instructions.h"
 
@@ -13,6 +27,17 @@ _PTX_TYPES = {
     E4M3: "e4m3",
     E5M2: "e5m2",
 }
+
+# A wider pair in fp8 has scratch accumulators for only one of its products.
+_WIDEST_JOINT_TILE = 96
+
+Columns = TypeVar("Columns", int, np.ndarray)
+
+
+def width(problem: Problem, tile_n: Columns) -> Columns:
+    """The N of an instruction. It reads both Bs of a pair, unless they must take turns."""
+    is_joint = (tile_n <= _WIDEST_JOINT_TILE) | (problem.a.dtype not in FLOAT8S)
+    return tile_n + tile_n * (problem.products - 1) * is_joint
 
 
 def print_header(a: Tensor, b: Tensor, n: int, *, a_in_registers: bool = False) -> str:
