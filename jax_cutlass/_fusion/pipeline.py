@@ -102,9 +102,9 @@ def rewrite_program(jaxpr: Any, policy: Policy) -> Any:
     unshared = functools.partial(
         _rewrite_whole, with_constants_as_inputs(jaxpr), replace(policy, expects_gradient=True)
     )
-    if not all(
-        type(var.aval) is ShapedArray for var in (*constants_of(jaxpr), *open_jaxpr(jaxpr).invars)
-    ):
+    made = (var for eqn in equations_in(jaxpr) for var in eqn.outvars)
+    values = (*constants_of(jaxpr), *open_jaxpr(jaxpr).invars, *made)
+    if not all(type(var.aval) is ShapedArray for var in values):
         # JAX cannot find a reference inside a primitive of ours.
         return _rewrite_whole(jaxpr, replace(policy, expects_gradient=True))
     return standing_for(_rewrite_whole(jaxpr, policy), unshared)

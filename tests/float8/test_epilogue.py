@@ -137,6 +137,10 @@ PROGRAMS = {
     "scan": (scanned, 1),
     "vmap": (jax.vmap(swiglu_mlp, (0, None, None, None)), 1),
     "transposed": (lambda x, gate, up, down: down.T @ jnp.tanh(gate.T @ x[0].T), 0),
+    "all batch axes": (
+        lambda x, g, u, w: jnp.einsum("rnk,rnk->rn", *[g.reshape(2, 256, 36)] * 2) @ w[:, :2],
+        0,
+    ),
     "padded": (lambda x, *w: swiglu_mlp(x, w[0][:, :200], w[1][:, :200], w[2][:200]), 0),
     "late operand": (late_operand, 0),
     "own statistic": (own_statistic, 0),

@@ -237,3 +237,13 @@ def test_a_reference():
 def test_a_quantiser_sees_the_number_that_a_guard_saw(before, guarded):
     result = jax.jit(every_dot(lambda x, w: guarded(before(x, w)) @ w))(*normal((32, 32), (32, 32)))
     assert np.isfinite(result).all()
+
+
+@pytest.mark.every_jax
+def test_a_reference_that_the_function_makes():
+    def layer(x, w):
+        total = jax.new_ref(jnp.zeros((24, 16), x.dtype))
+        total[...] += x @ w
+        return total[...]
+
+    check(every_dot(layer), jnp.matmul, normal((24, 40), (40, 16)), 1, 0.05)

@@ -15,7 +15,7 @@ from jax_cutlass._fusion.pricing.gain import aval_as_read
 from jax_cutlass._fusion.pricing.policy import Policy
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._kernels.heuristic import best_seconds
-from jax_cutlass._kernels.problem import Tensor
+from jax_cutlass._kernels.problem import BLOCK, Tensor
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.float8.products import forms_of
 from jax_cutlass._primitive.lowering.custom_call import is_final
@@ -77,7 +77,7 @@ def _has_blocks_along_n(local: LocalProblem) -> bool:
     stores = zip(
         local.spec.results, local.folded.problem.results, local.folded.result_orders, strict=True
     )
-    return all(
+    return local.folded.problem.n % BLOCK == 0 and all(
         is_final(result, order) and isinstance(tensor, Tensor) and tensor.column_stride == 1
         for result, tensor, order in stores
         if result.quantized
