@@ -47,7 +47,7 @@ def split(text: bytes) -> tuple[np.ndarray, np.ndarray]:
 
 
 def train(
-    config: Config, wrap: Callable[..., Any], text: bytes, batch: int, steps: int
+    config: Config, wrap: Callable[..., Any], text: bytes, batch: int, steps: int, seed: int = 0
 ) -> dict[int, float]:
     """The held-out loss after some of the steps. It is always measured in bfloat16."""
     schedule = optax.warmup_cosine_decay_schedule(0, 3e-3, steps // 20, steps, 1e-4)
@@ -61,8 +61,8 @@ def train(
         return optax.apply_updates(parameters, updates), moments
 
     data, held_out = split(text)
-    starts = np.random.default_rng(0).integers(0, len(data) - LENGTH, (steps, batch, 1))
-    parameters = random_parameters(config, jax.random.key(0))
+    starts = np.random.default_rng(seed).integers(0, len(data) - LENGTH, (steps, batch, 1))
+    parameters = random_parameters(config, jax.random.key(seed))
     state, losses = (parameters, optimizer.init(parameters)), {}
     gemms = explain(step, state, data[starts[0] + np.arange(LENGTH + 1)])
     count = sum(gemm.operand_dtypes[0].startswith("float8") for gemm in gemms)
@@ -93,9 +93,12 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=4 if on_gpu else 2)
     parser.add_argument("--batch", type=int, default=32 if on_gpu else 16)
     parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--seed", type=int, default=0, help="of the weights and the batches")
     options = parser.parse_args()
     if min(options.layers, options.batch, options.steps) < 1:
         parser.error("counts must be positive")
+    if options.seed < 0:
+        parser.error("the seed must not be negative")
     if not options.plot.parent.is_dir():
         parser.error(f"there is no folder {options.plot.parent}")
     try:
@@ -109,7 +112,7 @@ def main() -> None:
     config = Config(256, options.layers, width, 3 * width, width // 32, width // 32)
     curves = {}
     for name, wrap in RUNS.items():
-        curves[name] = train(config, wrap, text, options.batch, options.steps)
+        curves[name] = train(config, wrap, text, options.batch, options.steps, options.seed)
         print(f"{name}: the final held-out loss is {curves[name][options.steps]:.4f}.")
     plot(curves, options.plot)
     print(f"The curves are in {options.plot}.")
