@@ -8,7 +8,8 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_cutlass._arguments import as_array
-from jax_cutlass._base.dtypes import BFLOAT16, CPP_NAMES, FLOAT32, DType, bits, is_float
+from jax_cutlass._base.blocks import in_kernel_dtype
+from jax_cutlass._base.dtypes import BFLOAT16, DType, bits, is_float
 from jax_cutlass._base.labels import Axes, Labels, drop_unit_axes, labels_of
 from jax_cutlass._primitive.gemm_spec import Scaling
 from jax_cutlass._quantized import QuantizedArray, as_stored
@@ -85,15 +86,8 @@ def side_of(factors: Sequence[Factor], dtype: DType, axes: Axes) -> Side:
 
     first, block, is_transposed = stored[0]
     axes = (*axes[:-2], axes[-1], axes[-2]) if is_transposed else axes
-    pairs = zip(axes, block, strict=True)
-    blocks = tuple((label, length) for label, length in pairs if label is not None and length != 1)
-
-    def readable(array: jax.Array) -> jax.Array:
-        is_known = array.dtype in CPP_NAMES and array.dtype.itemsize <= 4
-        return drop_unit_axes(array if is_known else array.astype(FLOAT32), axes)
-
     return Side(
         labels_of(axes),
-        Scaling(dtype, blocks, has_zero_point=len(first) > 2),
-        [tuple(map(readable, arrays)) for arrays, *_ in stored],
+        Scaling.along(axes, block, dtype, has_zero_point=len(first) > 2),
+        [tuple(drop_unit_axes(in_kernel_dtype(x), axes) for x in arrays) for arrays, *_ in stored],
     )

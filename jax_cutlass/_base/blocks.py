@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cutlass._base.dtypes import DType
+from jax_cutlass._base.dtypes import CPP_NAMES, FLOAT32, DType
 from jax_cutlass._base.placement import with_sharding_of
 
 # A block's length along an axis that it spans, however long that is.
@@ -34,6 +34,12 @@ def refined(
                 lax.expand_dims(array, [axis + 1]), (*before, count, repeats, *after)
             ).reshape(*before, count * repeats, *after)
     return array if array.shape == counts else lax.slice(array, [0] * array.ndim, counts)
+
+
+def in_kernel_dtype(array: jax.Array) -> jax.Array:
+    """In float32, unless a main loop can read its dtype."""
+    is_known = array.dtype in CPP_NAMES and array.dtype.itemsize <= 4
+    return array if is_known else array.astype(FLOAT32)
 
 
 def dequantize(

@@ -72,13 +72,19 @@ def lax_operand_dtypes(a: DType, b: DType, result: DType) -> tuple[DType, DType]
     return dtypes
 
 
-def may_use_tf32(precision: Any, a: DType, b: DType) -> bool:
-    """Whether `precision` lets float32 be rounded to TF32. Raises ValueError if it is bad."""
-    dtype = b if b in HALVES else a
+def _in_force(precision: Any) -> Any:
+    """With JAX's default for None, and a preset for its name."""
     if precision is None:
         precision = getattr(jax.config, "jax_default_matmul_precision", None)
     if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:
         precision = lax.DotAlgorithmPreset[precision]
+    return precision
+
+
+def may_use_tf32(precision: Any, a: DType, b: DType) -> bool:
+    """Whether `precision` lets float32 be rounded to TF32. Raises ValueError if it is bad."""
+    dtype = b if b in HALVES else a
+    precision = _in_force(precision)
     if isinstance(precision, lax.DotAlgorithmPreset | lax.DotAlgorithm):
         dtypes, allowed = _PRESETS.get(getattr(precision, "name", ""), ((), False))
         if dtype not in dtypes:
@@ -101,10 +107,7 @@ def may_use_tf32(precision: Any, a: DType, b: DType) -> bool:
 
 def is_precise(precision: Any) -> bool:
     """Whether a valid `precision` asks for the highest, or names an algorithm."""
-    if precision is None:
-        precision = getattr(jax.config, "jax_default_matmul_precision", None)
-    if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:
-        precision = lax.DotAlgorithmPreset[precision]
+    precision = _in_force(precision)
     if isinstance(precision, lax.DotAlgorithmPreset | lax.DotAlgorithm):
         return precision is not lax.DotAlgorithmPreset.DEFAULT
     pair = precision if isinstance(precision, tuple | list) else [precision]

@@ -19,6 +19,7 @@ from jax_cutlass._base.compat.equations import (
 )
 from jax_cutlass._base.dtypes import allowing
 from jax_cutlass._base.jaxprs import dtypes_in, equations_in, with_body
+from jax_cutlass._fusion.analysis.products import quantizes
 from jax_cutlass._fusion.analysis.softmaxes import with_softmaxes_noted
 from jax_cutlass._fusion.analysis.surroundings import Surroundings
 from jax_cutlass._fusion.passes.body import Body
@@ -44,7 +45,6 @@ from jax_cutlass._fusion.passes.use_pieces import use_pieces
 from jax_cutlass._fusion.passes.widen_custom_losses import widen_custom_losses
 from jax_cutlass._fusion.pricing.policy import Policy, Take
 from jax_cutlass._kernels.device import H100
-from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.float8.program import standing_for
 from jax_cutlass._primitive.lowering.together import expect_together
@@ -94,24 +94,18 @@ def rewrite_program(jaxpr: Any, policy: Policy) -> Any:
     with allowing(dtypes_in(jaxpr)):
         jaxpr = with_constants_hoisted(jaxpr)
         jaxpr = jaxpr if policy.float8 is False else with_softmaxes_noted(jaxpr)
-    if policy.expects_gradient or not (
-        policy.float8 is not False or any(map(_quantizes, equations_in(jaxpr)))
-    ):
+    has_float8 = policy.float8 is not False or any(map(quantizes, equations_in(jaxpr)))
+    if policy.expects_gradient or not has_float8:
         return _rewrite_whole(jaxpr, policy)
 
-    unshared = functools.partial(
-        _rewrite_whole, with_constants_as_inputs(jaxpr), replace(policy, expects_gradient=True)
-    )
+    unshared = replace(policy, expects_gradient=True)
     made = (var for eqn in equations_in(jaxpr) for var in eqn.outvars)
     values = (*constants_of(jaxpr), *open_jaxpr(jaxpr).invars, *made)
     if not all(type(var.aval) is ShapedArray for var in values):
         # JAX cannot find a reference inside a primitive of ours.
-        return _rewrite_whole(jaxpr, replace(policy, expects_gradient=True))
-    return standing_for(_rewrite_whole(jaxpr, policy), unshared)
-
-
-def _quantizes(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is gemm_p and eqn.params["spec"].quantizes
+        return _rewrite_whole(jaxpr, unshared)
+    find_plain = functools.partial(_rewrite_whole, with_constants_as_inputs(jaxpr), unshared)
+    return standing_for(_rewrite_whole(jaxpr, policy), find_plain)
 
 
 def _rewrite_whole(jaxpr: Any, policy: Policy) -> Any:

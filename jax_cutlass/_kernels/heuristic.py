@@ -104,7 +104,3 @@ def _checked(problem: Problem, tiling: Tiling) -> Tiling:
     if grid.units * math.prod(tiling.cluster) * tiling.split_k >= _INDEX_LIMIT:
         raise UnfitError("it would have 2^31 tiles or more")
     return tiling
-
-
-def best_seconds(problem: Problem, config: GemmConfig, device: Device) -> float:
-    return estimated_seconds(problem, choose(problem, config, device), device)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from jax_cutlass._base.blocks import block_counts
 from jax_cutlass._base.dtypes import E4M3, FLOAT32, DType, accumulator_for
-from jax_cutlass._base.labels import Labels
+from jax_cutlass._base.labels import Axes, Labels
 from jax_cutlass._epilogue.program import Program, casts
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._kernels.config import GemmConfig
@@ -47,6 +47,15 @@ class Scaling:
     # Each label whose blocks are longer than 1, with their length or WHOLE.
     blocks: tuple[tuple[int, int], ...]
     has_zero_point: bool = False
+
+    @classmethod
+    def along(
+        cls, axes: Axes, block: Sequence[int], dtype: DType, has_zero_point: bool
+    ) -> "Scaling":
+        """From a block's length along each of an array's axes."""
+        pairs = zip(axes, block, strict=True)
+        blocks = tuple((label, n) for label, n in pairs if label is not None and n != 1)
+        return cls(dtype, blocks, has_zero_point)
 
     def block(self, labels: Labels) -> tuple[int, ...]:
         return tuple(dict(self.blocks).get(label, 1) for label in labels)

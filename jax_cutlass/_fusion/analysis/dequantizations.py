@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.blocks import refined
+from jax_cutlass._base.blocks import in_kernel_dtype, refined
 from jax_cutlass._base.compat.equations import is_on_host
-from jax_cutlass._base.dtypes import CPP_NAMES, FLOAT32, HALVES, INT32, QUANTISED, DType, is_float
+from jax_cutlass._base.dtypes import FLOAT32, HALVES, INT32, QUANTISED, DType, is_float
 from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.views import View
@@ -139,5 +139,4 @@ def _cast(array: jax.Array, dtypes: Sequence[DType]) -> jax.Array:
             dtype in _FLOATS or (dtype == INT32 and not is_float(array.dtype))
         )
         array = array if is_exact and not may_saturate else array.astype(dtype)
-    is_known = array.dtype in CPP_NAMES and array.dtype.itemsize <= 4
-    return array if is_known else array.astype(FLOAT32)
+    return in_kernel_dtype(array)

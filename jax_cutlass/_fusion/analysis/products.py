@@ -39,13 +39,22 @@ def nested_products(jaxpr: Any) -> Iterator[tuple[JaxprEqn, ...]]:
     return search(without_dead_code(jaxpr), ())
 
 
+def only_call(jaxpr: Any) -> JaxprEqn:
+    (call,) = (eqn for eqn in equations_in(jaxpr) if eqn.primitive is gemm_p)
+    return call
+
+
+def quantizes(eqn: JaxprEqn) -> bool:
+    """Whether it is a call that quantises its own factors to float8."""
+    return eqn.primitive is gemm_p and eqn.params["spec"].quantizes
+
+
 def as_multiplied(eqn: JaxprEqn) -> JaxprEqn:
     """For a call that quantises its factors, the product of their copies. It is not to be run."""
-    if eqn.primitive is not gemm_p or not eqn.params["spec"].quantizes:
+    if not quantizes(eqn):
         return eqn
     traced = trace_beside(eqn, functools.partial(in_float8, **eqn.params), eqn.invars)
-    (call,) = (own for own in equations_in(traced) if own.primitive is gemm_p)
-    return call.replace(source_info=eqn.source_info)
+    return only_call(traced).replace(source_info=eqn.source_info)
 
 
 def _as_one_call(eqn: JaxprEqn, call: Call[int]) -> JaxprEqn:

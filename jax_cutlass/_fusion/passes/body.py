@@ -33,6 +33,9 @@ class Body:
     def with_equations(self, equations: Sequence[JaxprEqn]) -> "Body":
         return replace(self, equations=equations)
 
+    def with_changed(self, changed: Mapping[JaxprEqn, JaxprEqn]) -> "Body":
+        return self.with_equations([changed.get(eqn, eqn) for eqn in self.equations])
+
     def count_readers(self) -> Counter[Var]:
         """How often each value is an input of an equation, or an output."""
         inputs = (atom for eqn in self.equations for atom in eqn.invars)

@@ -7,10 +7,10 @@
 
 from dataclasses import replace
 
-from jax_cutlass._base.jaxprs import equations_in
 from jax_cutlass._fusion.analysis.candidates import Candidate, bare_candidate
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.places import Place, with_float8_reason, with_gain
+from jax_cutlass._fusion.analysis.products import only_call
 from jax_cutlass._fusion.analysis.softmaxes import AROUND_A_SOFTMAX
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.regrouping import is_too_long
@@ -18,7 +18,6 @@ from jax_cutlass._fusion.passes.splice import Replacement, splice
 from jax_cutlass._fusion.pricing import choice
 from jax_cutlass._fusion.pricing.float8 import gain_and_error
 from jax_cutlass._fusion.pricing.gain import aval_as_read
-from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.float8.products import why_not_in_float8
 
 PRECISE = "it asks for a precision"
@@ -41,7 +40,7 @@ def choose_float8(body: Body) -> Body:
         noted[dot] = dot if gain is None else with_gain(dot, gain, place)
         inputs = [source.atom for source in site.inputs]
         replacements.append(Replacement(noted[dot], candidate.call, inputs, site.outputs))
-    return splice(body.with_equations([noted.get(e, e) for e in body.equations]), replacements)[0]
+    return splice(body.with_changed(noted), replacements)[0]
 
 
 def _decide(body: Body, site: DotSite, candidate: Candidate) -> tuple[str | None, float | None]:
@@ -55,8 +54,7 @@ def _decide(body: Body, site: DotSite, candidate: Candidate) -> tuple[str | None
 
     traced, gain = candidate.traced(), None
     if policy.is_tuned:
-        (call,) = (eqn for eqn in equations_in(traced) if eqn.primitive is gemm_p)
-        gain, error = gain_and_error(body.flow, site, call, policy)
+        gain, error = gain_and_error(body.flow, site, only_call(traced), policy)
         reason = reason or (None if gain > error else NO_GAIN)
     else:
         reason = reason or choice.NOT_TUNED

@@ -29,6 +29,6 @@ def quantize_in_epilogues(body: Body) -> Body:
             replacements.append(Replacement(noted[call], merger.run, merger.inputs, merger.outputs))
     if not replacements:
         return body
-    merged = splice(body.with_equations([noted.get(e, e) for e in body.equations]), replacements)
+    merged = splice(body.with_changed(noted), replacements)
     # A call takes in one quantiser at a time.
     return quantize_in_epilogues(merged[0])

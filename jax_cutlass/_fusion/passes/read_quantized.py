@@ -13,16 +13,17 @@ import jax
 from jax import lax
 
 from jax_cutlass._base.dtypes import QUANTISED, is_float
-from jax_cutlass._base.jaxprs import Atom, aval_of, equations_in, trace_beside
+from jax_cutlass._base.jaxprs import Atom, aval_of, trace_beside
 from jax_cutlass._base.labels import drop_unit_axes, labels_of
 from jax_cutlass._fusion.analysis.dequantizations import Dequantization, dequantization_of
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.places import with_gain
+from jax_cutlass._fusion.analysis.products import only_call
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.regrouping import is_sharded, is_too_long
 from jax_cutlass._fusion.passes.splice import Replacement, splice
 from jax_cutlass._fusion.pricing.dequantizing import gain_and_error
-from jax_cutlass._primitive.core import gemm, gemm_p
+from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.dots import Input, as_value_of
 from jax_cutlass._primitive.gemm_spec import Scaling
 
@@ -41,7 +42,7 @@ def read_quantized(body: Body) -> Body:
             continue
         replacement = _replacement(site, found)
         traced = trace_beside(dot, replacement.function, replacement.inputs)
-        (call,) = (eqn for eqn in equations_in(traced) if eqn.primitive is gemm_p)
+        call = only_call(traced)
         avals = list(map(aval_of, call.invars))
         gain, error = gain_and_error(body.flow, site, found, (call.params["spec"], avals), policy)
         estimate, place = gain if policy.is_tuned else None, body.surroundings.place
@@ -51,7 +52,7 @@ def read_quantized(body: Body) -> Body:
             replacements.append(replace(replacement, anchor=noted[dot]))
     if not replacements:
         return body
-    return splice(body.with_equations([noted.get(e, e) for e in body.equations]), replacements)[0]
+    return splice(body.with_changed(noted), replacements)[0]
 
 
 def _found(body: Body, site: DotSite) -> list[Dequantization | None] | None:
@@ -112,7 +113,6 @@ def _side(source: Input, own: Dequantization | None) -> tuple[Input, Scaling | N
     """The factor with its axes in the order of the stored values."""
     if own is None:
         return source, None
-    pairs = zip(source.axes, own.block, strict=True)
-    blocks = tuple((label, length) for label, length in pairs if label is not None and length != 1)
+    scaling = Scaling.along(source.axes, own.block, source.dtype, own.zero_point is not None)
     axes = tuple(source.axes[axis] for axis in own.values.order)
-    return replace(source, axes=axes), Scaling(source.dtype, blocks, own.zero_point is not None)
+    return replace(source, axes=axes), scaling

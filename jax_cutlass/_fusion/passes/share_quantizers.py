@@ -19,10 +19,10 @@ from jax_cutlass._base.jaxprs import Atom, aval_of, trace_beside
 from jax_cutlass._base.labels import drop_unit_axes, labels_of
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.equations import is_move
+from jax_cutlass._fusion.analysis.products import quantizes
 from jax_cutlass._fusion.analysis.prologues import Prologue, axes_of, prologues_of
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import Replacement, splice
-from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.float8.products import (
     Form,
     Layout,
@@ -44,7 +44,7 @@ class _Need:
 
 
 def share_quantizers(body: Body) -> Body:
-    calls = [eqn for eqn in body.equations if _quantizes(eqn)]
+    calls = [eqn for eqn in body.equations if _may_share(eqn)]
     if not calls or body.policy.expects_gradient:
         return body
     flow = body.flow
@@ -73,12 +73,13 @@ def share_quantizers(body: Body) -> Body:
     return splice(body.with_equations(equations), replacements)[0]
 
 
-def _quantizes(eqn: JaxprEqn) -> bool:
+def _may_share(eqn: JaxprEqn) -> bool:
     """Whether it is a call in float8. One with a literal factor, or with a label of size 1,
     quantises for itself.
     """
-    if eqn.primitive is not gemm_p or not (spec := eqn.params["spec"]).quantizes:
+    if not quantizes(eqn):
         return False
+    spec = eqn.params["spec"]
     factors = eqn.invars[: 1 + spec.products]
     is_usual = all(isinstance(atom, Var) and 1 not in aval_of(atom).shape for atom in factors)
     return is_usual and not why_not_in_float8(spec, list(map(aval_of, eqn.invars)))

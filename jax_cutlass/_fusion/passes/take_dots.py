@@ -37,7 +37,7 @@ def take_dots(body: Body) -> Body:
             flow, [choice.candidate for choice in body.choices if choice.candidate]
         )
     ]
-    return splice(body.with_equations([noted.get(e, e) for e in body.equations]), replacements)[0]
+    return splice(body.with_changed(noted), replacements)[0]
 
 
 def _with_reason(eqn: JaxprEqn, reason: str) -> JaxprEqn:

@@ -13,10 +13,9 @@ from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.pricing import xla
 from jax_cutlass._fusion.pricing.gain import aval_as_read
 from jax_cutlass._fusion.pricing.policy import Policy
-from jax_cutlass._kernels.heuristic import best_seconds
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.gemm_spec import GemmSpec
-from jax_cutlass._primitive.lowering.local_problem import LocalProblem, local_problem
+from jax_cutlass._primitive.lowering.local_problem import local_problem
 
 
 def gain_and_error(
@@ -29,14 +28,12 @@ def gain_and_error(
     """In seconds. `found` is for each of the site's factors, and `call` would replace it."""
     device = policy.device
     assert device is not None
-
-    def seconds(local: LocalProblem) -> float:
-        return best_seconds(local.folded.problem, local.spec.config, device)
-
     inputs = [*site.inputs[:2], *site.spec.grouping(site.inputs)]
     bare = site.spec.bare(site.spec.factor_dtypes(inputs), site.spec.result_dtypes[:1])
     dense = local_problem(bare, list(map(aval_as_read, inputs)))
-    dot = xla.Dot(dense.folded.problem, device, policy.has_triton, seconds(dense), False, True)
+    dot = xla.Dot(
+        dense.folded.problem, device, policy.has_triton, dense.seconds(device), False, True
+    )
     theirs = bare_seconds = site.spec.products * dot.seconds
 
     saved_bytes, is_absorbed = 0.0, policy.has_triton
@@ -57,4 +54,4 @@ def gain_and_error(
         theirs = min(theirs, count * dot.converting_seconds(-saved_bytes / count))
     costs = device.profile.xla
     error = costs.error_seconds + costs.error_share * bare_seconds
-    return theirs - seconds(local_problem(*call)), error
+    return theirs - local_problem(*call).seconds(device), error

@@ -14,7 +14,6 @@ from jax_cutlass._fusion.pricing import xla
 from jax_cutlass._fusion.pricing.gain import aval_as_read
 from jax_cutlass._fusion.pricing.policy import Policy
 from jax_cutlass._kernels.config import GemmConfig
-from jax_cutlass._kernels.heuristic import best_seconds
 from jax_cutlass._kernels.problem import BLOCK, Tensor
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.float8.products import forms_of
@@ -32,9 +31,7 @@ def gain_and_error(
     assert device is not None
     avals = list(map(aval_as_read, site.inputs))
     plain, narrow = local_problem(site.spec, avals), launched_problem(as_multiplied(call))
-    before, after = (
-        best_seconds(own.folded.problem, own.spec.config, device) for own in (plain, narrow)
-    )
+    before, after = plain.seconds(device), narrow.seconds(device)
     for source, local, form in zip(
         site.inputs, plain.avals, forms_of(site.spec, avals), strict=False
     ):
@@ -63,9 +60,7 @@ def gain_of_merging(merger: Merger, policy: Policy) -> float:
         apart, merged = launched_problem(merger.call), local_problem(spec, merger.types)
         if apart.is_partial_sum or not _has_blocks_along_n(merged):
             return 0
-        before, after = (
-            best_seconds(own.folded.problem, spec.config, device) for own in (apart, merged)
-        )
+        before, after = apart.seconds(device), merged.seconds(device)
     except (ValueError, LeftToXlaError):
         return 0
     traffic = sum(map(size_in_bytes, (*quantizer.invars, *quantizer.outvars)))

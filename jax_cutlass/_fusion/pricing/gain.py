@@ -48,9 +48,7 @@ def _bare(dot: JaxprEqn) -> LocalProblem:
 
 def bare_seconds(dot: JaxprEqn, device: Device) -> float:
     """Our kernel's time for one of lax's dots, with no epilogue and no copies."""
-    local = _bare(dot)
-    problem = local.folded.problem
-    return estimated_seconds(problem, choose(problem, local.spec.config, device), device)
+    return _bare(dot).seconds(device)
 
 
 def fills_the_gpu(dot: JaxprEqn, device: Device) -> bool:

@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jax_cutlass._base.jaxprs import equations_in
 from jax_cutlass._fusion.analysis.places import Place, rounded_gain, users_line
-from jax_cutlass._fusion.analysis.products import as_multiplied
+from jax_cutlass._fusion.analysis.products import as_multiplied, only_call
 from jax_cutlass._fusion.analysis.records import Gemm, describe
 from jax_cutlass._kernels.device import H100, Device
-from jax_cutlass._primitive.core import gemm_p
 
 Take = Callable[[Gemm], bool | None]
 
@@ -52,8 +50,7 @@ class Policy:
     ) -> bool | None:
         """The answer of `take` or `float8`, about the one kernel in a jaxpr that replaces a dot."""
         assert self.device is not None
-        (call,) = (eqn for eqn in equations_in(jaxpr) if eqn.primitive is gemm_p)
-        gemm = describe(as_multiplied(call), self.device)
+        gemm = describe(as_multiplied(only_call(jaxpr)), self.device)
         if gemm.config is None:
             return None
         gain = None if gain is None else rounded_gain(gain)

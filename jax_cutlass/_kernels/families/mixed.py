@@ -19,6 +19,7 @@ from jax_cutlass._kernels.factors import (
 )
 from jax_cutlass._kernels.families.hopper import copies, tma, wgmma
 from jax_cutlass._kernels.families.hopper.scales import promotes_scales, with_widening_as_scales
+from jax_cutlass._kernels.families.hopper.tilings import CONSUMER_WARPS, THREADS
 from jax_cutlass._kernels.families.interface import Family
 from jax_cutlass._kernels.problem import Factor, Problem
 from jax_cutlass._kernels.recipe import Recipe
@@ -29,8 +30,6 @@ from jax_cutlass._kernels.work import Work
 _TILES_M = (16, 32, 48, 64, 96, 128, 192, 256)
 _TILES_N = (64, 128, 256)
 _CLUSTERS = ((1, 1), (1, 2))
-_THREADS = 384
-_CONSUMER_WARPS = 8
 _MOST_ACCUMULATORS = 128
 # The depth of one of A's boxes, and the longest line that TMA swizzles.
 _PART = 64
@@ -149,7 +148,7 @@ class Mixed(Family):
             mainloop=mainloop,
             kernel="HopperKernel",
             blocks=_blocks(work, device),
-            threads=_THREADS,
+            threads=THREADS,
             shared_bytes=_shared_bytes(problem, tiling),
             boxes=(
                 tma.box(a, replace(tiling, tile_k=_PART), rows, tiling.cluster[1]),
@@ -204,7 +203,7 @@ def _stage_bytes(problem: Problem, tiling: Tiling) -> int:
 
 
 def _shared_bytes(problem: Problem, tiling: Tiling) -> int:
-    epilogue = ports.shared_bytes(ports.ports_for(problem, tiling), _CONSUMER_WARPS)
+    epilogue = ports.shared_bytes(ports.ports_for(problem, tiling), CONSUMER_WARPS)
     return tiling.stages * _stage_bytes(problem, tiling) + epilogue
 
 

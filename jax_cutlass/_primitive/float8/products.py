@@ -22,7 +22,6 @@ from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.float8.quantizer import (
     Matrices,
     Quantizer,
-    as_it_is,
     quantize_p,
     scale_along,
 )
@@ -188,8 +187,6 @@ def in_float8(*inputs: Any, spec: GemmSpec) -> Sequence[jax.Array]:
     factors = []
     for form, factor in zip(forms_of(spec, avals), inputs, strict=False):
         layout, ordered = form.layout, [jax.lax.transpose(factor, form.layout.order)]
-        quantizer = Quantizer(
-            layout.matrices, as_it_is(factor.dtype), (layout.matrices.space,), (form.copy_of(0),)
-        )
+        quantizer = Quantizer.reading(factor.dtype, layout.matrices, form.copy_of(0))
         factors += quantize(layout, quantizer, ordered, ordered)
     return multiply(spec, length_of_k(spec, inputs[0]), factors, inputs[len(factors) :])

@@ -61,6 +61,11 @@ class Quantizer:
     operands: tuple[Labels, ...]
     copies: tuple[Copy, ...]
 
+    @classmethod
+    def reading(cls, dtype: DType, axes: Matrices, copy: Copy) -> "Quantizer":
+        """For one copy of a factor that is in memory."""
+        return cls(axes, as_it_is(dtype), (axes.space,), (copy,))
+
     def sizes(self, inputs: Sequence[Any]) -> dict[int, int]:
         pairs = zip(self.operands, inputs, strict=False)
         found = {x: n for own, array in pairs for x, n in zip(own, array.shape, strict=True)}

@@ -8,7 +8,7 @@ import jax
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._kernels.quantizing import Copy
 from jax_cutlass._primitive.core import gemm
-from jax_cutlass._primitive.float8.quantizer import Matrices, Quantizer, as_it_is, quantize_p
+from jax_cutlass._primitive.float8.quantizer import Matrices, Quantizer, quantize_p
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 
 
@@ -30,4 +30,4 @@ def quantizing_afterwards(*inputs: jax.Array, spec: GemmSpec) -> list[jax.Array]
 def _in_blocks(x: jax.Array) -> Sequence[jax.Array]:
     *rows, column = range(x.ndim)
     axes, copy = Matrices((), tuple(rows), (column,)), Copy(0, is_transposed=False, has_blocks=True)
-    return quantize_p.bind(x, quantizer=Quantizer(axes, as_it_is(x.dtype), (axes.space,), (copy,)))
+    return quantize_p.bind(x, quantizer=Quantizer.reading(x.dtype, axes, copy))

@@ -35,6 +35,11 @@ from jax_cutlass._runtime.headers import headers_digest
 from jax_cutlass._runtime.target import Target, cuda_target
 
 
+def _device_count(context: Any) -> int:
+    """Among how many devices XLA may divide the call."""
+    return devices_outside_shard_map(context) or auto_size(mesh_of(context.avals_in))
+
+
 def _lower(target: Target | None, context: Any, values: Sequence[Any], spec: GemmSpec) -> Any:
     def lower(function: Callable[..., Any], *first: Any) -> Any:
         return mlir.lower_fun(functools.partial(function, *first, spec=spec))(context, *values)
@@ -43,7 +48,7 @@ def _lower(target: Target | None, context: Any, values: Sequence[Any], spec: Gem
         return lower(in_float8)
     avals = context.avals_in
     mesh = mesh_of(avals)
-    count = devices_outside_shard_map(context) or auto_size(mesh)
+    count = _device_count(context)
     has_blocks = any(result.quantized for result in spec.results)
     if has_blocks and not (target and target.device.has_wgmma and count == 1):
         return lower(quantizing_afterwards)
@@ -71,7 +76,7 @@ def _lower(target: Target | None, context: Any, values: Sequence[Any], spec: Gem
 
 def _lower_pieces(target: Target | None, context: Any, values: Sequence[Any], **params: Any) -> Any:
     """Only one device's kernels work in place, and only `hopper` has sums of products."""
-    devices = devices_outside_shard_map(context) or auto_size(mesh_of(context.avals_in))
+    devices = _device_count(context)
     has_sums = any(call.further for call in params["calls"])
     function = pieces_p.spelled_out
     if target and devices == 1 and (target.device.has_wgmma or not has_sums):
@@ -84,7 +89,7 @@ def _lower_pieces(target: Target | None, context: Any, values: Sequence[Any], **
 def _lower_quantizer(
     target: Target | None, context: Any, values: Sequence[Any], quantizer: Quantizer
 ) -> Any:
-    count = devices_outside_shard_map(context) or auto_size(mesh_of(context.avals_in))
+    count = _device_count(context)
     function = quantize_p.spelled_out
     if target:
         function = functools.partial(run_quantizer, target)

@@ -8,6 +8,9 @@ from typing import Any
 
 import jax
 
+from jax_cutlass._kernels.device import Device
+from jax_cutlass._kernels.heuristic import choose
+from jax_cutlass._kernels.planning import estimated_seconds
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.lowering.folding import Folded, fold_axes, summed_outside
 from jax_cutlass._primitive.lowering.in_place import fold_pieces, types_of
@@ -27,6 +30,11 @@ class LocalProblem:
     folded: Folded
     # With K sharded or too long, the kernel is a bare product. XLA sums and runs the epilogue.
     is_partial_sum: bool
+
+    def seconds(self, device: Device) -> float:
+        """The cost model's estimate, for the tiling that the heuristic picks."""
+        problem = self.folded.problem
+        return estimated_seconds(problem, choose(problem, self.spec.config, device), device)
 
 
 def local_problem(spec: GemmSpec, avals: Sequence[Any]) -> LocalProblem:

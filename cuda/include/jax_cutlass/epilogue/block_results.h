@@ -3,8 +3,8 @@
 #pragma once
 
 #include <jax_cutlass/core/float8_recipe.h>
-#include <jax_cutlass/epilogue/fragment_iterator.h>
 #include <jax_cutlass/epilogue/port.h>
+#include <jax_cutlass/epilogue/reducers.h>
 
 namespace jax_cutlass {
 
@@ -48,9 +48,7 @@ class BlockPort : public Port {
   }
 
  private:
-  struct Greatest {
-    static JC_DEVICE float combine(float a, float b) { return arch::maximum(a, b); }
-  };
+  using Greatest = Maximum<float>;
 
   float greatest_[Fragments::kStrips][Fragments::kRows] = {};
 };

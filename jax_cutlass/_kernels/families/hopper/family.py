@@ -23,7 +23,6 @@ from jax_cutlass._kernels.source import Outline
 from jax_cutlass._kernels.tiling import Request, Tiling, UnfitError
 from jax_cutlass._kernels.work import Work
 
-_THREADS = 384
 _LONGEST_SWAPPED = 4096
 
 
@@ -63,7 +62,7 @@ class Hopper(Family):
             mainloop=_mainloop_type(problem, tiling),
             kernel="HopperKernel",
             blocks=cost.blocks(work, device),
-            threads=_THREADS,
+            threads=tilings.THREADS,
             shared_bytes=tilings.shared_bytes(problem, tiling),
             boxes=tuple(boxes),
             printed_headers=((wgmma.HEADER_NAME, instruction),),

@@ -19,7 +19,9 @@ from jax_cutlass._kernels.tiling import (
     WarpTile,
 )
 
-_CONSUMER_WARPS = 8
+# Of HopperKernel, which runs the `mixed` main loop too.
+THREADS = 384
+CONSUMER_WARPS = 8
 _STAGE_DEPTH_BYTES = 128
 # With more, the assembler spills, and the kernel is four times slower.
 MOST_ACCUMULATORS = 192
@@ -63,7 +65,7 @@ def stage_bytes(problem: Problem, tiling: Tiling) -> int:
 
 
 def shared_bytes(problem: Problem, tiling: Tiling) -> int:
-    epilogue = ports.shared_bytes(ports.ports_for(problem, tiling), _CONSUMER_WARPS)
+    epilogue = ports.shared_bytes(ports.ports_for(problem, tiling), CONSUMER_WARPS)
     return tiling.stages * (stage_bytes(problem, tiling) + 16) + epilogue
 
 
