@@ -26,6 +26,7 @@ from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.choose_float8 import choose_float8
 from jax_cutlass._fusion.passes.choose_residuals import choose_residuals
 from jax_cutlass._fusion.passes.distribute_products import distribute_products
+from jax_cutlass._fusion.passes.drop_constraints import drop_constraints
 from jax_cutlass._fusion.passes.inline_calls import inline_calls, with_constants_hoisted
 from jax_cutlass._fusion.passes.join_sums import join_sums
 from jax_cutlass._fusion.passes.move_reshapes import move_reshapes
@@ -58,6 +59,7 @@ _REWRITTEN: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKe
 def _passes() -> list[Callable[[Body], Body]]:
     return [
         inline_calls,
+        drop_constraints,
         choose_residuals,
         _rewrite_nested,
         save_float8,
@@ -132,8 +134,7 @@ def _rewrite(jaxpr: Any, policy: Policy, surroundings: Surroundings) -> Any:
 
 
 def _widen_custom_losses(body: Body) -> Body:
-    around = body.surroundings
-    inside = Surroundings(around.recomputes, around.reranks, place=around.place)
+    inside = body.surroundings.in_a_call()
     return widen_custom_losses(
         body, functools.partial(_rewrite, policy=body.policy, surroundings=inside)
     )

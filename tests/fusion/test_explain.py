@@ -108,7 +108,7 @@ def test_scaled_products_are_listed(wrap):
 @pytest.mark.parametrize(
     ("after", "named"),
     [
-        (lambda z: z.argmax(-1), "argmax"),
+        (lambda z: z.cumsum(-1), "cumsum"),
         (lambda z: jnp.sort(z), "sort"),
         (lambda z: z[:, :, :5], "slice"),
         (lambda z: z - z.max(-1, keepdims=True), "reduce_max, whose result sub needs"),

@@ -97,12 +97,12 @@ def _penalized_backward(saved, cotangents):
     return cotangent * slopes, -cotangent * logs, None
 
 
-_with_rule = jax.custom_vjp(lambda *arguments: _penalized(*arguments)[0])
-_with_rule.defvjp(_penalized, _penalized_backward)
+with_rule = jax.custom_vjp(lambda *arguments: _penalized(*arguments)[0])
+with_rule.defvjp(_penalized, _penalized_backward)
 
 
 def with_custom_vjp(z, labels):
-    return _with_rule(z, jax.nn.one_hot(labels, z.shape[-1]), 0.01)
+    return with_rule(z, jax.nn.one_hot(labels, z.shape[-1]), 0.01)
 
 
 SPELLINGS = [

@@ -87,6 +87,15 @@ def was_differentiated(eqn: JaxprEqn) -> bool:
     return "jvp(" in str(eqn.source_info.name_stack)
 
 
+def constrained_sharding(eqn: JaxprEqn) -> Any:
+    """The NamedSharding of a `with_sharding_constraint` that asks for no layout or other memory."""
+    if eqn.primitive.name != "sharding_constraint" or eqn.params["layout"] is not None:
+        return None
+    sharding = eqn.params["sharding"]
+    is_named = isinstance(sharding, jax.sharding.NamedSharding)
+    return sharding if is_named and sharding.memory_kind in (None, "device") else None
+
+
 def call_body(eqn: JaxprEqn) -> Any:
     """The jaxpr of a `jit`, a `checkpoint` or a closed call. None for any other equation."""
     return eqn.params[_CALLS[eqn.primitive.name]] if eqn.primitive.name in _CALLS else None
@@ -132,6 +141,12 @@ def custom_body(eqn: JaxprEqn) -> Any:
 def is_recomputation(eqn: JaxprEqn) -> bool:
     """Whether it is the part of a `checkpoint` that runs in the backward pass."""
     return eqn.primitive.name == "remat2" and bool(eqn.params["differentiated"])
+
+
+def awaits_policy(eqn: JaxprEqn) -> bool:
+    """Whether it is a `checkpoint` whose policy has yet to choose what is saved."""
+    is_ahead = eqn.primitive.name == "remat2" and not is_recomputation(eqn)
+    return is_ahead and eqn.params["policy"] is not None
 
 
 def body_that_xla_inlines(eqn: JaxprEqn) -> Any:

@@ -21,6 +21,7 @@ from jax_cutlass._base.jaxprs import (
     variables,
     with_nested,
 )
+from jax_cutlass._base.labels import own_axes
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.front_end import Region
 from jax_cutlass._epilogue.reducers import ValueReducer, reducer_for
@@ -54,8 +55,13 @@ class Dataflow:
     """Who defines and who reads each value of a flat list of equations, and its regions."""
 
     def __init__(
-        self, equations: Sequence[JaxprEqn], outputs: Sequence[Atom], surroundings: Surroundings
+        self,
+        equations: Sequence[JaxprEqn],
+        outputs: Sequence[Atom],
+        surroundings: Surroundings,
+        copies: Iterable[JaxprEqn] = (),
     ) -> None:
+        """`copies` count as elementwise work that returns its input."""
         self.surroundings = surroundings
         self.equations = equations
         self.outputs = set(variables(outputs))
@@ -63,6 +69,9 @@ class Dataflow:
         self.element_maps = {
             eqn.outvars[0]: element_map for eqn in equations if (element_map := element_map_of(eqn))
         }
+        for eqn in copies:
+            (var,) = eqn.outvars
+            self.element_maps[var] = ElementMap(eqn, (own_axes(aval_of(var).shape),))
         # Why a product has no site.
         self.refusals: dict[JaxprEqn, str] = {}
         self._sites: dict[JaxprEqn, DotSite] = {}

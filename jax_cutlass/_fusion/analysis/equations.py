@@ -7,11 +7,12 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import (
     body_that_xla_inlines,
+    constrained_sharding,
     is_on_host,
     open_jaxpr,
     was_differentiated,
 )
-from jax_cutlass._base.dtypes import is_float
+from jax_cutlass._base.dtypes import EPILOGUE_DTYPES, is_float
 from jax_cutlass._base.jaxprs import aval_of, is_ordinary, variables
 from jax_cutlass._base.placement import has_pending_sum
 from jax_cutlass._epilogue.operations import is_discontinuous, is_elementwise
@@ -67,6 +68,14 @@ def element_map_of(eqn: JaxprEqn) -> ElementMap | None:
     if has_pending_sum(eqn) or (eqn.primitive.name == "reshard" and _communicates(eqn)):
         return None
     return element_map_for(eqn, eqn.outvars[0])
+
+
+def is_annotation(eqn: JaxprEqn, *, keeps_names: bool) -> bool:
+    """Whether it is a sharding constraint or a name, which a head may hold but no epilogue."""
+    is_name = eqn.primitive.name == "name" and not (keeps_names or was_differentiated(eqn))
+    if not (is_name or constrained_sharding(eqn)) or not is_ordinary(eqn) or is_on_host(eqn):
+        return False
+    return aval_of(eqn.outvars[0]).dtype in EPILOGUE_DTYPES and not has_pending_sum(eqn)
 
 
 def _communicates(reshard: JaxprEqn) -> bool:

@@ -122,6 +122,14 @@ class Frames:
             labels = (*(label for label in labels if label not in step.new), *step.old)
         return labels
 
+    def outermost(self, label: int) -> int:
+        """The product's label whose blocks are this one's: b for the b * t of a reshape."""
+        for step in reversed(self._steps):
+            if label in step.new[1:]:
+                raise UnfusableError
+            label = step.old[0] if label == step.new[0] else label
+        return label
+
     def to_product(self, array: jax.Array, labels: Labels) -> jax.Array:
         """Gives an array the labels `own_labels(labels)`.
 

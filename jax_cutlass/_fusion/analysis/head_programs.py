@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.dtypes import BOOL, FLOAT32, HALVES, INT32, accumulator_for
 from jax_cutlass._base.jaxprs import Atom, aval_of, dependent_on
@@ -19,6 +19,7 @@ from jax_cutlass._epilogue.program import Builder, Node, Program
 from jax_cutlass._epilogue.reducers import MAXIMUM, SUM, reducer_for
 from jax_cutlass._epilogue.scalarize import ElementMap, Scalarizer
 from jax_cutlass._epilogue.statistics import Statistics
+from jax_cutlass._fusion.analysis.constraints import Constraints, constraints_of
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.equations import FREE_IN_A_KERNEL
 from jax_cutlass._fusion.analysis.frames import CHANGES, Frames, Step
@@ -55,6 +56,7 @@ class HeadProgram:
     late: set[Var]
     # The head's own, and then sums of values such as a pick's gradient, which need no product.
     reductions: Sequence[Reduction]
+    constraints: Constraints
 
     def statistics(self) -> Statistics:
         head = self.head
@@ -115,6 +117,7 @@ def head_program(flow: Dataflow, head: Head) -> HeadProgram:
         reader.operands,
         late,
         head.reductions + others,
+        constraints_of(head, reader.large_equations()),
     )
 
 
@@ -159,6 +162,11 @@ class _Reader:
             for eqn in self._flow.users[var]
             if reducer_for(eqn) is SUM and eqn.outvars[0] not in self._flow.element_maps
         ]
+
+    def large_equations(self) -> list[tuple[JaxprEqn, Axes]]:
+        """Those of the head's values and then of the other large ones, with their labels."""
+        values = self._head.axes | self._others
+        return [(self._flow.definitions[var], axes) for var, axes in values.items()]
 
     def finish(self, outputs: Sequence[int]) -> Program:
         def own_index(builder: Builder, node: Node) -> int | None:

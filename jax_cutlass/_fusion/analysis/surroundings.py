@@ -6,7 +6,7 @@ from typing import Any
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.compat.equations import is_recomputation, open_jaxpr
+from jax_cutlass._base.compat.equations import awaits_policy, is_recomputation, open_jaxpr
 from jax_cutlass._base.jaxprs import Atom, equations_in
 from jax_cutlass._fusion.analysis.equations import RANKINGS
 from jax_cutlass._fusion.analysis.places import Place
@@ -24,6 +24,8 @@ class Surroundings:
     slices: frozenset[Var] = frozenset()
     stacked: frozenset[int] = frozenset()
     place: Place = field(default_factory=Place)
+    # Whether a checkpoint around it has a policy, which may look for names.
+    has_policy: bool = False
 
     @classmethod
     def of_program(cls, jaxpr: Any) -> "Surroundings":
@@ -34,10 +36,14 @@ class Surroundings:
         place = Place().within(source_info_util.current_name_stack())
         return cls(recomputes=bool(bodies), reranks=not RANKINGS.isdisjoint(names), place=place)
 
+    def in_a_call(self) -> "Surroundings":
+        return replace(self, slices=frozenset(), stacked=frozenset())
+
     def inside(self, eqn: JaxprEqn) -> "Surroundings":
         """For the bodies of a loop, a branch or a call."""
         if eqn.primitive.name != "scan":
-            return Surroundings(self.recomputes, self.reranks, place=self.place.of(eqn))
+            has_policy = self.has_policy or awaits_policy(eqn)
+            return replace(self.in_a_call(), place=self.place.of(eqn), has_policy=has_policy)
         body = open_jaxpr(eqn.params["jaxpr"])
         inputs = zip(body.invars, eqn.invars, strict=True)
         outputs = enumerate(zip(body.outvars, eqn.outvars, strict=True))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.heads import Gradient
 from jax_cutlass._fusion.passes.splice import Replacement
 from jax_cutlass._fusion.pricing.heads import HeadOffer
-from jax_cutlass._primitive.dots import as_value_of
+from jax_cutlass._primitive.dots import Input, as_value_of
 from jax_cutlass._primitive.sharding.assignment import axes_by_label, spec_for, under_auto_axes
 from jax_cutlass._primitive.softmax.cotangent import Cotangent
 
@@ -42,6 +43,7 @@ class _Writer:
         self._plan, self._factors = offer.plan, offer.factors
         self._head, self._visits = offer.plan.source.head, offer.plan.visits
         self._operands = offer.plan.source.operands
+        self._constrained = offer.plan.source.constraints.apply
         self._product = aval_of(self._head.product)
         # The variables of the operands that our own kernels write.
         self._written: dict[int, Var] = {}
@@ -51,7 +53,7 @@ class _Writer:
         head, stored = self._head, self._plan.product
 
         def step(factors: Sequence[jax.Array], values: Values) -> Any:
-            results = self._visits.forward(factors, values)
+            results = self._each_constrained(self._visits.forward(factors, values))
             kept = [] if stored is None else [results[stored]]
             return [as_value_of(head.product, z, head.axes[head.product]) for z in kept], results
 
@@ -73,6 +75,9 @@ class _Writer:
 
         def step(factors: Sequence[jax.Array], values: Values) -> Any:
             cotangent, sums = self._visits.backward(factors, values)
+            if cotangent is not None:
+                matrix = self._constrained(cotangent.matrix, cotangent.bare.space)
+                cotangent = replace(cotangent, matrix=matrix)
             return list(map(self._result, self._plan.sums, sums)), cotangent
 
         outputs = [reduction.result for reduction in self._plan.sums]
@@ -88,9 +93,10 @@ class _Writer:
         parts, structure = jax.tree.flatten(cotangent)
 
         def function(array: jax.Array, *parts: jax.Array) -> list[jax.Array]:
-            factor = drop_unit_axes(lax.convert_element_type(array, other.dtype), other.axes)
+            factor = self._factor(array, other)
             whole: Cotangent = jax.tree.unflatten(structure, parts)
             result = whole.factor_gradient(gradient.side, factor, wanted, labels=labels)
+            result = self._constrained(result, labels)
             return [
                 as_value_of(var, unspread(result, labels, labels_of(gradient.axes)), gradient.axes)
             ]
@@ -118,11 +124,8 @@ class _Writer:
         def function(*arrays: jax.Array) -> list[jax.Array]:
             given = dict(zip(numbers, arrays[len(factors) :], strict=True))
             values = {number: self._value(number, given) for number in reads}
-            own = [
-                drop_unit_axes(lax.convert_element_type(array, factor.dtype), factor.axes)
-                for array, factor in zip(arrays, factors, strict=False)
-            ]
-            results, new = step(own, values)
+            own = list(map(self._factor, arrays, factors))
+            results, new = step(own, self._each_constrained(values))
             leaves, structure = jax.tree.flatten(new)
             structures.append(structure)
             return [*results, *leaves]
@@ -132,6 +135,14 @@ class _Writer:
         new = [Var(aval) for aval in avals[len(outputs) :]]
         self.replacements.append(Replacement(anchor, function, inputs, [*outputs, *new]))
         return jax.tree.unflatten(structures[0], new)
+
+    def _factor(self, array: jax.Array, factor: Input) -> jax.Array:
+        array = drop_unit_axes(lax.convert_element_type(array, factor.dtype), factor.axes)
+        return self._constrained(array, labels_of(factor.axes))
+
+    def _each_constrained(self, values: Values) -> dict[int, jax.Array]:
+        labels = self._visits.statistics.operands
+        return {number: self._constrained(own, labels[number]) for number, own in values.items()}
 
     def _value(self, number: int, given: Values) -> jax.Array:
         if number >= len(self._operands):

@@ -12,6 +12,7 @@ from jax_cutlass._fusion.analysis.candidates import agreeing_on_rounding
 from jax_cutlass._fusion.analysis.places import with_gain
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import Replacement, splice
+from jax_cutlass._fusion.pricing.choice import NO_GAIN, NOTHING_TO_FUSE
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.reasons import with_reason
 
@@ -21,7 +22,11 @@ def take_dots(body: Body) -> Body:
     noted = {eqn: _with_reason(eqn, reason) for eqn, reason in flow.refusals.items()}
     for region, choice in zip(flow.regions, body.choices, strict=True):
         for eqn in region.site.equations:
-            noted[eqn] = eqn if choice.candidate else _with_reason(eqn, choice.reason)
+            reason = choice.reason
+            if reason.startswith((NOTHING_TO_FUSE, NO_GAIN)):
+                # What ends a region, such as a gather, was no obstacle to a head.
+                reason = body.declined.get(eqn.outvars[0], reason)
+            noted[eqn] = eqn if choice.candidate else _with_reason(eqn, reason)
             if choice.estimate is not None and (choice.candidate or not region.site.is_ours):
                 # An earlier pass may have made this call, for a gain of its own.
                 earlier = place.of(eqn).gain if region.site.is_ours else None

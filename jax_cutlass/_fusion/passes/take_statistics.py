@@ -22,6 +22,7 @@ from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.head_replacements import replacements_for
 from jax_cutlass._fusion.passes.inline_calls import inline_calls
 from jax_cutlass._fusion.passes.splice import Replacement, splice
+from jax_cutlass._fusion.pricing.choice import DECLINED, MORE_MEMORY, NO_GAIN
 from jax_cutlass._fusion.pricing.heads import HeadOffer, best_offer
 
 
@@ -29,17 +30,18 @@ def take_statistics(body: Body) -> Body:
     policy = body.policy
     if policy.device is None or not (policy.is_tuned or policy.take):
         return body
-    for product in [region.site.outputs[0] for region in body.flow.regions]:
+    for product in [region.site.outputs[0] for region in body.head_flow.regions]:
         body = _with_head_taken(body, product) or body
     return body
 
 
 def _head(body: Body, product: Var) -> Head | None:
-    return None if product in body.flow.reranked else head_of(body.flow, product)
+    return None if product in body.head_flow.reranked else head_of(body.head_flow, product)
 
 
 def _with_head_taken(body: Body, product: Var) -> Body | None:
-    head, scattered = _head(body, product), 0
+    """If the head is declined, the body only gains the reason. None if it cannot be taken."""
+    given, head, scattered = body, _head(body, product), 0
     # Under `grad` alone, only the gradient of a pick is left.
     if head and (head.needs_respelling or (head.has_exponential and head.gradients)):
         sizes = {aval_of(var).size for var in head.axes}
@@ -55,18 +57,20 @@ def _with_head_taken(body: Body, product: Var) -> Body | None:
     if head is None or not head.reductions:
         return None
     try:
-        plans = list(head_plans(head_program(body.flow, head)))
+        plans = list(head_plans(head_program(body.head_flow, head)))
     except UnfusableError:
         return None
     policy = body.policy
-    if not plans or not (offer := best_offer(body.flow, plans, scattered, policy)):
+    if not plans or not (offer := best_offer(body.head_flow, plans, scattered, policy)):
         return None
+    reason = MORE_MEMORY if offer.gain > offer.error else NO_GAIN
     if not (policy.take or offer.pays):
-        return None
+        return given.with_declined(product, reason)
 
-    forward, *others = replacements = replacements_for(body.flow, offer)
-    if not _is_wanted(body, offer, replacements):
-        return None
+    forward, *others = replacements = replacements_for(body.head_flow, offer)
+    answers = _answers(body, offer, replacements)
+    if False in answers or not (any(answers) or (policy.is_tuned and offer.pays)):
+        return given.with_declined(product, DECLINED if False in answers else reason)
     if policy.is_tuned:
         noted = with_gain(forward.anchor, offer.gain, body.surroundings.place)
         body = body.with_equations([noted if e is forward.anchor else e for e in body.equations])
@@ -84,7 +88,7 @@ def _indexed_bytes(equations: Sequence[JaxprEqn], primitive: str) -> int:
     return sum(size for array in arrays if isinstance(size := size_in_bytes(array), int))
 
 
-def _is_wanted(body: Body, offer: HeadOffer, replacements: list[Replacement]) -> bool:
+def _answers(body: Body, offer: HeadOffer, replacements: list[Replacement]) -> list[bool | None]:
     """`take` is asked about each of the head's dots, and they are taken together or not at all."""
     policy, head = body.policy, offer.plan.source.head
     sites = [head.site, *(gradient.site for gradient in head.gradients)]
@@ -93,7 +97,7 @@ def _is_wanted(body: Body, offer: HeadOffer, replacements: list[Replacement]) ->
         for site in sites
         if not site.is_ours
     }
-    answers = [
+    return [
         policy.ask(
             new.anchor,
             trace_beside(new.anchor, new.function, new.inputs),
@@ -103,4 +107,3 @@ def _is_wanted(body: Body, offer: HeadOffer, replacements: list[Replacement]) ->
         for new in replacements
         if policy.take and new.anchor in gains
     ]
-    return False not in answers and (any(answers) or (policy.is_tuned and offer.pays))

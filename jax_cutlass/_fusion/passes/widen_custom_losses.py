@@ -36,6 +36,7 @@ from jax_cutlass._fusion.analysis.heads import Head, head_of
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import Replacement, splice
 from jax_cutlass._primitive.core import gemm_p
+from jax_cutlass._primitive.reasons import reason_of
 
 # Runs all the passes over a jaxpr.
 Rewrite = Callable[[Any], Any]
@@ -44,8 +45,8 @@ Rewrite = Callable[[Any], Any]
 def widen_custom_losses(body: Body, rewrite: Rewrite) -> Body:
     if not any(map(_takes_a_softmax, body.equations)):
         return body
-    for product in [region.site.outputs[0] for region in body.flow.regions]:
-        flow = body.flow
+    for product in [region.site.outputs[0] for region in body.head_flow.regions]:
+        flow = body.head_flow
         head = head_of(flow, product)
         if not head or not (segment := _segment(flow, head)):
             continue
@@ -55,6 +56,8 @@ def widen_custom_losses(body: Body, rewrite: Rewrite) -> Body:
         if any(result.reducer is SUM_EXP for spec in specs for result in spec.results):
             function = _widened(segment, primal, rewrite)
             body = splice(body, [Replacement(anchor, function, segment.inputs, segment.outputs)])[0]
+        elif reason := next(filter(None, map(reason_of, equations_in(primal))), None):
+            body = body.with_declined(product, reason)
     return body
 
 

@@ -9,7 +9,7 @@ import pytest
 from jax.extend.core import check_jaxpr
 
 from jax_cutlass import dot_general, explain, fuse
-from jax_cutlass._fusion.pricing import heads
+from jax_cutlass._fusion.pricing import choice, heads
 from jax_cutlass._primitive.softmax import derivative
 from tests.compiled import compile_for_h100, needs_xla_for_gpus
 from tests.fusion.checks import check_fused, halves, ours
@@ -334,6 +334,20 @@ def test_take_can_decline_any_of_a_heads_dots():
 
 def test_a_small_head_is_left_to_xla():
     check_fused(PROGRAMS["grad alone"], *LAYER[:2], kernels=0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        fuse(PROGRAMS["grad alone"]),
+        jax.grad(fuse(lambda x, w: mean_loss(x, w, LABELS))),
+        jax.grad(fuse(lambda x, w: losses.with_custom_vjp(x @ w, LABELS)[0].sum())),
+        fuse(lambda x, w: (x @ w).argmax(-1), take=lambda gemm: None),
+    ],
+    ids=["fuse of grad", "grad of fuse", "custom_vjp", "argmax"],
+)
+def test_a_declined_head_is_not_said_to_stop_anywhere(function):
+    assert explain(function, *LAYER[:2])[0].reason == choice.NO_GAIN
 
 
 X, W = halves((16384, 768), (768, 50304))
