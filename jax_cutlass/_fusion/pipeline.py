@@ -32,6 +32,7 @@ from jax_cutlass._fusion.passes.join_sums import join_sums
 from jax_cutlass._fusion.passes.move_reshapes import move_reshapes
 from jax_cutlass._fusion.passes.move_scalars import move_scalars
 from jax_cutlass._fusion.passes.move_scales import move_scales
+from jax_cutlass._fusion.passes.open_checkpoints import open_checkpoints
 from jax_cutlass._fusion.passes.quantize_in_epilogues import quantize_in_epilogues
 from jax_cutlass._fusion.passes.read_quantized import read_quantized
 from jax_cutlass._fusion.passes.save_float8 import save_float8
@@ -79,6 +80,7 @@ def _passes() -> list[Callable[[Body], Body]]:
         store_factors,
         use_pieces,
         quantize_in_epilogues,
+        open_checkpoints,
         skip_filling,
     ]
 

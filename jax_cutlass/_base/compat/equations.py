@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -147,6 +147,15 @@ def awaits_policy(eqn: JaxprEqn) -> bool:
     """Whether it is a `checkpoint` whose policy has yet to choose what is saved."""
     is_ahead = eqn.primitive.name == "remat2" and not is_recomputation(eqn)
     return is_ahead and eqn.params["policy"] is not None
+
+
+def outside_its_barrier(eqn: JaxprEqn, inputs: Container[Var]) -> JaxprEqn:
+    """A recomputation that reads these inputs directly, and not through an optimization barrier."""
+    flags = eqn.params["prevent_cse"]
+    flags = [flags] * len(eqn.invars) if isinstance(flags, bool) else flags
+    pairs = zip(eqn.invars, flags, strict=True)
+    kept = tuple(flag and not (isinstance(atom, Var) and atom in inputs) for atom, flag in pairs)
+    return eqn.replace(params=eqn.params | {"prevent_cse": any(kept) and kept})
 
 
 def body_that_xla_inlines(eqn: JaxprEqn) -> Any:
