@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal, Var
 
@@ -10,6 +11,15 @@ from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary
 from jax_cutlass._primitive.pieces import Shape, Window
 
 Definitions = Mapping[Var, JaxprEqn]
+
+
+class Ranges(NamedTuple):
+    """Counts of elements, in the units of one axis."""
+
+    axis: int
+    counts: list[int]
+    # How often they repeat along it: once for each head, say, if the heads share the axis.
+    repeats: int
 
 
 @dataclass(frozen=True)
@@ -20,7 +30,7 @@ class Assembly:
     axis: int
     parts: Sequence[Atom]
 
-    def along(self, shape: Shape) -> tuple[int, list[int]] | None:
+    def along(self, shape: Shape) -> Ranges | None:
         """For the whole in another shape: the axis that the parts divide, and their sizes."""
         whole = aval_of(self.whole)
         pitch = math.prod(whole.shape[self.axis :])
@@ -36,12 +46,13 @@ class Assembly:
             start += aval.size * whole.shape[self.axis] // whole.size
 
 
-def ranges_along(shape: Shape, pitch: int, lengths: Sequence[int]) -> tuple[int, list[int]] | None:
-    """The axis that repeats every `pitch` elements, and these counts of elements in its units."""
+def ranges_along(shape: Shape, pitch: int, lengths: Sequence[int]) -> Ranges | None:
+    """For lengths within a pattern that starts again every `pitch` elements."""
     for axis in reversed(range(len(shape))):
         inner = math.prod(shape[axis + 1 :])
-        if shape[axis] * inner == pitch and not any(length % inner for length in lengths):
-            return axis, [length // inner for length in lengths]
+        repeats, rest = divmod(shape[axis] * inner, pitch)
+        if not rest and not any(length % inner for length in (pitch, *lengths)):
+            return Ranges(axis, [length // inner for length in lengths], repeats)
     return None
 
 

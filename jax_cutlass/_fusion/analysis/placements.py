@@ -117,10 +117,10 @@ def _division(flow: Dataflow, site: DotSite, factor: Input) -> tuple[int, Shape,
         return None
     readers = {eqn for var in reshapes_of(flow, assembly.whole) for eqn in flow.users[var]}
     is_private = all(eqn in site.equations or is_reshape(eqn) for eqn in readers)
-    label = factor.axes[found[0]]
-    if not is_private or label is None or label not in site.spec.contracted:
+    label = factor.axes[found.axis]
+    if not is_private or found.repeats > 1 or label is None or label not in site.spec.contracted:
         return None
-    return label, tuple(found[1]), assembly.parts
+    return label, tuple(found.counts), assembly.parts
 
 
 def _parts(factor: Input, label: int, sizes: Shape, parts: Sequence[Atom]) -> list[Window[Atom]]:

@@ -4,10 +4,13 @@
     dx, dw, db = d @ w.T, x.T @ d, d.sum(0)    ->    dw = concatenate([x.T @ dq, ...], -1), ...
 
 The dot that sums over the parts stays as it is. Once it is the only reader, its kernel's K runs
-through one part after another.
+through one part after another. Parts that alternate along K, as within each head, are first put one
+after another, in both factors. That copies the weights in place of the gradient.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,9 +20,16 @@ from jax.extend.core import JaxprEqn, Var
 from jax_cutlass._base.compat.equations import bind
 from jax_cutlass._base.dtypes import FLOAT32, HALVES
 from jax_cutlass._base.jaxprs import Atom, aval_of, dependent_on, read, size_in_bytes, variables
-from jax_cutlass._base.labels import with_axes
-from jax_cutlass._fusion.analysis.assemblies import Assembly, behind_reshapes, is_reshape
+from jax_cutlass._base.labels import labels_of, own_axes, with_axes
+from jax_cutlass._fusion.analysis.assemblies import (
+    Assembly,
+    Ranges,
+    assembly_of,
+    behind_reshapes,
+    is_reshape,
+)
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.equations import XLA_LOOPS
 from jax_cutlass._fusion.analysis.placements import (
     MOST_TERMS,
@@ -28,9 +38,11 @@ from jax_cutlass._fusion.analysis.placements import (
     written_by_one_kernel,
 )
 from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._fusion.passes.ranges import cut_range, join_ranges
 from jax_cutlass._fusion.passes.regrouping import Regrouping, is_too_long, regroup_where_it_pays
 from jax_cutlass._fusion.passes.splice import Replacement
 from jax_cutlass._primitive.dots import input_axes
+from jax_cutlass._primitive.pieces import Shape
 
 Values = dict[Var, Any]
 
@@ -41,6 +53,8 @@ class Rewrite(NamedTuple):
     output: Var
     inputs: Sequence[Atom]
     result: Callable[[Values], jax.Array]
+    # The bytes that XLA must then copy.
+    copied_bytes: int = 0
 
 
 def distribute_products(body: Body) -> Body:
@@ -79,7 +93,8 @@ def _distributing(flow: Dataflow, assembly: Assembly) -> Regrouping | None:
         return [own.result(values) for own in rewrites.values()]
 
     saved = 2 * sum(map(size_in_bytes, copied))
-    return Regrouping(Replacement(dots[0], function, inputs, outputs), dots, saved)
+    added = [2 * own.copied_bytes for own in rewrites.values() if own.copied_bytes]
+    return Regrouping(Replacement(dots[0], function, inputs, outputs), dots, saved, added)
 
 
 def _is_in_memory(flow: Dataflow, part: Atom) -> bool:
@@ -97,18 +112,15 @@ def _rewrite(flow: Dataflow, assembly: Assembly, eqn: JaxprEqn, view: Var) -> Re
     shape = aval_of(view).shape
     if (found := assembly.along(shape)) is None:
         return None
-    axis, sizes = found
-
-    def parts(values: Values) -> Iterator[jax.Array]:
-        for part, size in zip(assembly.parts, sizes, strict=True):
-            yield lax.reshape(read(part, values), (*shape[:axis], size, *shape[axis + 1 :]))
+    axis, _, repeats = found
+    parts = functools.partial(_parts, assembly, shape, found)
 
     if eqn.primitive is lax.reduce_sum_p and axis not in eqn.params["axes"]:
         place = axis - sum(other < axis for other in eqn.params["axes"])
         return Rewrite(
             eqn.outvars[0],
             assembly.parts,
-            lambda values: lax.concatenate([_summed(eqn, x) for x in parts(values)], place),
+            lambda values: join_ranges([_summed(eqn, x) for x in parts(values)], place, repeats),
         )
 
     site = flow.site_of(eqn)
@@ -119,7 +131,12 @@ def _rewrite(flow: Dataflow, assembly: Assembly, eqn: JaxprEqn, view: Var) -> Re
     label = factor.axes[axis]
     if label is None or other.atom is view or is_too_long(site):
         return None
+    before = labels_of(factor.axes[:axis])
     if label in site.spec.contracted:
+        alternates = repeats > 1 or any(own in site.spec.contracted for own in before)
+        is_joined = assembly_of(flow.definitions, behind_reshapes(flow.definitions, other.atom))
+        if alternates and not is_joined:
+            return _part_after_part(site, side, assembly, found)
         return Rewrite(
             eqn.outvars[0],
             eqn.invars,
@@ -141,13 +158,59 @@ def _rewrite(flow: Dataflow, assembly: Assembly, eqn: JaxprEqn, view: Var) -> Re
         factors.insert(1 - side, read(eqn.invars[1 - side], values))
         return lax.transpose(bind(eqn, factors)[0], order)
 
+    # No kernel writes a part in place if its rows or columns alternate with another's.
+    alternates = repeats > 1 or any(own not in other.axes for own in before[-1:])
+    is_copied = alternates and not flow.roots.isdisjoint(reshapes_of(flow, output))
     return Rewrite(
         output,
         [*assembly.parts, eqn.invars[1 - side]],
-        lambda values: lax.concatenate(
-            [product(values, part) for part in parts(values)], order.index(label)
+        lambda values: join_ranges(
+            [product(values, part) for part in parts(values)], order.index(label), repeats
         ),
+        size_in_bytes(output) if is_copied else 0,
     )
+
+
+def _part_after_part(
+    site: DotSite, side: int, assembly: Assembly, ranges: Ranges
+) -> Rewrite | None:
+    """For a dot that sums over alternating parts, which are its factor on this side."""
+    (dot,), own, other = site.equations, site.inputs[side], site.inputs[1 - side]
+    summed = tuple(label for label in labels_of(own.axes) if label in site.spec.contracted)
+    labels = [labels_of(factor.axes) for factor in site.inputs]
+    free = [tuple(label for label in each if label not in summed) for each in labels]
+    # K's axes become one: the first of a factor, or its last.
+    places = [len(free[i]) if labels[i][-1] in summed else 0 for i in (0, 1)]
+    orders = [x[:place] + summed + x[place:] for x, place in zip(free, places, strict=True)]
+    if set(free[0]) & set(free[1]) or orders[side] != labels[side]:
+        return None
+    axis = other.axes.index(own.axes[ranges.axis])
+    starts = itertools.accumulate(ranges.counts, initial=0)
+    spans = list(zip(starts, ranges.counts, strict=False))
+
+    def joined(parts: Iterable[jax.Array], side: int) -> jax.Array:
+        place = places[side]
+        ordered = (with_axes(part, site.inputs[side].axes, orders[side]) for part in parts)
+        flat = [lax.collapse(part, place, place + len(summed)) for part in ordered]
+        return lax.concatenate(flat, place)
+
+    def result(values: Values) -> jax.Array:
+        cut = (cut_range(read(other.atom, values), axis, ranges.repeats, *span) for span in spans)
+        factors = [joined(_parts(assembly, aval_of(own.atom).shape, ranges, values), side)]
+        factors.insert(1 - side, joined(cut, 1 - side))
+        numbers = tuple((place,) for place in places), ((), ())
+        params = dot.params | {"dimension_numbers": numbers, "out_sharding": None}
+        (product,) = bind(dot.replace(params=params), factors)
+        return with_axes(product, free[0] + free[1], own_axes(aval_of(dot.outvars[0]).shape))
+
+    return Rewrite(dot.outvars[0], [*assembly.parts, other.atom], result, size_in_bytes(other.atom))
+
+
+def _parts(assembly: Assembly, shape: Shape, ranges: Ranges, values: Values) -> Iterator[jax.Array]:
+    """As parts of the whole in this shape."""
+    before, after = shape[: ranges.axis], shape[ranges.axis + 1 :]
+    for part, size in zip(assembly.parts, ranges.counts, strict=True):
+        yield lax.reshape(read(part, values), (*before, ranges.repeats * size, *after))
 
 
 def _summed(reduction: JaxprEqn, part: jax.Array) -> jax.Array:

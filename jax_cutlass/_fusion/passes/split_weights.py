@@ -2,7 +2,8 @@
 
     g, u = split(x @ w, 2, axis=-1)    ->    g, u = x @ w[:, :n], x @ w[:, n:]
 
-An epilogue can then continue, and no part is copied out for a reader such as attention.
+An epilogue can then continue, and no part is copied out for a reader such as attention. If the
+split is inside each head, the weights' parts are copied instead, which pays for many rows.
 """
 
 import functools
@@ -20,6 +21,7 @@ from jax_cutlass._fusion.analysis.assemblies import is_reshape, ranges_along, wi
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.placements import reshapes_of
 from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._fusion.passes.ranges import cut_range
 from jax_cutlass._fusion.passes.regrouping import (
     Regrouping,
     chain_inputs,
@@ -35,7 +37,7 @@ from jax_cutlass._primitive.dots import input_axes, is_product
 _MOST_PARTS = 4
 
 # For each part of a product: where it starts along the axis that is cut, and its size there.
-Ranges = dict[Var, tuple[int, int]]
+Parts = dict[Var, tuple[int, int]]
 
 
 def split_weights(body: Body) -> Body:
@@ -49,21 +51,21 @@ def _splitting(flow: Dataflow, chain: Sequence[JaxprEqn]) -> Regrouping | None:
     dot, site = chain[0], flow.site_of(chain[0])
     if site is None or (cut := _cut(flow, chain[-1].outvars[0])) is None:
         return None
-    axis, ranges = cut
+    axis, repeats, ranges = cut
     sides = [side for side, source in enumerate(site.inputs) if axis in source.axes]
     if len(sides) > 1 or (site.spec.ragged and sides != [1]):
         return None
     (side,) = sides
     copied = [part for part in ranges if axis > 0 and _is_copied_out(flow, part)]
-    if not copied and not all(goes_on(flow, part) for part in ranges):
+    # The parts of repeated ranges are reshaped, and no epilogue goes on after that.
+    if not copied and (repeats > 1 or not all(goes_on(flow, part) for part in ranges)):
         return None
     factor = site.inputs[side]
     inputs = list(dict.fromkeys([*chain_inputs(chain), *variables([factor.atom])]))
 
     def cut_out(part: Var, along: int, array: jax.Array) -> jax.Array:
-        start, size = ranges[part]
         is_shared = array.shape[along] == 1
-        return array if is_shared else lax.slice_in_dim(array, start, start + size, axis=along)
+        return array if is_shared else cut_range(array, along, repeats, *ranges[part])
 
     def function(*arrays: jax.Array) -> list[jax.Array]:
         values = dict(zip(inputs, arrays, strict=True))
@@ -81,8 +83,11 @@ def _splitting(flow: Dataflow, chain: Sequence[JaxprEqn]) -> Regrouping | None:
     return Regrouping(Replacement(dot, function, inputs, list(ranges)), [dot], saved)
 
 
-def _cut(flow: Dataflow, product: Var) -> tuple[int, Ranges] | None:
-    """The axis along which all its readers take separate parts, maybe after a reshape."""
+def _cut(flow: Dataflow, product: Var) -> tuple[int, int, Parts] | None:
+    """The axis along which all its readers take separate parts, maybe after a reshape.
+
+    Then how often the parts repeat along it, and their ranges within one repeat.
+    """
     views = reshapes_of(flow, product)
     cuts = [eqn for var in views for eqn in flow.users[var] if not is_reshape(eqn)]
     parts = [var for eqn in cuts for var in eqn.outvars]
@@ -100,11 +105,11 @@ def _cut(flow: Dataflow, product: Var) -> tuple[int, Ranges] | None:
     found = ranges_along(aval_of(product).shape, pitches[0], [*starts, *lengths])
     if found is None or len(set(pitches)) > 1:
         return None
-    axis, counts = found
+    axis, counts, repeats = found
     ranges = list(zip(counts[: len(parts)], counts[len(parts) :], strict=True))
     if any(sum(one) > other[0] for one, other in itertools.pairwise(sorted(ranges))):
         return None
-    return axis, dict(zip(parts, ranges, strict=True))
+    return axis, repeats, dict(zip(parts, ranges, strict=True))
 
 
 def _is_copied_out(flow: Dataflow, part: Var) -> bool:

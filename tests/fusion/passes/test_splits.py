@@ -1,12 +1,15 @@
 """Products that are split afterwards, and their gradients, without copies."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 from jax_cutlass import GemmConfig, cutlass_gemm, explain, fuse
 from jax_cutlass._base.jaxprs import equations_in
@@ -147,11 +150,63 @@ def test_parts_that_are_not_aligned_are_copied(kernels, f):
     check_exactly(mlp_step(layer), *data((T, D), (T, D), shape, (f, D)))
 
 
-def test_parts_within_each_head_are_copied(kernels):
-    def layer(x, w):
-        return attention(*jnp.split(jnp.einsum("td,dhk->thk", x, w), 3, -1))
+def projections_by_head(d, heads, k):
+    """Each has q, k and v side by side within a head."""
 
-    check_exactly(projection_step(layer), *data((T, D), (D, 4, 48)))
+    def split(z, places=3):
+        return attention(*jnp.split(z.reshape(len(z), heads, -1), places, -1))
+
+    def indexed(z):
+        return attention(z[:, :, 0], z[:, :, 1], z[:, :, 2])
+
+    return {
+        "split": (lambda x, w: split(jnp.einsum("td,dhk->thk", x, w)), (d, heads, 3 * k)),
+        "an axis": (lambda x, w: indexed(jnp.einsum("td,dhck->thck", x, w)), (d, heads, 3, k)),
+        "heads first": (lambda x, w: split(jnp.einsum("td,hdk->thk", x, w)), (heads, d, 3 * k)),
+        "reshaped": (lambda x, w: split(x @ w), (d, heads * 3 * k)),
+        "unequal": (lambda x, w: split(x @ w, [2 * k, 3 * k]), (d, heads * 4 * k)),
+        "transposed weights": (lambda x, w: split(x @ w.T), (heads * 3 * k, d)),
+    }
+
+
+BY_HEAD = projections_by_head(D, 4, 16)
+
+
+@pytest.mark.parametrize("name", BY_HEAD)
+@pytest.mark.sweep
+def test_parts_within_each_head_copy_only_weights(kernels, name):
+    layer, shape = BY_HEAD[name]
+    arguments = data((4 * T, D), shape)
+    check_exactly(projection_step(layer), *arguments)
+    assert max(copied(fused(projection_step(layer)), *arguments)) <= arguments[1].size
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_bias_within_each_head(is_sharded):
+    def step(x, w, bias):
+        def layer(x, w, bias):
+            return attention(*jnp.split((x @ w + bias).reshape(len(x), 4, -1), 3, -1))
+
+        results, pull_back = jax.vjp(layer, x, w, bias)
+        return results, pull_back(lax.optimization_barrier(tuple(map(jnp.sign, results))))
+
+    if is_sharded:
+        mesh = jax.make_mesh((2,), "rows", (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+        specs = P("rows"), P(), P()
+        step = jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=(P("rows"), specs))
+    arguments = data((2 * T, D), (D, 3 * F), (3 * F,), dtype="float32")
+    with jax.default_device(jax.devices("cpu")[0]):
+        check_exactly(step, *arguments)
+    assert max(copied(fused(step), *arguments)) == D * 3 * F
+
+
+@pytest.mark.parametrize("name", BY_HEAD)
+@pytest.mark.sweep
+def test_weights_are_copied_only_for_many_rows(name):
+    layer, shape = projections_by_head(2048, 16, 128)[name]
+    step = fuse(projection_step(layer))
+    assert max(copied(step, *halves((16384, 2048), shape))) == math.prod(shape)
+    assert len(sizes(step, *halves((1024, 2048), shape))) == 3
 
 
 def test_layers_under_scan(kernels):
@@ -233,6 +288,13 @@ def test_xla_copies_nothing_for_projections(name):
     step = fuse(projection_step(layer))
     assert not copied(step, *arguments)
     assert not compile_for_h100(step, *arguments).copies(768 * 768)
+
+
+@needs_xla_for_gpus
+def test_xla_copies_no_activations_for_parts_within_each_head():
+    layer, shape = projections_by_head(1024, 8, 128)["reshaped"]
+    compiled = compile_for_h100(fuse(projection_step(layer)), *halves((16384, 1024), shape))
+    assert (compiled.calls, compiled.copies(16384 * 1024), compiled.overlaps) == (7, [], 0)
 
 
 @pytest.mark.parametrize("pick", [lambda t: t[1], lambda t: t[:, 2], lambda t: t.ravel()[4:8]])
