@@ -1,5 +1,6 @@
 """Eight CPU devices, the `gpu` marker, and the fixtures that choose where kernels run."""
 
+import gc
 import os
 
 import jax
@@ -15,6 +16,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # What NVRTC finds in the driver's cache comes without the assembler's report, which tests read.
 os.environ["CUDA_CACHE_DISABLE"] = "1"
 jax.config.update("jax_num_cpu_devices", 8)
+# JAX's caches keep most of what tracing makes, so frequent collections find little to free.
+gc.set_threshold(100_000)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
