@@ -20,6 +20,7 @@ from jax_cutlass._base.labels import Axes, Labels, labels_of
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._fusion.analysis.heads import Head
 from jax_cutlass._primitive.sharding.assignment import MeshAxes, mesh_axes
+from jax_cutlass._primitive.softmax.visits import stored_width
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,9 @@ def constraints_of(head: Head, computed: Iterable[tuple[JaxprEqn, Axes]]) -> Con
             if own not in sharded and set(wanted).isdisjoint(mesh_axes(sharded)):
                 sharded[own] = wanted
     for label, wanted in sharded.items():
-        if frames.sizes[label] % math.prod(mesh.shape[axis] for axis in wanted):
+        size, devices = frames.sizes[label], math.prod(mesh.shape[axis] for axis in wanted)
+        padded = stored_width(size) if label == head.site.spec.space[-1] else size
+        if size % devices or padded % devices:
             raise UnfusableError
     for factor in head.site.inputs:
         # Whole logits for a few rows are no reason to gather the weights.

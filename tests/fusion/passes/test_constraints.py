@@ -159,6 +159,17 @@ def test_a_sharding_that_kernels_cannot_follow_is_left_to_xla(logits):
         assert not statistics_of(take_all(lambda *a: losses.taken(logits(*a), LABELS)), *LAYER)
 
 
+@pytest.mark.parametrize(("words", "is_found"), [(36, False), (42, True)], ids=["to 40", "to 48"])
+@pytest.mark.parametrize("order", list(ORDERS))
+def test_three_devices_must_divide_the_padding_too(words, is_found, order):
+    def scalar(layer):
+        return losses.taken(constrain(jnp.matmul(*layer), LOGITS), LABELS % words).sum()
+
+    with jax.set_mesh(make_mesh(AxisType.Auto, shape=(2, 3))):
+        found = statistics_of(ORDERS[order](scalar), (LAYER[0], LAYER[1][:, :words]))
+    assert bool(found) == is_found
+
+
 def test_a_name_stays_where_a_policy_may_look_for_it():
     def scalar(x, w):
         return losses.taken(checkpoint_name(x @ w, "logits"), LABELS).sum()
