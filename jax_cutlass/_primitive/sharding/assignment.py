@@ -154,4 +154,5 @@ def auto_size(mesh: Any) -> int:
 def has_mixed_axes(avals: Sequence[Any]) -> bool:
     """Whether Auto axes remain beside others. XLA cannot partition a custom call there."""
     mesh = mesh_of(avals)
-    return 1 < auto_size(mesh) < mesh.size
+    # An Explicit axis counts even if it has one device, as the call's types are on its mesh.
+    return auto_size(mesh) > 1 and (auto_size(mesh) < mesh.size or bool(mesh.explicit_axes))

@@ -100,13 +100,18 @@ def test_a_partly_manual_region(kind, shape):
 
 
 @pytest.mark.parametrize(
-    ("kinds", "function"),
-    [([AxisType.Auto], PARTLY_MANUAL), ([AxisType.Explicit, AxisType.Auto], layer)],
+    ("kinds", "shape", "function"),
+    [
+        ([AxisType.Auto], (2, 4), PARTLY_MANUAL),
+        ([AxisType.Explicit, AxisType.Auto], (2, 4), layer),
+        ([AxisType.Explicit, AxisType.Auto], (1, 4), layer),
+    ],
 )
-def test_xla_takes_over_beside_auto_axes_and_says_so(kinds, function):
+def test_xla_takes_over_beside_auto_axes_and_says_so(kinds, shape, function):
     step, values = with_gradients(function), arrays(*LAYER)
+    mesh = make_mesh(*kinds, shape=shape)
     with pytest.warns(UserWarning, match="XLA runs this product"):
         _, results = compile_on(
-            make_mesh(*kinds), functools.partial(step, cutlass_gemm), values, [*SPLITS["k"], P()]
+            mesh, functools.partial(step, cutlass_gemm), values, [*SPLITS["k"], P()]
         )
     assert_close(results, in_float64(functools.partial(step, plain_gemm), *values))
