@@ -36,7 +36,8 @@ Q, S, Z = integers((K, N), "uint4"), scales(K // G, N), integers((K // G, N), "b
 # Each makes weights of K x N from its arrays.
 SPELLINGS = {
     "reshaped": (grouped, Q, S, Z),
-    "as qwix does": (as_qwix, Q.astype(jnp.int4), S, Z.astype(jnp.int4)),
+    # Older ml_dtypes cannot cast between the two kinds of 4 bits.
+    "as qwix does": (as_qwix, Q.astype("int8").astype("int4"), S, Z.astype("int8").astype("int4")),
     "repeated": (
         lambda q, s, z: jnp.repeat(s, G, 0) * (q.astype(BF16) - jnp.repeat(z, G, 0)),
         *(Q, S, Z),
