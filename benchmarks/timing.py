@@ -65,7 +65,7 @@ def with_rotated_weights(arguments: Sequence[Any]) -> list[Sequence[Any]]:
 def alternate(
     programs: Sequence[Program], arguments: Sequence[Any], rounds: int
 ) -> tuple[str, list[list[float]]]:
-    """The method, which the first program decides, and each program's seconds in each round."""
+    """The method, which the fastest program decides, and each program's seconds in each round."""
 
     def wall_round(estimates: Sequence[float]) -> list[float]:
         calls = [max(3, round(_ROUND_SECONDS / seconds)) for seconds in estimates]
@@ -74,9 +74,9 @@ def alternate(
     # The first round is not counted. It brings the card to its power limit and sizes the others,
     # and is long enough that a pause of the host does not decide the method.
     times = [wall_round([min(wall_seconds(p, arguments, n) for n in (1, 4)) for p in programs])]
-    if times[0][0] < 3 * SHORT_SECONDS:
+    if min(times[0]) < 3 * SHORT_SECONDS:
         sets = with_rotated_weights(arguments)
-        if kernel_seconds(programs[0], sets) < SHORT_SECONDS:
+        if kernel_seconds(programs[times[0].index(min(times[0]))], sets) < SHORT_SECONDS:
             times = [[kernel_seconds(p, sets) for p in programs] for _ in range(rounds)]
             return "kernel", list(map(list, zip(*times, strict=True)))
         # The card has cooled meanwhile.

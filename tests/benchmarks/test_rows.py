@@ -83,6 +83,14 @@ def test_a_pause_of_the_host_does_not_decide_the_method(monkeypatch, seconds, me
     assert times == [pytest.approx([seconds] * 5, rel=0.03)] * 2
 
 
+def test_a_short_program_beside_a_long_one_is_not_timed_by_its_launches(monkeypatch):
+    seconds = {abs: 120e-6, round: 20e-6}
+    monkeypatch.setattr(timing, "wall_seconds", lambda program, *_: max(seconds[program], 60e-6))
+    monkeypatch.setattr(timing, "kernel_seconds", lambda program, _: seconds[program])
+    monkeypatch.setattr(timing, "with_rotated_weights", lambda arguments: [arguments])
+    assert timing.alternate([abs, round], [], 5) == ("kernel", [[120e-6] * 5, [20e-6] * 5])
+
+
 def test_memory_and_the_other_setting_have_targets_too(monkeypatch):
     monkeypatch.setattr(timing, "alternate", lambda *_: ("wall", [[2.0], [1.0], [0.5]]))
     row = replace(product("plain", 1, (24, 32, 40)), floor=0.98, memory_target=0.5)
