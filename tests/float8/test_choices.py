@@ -30,6 +30,12 @@ def test_only_the_keyword_does_it_and_only_where_it_pays():
     assert "not in float8: quantising is expected to cost" in repr(report)
 
 
+def test_a_residual_is_not_taken_for_an_optimizers_state():
+    (gemm,) = explain(fuse(lambda x, w: x + x @ w, float8=True), *LARGE)
+    assert is_float8(gemm)
+    assert gemm.operations[-1] == "add"
+
+
 def picked(logits):
     return jnp.take_along_axis(logits, LABELS[:, None], 1)[:, 0]
 

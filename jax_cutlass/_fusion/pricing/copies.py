@@ -85,7 +85,8 @@ def updated_state(
     flow: Dataflow, site: DotSite, read: Sequence[Atom], stored: Sequence[Var]
 ) -> list[Var]:
     """An optimizer's state, which XLA updates in place but must copy around a custom call."""
-    width = site.inputs[0].dtype.itemsize
+    # It is wider than the activations, which have 16 bits even around a product of 8.
+    width = max(2, site.inputs[0].dtype.itemsize)
     given = [aval_of(var) for var in variables(read) if var not in flow.definitions]
     updated = [
         var
