@@ -12,9 +12,9 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jax_cutlass import QuantizedArray, cutlass_gemm, explain, fuse, quantize, ragged_dot
-from jax_cutlass._runtime.target import CUDA_CALL_NAME
 from tests.compiled import compile_for_h100, needs_xla_for_gpus
 from tests.kernels.harness import E4M3, assert_matches, integers
+from tests.primitive.lowering.test_deployment import UNCHECKED
 from tests.primitive.meshes import make_mesh
 from tests.processes import ROOT
 from tests.quantized.formats import Format, exact
@@ -167,8 +167,7 @@ def test_vectors_and_empty_arrays(kernels, shape, k):
 @pytest.mark.every_jax
 def test_export():
     x, w = integers((8, 64), "float32"), BLOCKS.draw((64, 32))
-    ours = jax.export.DisabledSafetyCheck.custom_call(CUDA_CALL_NAME)
-    stored = jax.export.export(jax.jit(cutlass_gemm), disabled_checks=[ours])(x, w).serialize()
+    stored = jax.export.export(jax.jit(cutlass_gemm), disabled_checks=UNCHECKED)(x, w).serialize()
     assert_matches(jax.export.deserialize(stored).call(x, w), exact(x) @ exact(w))
 
 

@@ -13,11 +13,13 @@ from jax_cutlass._base.compat.equations import (
     was_differentiated,
 )
 from jax_cutlass._base.dtypes import EPILOGUE_DTYPES, is_float
-from jax_cutlass._base.jaxprs import aval_of, is_ordinary, variables
+from jax_cutlass._base.jaxprs import aval_of, is_ordinary, variables, with_nested
 from jax_cutlass._base.placement import has_pending_sum
 from jax_cutlass._epilogue.operations import is_discontinuous, is_elementwise
 from jax_cutlass._epilogue.reducers import REDUCERS, reducer_for
 from jax_cutlass._epilogue.scalarize import ElementMap, element_map_for
+from jax_cutlass._primitive.core import gemm_p
+from jax_cutlass._primitive.pieces import pieces_p
 
 MOVES = frozenset(["broadcast_in_dim", "transpose", "squeeze", "reshape"])
 # An epilogue gets these for nothing, so it never reads their results.
@@ -124,3 +126,8 @@ def widens(eqn: JaxprEqn) -> bool:
         return False
     before, after = aval_of(eqn.invars[0]).dtype, aval_of(eqn.outvars[0]).dtype
     return is_float(before) and is_float(after) and before.itemsize < after.itemsize
+
+
+def runs_our_products(eqn: JaxprEqn) -> bool:
+    """Itself, or anywhere in its bodies."""
+    return any(own.primitive in (gemm_p, pieces_p) for own in with_nested(eqn))

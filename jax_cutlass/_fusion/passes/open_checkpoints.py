@@ -23,9 +23,8 @@ from jax_cutlass._base.compat.equations import (
 from jax_cutlass._base.compat.lowering import PASSES_SLICES_IN_PLACE
 from jax_cutlass._base.jaxprs import Atom, dependent_on, variables, with_body, with_nested
 from jax_cutlass._base.loops import Loop
-from jax_cutlass._fusion.analysis.equations import TRANSPARENT, needed_in_memory
+from jax_cutlass._fusion.analysis.equations import TRANSPARENT, needed_in_memory, runs_our_products
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.float8.quantizer import quantize_p
 from jax_cutlass._primitive.pieces import pieces_p
@@ -47,8 +46,7 @@ def _gains(loop: Loop) -> bool:
 
 
 def _recomputes_on_ours(eqn: JaxprEqn) -> bool:
-    kernels = (own.primitive in (gemm_p, pieces_p) for own in with_nested(eqn))
-    return is_recomputation(eqn) and any(kernels)
+    return is_recomputation(eqn) and runs_our_products(eqn)
 
 
 def _multiplies(eqn: JaxprEqn) -> bool:

@@ -4,11 +4,10 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jax_cutlass._base.compat.equations import is_on_host
-from jax_cutlass._base.jaxprs import aval_of, equations_in, size_in_bytes
+from jax_cutlass._base.jaxprs import aval_of, size_in_bytes
 from jax_cutlass._base.loops import Loop
+from jax_cutlass._fusion.analysis.equations import runs_our_products
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._primitive.core import gemm_p
-from jax_cutlass._primitive.pieces import pieces_p
 from jax_cutlass._primitive.unfilled_scan import unfilled
 
 # Filling less takes a few microseconds.
@@ -34,4 +33,4 @@ def _gains(eqn: JaxprEqn) -> bool:
     )
     if not is_plain or loop.length < 2 or sum(map(size_in_bytes, stacks)) < LEAST_BYTES:
         return False
-    return any(own.primitive in (gemm_p, pieces_p) for own in equations_in(loop.jaxpr))
+    return runs_our_products(eqn)
