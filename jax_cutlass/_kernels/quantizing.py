@@ -16,8 +16,9 @@ from jax_cutlass._kernels.source import Source, kernel_text
 # Each has a square tile in shared memory, of which every GPU has room for so many.
 MOST_OUTPUTS = 3
 
-_NAME = "jax_cutlass_quantize"
 _THREADS = 256
+# A block loads, computes and stores in turn, so it takes several to keep the memory busy.
+_RESIDENT_BLOCKS = 3
 _BAND_ROWS = 8
 
 
@@ -30,6 +31,8 @@ class Copy:
     is_transposed: bool
     # Whether it has a scale for each block of K, or is given one for all of K.
     has_blocks: bool
+    # If not, only the scales of its blocks are written.
+    has_values: bool = True
 
 
 def quantizing_launch(
@@ -61,9 +64,10 @@ using Arguments = GemmArguments<GemmDesc<1, 1, {len(tensors)}>>;
 """
     headers = ["core/approximate", "core/math", "epilogue/functor", "gemm/quantize_kernel"]
     shared_bytes = outputs * 2 * BLOCK**2
-    source = Source(_NAME, kernel_text(_NAME, headers, body, _THREADS, shared_bytes, parameter))
+    name = f"jax_cutlass_{'quantize' if any(copy.has_values for copy, *_ in copies) else 'scales'}"
+    text = kernel_text(name, headers, body, _THREADS, shared_bytes, parameter, _RESIDENT_BLOCKS)
     blocks = units[0] * units[1] * matrices
-    return Launch(source, blocks, _THREADS, 1, shared_bytes, parameter.fields)
+    return Launch(Source(name, text), blocks, _THREADS, 1, shared_bytes, parameter.fields)
 
 
 def _reader(tensor: Tensor) -> str:
@@ -73,5 +77,5 @@ def _reader(tensor: Tensor) -> str:
 
 
 def _writer(copy: Copy) -> str:
-    flags = (str(flag).lower() for flag in (copy.is_transposed, copy.has_blocks))
-    return f"Float8Copy<{copy.output}, {', '.join(flags)}>"
+    flags = copy.is_transposed, copy.has_blocks, copy.has_values
+    return f"Float8Copy<{copy.output}, {', '.join(str(flag).lower() for flag in flags)}>"

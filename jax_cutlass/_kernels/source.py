@@ -66,6 +66,7 @@ def kernel_text(
     threads: int,
     shared_bytes: int,
     parameter: Parameter,
+    resident_blocks: int = 1,
 ) -> str:
     """`body` defines Kernel and Arguments. The text asserts what the host assumes of them."""
     includes = "".join(f"#include <jax_cutlass/{header}.h>\n" for header in sorted(set(headers)))
@@ -76,7 +77,7 @@ using namespace jax_cutlass;
 static_assert(Kernel::kThreads == {threads});
 static_assert(Kernel::kSharedBytes == {shared_bytes});
 {parameter.assertions()}
-JC_KERNEL({name}, Arguments, Kernel::kThreads, 1) {{ Kernel::run(arguments); }}
+JC_KERNEL({name}, Arguments, Kernel::kThreads, {resident_blocks}) {{ Kernel::run(arguments); }}
 """
 
 

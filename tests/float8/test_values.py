@@ -59,6 +59,8 @@ def test_a_gated_layer_on_the_kernels(kernels):
     names = [launch.source.kernel_name for launch in launches]
     # One serves the gate's two weights, and one both halves of its gradient.
     assert names.count("jax_cutlass_quantize") == 6
+    # The weights need scales along both axes.
+    assert names.count("jax_cutlass_scales") == 2
 
 
 ORDERS = {

@@ -43,7 +43,8 @@ def _sharding_rule(quantizer: Quantizer, sizes: dict[int, int]) -> SdyShardingRu
         summed = quantizer.axes.summed(copy.is_transposed)
         k: Any = CompoundFactor(*names(summed)) if summed[1:] else names(summed)[0]
         is_padded = math.prod(sizes[label] for label in summed) % BLOCK
-        results.append([*kept, f"padded{place}" if is_padded else k])
+        if copy.has_values:
+            results.append([*kept, f"padded{place}" if is_padded else k])
         if copy.has_blocks:
             results.append([*kept, f"blocks{place}"])
         else:

@@ -118,25 +118,32 @@ def quantize(
     layout: Layout, quantizer: Quantizer, operands: Sequence[Any], outputs: Sequence[Any]
 ) -> list[Quantized]:
     """For each copy. `outputs` are the program's, which only the copies without blocks read."""
-    axes = layout.matrices
     whole = [copy for copy in quantizer.copies if not copy.has_blocks]
-    scales = [scale_along(outputs[own.output], axes.summed(own.is_transposed)) for own in whole]
-    inputs, run = [*operands, *scales], functools.partial(quantize_p.bind, quantizer=quantizer)
-    mesh = mesh_of(list(map(jax.typeof, inputs)))
-    if mesh.explicit_axes:
-        in_specs, out_specs = quantizer.partition_specs(layout.mesh_axes)
-        with jax.sharding.use_abstract_mesh(mesh):
-            results = jax.shard_map(
-                run,
-                in_specs=tuple(in_specs),
-                out_specs=out_specs,
-                axis_names=frozenset(mesh.explicit_axes),
-                check_vma=False,
-            )(*jax.sharding.reshard(inputs, in_specs))
+    if len({copy.is_transposed for copy in whole}) > 1:
+        # XLA would read the factor once for each axis.
+        blocks = tuple(replace(copy, has_blocks=True, has_values=False) for copy in whole)
+        scales = [own.max(-1) for own in _bind(layout, replace(quantizer, copies=blocks), operands)]
     else:
-        results = run(*inputs)
-    written, given = iter(results), iter(scales)
+        summed = layout.matrices.summed
+        scales = [scale_along(outputs[own.output], summed(own.is_transposed)) for own in whole]
+    written, given = iter(_bind(layout, quantizer, [*operands, *scales])), iter(scales)
     return [(next(written), next(written if own.has_blocks else given)) for own in quantizer.copies]
+
+
+def _bind(layout: Layout, quantizer: Quantizer, inputs: Sequence[Any]) -> Sequence[jax.Array]:
+    run = functools.partial(quantize_p.bind, quantizer=quantizer)
+    mesh = mesh_of(list(map(jax.typeof, inputs)))
+    if not mesh.explicit_axes:
+        return run(*inputs)
+    in_specs, out_specs = quantizer.partition_specs(layout.mesh_axes)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(
+            run,
+            in_specs=tuple(in_specs),
+            out_specs=out_specs,
+            axis_names=frozenset(mesh.explicit_axes),
+            check_vma=False,
+        )(*jax.sharding.reshard(list(inputs), in_specs))
 
 
 def multiply(

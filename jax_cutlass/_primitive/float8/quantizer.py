@@ -51,7 +51,7 @@ class Matrices:
 class Quantizer:
     """The inputs are the program's operands, and then the scales of each copy without blocks.
 
-    The results are each copy's values, `[*kept, K]`, followed by its scales if it has blocks.
+    The results are each copy's values, `[*kept, K]`, if any, and then its scales if it has blocks.
     """
 
     axes: Matrices
@@ -81,7 +81,7 @@ class Quantizer:
         results = [
             spec(*zip(self.axes.kept(own.is_transposed)), self.axes.summed(own.is_transposed))
             for own in self.copies
-            for _ in range(1 + own.has_blocks)
+            for _ in range(own.has_values + own.has_blocks)
         ]
         return [spec(*zip(own)) for own in (*self.operands, *given)], results
 
@@ -90,7 +90,7 @@ class Quantizer:
         for copy in self.copies:
             kept = [sizes[label] for label in self.axes.kept(copy.is_transposed)]
             k = round_up(math.prod(sizes[x] for x in self.axes.summed(copy.is_transposed)), BLOCK)
-            types.append(jax.ShapeDtypeStruct((*kept, k), E4M3))
+            types += [jax.ShapeDtypeStruct((*kept, k), E4M3)] * copy.has_values
             types += [jax.ShapeDtypeStruct((*kept, k // BLOCK), FLOAT32)] * copy.has_blocks
         return types
 
@@ -102,8 +102,8 @@ def as_it_is(dtype: DType) -> Program:
 
 
 def scale_along(x: jax.Array, axes: Sequence[int]) -> jax.Array:
-    """Takes the greatest magnitude to 448. A GPU flushes smaller scales than the least here."""
-    greatest = abs(x).max(tuple(axes)).astype(FLOAT32)
+    """Takes the greatest magnitude, in bfloat16, to 448. A GPU flushes smaller scales."""
+    greatest = lax.reduce_precision(abs(x).max(tuple(axes)).astype(FLOAT32), 8, 7)
     return jnp.maximum(greatest * (1 / _GREATEST), np.finfo(np.float32).tiny)
 
 
@@ -126,7 +126,8 @@ def _spelled_out(*inputs: jax.Array, quantizer: Quantizer) -> list[jax.Array]:
         scale = scale_along(x, [-1]) if copy.has_blocks else next(given)[..., None]
         values = (x * (1 / scale)[..., None]).clip(-_GREATEST, _GREATEST)
         # Nor the rounding to float8, if a product widens the values again.
-        results.append(lax.optimization_barrier(values.astype(E4M3).reshape(*lines, -1)))
+        if copy.has_values:
+            results.append(lax.optimization_barrier(values.astype(E4M3).reshape(*lines, -1)))
         results += [scale] * copy.has_blocks
     return results
 

@@ -67,7 +67,9 @@ def launch_of(quantizer: Quantizer, inputs: Sequence[Any]) -> Launch:
     copies = []
     for copy in quantizer.copies:
         lines = columns if copy.is_transposed else rows
-        values, scales = next(written), next(written if copy.has_blocks else given)
+        values = next(written)
+        # A copy without values names its scales twice.
+        scales = next(written if copy.has_blocks else given) if copy.has_values else values
         copies.append((copy, packed(values, lines), packed(scales, lines)))
     operands = [operand(*pair) for pair in enumerate(quantizer.operands)]
     return quantizing_launch(quantizer.program, matrices, operands, copies)

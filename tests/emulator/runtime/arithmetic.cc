@@ -76,6 +76,12 @@ float maximum(float a, float b) {
 
 float minimum(float a, float b) { return -maximum(-a, -b); }
 
+// As integers, magnitudes keep their order, and a NaN is above them all.
+uint32 greater_magnitudes(uint32 a, uint32 b) {
+  const uint32 signs = (a ^ b) & 0x80008000;
+  return signs | std::max(a & 0x7fff, b & 0x7fff) | std::max(a & 0x7fff0000, b & 0x7fff0000);
+}
+
 float approximate_tanh(float x) { return keep_bits(std::tanh(x), 15); }
 float approximate_exp2(float x) { return keep_bits(flush(std::exp2(x)), 22); }
 float approximate_log2(float x) { return keep_bits(std::log2(x), 22); }

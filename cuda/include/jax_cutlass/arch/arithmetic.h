@@ -88,6 +88,17 @@ JC_DEVICE float minimum(float a, float b) {
   return result;
 }
 
+// On both halves of bfloat16 pairs: the greater magnitude or a NaN, with either sign.
+JC_DEVICE uint32 greater_magnitudes(uint32 a, uint32 b) {
+  uint32 pair;
+#if __CUDA_ARCH__ >= 860
+  asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+#else
+  asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a & 0x7fff7fff), "r"(b & 0x7fff7fff));
+#endif
+  return pair;
+}
+
 #define JC_APPROXIMATE(name, instruction)                \
   JC_DEVICE float name(float x) {                        \
     float result;                                        \

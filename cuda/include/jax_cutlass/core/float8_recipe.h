@@ -14,7 +14,12 @@ struct Float8Recipe {
     return arch::maximum(greatest_magnitude * (1 / kGreatest), 0x1p-126f);
   }
 
-  // Two bytes of e4m3, which saturate.
+  // Four bytes of e4m3, which saturate.
+  static JC_DEVICE uint32 word(float first, float second, float third, float fourth) {
+    return arch::permute_bytes(pair(first, second), pair(third, fourth), 0x5410);
+  }
+
+ private:
   static JC_DEVICE uint32 pair(float low, float high) {
     if constexpr (arch::kHasFloat8) return arch::pack_float8_pair(low, high);
     const auto byte = [](float value) {

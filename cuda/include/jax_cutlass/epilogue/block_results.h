@@ -104,16 +104,16 @@ class BlockValuesResult : public BlockPort<Fragments> {
   // Sixteen of the lane's own columns, from `first` on.
   static JC_DEVICE Words<16> encode(const Held (&block)[Base::kParts], int row, int first,
                                     float factor) {
-    const auto pair = [&](int column) {
+    const auto scaled = [&](int column) {
       const Held& part = block[column / Fragments::kColumns];
-      const int element = Fragments::element_at(row, column % Fragments::kColumns);
-      return Float8Recipe::pair(part[element] * factor, part[element + 1] * factor);
+      return part[Fragments::element_at(row, column % Fragments::kColumns)] * factor;
     };
     Words<16> words;
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
       const int column = first + 4 * index;
-      words.word[index] = arch::permute_bytes(pair(column), pair(column + 2), 0x5410);
+      words.word[index] = Float8Recipe::word(scaled(column), scaled(column + 1), scaled(column + 2),
+                                             scaled(column + 3));
     }
     return words;
   }

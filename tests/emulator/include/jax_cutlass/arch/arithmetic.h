@@ -34,6 +34,7 @@ inline double rounded_product(double a, double b) { return a * b; }
 inline float doubled(float x) { return 2 * x; }
 float maximum(float a, float b);
 float minimum(float a, float b);
+uint32 greater_magnitudes(uint32 a, uint32 b);
 
 float approximate_tanh(float x);
 float approximate_exp2(float x);
