@@ -27,6 +27,8 @@ from jax_cutlass._primitive.softmax.visits import Visit, Visits
 _STORING_SECONDS = 60e-6
 # XLA writes those zeros and reads them again. Assumed: half the time, that replaces another read.
 _SCATTER_PASSES = 1.5
+# The soft caps that XLA stores in its first pass, to spare the later ones their arithmetic.
+_STORED_CAPS = frozenset(["atan", "logistic", "tanh"])
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def best_offer(
         # The backward products are taken to be as fast as XLA's, and as uncertain as this one.
         error = (3 if later else 1 + len(head.gradients)) * appraiser.bare_error_seconds
         error += appraiser.error_seconds(first) - appraiser.bare_error_seconds
-        saved = _xla_seconds(plan, appraiser, device)
+        saved = _xla_seconds(flow, plan, appraiser, device)
         if later:
             saved += _pass_seconds(
                 plan, 2 * aval_of(head.product).dtype.itemsize, appraiser, device
@@ -107,8 +109,8 @@ def _visits_under_grad(plan: HeadPlan, factors: tuple[Input, ...]) -> Visits | N
         return None
 
 
-def _xla_seconds(plan: HeadPlan, appraiser: Appraiser, device: Device) -> float:
-    """The fewest passes that XLA could make, each reading only the product."""
+def _xla_seconds(flow: Dataflow, plan: HeadPlan, appraiser: Appraiser, device: Device) -> float:
+    """The fewest passes that XLA could make, each reading only the product or its capped copy."""
     head, late = plan.source.head, plan.source.late
     passes = set()
     for reduction in head.reductions:
@@ -122,6 +124,13 @@ def _xla_seconds(plan: HeadPlan, appraiser: Appraiser, device: Device) -> float:
     width = aval_of(head.product).dtype.itemsize
     widths = [width] * len(passes)
     widths += [width + aval_of(each.cotangent).dtype.itemsize for each in head.gradients[:1]]
+    caps = [
+        aval_of(var).dtype.itemsize
+        for var in head.axes
+        if var not in late and flow.definitions[var].primitive.name in _STORED_CAPS
+    ]
+    if caps and len(widths) > 1:
+        widths = [widths[0] + max(caps), *(own - width + max(caps) for own in widths[1:])]
     return sum(_pass_seconds(plan, own, appraiser, device) for own in widths)
 
 

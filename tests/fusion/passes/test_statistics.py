@@ -378,6 +378,19 @@ def test_a_step_keeps_one_16_bit_array_and_never_copies_it(order, vocabulary):
 
 
 @needs_xla_for_gpus
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="measured from JAX 0.11 on")
+@pytest.mark.parametrize("loss", [losses.times_one_hot, losses.with_custom_vjp])
+def test_a_soft_cap_keeps_two_16_bit_arrays_where_xla_has_one_in_float32_too(loss):
+    def scalar(x, w, labels):
+        capped = 30 * jnp.tanh((x @ w).astype(jnp.float32) / 30)
+        return sum(own.mean() for own in jax.tree.leaves(loss(capped, labels)))
+
+    step, logits = jax.value_and_grad(scalar, (0, 1)), 16384 * 50304
+    assert compile_for_h100(step, X, W, TARGETS).temporary_bytes >= 6 * logits
+    assert compile_for_h100(fuse(step), X, W, TARGETS).temporary_bytes < 1.05 * 4 * logits
+
+
+@needs_xla_for_gpus
 def test_a_nearest_centre_keeps_no_distances():
     def nearest(x, centres):
         norms = jnp.square(centres.astype(jnp.float32)).sum(-1)
