@@ -3,6 +3,7 @@
 Of a test with several arguments, it keeps one case in three, or as many as it takes to run each
 value of each argument. A test with one argument runs whole. The mark `sweep` says that a test's
 cases differ little: it then keeps one in three for one argument, and half the usual for several.
+The mark `slow` leaves a case out. It is for a long run of what shorter tests check in parts.
 """
 
 import collections
@@ -14,7 +15,11 @@ _ONE_IN = 3
 
 def pytest_addoption(parser):
     parser.addoption("--sample", action="store_true", help="run a part of each test's cases")
-    parser.addoption("--all-sweeps", action="store_true", help="take every test for a sweep")
+    parser.addoption(
+        "--all-sweeps",
+        action="store_true",
+        help="take every test for a sweep, with two cases of several arguments",
+    )
 
 
 def sample(cases):
@@ -36,18 +41,18 @@ def sample(cases):
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("sample"):
         return
-    sweeps = collections.defaultdict(list)
+    dropped = {item for item in items if item.get_closest_marker("slow")}
+    sweeps, all_sweep = collections.defaultdict(list), config.getoption("all_sweeps")
     for item in items:
-        if hasattr(item, "callspec"):
+        if hasattr(item, "callspec") and item not in dropped:
             sweeps[item.function].append(item)
-    dropped = set()
     for cases in sweeps.values():
-        is_sweep = config.getoption("all_sweeps") or cases[0].get_closest_marker("sweep")
+        is_sweep = all_sweep or cases[0].get_closest_marker("sweep")
         has_several = len(cases[0].callspec.params) > 1
         if is_sweep or has_several:
             kept = sample([case.callspec.params for case in cases])
             if is_sweep and has_several:
-                kept = kept[: max(2, len(kept) // 2)]
+                kept = kept[: 2 if all_sweep else max(2, len(kept) // 2)]
             dropped |= set(cases) - {cases[index] for index in kept}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]

@@ -18,8 +18,13 @@ from jax_cutlass import explain
 QUICK = [*(r for r in ROWS if r.group not in ("model", "programs")), *awkward.ROWS, *experts.ROWS]
 
 
+def case(row):
+    is_decoder = row.group == "llama" or "Llama" in row.name
+    return pytest.param(row, id=row.name, marks=[pytest.mark.slow] * is_decoder)
+
+
 @pytest.mark.sweep
-@pytest.mark.parametrize("row", QUICK, ids=lambda row: row.name)
+@pytest.mark.parametrize("row", list(map(case, QUICK)))
 def test_both_sides_return_the_same_types(row):
     with jax.enable_x64(row.x64):
         shapes = jax.eval_shape(row.arguments, key())

@@ -1,8 +1,11 @@
 import re
 
+import pytest
+
 from examples import digits
 
 
+@pytest.mark.slow
 def test_the_classifier_learns_and_says_what_ran(capsys):
     digits.train_and_report()
     accuracy, runner = capsys.readouterr().out.splitlines()

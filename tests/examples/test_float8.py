@@ -7,6 +7,7 @@ import pytest
 from tests.processes import ROOT
 
 
+@pytest.mark.slow
 def test_both_runs_learn_alike(monkeypatch, tmp_path, capsys):
     pytest.importorskip("matplotlib")
     monkeypatch.syspath_prepend(ROOT / "examples")

@@ -56,6 +56,7 @@ def tile(rows, columns, schedule="cooperative", cluster=(1, 1)):
     [tile(128, 256), tile(256, 128, cluster=(1, 2)), tile(64, 128, "pingpong")],
     ids=["two blocks", "two strips", "pingpong"],
 )
+@pytest.mark.sweep
 def test_tiles_with_edges_and_extreme_rows(config):
     rows = np.float32(2) ** np.linspace(-120, 100, 150).round()[:, None]
     rows[[3, 70, 71], 0] = 0, np.nan, np.inf

@@ -73,6 +73,7 @@ ORDERS = {
 
 @pytest.mark.every_jax
 @pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.sweep
 def test_every_order_has_all_products_in_float8(order):
     step, data = ORDERS[order](swiglu), swiglu_data()
     gemms = explain(step, *data)
@@ -93,6 +94,7 @@ def test_layers_under_scan(order, around):
 
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)], ids=str)
 @pytest.mark.parametrize("is_inside", [True, False])
+@pytest.mark.sweep
 def test_vmap(axes, is_inside):
     shapes = [
         (3, *own) if axis == 0 else own
@@ -133,6 +135,7 @@ def test_our_own_call_keeps_its_epilogue():
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
 @pytest.mark.parametrize("specs", [("d", None, None), ("d", "d", None), (None, None, "d")], ids=str)
+@pytest.mark.sweep
 def test_sharding(emulator, kind, specs):
     """Of the batch, the weights' width, and their hidden axis."""
     batch, width, hidden = specs

@@ -94,6 +94,7 @@ X = integers((M, K), "bfloat16", 5, 1)
 
 @pytest.mark.parametrize("name", SPELLINGS)
 @pytest.mark.every_jax
+@pytest.mark.sweep
 def test_spellings(name):
     weights, *arrays = SPELLINGS[name]
 
