@@ -24,7 +24,7 @@ class StageRing {
   JC_DEVICE void initialize(int consumer_warps, int filling_warps) const {
 #pragma unroll
     for (int stage = 0; stage < Stages; ++stage) {
-      arch::barrier_init(full(stage), 1 + filling_warps);
+      arch::barrier_init(full(stage), 1 + filling_warps * kWarpSize);
       arch::barrier_init(empty(stage), consumer_warps * Place::kPeers);
     }
     arch::fence_barrier_init();
@@ -54,11 +54,9 @@ class StageRing {
 
   JC_DEVICE void wait_until_empty() const { arch::barrier_wait(empty(stage_), parity_ ^ 1); }
 
-  // For a whole warp, which has written its part of the stage.
-  JC_DEVICE void fill() const {
-    arch::sync_warp();
-    if (arch::lane_index() == 0) arch::barrier_arrive(full(stage_));
-  }
+  // For each thread that has written its part of the stage. One could arrive for its warp, but the
+  // assembler drops the warp's barrier before that, and racecheck then sees a race.
+  JC_DEVICE void fill() const { arch::barrier_arrive(full(stage_)); }
 
   // Waits for every stage's last release.
   JC_DEVICE void drain() {
