@@ -7,10 +7,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
 
 from benchmarks import timing
 from benchmarks.row import DEFAULT, SETTINGS, Program, Row, key, tracing_under
 from jax_cutlass import explain
+
+# For each result, its relative error as a root mean square and at its worst.
+Errors = NDArray[np.floating]
+# The sets of data over which a scalar's error is judged, if the first fails it.
+_DRAWS = 8
 
 
 @dataclass(frozen=True)
@@ -111,35 +118,54 @@ def compile_row(row: Row, xla: dict[str, jax.stages.Compiled]) -> Compiled:
         return Compiled(row, draw.compile(untuned), ours, xla, errors.compile(untuned))
 
 
-def _side(program: jax.stages.Compiled, seconds: list[float], errors: jax.Array) -> Side:
+def _side(program: jax.stages.Compiled, seconds: list[float], errors: Errors) -> Side:
     memory: Any = program.memory_analysis()
     return Side(1e6 * statistics.median(seconds), memory.temp_size_in_bytes, errors[:, 0].tolist())
 
 
-def _checked_errors(compiled: Compiled, arguments: Any) -> dict[Program, jax.Array]:
-    """Each program's errors. Ours may not be twice those of XLA's default, or pass a row's own."""
-    row, programs = compiled.row, [*compiled.ours.values(), *compiled.xla.values()]
+def _errors_on(compiled: Compiled, arguments: Any) -> dict[Program, Errors]:
+    programs = [*compiled.ours.values(), *compiled.xla.values()]
     results = {program: program(*arguments) for program in dict.fromkeys(programs)}
     found = jax.device_get(compiled.errors(arguments, *map(results.get, programs)))
-    errors: dict[Program, jax.Array] = dict(zip(programs, found, strict=True))
+    return dict(zip(programs, found, strict=True))
+
+
+def _too_large(compiled: Compiled, errors: dict[Program, Errors]) -> list[tuple[Any, str]]:
+    """The types of our results that err over twice as much as XLA's default, or pass a row's own
+    bound, each with a line for the user.
+    """
+    row, xla = compiled.row, compiled.xla[DEFAULT]
     # Where XLA is its own reference, only the order of the sums separates the two.
     reordering = 1e-13 if row.x64 else 1e-5
-    theirs = errors[compiled.xla[DEFAULT]]
-    for ours in map(errors.__getitem__, compiled.ours.values()):
-        # If even XLA is far off, the reference is wrong and the comparison would mean nothing.
+    theirs, paths, found = errors[xla], jax.tree.leaves_with_path(xla.out_info), []
+    for ours in map(errors.__getitem__, dict.fromkeys(compiled.ours.values())):
         is_good = (ours <= 2 * theirs + reordering).all(1)
         if row.most_error is not None:
             is_good = ours[:, 0] <= row.most_error
+        # If even XLA is far off, the reference is wrong and the comparison would mean nothing.
         is_good &= theirs[:, 0] <= 0.1
-        if not is_good.all():
-            paths = jax.tree.leaves_with_path(compiled.xla[DEFAULT].out_info)
-            lines = [
-                f"result{jax.tree_util.keystr(path)}: ours {own}, XLA's {other}"
-                for (path, _), own, other, passes in zip(paths, ours, theirs, is_good, strict=False)
-                if not passes
-            ]
-            heading = f"{row.name}: root-mean-square and greatest errors that are too large:"
-            raise ArithmeticError("\n".join([heading, *lines]))
+        found += [
+            (result, f"result{jax.tree_util.keystr(path)}: ours {own}, XLA's {other}")
+            for (path, result), own, other, passes in zip(
+                paths, ours, theirs, is_good, strict=False
+            )
+            if not passes
+        ]
+    return found
+
+
+def _checked_errors(compiled: Compiled, arguments: Any) -> dict[Program, Errors]:
+    errors = _errors_on(compiled, arguments)
+    failures = _too_large(compiled, errors)
+    if failures and all(result.size == 1 for result, _ in failures):
+        # A loss is one sample of the rounding noise, and XLA's may be near zero by chance.
+        keys = jax.random.split(key(), _DRAWS - 1)
+        draws = [errors, *(_errors_on(compiled, compiled.arguments(own)) for own in keys)]
+        errors = {p: np.sqrt(np.mean([own[p] ** 2 for own in draws], 0)) for p in errors}
+        failures = _too_large(compiled, errors)
+    if failures:
+        heading = f"{compiled.row.name}: root-mean-square and greatest errors that are too large:"
+        raise ArithmeticError("\n".join([heading, *(line for _, line in failures)]))
     return errors
 
 

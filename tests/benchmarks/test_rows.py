@@ -11,7 +11,7 @@ from benchmarks import comparison, report, timing
 from benchmarks.__main__ import ROWS
 from benchmarks.products import product
 from benchmarks.programs import awkward, experts
-from benchmarks.row import SETTINGS, Normal, drawing, key, tracing_under
+from benchmarks.row import SETTINGS, Normal, Row, drawing, key, tracing_under
 from jax_cutlass import explain
 
 # The larger models take too long to trace.
@@ -76,6 +76,23 @@ def test_one_wrong_element_stops_it():
     wrong = replace(row, ours=lambda a, b: row.ours(a, b).at[3, 5].add(0.25))
     with pytest.raises(ArithmeticError, match=r"too large:\nresult: ours"):
         comparison.compare(compiled(wrong), 5)
+
+
+def test_a_loss_is_judged_on_more_data_if_xlas_error_is_small_by_chance():
+    data = drawing(Normal((2,), "float32"))
+    (first,) = jax.jit(data)(key())
+
+    def row(ours):
+        def xla(x):
+            return jax.numpy.where(abs(x - first).max() < 1e-3, 1.0, 1.001)
+
+        return Row("plain", "loss", 1, data, lambda x: ours + 0 * x[0], xla, lambda x: 1 + 0 * x[0])
+
+    fair = compiled(row(1.001))
+    errors = comparison._checked_errors(fair, [first])
+    assert errors[fair.xla["default"]][0, 0] == pytest.approx(1e-3 * (7 / 8) ** 0.5, rel=1e-3)
+    with pytest.raises(ArithmeticError, match=r"too large:\nresult: ours"):
+        comparison._checked_errors(compiled(row(1.002)), [first])
 
 
 @pytest.mark.parametrize(("seconds", "method"), [(40e-6, "kernel"), (150e-6, "wall")])
