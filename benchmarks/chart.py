@@ -21,13 +21,15 @@ def main() -> None:
     figure = Figure(figsize=(9, 1 + 0.22 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for offset, setting, color in [(-0.2, "default", "#4c86b6"), (0.2, "no Triton", "#e0a458")]:
-        speedups = [row["outcomes"][setting]["speedup"] for row in rows]
+        gains = [row["outcomes"][setting]["speedup"] - 1 for row in rows]
         places = [index + offset for index in range(len(rows))]
-        axes.barh(places, speedups, height=0.4, color=color, label=f"over XLA, {setting}")
+        axes.barh(places, gains, height=0.4, left=1, color=color, label=setting)
     axes.set_yticks(range(len(rows)), names)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.axvline(1, color="grey", linewidth=0.7)
     axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel=f"Speed-up on {run['card']}")
-    axes.legend()
+    axes.legend(title="XLA's flags")
     figure.savefig(options.picture, metadata={"Date": None})
 
 
