@@ -110,40 +110,56 @@ def _is_in_memory(flow: Dataflow, part: Atom) -> bool:
 def _rewrite(flow: Dataflow, assembly: Assembly, eqn: JaxprEqn, view: Var) -> Rewrite | None:
     """For an equation that reads `view`, a reshape of the whole."""
     shape = aval_of(view).shape
-    if (found := assembly.along(shape)) is None:
+    if (ranges := assembly.along(shape)) is None:
         return None
-    axis, _, repeats = found
-    parts = functools.partial(_parts, assembly, shape, found)
-
-    if eqn.primitive is lax.reduce_sum_p and axis not in eqn.params["axes"]:
-        place = axis - sum(other < axis for other in eqn.params["axes"])
-        return Rewrite(
-            eqn.outvars[0],
-            assembly.parts,
-            lambda values: join_ranges([_summed(eqn, x) for x in parts(values)], place, repeats),
-        )
-
+    if eqn.primitive is lax.reduce_sum_p and ranges.axis not in eqn.params["axes"]:
+        return _sum_of_each_part(eqn, assembly, shape, ranges)
     site = flow.site_of(eqn)
     if site is None or site.equations != (eqn,) or eqn.primitive is not lax.dot_general_p:
         return None
     side = int(site.inputs[1].atom is view)
-    factor, other = site.inputs[side], site.inputs[1 - side]
-    label = factor.axes[axis]
+    label, other = site.inputs[side].axes[ranges.axis], site.inputs[1 - side]
     if label is None or other.atom is view or is_too_long(site):
         return None
-    before = labels_of(factor.axes[:axis])
     if label in site.spec.contracted:
-        alternates = repeats > 1 or any(own in site.spec.contracted for own in before)
-        is_joined = assembly_of(flow.definitions, behind_reshapes(flow.definitions, other.atom))
-        if alternates and not is_joined:
-            return _part_after_part(site, side, assembly, found)
-        return Rewrite(
-            eqn.outvars[0],
-            eqn.invars,
-            lambda values: bind(eqn, [read(atom, values) for atom in eqn.invars])[0],
-        )
-    if label in other.axes:
-        return None
+        return _dot_over_parts(flow, site, side, assembly, ranges)
+    return None if label in other.axes else _dot_of_each_part(flow, site, side, assembly, ranges)
+
+
+def _sum_of_each_part(eqn: JaxprEqn, assembly: Assembly, shape: Shape, ranges: Ranges) -> Rewrite:
+    place = ranges.axis - sum(other < ranges.axis for other in eqn.params["axes"])
+
+    def result(values: Values) -> jax.Array:
+        sums = [_summed(eqn, part) for part in _parts(assembly, shape, ranges, values)]
+        return join_ranges(sums, place, ranges.repeats)
+
+    return Rewrite(eqn.outvars[0], assembly.parts, result)
+
+
+def _dot_over_parts(
+    flow: Dataflow, site: DotSite, side: int, assembly: Assembly, ranges: Ranges
+) -> Rewrite | None:
+    """The parts lie along K, in the factor on this side."""
+    (eqn,), before = site.equations, labels_of(site.inputs[side].axes[: ranges.axis])
+    alternates = ranges.repeats > 1 or any(own in site.spec.contracted for own in before)
+    other = behind_reshapes(flow.definitions, site.inputs[1 - side].atom)
+    if alternates and not assembly_of(flow.definitions, other):
+        return _part_after_part(site, side, assembly, ranges)
+    return Rewrite(
+        eqn.outvars[0],
+        eqn.invars,
+        lambda values: bind(eqn, [read(atom, values) for atom in eqn.invars])[0],
+    )
+
+
+def _dot_of_each_part(
+    flow: Dataflow, site: DotSite, side: int, assembly: Assembly, ranges: Ranges
+) -> Rewrite:
+    """The parts lie along an axis that only the factor on this side has."""
+    (eqn,), factor, other = site.equations, site.inputs[side], site.inputs[1 - side]
+    label, before = factor.axes[ranges.axis], labels_of(factor.axes[: ranges.axis])
+    assert label is not None
+    parts = functools.partial(_parts, assembly, aval_of(factor.atom).shape, ranges)
 
     # A gradient is transposed to the order of its weights, which each part's kernel can do.
     output, order = eqn.outvars[0], list(range(aval_of(eqn.outvars[0]).ndim))
@@ -159,13 +175,13 @@ def _rewrite(flow: Dataflow, assembly: Assembly, eqn: JaxprEqn, view: Var) -> Re
         return lax.transpose(bind(eqn, factors)[0], order)
 
     # No kernel writes a part in place if its rows or columns alternate with another's.
-    alternates = repeats > 1 or any(own not in other.axes for own in before[-1:])
-    is_copied = alternates and not flow.roots.isdisjoint(reshapes_of(flow, output))
+    is_scattered = ranges.repeats > 1 or any(own not in other.axes for own in before[-1:])
+    is_copied = is_scattered and not flow.roots.isdisjoint(reshapes_of(flow, output))
     return Rewrite(
         output,
         [*assembly.parts, eqn.invars[1 - side]],
         lambda values: join_ranges(
-            [product(values, part) for part in parts(values)], order.index(label), repeats
+            [product(values, part) for part in parts(values)], order.index(label), ranges.repeats
         ),
         size_in_bytes(output) if is_copied else 0,
     )
