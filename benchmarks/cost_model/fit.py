@@ -34,7 +34,7 @@ _OUTLIER = 0.07
 _HELD_NAMES = """
     efficiency imbalance serve_energy read_energy thin_energy instruction_energy hot_bits promotion
     pingpong_promotion cooperative_instruction pingpong_instruction cooperative_tile pingpong_tile
-    burst deferred table_byte column_scale
+    burst deferred table_byte column_scale run_scale
 """
 _HELD = frozenset(_HELD_NAMES.split())
 

@@ -121,6 +121,8 @@ class HopperCosts:
     table_byte: float
     # For each sum of a tile in each step, where every column has a scale of its own.
     column_scale: float
+    # Where runs of columns share a scale instead: for each run in each row of a tile, in each step.
+    run_scale: float
     # For each epilogue instruction of a thread, in a cooperative tile.
     cooperative_instruction: float
     # The same in ping-pong.

@@ -136,10 +136,10 @@ def _scaling(problem: Problem, tiling: Tiling, costs: HopperCosts) -> float:
     """What block scales add to a step of K."""
     if not problem.has_scales:
         return 0
-    has_column_scales = scales.steps(problem, tiling)[1][0] == 1
-    sums = tiling.tile_m * tiling.tile_n * problem.products
+    run = scales.steps(problem, tiling)[1][0]
+    runs = tiling.tile_m * tiling.tile_n * problem.products / run * bool(problem.b[0].scales)
     table = costs.table_byte * scales.table_bytes(problem, tiling)
-    return table + costs.column_scale * sums * has_column_scales
+    return table + runs * (costs.column_scale if run == 1 else costs.run_scale)
 
 
 def cycles(work: Work, device: Device, memory: float) -> float:
