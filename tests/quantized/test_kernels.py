@@ -1,5 +1,7 @@
 """Every main loop on every format, exactly."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -143,6 +145,32 @@ ROWS, BLOCKS = Format(E4M3, (1, 128)), Format(E4M3, (128, 128), transposed=True)
 )
 def test_float8_takes_its_scales_at_each_promotion(a, b, config):
     assert "dequantize" not in check_product(a, b, (144, 272, 336), kernel="hopper", **config)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "k", "config"),
+    [
+        (ROWS, BLOCKS, 1024, {"tile_m": 256, "tile_n": 128, "schedule": "cooperative"}),
+        # The last block is partial.
+        (Format(E4M3, (1, 128), "float16"), replace(BLOCKS, scale="bfloat16"), 976, {"tile_m": 64}),
+        # The first range of K ends inside a vector, and the second starts there.
+        (ROWS, BLOCKS, 1536, {"split_k": 2}),
+        # Only every other row starts at a vector.
+        (ROWS, E4M3, 768, {}),
+        # All rows share a vector and a rest.
+        (Format(E4M3, (1000, 128)), E4M3, 640, {}),
+    ],
+    ids=str,
+)
+def test_a_rows_scales_load_four_at_a_time_where_they_are_aligned(a, b, k, config):
+    check_product(a, b, (136, 144, k), **{"kernel": "hopper", "split_k": 1, **config})
+
+
+def test_scales_whose_alignment_changes_along_the_batch():
+    a, b = Format(E4M3, (1000, 128)).draw((2, 24, 640)), integers((640, 32), E4M3)
+    config = GemmConfig(kernel="hopper", split_k=1)
+    found = run(lambda a, b: cutlass_gemm(a, b, out_dtype="float32", config=config), a, b)
+    assert_matches(found, exact(a) @ exact(b))
 
 
 @pytest.mark.parametrize(

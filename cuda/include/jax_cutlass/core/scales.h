@@ -75,13 +75,40 @@ struct ScalesRef {
 
   // Zeros unless `valid`.
   JC_DEVICE void load(Pending& pending, Coord at, bool valid) const {
-    using Block = typename Scaling::Block;
-    const Coord block{index<Block::kRows>(at.row), index<Block::kColumns>(at.column)};
-    pending.scale.load(scales, block, valid);
-    pending.zero_point.load(zero_points, block, valid);
+    pending.scale.load(scales, block_of(at), valid);
+    pending.zero_point.load(zero_points, block_of(at), valid);
+  }
+
+  // For `Count` blocks along K from `at` on, with no zero points. The matrix goes on for `length`
+  // columns. It takes one load if they are an aligned vector in every row.
+  template <int Count>
+  JC_DEVICE void load_along_k(Pending (&pending)[Count], Coord at, int length, bool valid) const {
+    using Vector = Packed<typename Scaling::Scale, Count>;
+    constexpr int kBlock = Scaling::Block::kColumns;
+    const auto rest = scales.from(block_of({0, at.column}));
+    const auto line = rest.from(block_of({at.row, 0}));
+    if (length > (Count - 1) * kBlock && rest.layout.column_stride == 1 &&
+        rest.layout.row_stride % Count == 0 && rest.data % Vector::kBytes == 0) {
+      const auto words = arch::load_global<Vector::kBytes>(line.data, valid);
+#pragma unroll
+      for (int block = 0; block < Count; ++block) {
+        const uint32 bit = block * Vector::kWidth;
+        pending[block].scale = {{{words.word[bit / 32]}}, bit % 32};
+      }
+    } else {
+#pragma unroll
+      for (int block = 0; block < Count; ++block) {
+        pending[block].scale.load(line, {0, block}, valid && block * kBlock < length);
+      }
+    }
   }
 
  private:
+  static JC_DEVICE Coord block_of(Coord at) {
+    using Block = typename Scaling::Block;
+    return {index<Block::kRows>(at.row), index<Block::kColumns>(at.column)};
+  }
+
   template <int Length>
   static JC_DEVICE int index(uint32 position) {
     return Length == 0 ? 0 : position / larger(Length, 1);

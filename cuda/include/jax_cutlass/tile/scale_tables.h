@@ -10,6 +10,8 @@
 namespace jax_cutlass {
 
 inline constexpr int kScaleLoadingWarps = 3;
+// The stages whose scales they load at once, if they have the registers.
+inline constexpr int kMostScaleSteps = 4;
 
 // One factor's entries for a stage of `Rows` by `Depth` values: one for each `Scaling::Step`.
 template <class Scaling, int Rows, int Depth>
@@ -23,32 +25,62 @@ class ScaleTable {
   // Neighbouring threads take neighbours along the longer side.
   static constexpr bool kRowsFirst = kRows >= kColumns;
 
+  // Then a line's next stages may be one vector. The loading warps share their schedulers with the
+  // multiplying ones, so fewer loads make an fp8 kernel several percent faster.
+  static JC_CONSTEXPR bool has_one_scale_in_a_line() {
+    if constexpr (!Scaling::kHasScale || Scaling::kHasZeroPoint) {
+      return false;
+    } else {
+      constexpr int kWidth = kBits<typename Scaling::Scale>;
+      return kColumns == 1 && Scaling::Block::kColumns == Depth && kWidth >= 8 && kWidth <= 32;
+    }
+  }
+
  public:
   using Step = typename Scaling::Step;
   static constexpr int kBytes = round_up(kEntries * kEntryBytes, 16);
   static constexpr int kRegisters = kLoads * kEntryBytes / 4;
 
+  // A thread's entries for several stages in a row.
+  template <int Steps>
   struct Fragment {
-    typename ScalesRef<Scaling>::Pending entries[larger(1, kLoads)];
+    typename ScalesRef<Scaling>::Pending entries[larger(1, kLoads)][Steps];
   };
 
+  template <int Steps>
   static JC_DEVICE void copy(const ScalesRef<Scaling>& scales, Coord origin, Coord extent,
-                             int thread, Fragment& fragment) {
+                             int thread, Fragment<Steps>& fragment) {
+    if constexpr (Steps == kMostScaleSteps && has_one_scale_in_a_line()) {
+      const Coord left = extent - origin;
 #pragma unroll
-    for (int load = 0; load < kLoads; ++load) {
-      const uint32 entry = load * kThreads + thread;
-      const int row = kRowsFirst ? entry % kRows : entry / kColumns;
-      const int column = kRowsFirst ? entry / kRows : entry % kColumns;
-      const Coord at = origin + Coord{row * Step::kRows, column * Step::kColumns};
-      scales.load(fragment.entries[load], at, int(entry) < kEntries && at.inside(extent));
+      for (int load = 0; load < kLoads; ++load) {
+        const int row = (load * kThreads + thread) * Step::kRows;
+        scales.load_along_k(fragment.entries[load], origin + Coord{row, 0}, left.column,
+                            row < smaller(Rows, left.row));
+      }
+    } else {
+#pragma unroll
+      for (int step = 0; step < Steps; ++step) {
+#pragma unroll
+        for (int load = 0; load < kLoads; ++load) {
+          const uint32 entry = load * kThreads + thread;
+          const int row = kRowsFirst ? entry % kRows : entry / kColumns;
+          const int column = kRowsFirst ? entry / kRows : entry % kColumns;
+          const Coord at =
+              origin + Coord{row * Step::kRows, step * Depth + column * Step::kColumns};
+          scales.load(fragment.entries[load][step], at, int(entry) < kEntries && at.inside(extent));
+        }
+      }
     }
   }
 
-  static JC_DEVICE void commit(SharedAddress table, int thread, const Fragment& fragment) {
+  template <int Steps>
+  static JC_DEVICE void commit(SharedAddress table, int thread, const Fragment<Steps>& fragment,
+                               int step) {
 #pragma unroll
     for (int load = 0; load < kLoads; ++load) {
       const int entry = load * kThreads + thread;
-      const BlockScale block = fragment.entries[load].get();
+      const BlockScale block = fragment.entries[load][step].get();
       const float values[] = {block.scale, block.zero_point};
       if (entry < kEntries) {
         arch::store_shared(table + entry * kEntryBytes,
@@ -100,25 +132,23 @@ class ScaleTables {
     int k = tile.k_begin;
 #pragma unroll 1
     for (int left = divide_up(tile.k_end - k, TileShape::kK); left > 0; left -= kAhead) {
-      typename OfA::Fragment of_as[kAhead];
-      typename OfB::Fragment of_bs[kAhead][Products];
+      typename OfA::template Fragment<kAhead> of_as;
+      typename OfB::template Fragment<kAhead> of_bs[Products];
+      OfA::copy(a, {tile.origin.row, k}, {extent.row, tile.k_end}, thread, of_as);
 #pragma unroll
-      for (int step = 0; step < kAhead; ++step, k += TileShape::kK) {
-        OfA::copy(a, {tile.origin.row, k}, {extent.row, tile.k_end}, thread, of_as[step]);
-#pragma unroll
-        for (int product = 0; product < Products; ++product) {
-          OfB::copy(b[product], {tile.origin.column, k}, {extent.column, tile.k_end}, thread,
-                    of_bs[step][product]);
-        }
+      for (int product = 0; product < Products; ++product) {
+        OfB::copy(b[product], {tile.origin.column, k}, {extent.column, tile.k_end}, thread,
+                  of_bs[product]);
       }
+      k += kAhead * TileShape::kK;
 #pragma unroll
       for (int step = 0; step < kAhead; ++step) {
         if (step >= left) break;
         ring.wait_until_empty();
-        OfA::commit(of_a(ring.stage()), thread, of_as[step]);
+        OfA::commit(of_a(ring.stage()), thread, of_as, step);
 #pragma unroll
         for (int product = 0; product < Products; ++product) {
-          OfB::commit(of_b(ring.stage(), product), thread, of_bs[step][product]);
+          OfB::commit(of_b(ring.stage(), product), thread, of_bs[product], step);
         }
         ring.fill();
         ring.advance();
@@ -128,9 +158,9 @@ class ScaleTables {
 
  private:
   // The rows of A's loads take registers too.
-  static constexpr int kRoom = 18 - OfA::kRegisters;
-  static constexpr int kAhead =
-      larger(1, smaller(4, kRoom / larger(1, OfA::kRegisters + Products * OfB::kRegisters)));
+  static constexpr int kRoom = 19 - OfA::kRegisters;
+  static constexpr int kAhead = larger(
+      1, smaller(kMostScaleSteps, kRoom / larger(1, OfA::kRegisters + Products * OfB::kRegisters)));
 
   SharedAddress start_;
 };
