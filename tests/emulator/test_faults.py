@@ -62,6 +62,11 @@ FAULTS = [
         "races with a copy in flight",
     ),
     (
+        f"if (thread == 0) {{ {LOAD} if (!barrier_test(barrier, wrong)) barrier_wait(barrier, 0);"
+        "load_shared<4>(tile); }",
+        "races with a copy in flight",
+    ),
+    (
         f"if (thread == 0) {{ {LOAD} if (!wrong) barrier_wait(barrier, 0); }}",
         "exits before the loads",
     ),

@@ -88,4 +88,10 @@ void barrier_wait(SharedAddress barrier, uint32 parity) {
   find_barrier(*self->block, barrier).wait(parity, "a wait for mbarrier", barrier);
 }
 
+bool barrier_test(SharedAddress barrier, uint32 parity) {
+  if (find_barrier(*self->block, barrier).ended % 2 == parity) return false;
+  barrier_wait(barrier, parity);
+  return true;
+}
+
 }  // namespace jax_cutlass::arch

@@ -43,4 +43,17 @@ JC_DEVICE void barrier_wait(SharedAddress barrier, uint32 parity) {
       : "memory");
 }
 
+// Whether that wait would return at once. If so, it orders memory as the wait does.
+JC_DEVICE bool barrier_test(SharedAddress barrier, uint32 parity) {
+  uint32 ended;
+  asm volatile(
+      "{ .reg .pred done;"
+      "  mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;"
+      "  selp.u32 %0, 1, 0, done; }"
+      : "=r"(ended)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return ended;
+}
+
 }  // namespace jax_cutlass::arch

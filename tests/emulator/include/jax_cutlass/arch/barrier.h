@@ -11,5 +11,6 @@ void barrier_arrive(SharedAddress barrier);
 void barrier_arrive_at(SharedAddress barrier, int rank);
 void barrier_arrive_expecting(SharedAddress barrier, int bytes);
 void barrier_wait(SharedAddress barrier, uint32 parity);
+bool barrier_test(SharedAddress barrier, uint32 parity);
 
 }  // namespace jax_cutlass::arch
