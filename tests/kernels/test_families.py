@@ -51,12 +51,16 @@ def test_main_loop(name):
 @pytest.mark.parametrize("kernel", ["mixed", "warp", "hopper"])
 def test_weights_in_groups(kernel):
     groups = Format("uint4", (128, 1), "float32", "uint4")
-    assert kernel in check_product("bfloat16", groups, (20, 288, 416), kernel=kernel, split_k=1)
+    config = {"kernel": kernel, "stages": 2, "split_k": 1}
+    assert kernel in check_product("bfloat16", groups, (20, 288, 672), **config)
 
 
-def test_float8_in_blocks():
+@pytest.mark.parametrize(("k", "cluster"), [(672, (1, 1)), (1024, (1, 2))])
+def test_float8_in_blocks(k, cluster):
+    """Each table of scales is written again while others are read."""
     a, b = Format(E4M3, (1, 128)), Format(E4M3, (128, 128), transposed=True)
-    assert check_product(a, b, (70, 200, 288), kernel="hopper", split_k=1) == ["hopper"]
+    config = {"kernel": "hopper", "cluster": cluster, "stages": 2, "split_k": 1}
+    assert check_product(a, b, (70, 200, k), **config) == ["hopper"]
 
 
 def test_quantizers():

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <jax_cutlass/gemm/arguments.h>
-#include <jax_cutlass/tile/scale_tables.h>
 
 namespace jax_cutlass {
 
@@ -18,7 +17,7 @@ class HopperKernel {
   static constexpr int kTablesAt = Mainloop::kSharedBytes + Epilogue::shared_bytes(kConsumerWarps);
   static constexpr int kTableBytes = Ring::kStages * Mainloop::Tables::kStageBytes;
   static constexpr int kBarriersAt = kTablesAt + kTableBytes;
-  static constexpr int kScaleWarps = kTableBytes > 0 ? kScaleLoadingWarps : 0;
+  static constexpr int kScaleWarps = Ring::kFillingWarps;
   static constexpr int kProducerRegisters = kScaleWarps > 0 ? Mainloop::kScaleRegisters : 40;
 
  public:
@@ -32,7 +31,7 @@ class HopperKernel {
     if (warp == 0 && arch::elect_one()) {
 #pragma unroll
       for (const TensorMap& map : arguments.maps) arch::tma_prefetch_map(map);
-      ring.initialize(kTileWarps, kScaleWarps);
+      ring.initialize(kTileWarps);
     }
     if constexpr (Cluster::kCount > 1) {
       arch::cluster_arrive();

@@ -163,7 +163,8 @@ class HopperMainloop
   }
 
   // fp8 instructions keep about 14 bits of a sum, so each stage's goes into a float32 one. Where
-  // the scales change within a stage, that happens more often.
+  // the scales change within a stage, that happens more often. A warpgroup has nothing in flight
+  // while it adds, so it looks at the next stage's barrier before that.
   JC_DEVICE void multiply_promoting(int steps, int warpgroup, uint64 a, uint64 b,
                                     Accumulators& sums) {
     using Promoter = Promotion<typename Base::Tables, Products, TileShape>;
@@ -171,9 +172,10 @@ class HopperMainloop
     Promoter promotion(warp_origin(4 * warpgroup + arch::thread_index() / kWarpSize % 4).row);
     sums.clear();
     Sum partial[kWidth / 2];
+    bool is_full = false;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      ring_.wait_until_full();
+      if (!is_full) ring_.wait_until_full();
 #pragma unroll
       for (int first = 0; first < kStrips * kInstructions; first += kInterval) {
         const int strip = first / kInstructions;
@@ -188,23 +190,19 @@ class HopperMainloop
             issue(partial, a, own, strip, first % kInstructions + index, index > 0);
           }
           arch::wgmma_commit();
+          const bool is_last = first + kInterval == kStrips * kInstructions && turn + 1 == kTurns;
+          if (is_last) is_full = ring_.next_is_full();
           if (turn == 0) promotion.prepare(tables_, ring_.stage(), at);
           arch::wgmma_wait<0>();
           pin(partial);
-          const bool is_last = first + kInterval == kStrips * kInstructions && turn + 1 == kTurns;
-          if (is_last && !Promoter::kReadsLate) release();
+          if (is_last && !Promoter::kReadsLate) ring_.release(ring_.stage());
           promotion.add(tables_, ring_.stage(), at, partial, sums.row_pairs[strip],
                         turn * kWidth / 2);
-          if (is_last && Promoter::kReadsLate) release();
+          if (is_last && Promoter::kReadsLate) ring_.release(ring_.stage());
         }
       }
       ring_.advance();
     }
-  }
-
-  JC_DEVICE void release() const {
-    if constexpr (Base::Tables::kStageBytes > 0) arch::sync_warp();
-    ring_.release(ring_.stage());
   }
 
   JC_DEVICE void issue(Sum (&sums)[kWidth / 2], uint64 a, uint64 b, int strip, int instruction,

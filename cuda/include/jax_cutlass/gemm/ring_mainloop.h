@@ -14,8 +14,8 @@ class RingMainloop {
  public:
   using TileShape = TileShape_;
   using Cluster = Cluster_;
-  using Ring = StageRing<Stages, Cluster>;
   using Tables = ScaleTables<typename A::Scaling, typename B::Scaling, Products, TileShape>;
+  using Ring = StageRing<Stages, Cluster, (Tables::kStageBytes > 0 ? kScaleLoadingWarps : 0)>;
   static constexpr int kWarpgroups = Warpgroups;
 
   JC_DEVICE RingMainloop(SharedAddress stages, SharedAddress tables, const Ring& ring)

@@ -19,6 +19,7 @@ class ClusterPlace {
   // The blocks in this one's row or column, itself included.
   static constexpr int kPeers = Cluster::kRows + Cluster::kColumns - 1;
 
+  static JC_DEVICE uint32 rank() { return arch::block_index() % Cluster::kCount; }
   static JC_DEVICE uint32 row() { return rank() % Cluster::kRows; }
   static JC_DEVICE uint32 column() { return rank() / Cluster::kRows; }
 
@@ -40,8 +41,6 @@ class ClusterPlace {
 
  private:
   static constexpr uint32 kFirstColumn = (1 << Cluster::kRows) - 1;
-
-  static JC_DEVICE uint32 rank() { return arch::block_index() % Cluster::kCount; }
 };
 
 }  // namespace jax_cutlass

@@ -9,23 +9,28 @@ namespace jax_cutlass {
 // A stage is full once its bytes have landed, and empty once it has been released by every
 // consuming warp of every block that this block's multicasts write to. Each thread keeps its own
 // position.
-template <int Stages, class Cluster>
+//
+// `FillingWarps` write to each stage besides TMA. Their threads and the consumers' then all arrive
+// at the block's barriers. One could arrive for its warp, but the assembler drops the warp's
+// barrier before that, and racecheck then sees a race.
+template <int Stages, class Cluster, int FillingWarps>
 class StageRing {
   using Place = ClusterPlace<Cluster>;
 
  public:
   static constexpr int kStages = Stages;
+  static constexpr int kFillingWarps = FillingWarps;
   static constexpr int kSharedBytes = 2 * 8 * Stages;
 
   JC_DEVICE explicit StageRing(SharedAddress barriers) : barriers_(barriers) {}
 
-  // For one thread, before the cluster synchronises. `filling_warps` write to each stage besides
-  // TMA.
-  JC_DEVICE void initialize(int consumer_warps, int filling_warps) const {
+  // For one thread, before the cluster synchronises.
+  JC_DEVICE void initialize(int consumer_warps) const {
+    constexpr int kArrivals = Place::kPeers - 1 + (FillingWarps > 0 ? kWarpSize : 1);
 #pragma unroll
     for (int stage = 0; stage < Stages; ++stage) {
-      arch::barrier_init(full(stage), 1 + filling_warps * kWarpSize);
-      arch::barrier_init(empty(stage), consumer_warps * Place::kPeers);
+      arch::barrier_init(full(stage), 1 + FillingWarps * kWarpSize);
+      arch::barrier_init(empty(stage), consumer_warps * kArrivals);
     }
     arch::fence_barrier_init();
   }
@@ -54,8 +59,7 @@ class StageRing {
 
   JC_DEVICE void wait_until_empty() const { arch::barrier_wait(empty(stage_), parity_ ^ 1); }
 
-  // For each thread that has written its part of the stage. One could arrive for its warp, but the
-  // assembler drops the warp's barrier before that, and racecheck then sees a race.
+  // For each thread that has written its part of the stage.
   JC_DEVICE void fill() const { arch::barrier_arrive(full(stage_)); }
 
   // Waits for every stage's last release.
@@ -68,10 +72,22 @@ class StageRing {
 
   JC_DEVICE void wait_until_full() const { arch::barrier_wait(full(stage_), parity_); }
 
+  // If so, the next stage needs no wait.
+  JC_DEVICE bool next_is_full() const {
+    StageRing next = *this;
+    next.advance();
+    return arch::barrier_test(full(next.stage_), next.parity_);
+  }
+
   // For a whole warp.
   JC_DEVICE void release(int stage) const {
     const int lane = arch::lane_index();
-    if constexpr (Place::kPeers == 1) {
+    if constexpr (FillingWarps > 0) {
+      arch::barrier_arrive(empty(stage));
+      if (Place::kPeers > 1 && lane < Place::kPeers && Place::peer(lane) != int(Place::rank())) {
+        arch::barrier_arrive_at(empty(stage), Place::peer(lane));
+      }
+    } else if constexpr (Place::kPeers == 1) {
       if (lane == 0) arch::barrier_arrive(empty(stage));
     } else {
       if (lane < Place::kPeers) arch::barrier_arrive_at(empty(stage), Place::peer(lane));
