@@ -3,6 +3,7 @@
 import json
 import numbers
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -18,6 +19,59 @@ from jax_cutlass._base.placement import with_sharding_of
 
 _NAMES = "int8, int4, uint4, float8_e4m3fn or float8_e5m2"
 _LEAVES = ("values", "scale", "zero_point")
+
+
+@dataclass(frozen=True, eq=False)
+class _Format:
+    """The static part of a QuantizedArray.
+
+    `shard_map` divides values and scales into equal parts, each by itself. A part can look like a
+    valid array although it starts within a block, so the format remembers the whole's size.
+    """
+
+    block: tuple[int, int]
+    is_transposed: bool = False
+    # The last two sizes of the values that the scales were made for. None for a tree of shardings.
+    sizes: tuple[int, ...] | None = None
+    # Whether the values have since been divided or joined within a block.
+    is_cut: bool = False
+
+    def __eq__(self, other: object) -> bool:
+        """Arrays of any size have one tree structure, but `jit` must trace a cut one afresh."""
+        if not isinstance(other, _Format):
+            return NotImplemented
+        is_known = self.sizes is not None and other.sizes is not None
+        cuts = {own.sizes if own.is_cut else None for own in (self, other)}
+        is_alike = (self.block, self.is_transposed) == (other.block, other.is_transposed)
+        return is_alike and (len(cuts) == 1 or not is_known)
+
+    def __hash__(self) -> int:
+        return hash((self.block, self.is_transposed))
+
+    def __repr__(self) -> str:
+        return repr((self.block, self.is_transposed, *[self.sizes] * self.is_cut))
+
+
+def _cut_axis(
+    block: tuple[int, int], before: tuple[int, ...] | None, now: tuple[int, ...] | None
+) -> int | None:
+    """Of the last two axes, one that was divided into equal parts within a block, or so joined."""
+    for axis, sizes in enumerate(zip(before or (), now or (), strict=False)):
+        (part, whole), length = sorted(sizes), block[axis]
+        if part % length and whole % part == 0 and part < whole:
+            counts = block_counts([part, whole], [length, length])
+            # With any other counts, the scales were not divided as the values were.
+            if counts[0] * (whole // part) == counts[1]:
+                return axis
+    return None
+
+
+def _matrix_sizes(values: Any) -> tuple[int, ...] | None:
+    """None for a leaf that is no array. A symbolic size counts as 0, which no block cuts."""
+    shape = getattr(values, "shape", None)
+    if not isinstance(shape, tuple) or len(shape) < 2:
+        return None
+    return tuple(size if isinstance(size, int) else 0 for size in shape[-2:])
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -36,7 +90,8 @@ class QuantizedArray:
     """
 
     __module__ = "jax_cutlass"
-    __slots__ = ("_block", "_is_transposed", "_stored")
+    # See `_Format.sizes`. None stands for the present sizes.
+    _made_for: tuple[int, ...] | None = None
 
     def __init__(
         self,
@@ -78,7 +133,9 @@ class QuantizedArray:
     @property
     def mT(self) -> "QuantizedArray":
         """With its last two axes swapped. No data moves."""
-        return self.tree_unflatten((self._block, not self._is_transposed), self._stored)
+        return self.tree_unflatten(
+            replace(self._format, is_transposed=not self._is_transposed), self._stored
+        )
 
     def dequantize(self, dtype: DTypeLike = jnp.bfloat16) -> jax.Array:
         """The array that it stands for. Its scale and a floating zero point get gradients."""
@@ -87,6 +144,14 @@ class QuantizedArray:
             raise TypeError(f"dtype is {dtype!r}, but must be a floating dtype.")
         arrays, block, _ = as_stored(self)
         return self._oriented(dequantize(block, wanted, *arrays))
+
+    @property
+    def _format(self) -> _Format:
+        sizes = _matrix_sizes(self._stored[0])
+        is_cut = _cut_axis(self._block, self._made_for, sizes) is not None
+        return _Format(
+            self._block, self._is_transposed, self._made_for if is_cut else sizes, is_cut
+        )
 
     def _oriented(self, array: jax.Array) -> jax.Array:
         return array.mT if self._is_transposed else array
@@ -98,26 +163,33 @@ class QuantizedArray:
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         keys = map(jax.tree_util.GetAttrKey, _LEAVES)
-        return list(zip(keys, self._stored, strict=True)), (self._block, self._is_transposed)
+        return list(zip(keys, self._stored, strict=True)), self._format
 
     @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Sequence[Any]) -> "QuantizedArray":
+    def tree_unflatten(cls, static: _Format, leaves: Sequence[Any]) -> "QuantizedArray":
         """Checks nothing, as JAX passes any objects for leaves."""
         array = object.__new__(cls)
-        (array._block, array._is_transposed), array._stored = static, tuple(leaves)
+        array._block, array._is_transposed = static.block, static.is_transposed
+        array._made_for, array._stored = static.sizes, tuple(leaves)
         return array
 
 
-def _static_from(text: bytes) -> Any:
-    block, is_transposed = json.loads(text)
-    return tuple(block), is_transposed
+def _serialized(static: _Format) -> bytes:
+    return json.dumps(
+        [static.block, static.is_transposed, *[static.sizes] * static.is_cut]
+    ).encode()
+
+
+def _deserialized(text: bytes) -> _Format:
+    (rows, columns), is_transposed, *cut = json.loads(text)
+    return _Format((rows, columns), is_transposed, tuple(cut[0]) if cut else None, bool(cut))
 
 
 jax.export.register_pytree_node_serialization(
     QuantizedArray,
     serialized_name="jax_cutlass.QuantizedArray",
-    serialize_auxdata=lambda static: json.dumps(static).encode(),
-    deserialize_auxdata=_static_from,
+    serialize_auxdata=_serialized,
+    deserialize_auxdata=_deserialized,
 )
 
 
@@ -126,14 +198,26 @@ def as_stored(array: QuantizedArray) -> tuple[list[jax.Array], tuple[int, ...], 
 
     The arrays are checked again, as a transformation may have replaced them.
     """
-    leaves, (block, is_transposed) = array.tree_flatten_with_keys()
-    checked = _checked(block, *(leaf for _, leaf in leaves))
+    leaves, static = array.tree_flatten_with_keys()
+    checked = _checked(static.block, *(leaf for _, leaf in leaves))
+    _check_whole_blocks(static, checked[0].shape)
     arrays = [
         as_array(name, own) for name, own in zip(_LEAVES, checked, strict=True) if own is not None
     ]
     if is_float(arrays[0].dtype):
         arrays[0] = lax.stop_gradient(arrays[0])
-    return arrays, _lengths(arrays[0].shape, block), is_transposed
+    return arrays, _lengths(arrays[0].shape, static.block), static.is_transposed
+
+
+def _check_whole_blocks(static: _Format, shape: tuple[int, ...]) -> None:
+    if static.is_cut and static.sizes:
+        axis = _cut_axis(static.block, static.sizes, shape[-2:]) or 0
+        raise ValueError(
+            f"values has {shape[axis - 2]} {('rows', 'columns')[axis]}, but its scales were made "
+            f"for {static.sizes[axis]} in blocks of {static.block[axis]}. It was divided or joined "
+            "within a block, as by shard_map, so some values would get another block's scale. Give "
+            f"each device a multiple of {static.block[axis]}, or shard another axis."
+        )
 
 
 def _lengths(shape: Sequence[Any], block: tuple[int, int]) -> tuple[int, ...]:
@@ -174,6 +258,9 @@ def _checked(
         raise ValueError(f"values has shape {values.shape}, but must have at least two axes.")
     counts = block_counts(values.shape, _lengths(values.shape, block))
 
+    is_local = bool(jax.sharding.get_abstract_mesh().manual_axes)
+    hint = " Under shard_map, each device must get whole blocks, with their scales." * is_local
+
     def fitted(name: str, value: Any) -> Any:
         array = _as_leaf(name, value)
         if array.shape == () and isinstance(array, jax.Array):
@@ -181,7 +268,7 @@ def _checked(
         if array.shape != counts:
             raise ValueError(
                 f"{name} has shape {array.shape}, but values of shape {values.shape} in blocks of "
-                f"{block} need the shape {counts}."
+                f"{block} need the shape {counts}." + hint
             )
         return array
 

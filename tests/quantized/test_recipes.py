@@ -45,12 +45,24 @@ def test_gptq(recipes, group_size, scrambled, version):
     groups = np.arange(K) // (K if group_size < 0 else group_size)
     groups = np.random.default_rng(1).permutation(groups) if scrambled else groups
     codes, zeros, scales = draw(groups.max() + 1)
+    stored = packed_rows(zeros) - np.int32(0x11111111 * (version == 1))
     w, order = recipes["from_gptq"](
-        packed_rows(codes.T).T, packed_rows(zeros), scales, groups, group_size, version
+        packed_rows(codes.T).T, stored, scales, groups, group_size, version
     )
     x = integers((3, K), "float32")
-    meant = (codes - zeros[groups] - (version == 1)) * scales[groups]
+    meant = (codes - zeros[groups]) * scales[groups]
     np.testing.assert_array_equal(cutlass_gemm(x[..., order], w), x @ meant)
+
+
+@pytest.mark.parametrize(
+    "zeros", [[0, 8, 8, 8, 8, 8, 8, 8], [0] * 8, [3, 0, 1, 1, 0, 15, 8, 0], [15] * 8], ids=str
+)
+def test_a_zero_point_of_0_borrows_in_version_1(recipes, zeros):
+    zeros = np.array([zeros])
+    stored = packed_rows(zeros) - np.int32(0x11111111)
+    codes, scales = packed_rows(np.full((8, 32), 9)).T, np.ones((1, 8), np.float16)
+    w, _ = recipes["from_gptq"](codes, stored, scales, np.zeros(32, int), 32)
+    np.testing.assert_array_equal(cutlass_gemm(jnp.ones((1, 32)), w), 32 * (9 - zeros))
 
 
 def test_awq(recipes):
