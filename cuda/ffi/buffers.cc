@@ -8,8 +8,6 @@ namespace {
 
 using std::to_string;
 
-uintptr_t address(const Buffer& buffer) { return reinterpret_cast<uintptr_t>(buffer.data); }
-
 void check_size(const Plan& plan, size_t index, const Buffer& buffer) {
   const BufferNeed& need = plan.buffers[index];
   const bool counts_elements = plan.counts_nibbles_as_bytes && buffer.element_bits == 4;
@@ -18,10 +16,6 @@ void check_size(const Plan& plan, size_t index, const Buffer& buffer) {
     throw std::invalid_argument("the launch plan needs " + to_string(need.bytes) +
                                 " bytes in buffer " + to_string(index) + ", which has " +
                                 to_string(bytes));
-  }
-  if (address(buffer) % need.alignment != 0) {
-    throw std::invalid_argument("the launch plan needs buffer " + to_string(index) +
-                                " aligned to " + to_string(need.alignment) + " bytes");
   }
 }
 
@@ -43,8 +37,8 @@ void check_overlap(const Plan& plan, std::span<const Buffer> buffers, int64_t ot
                    int64_t result) {
   const Buffer& first = buffers[other];
   const Buffer& second = buffers[result];
-  if (address(first) + first.bytes() <= address(second)) return;
-  if (address(second) + second.bytes() <= address(first)) return;
+  if (first.address() + first.bytes() <= second.address()) return;
+  if (second.address() + second.bytes() <= first.address()) return;
   if (!first.is_result) {
     const bool is_exact = first.data == second.data && first.bytes() == second.bytes();
     if (is_exact && std::ranges::count(plan.in_place, InPlacePair{other, result}) > 0) return;

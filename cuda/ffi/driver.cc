@@ -31,6 +31,15 @@ Driver open_driver() {
   find(driver.set_kernel_attribute, "cuKernelSetAttribute");
   find(driver.encode_tensor_map, "cuTensorMapEncodeTiled");
   find(driver.launch_kernel, "cuLaunchKernelEx");
+  find(driver.allocate, "cuMemAllocAsync");
+  find(driver.free, "cuMemFreeAsync");
+  find(driver.copy, "cuMemcpyDtoDAsync_v2");
+  find(driver.create_stream, "cuStreamCreate");
+  find(driver.synchronize_stream, "cuStreamSynchronize");
+  find(driver.get_capture_info, "cuStreamGetCaptureInfo_v2");
+  find(driver.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
+  find(driver.create_user_object, "cuUserObjectCreate");
+  find(driver.retain_user_object, "cuGraphRetainUserObject");
   return driver;
 }
 

@@ -3,6 +3,10 @@
 
 #include <cuda.h>
 
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
 namespace jax_cutlass::ffi {
 
 struct Driver {
@@ -17,6 +21,46 @@ struct Driver {
   decltype(&cuKernelSetAttribute) set_kernel_attribute;
   decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
   decltype(&cuLaunchKernelEx) launch_kernel;
+
+  // The rest are called only for a buffer that is not aligned.
+  decltype(&cuMemAllocAsync) allocate;
+  decltype(&cuMemFreeAsync) free;
+  decltype(&cuMemcpyDtoDAsync) copy;
+  decltype(&cuStreamCreate) create_stream;
+  decltype(&cuStreamSynchronize) synchronize_stream;
+  // cuStreamGetCaptureInfo_v2, which every driver has and CUDA 13's header no longer declares.
+  CUresult (*get_capture_info)(CUstream, CUstreamCaptureStatus*, cuuint64_t* id, CUgraph*,
+                               const CUgraphNode** dependencies, size_t* dependency_count);
+  decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode;
+  decltype(&cuUserObjectCreate) create_user_object;
+  decltype(&cuGraphRetainUserObject) retain_user_object;
+
+  // Throws std::runtime_error, which names the action, unless a call succeeded.
+  void check(CUresult result, std::string_view action) const {
+    if (result == CUDA_SUCCESS) return;
+    const char* reason = nullptr;
+    get_error_string(result, &reason);
+    std::string message = std::string(action) + " failed: " + (reason ? reason : "unknown error");
+    if (result == CUDA_ERROR_NO_BINARY_FOR_GPU) {
+      message += ". It was compiled for another GPU: check JAX_CUTLASS_ARCH where it was lowered";
+    }
+    throw std::runtime_error(message);
+  }
+};
+
+// Makes a stream's context the thread's current one, until the end of the scope.
+class StreamContext {
+ public:
+  StreamContext(const Driver& driver, CUstream stream) : driver_(driver) {
+    driver.check(driver.get_stream_context(stream, &context_), "finding the stream's context");
+    driver.check(driver.push_context(context_), "entering the stream's context");
+  }
+  StreamContext(const StreamContext&) = delete;
+  ~StreamContext() { driver_.pop_context(&context_); }
+
+ private:
+  const Driver& driver_;
+  CUcontext context_ = nullptr;
 };
 
 // Opens the installed driver, so that nothing links against it. Throws std::runtime_error.

@@ -30,25 +30,22 @@ inline xla::ffi::Error error_from(const auto& action) {
   }
 }
 
-// Runs one custom call, whose buffers are its operands and then its results.
-inline xla::ffi::Error handle_call(Launcher& (*launcher)(), CUstream stream, int device_ordinal,
-                                   std::string_view plan, std::string_view images,
-                                   xla::ffi::RemainingArgs operands,
-                                   xla::ffi::RemainingRets results) {
+// A call's buffers are its operands and then its results.
+inline std::vector<Buffer> buffers_of(xla::ffi::RemainingArgs operands,
+                                      xla::ffi::RemainingRets results) {
   using xla::ffi::AnyBuffer;
   std::vector<Buffer> buffers;
   for (size_t index = 0; index < operands.size(); ++index) {
     auto operand = operands.get<AnyBuffer>(index);
-    if (operand.has_error()) return operand.error();
+    if (operand.has_error()) throw std::invalid_argument(operand.error().message());
     buffers.push_back(describe(*operand, false));
   }
   for (size_t index = 0; index < results.size(); ++index) {
     auto result = results.get<AnyBuffer>(index);
-    if (result.has_error()) return result.error();
+    if (result.has_error()) throw std::invalid_argument(result.error().message());
     buffers.push_back(describe(**result, true));
   }
-  return error_from(
-      [&] { launcher().run(parse_plan(plan, images), buffers, device_ordinal, stream); });
+  return buffers;
 }
 
 }  // namespace jax_cutlass::ffi

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "aligned_copies.h"
+
 namespace jax_cutlass::ffi {
 
 void Launcher::load(std::string_view plan, std::string_view images, int device_ordinal,
@@ -12,16 +14,12 @@ void Launcher::load(std::string_view plan, std::string_view images, int device_o
   if (const std::lock_guard lock(mutex_); loaded_plans_.contains(key)) return;
 
   const Plan parsed = parse_plan(plan, images);
-  CUcontext context;
-  check(driver_.get_stream_context(stream, &context), "finding the stream's context");
   for (const KernelLaunch& launch : parsed.steps) {
     const CUkernel kernel = prepare(launch, device_ordinal);
     // The driver puts off loading a kernel into a context until someone asks for its function.
+    const StreamContext context(driver_, stream);
     CUfunction function;
-    check(driver_.push_context(context), "entering the stream's context");
-    const CUresult result = driver_.get_function(&function, kernel);
-    check(driver_.pop_context(&context), "leaving the stream's context");
-    check(result, "loading a kernel");
+    driver_.check(driver_.get_function(&function, kernel), "loading a kernel");
   }
   const std::lock_guard lock(mutex_);
   loaded_plans_.insert(key);
@@ -30,9 +28,17 @@ void Launcher::load(std::string_view plan, std::string_view images, int device_o
 void Launcher::run(const Plan& plan, std::span<const Buffer> buffers, int device_ordinal,
                    CUstream stream) {
   check_buffers(plan, buffers);
-  for (const KernelLaunch& launch : plan.steps) {
-    start(launch, prepare(launch, device_ordinal), buffers, stream);
+  const auto start_all = [&](std::span<const Buffer> aligned) {
+    for (const KernelLaunch& launch : plan.steps) {
+      start(launch, prepare(launch, device_ordinal), aligned, stream);
+    }
+  };
+  for (size_t index = 0; index < buffers.size(); ++index) {
+    if (is_aligned(plan, index, buffers[index])) continue;
+    return with_aligned_copies(driver_, graph_memory_, plan, buffers, device_ordinal, stream,
+                               start_all);
   }
+  start_all(buffers);
 }
 
 CUkernel Launcher::prepare(const KernelLaunch& launch, int device_ordinal) {
@@ -47,9 +53,10 @@ CUkernel Launcher::prepare(const KernelLaunch& launch, int device_ordinal) {
     const std::string name(launch.name);
     CUlibrary library;
     CUkernel kernel;
-    check(driver_.load_library(&library, image.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
-          "loading a kernel");
-    check(driver_.get_kernel(&kernel, library, name.c_str()), "finding a kernel");
+    driver_.check(
+        driver_.load_library(&library, image.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
+        "loading a kernel");
+    driver_.check(driver_.get_kernel(&kernel, library, name.c_str()), "finding a kernel");
     found = kernels_by_digest_.emplace(launch.digest, LoadedKernel{kernel, {}}).first;
   }
 
@@ -57,10 +64,10 @@ CUkernel Launcher::prepare(const KernelLaunch& launch, int device_ordinal) {
   uint32_t& limit = loaded.shared_limit_by_device[device_ordinal];
   if (limit < launch.shared_bytes) {
     CUdevice device;
-    check(driver_.get_device(&device, device_ordinal), "finding the device");
-    check(driver_.set_kernel_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                       launch.shared_bytes, loaded.kernel, device),
-          "raising the shared-memory limit");
+    driver_.check(driver_.get_device(&device, device_ordinal), "finding the device");
+    driver_.check(driver_.set_kernel_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                               launch.shared_bytes, loaded.kernel, device),
+                  "raising the shared-memory limit");
     limit = launch.shared_bytes;
   }
   return loaded.kernel;
@@ -77,12 +84,12 @@ void Launcher::encode(const TensorMapSlot& slot, void* data, CUtensorMap* map) c
   const CUtensorMapDataType type = slot.rounds_to_tf32
                                        ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
                                        : kTypes[std::countr_zero(uint64_t(slot.element_bytes))];
-  check(driver_.encode_tensor_map(map, type, 3, data, slot.sizes.data(), slot.stride_bytes.data(),
-                                  slot.box.data(), kElementStrides, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                  kSwizzles[std::countr_zero(uint64_t(slot.swizzle_bytes / 16))],
-                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "encoding a tensor map");
+  driver_.check(driver_.encode_tensor_map(
+                    map, type, 3, data, slot.sizes.data(), slot.stride_bytes.data(),
+                    slot.box.data(), kElementStrides, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                    kSwizzles[std::countr_zero(uint64_t(slot.swizzle_bytes / 16))],
+                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                "encoding a tensor map");
 }
 
 void Launcher::start(const KernelLaunch& launch, CUkernel kernel, std::span<const Buffer> buffers,
@@ -120,19 +127,9 @@ void Launcher::start(const KernelLaunch& launch, CUkernel kernel, std::span<cons
                               .attrs = &cluster,
                               .numAttrs = launch.cluster > 1};
   void* parameters[] = {parameter};
-  check(driver_.launch_kernel(&config, reinterpret_cast<CUfunction>(kernel), parameters, nullptr),
-        "launching a kernel");
-}
-
-void Launcher::check(CUresult result, std::string_view action) const {
-  if (result == CUDA_SUCCESS) return;
-  const char* reason = nullptr;
-  driver_.get_error_string(result, &reason);
-  std::string message = std::string(action) + " failed: " + (reason ? reason : "unknown error");
-  if (result == CUDA_ERROR_NO_BINARY_FOR_GPU) {
-    message += ". It was compiled for another GPU: check JAX_CUTLASS_ARCH where it was lowered";
-  }
-  throw std::runtime_error(message);
+  driver_.check(
+      driver_.launch_kernel(&config, reinterpret_cast<CUfunction>(kernel), parameters, nullptr),
+      "launching a kernel");
 }
 
 }  // namespace jax_cutlass::ffi

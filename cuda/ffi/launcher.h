@@ -7,11 +7,12 @@
 
 #include "buffers.h"
 #include "driver.h"
+#include "graph_memory.h"
 
 namespace jax_cutlass::ffi {
 
-// Safe to call from several threads and for several devices. It neither allocates on the device nor
-// synchronises, so a stream may be under graph capture.
+// Safe to call from several threads and for several devices. It never waits for a kernel, and a
+// stream may be under graph capture. Only a buffer that is not aligned makes it allocate.
 class Launcher {
  public:
   explicit Launcher(const Driver& driver) : driver_(driver) {}
@@ -37,9 +38,9 @@ class Launcher {
   void encode(const TensorMapSlot& slot, void* data, CUtensorMap* map) const;
   void start(const KernelLaunch& launch, CUkernel kernel, std::span<const Buffer> buffers,
              CUstream stream) const;
-  void check(CUresult result, std::string_view action) const;
 
   const Driver driver_;
+  GraphMemory graph_memory_{driver_};
   std::mutex mutex_;
   std::map<std::string, LoadedKernel, std::less<>> kernels_by_digest_;
   // Each plan's hash, and a device that it is loaded on.

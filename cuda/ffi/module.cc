@@ -20,7 +20,10 @@ xla::ffi::Error load(CUstream stream, int32_t device_ordinal, std::string_view p
 xla::ffi::Error launch(CUstream stream, int32_t device_ordinal, std::string_view plan,
                        std::string_view images, xla::ffi::RemainingArgs operands,
                        xla::ffi::RemainingRets results) {
-  return handle_call(cuda_launcher, stream, device_ordinal, plan, images, operands, results);
+  return error_from([&] {
+    cuda_launcher().run(parse_plan(plan, images), buffers_of(operands, results), device_ordinal,
+                        stream);
+  });
 }
 
 template <xla::ffi::ExecutionStage Stage>

@@ -1,5 +1,6 @@
 """Tries a plan on the real launcher, with a driver that starts nothing."""
 
+import contextlib
 import ctypes
 import functools
 from typing import NamedTuple
@@ -43,7 +44,18 @@ def driver_calls():
     """What the last `try_plan` asked of the driver, with a bar between loading and running.
 
     L loads a library, A sets an attribute, F gets a function and K launches a kernel. Brackets
-    enter and leave a context.
+    enter and leave a context. M allocates memory and X frees it. < copies to that memory, and >
+    from it. S waits for a stream, R gives a graph a reference, and ~ changes the mode of capture.
     """
     _library().driver_calls.restype = ctypes.c_char_p
     return _library().driver_calls().decode()
+
+
+@contextlib.contextmanager
+def recording_graphs():
+    """Each `try_plan` records a graph. It yields a function that destroys all of them."""
+    _library().set_recording(True)
+    try:
+        yield _library().destroy_graphs
+    finally:
+        _library().set_recording(False)

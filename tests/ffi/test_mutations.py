@@ -34,11 +34,6 @@ def attempt(real_plan):
     return functools.partial(try_plan, images=images, buffers=apart(sizes))
 
 
-def test_buffers_must_be_aligned(real_plan, attempt):
-    assert attempt(real_plan[0]) == ACCEPTED
-    assert attempt(real_plan[0], buffers=apart(real_plan[2], first_address=4096 + 8)) == REFUSED
-
-
 def test_all_loading_comes_before_the_first_launch(real_plan, attempt):
     assert attempt(real_plan[0], loads=2) == ACCEPTED
     assert driver_calls() == "LA(F)LA(F)LA(F)|KKK"

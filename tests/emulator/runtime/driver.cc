@@ -4,6 +4,7 @@
 
 #include <cstring>
 #include <mutex>
+#include <new>
 #include <string>
 
 #include "tensor_map.h"
@@ -14,6 +15,7 @@ namespace {
 constexpr int kDefaultSharedLimit = 48 << 10;
 constexpr int kMostSharedBytes = 227 << 10;
 constexpr int kMostParameterBytes = 32764;
+constexpr std::align_val_t kAllocationAlignment{256};
 
 thread_local std::string last_error;
 std::mutex limits_mutex;
@@ -142,17 +144,52 @@ CUresult launch_kernel(const CUlaunchConfig* config, CUfunction function, void**
   }
 }
 
+CUresult allocate(CUdeviceptr* address, size_t bytes, CUstream stream) {
+  char* data = new (kAllocationAlignment) char[bytes];
+  poison(data, bytes);
+  reinterpret_cast<Stream*>(stream)->buffers.push_back({data, bytes, true});
+  *address = CUdeviceptr(data);
+  return CUDA_SUCCESS;
+}
+
+CUresult free_memory(CUdeviceptr address, CUstream stream) {
+  std::erase_if(reinterpret_cast<Stream*>(stream)->buffers,
+                [&](const GlobalBuffer& buffer) { return CUdeviceptr(buffer.data) == address; });
+  operator delete[](reinterpret_cast<char*>(address), kAllocationAlignment);
+  return CUDA_SUCCESS;
+}
+
+CUresult copy(CUdeviceptr destination, CUdeviceptr source, size_t bytes, CUstream) {
+  std::memcpy(reinterpret_cast<void*>(destination), reinterpret_cast<void*>(source), bytes);
+  return CUDA_SUCCESS;
+}
+
+CUresult get_capture_info(CUstream, CUstreamCaptureStatus* status, cuuint64_t*, CUgraph*,
+                          const CUgraphNode**, size_t*) {
+  *status = CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+
 }  // namespace
 
 ffi::Driver emulated_driver() {
-  // XLA's CPU runtime has no stage before execution, so nothing asks for a context or a function.
+  // XLA's CPU runtime has no stage before execution, so nothing asks for a function. It records no
+  // graphs, and the emulator needs no contexts.
+  const auto succeed = [](auto...) { return CUDA_SUCCESS; };
   return {.get_error_string = get_error_string,
+          .get_stream_context = succeed,
+          .push_context = succeed,
+          .pop_context = succeed,
           .get_device = get_device,
           .load_library = load_library,
           .get_kernel = get_kernel,
           .set_kernel_attribute = set_kernel_attribute,
           .encode_tensor_map = encode_tensor_map,
-          .launch_kernel = launch_kernel};
+          .launch_kernel = launch_kernel,
+          .allocate = allocate,
+          .free = free_memory,
+          .copy = copy,
+          .get_capture_info = get_capture_info};
 }
 
 }  // namespace jax_cutlass::emulator
