@@ -9,8 +9,10 @@ from collections.abc import Collection
 
 from jax.extend.core import Var
 
+from jax_cutlass._base.compat.equations import body_that_xla_inlines
 from jax_cutlass._base.jaxprs import size_in_bytes
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.equations import needed_in_memory
 from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._primitive.dots import is_product
 
@@ -31,6 +33,7 @@ def copy_limit(flow: Dataflow, residency: Residency, padded: Collection[Var]) ->
         var
         for var, eqn in flow.definitions.items()
         if residency.holds(var) and (residency.is_result(var) or not is_product(eqn))
+        if var in flow.roots or not _is_computed_by_its_reader(flow, var)
     }
     last_reads = _last_reads(flow, held)
     temporaries = {var: last_reads[var] for var in held - flow.outputs if var in last_reads}
@@ -40,6 +43,18 @@ def copy_limit(flow: Dataflow, residency: Residency, padded: Collection[Var]) ->
     whole = peak + sum(map(_bytes, lasting))
     is_raised = rise > max(_CERTAIN_RISE * peak, _HARMFUL_RISE * whole)
     return _HARMLESS_COPY * peak if is_raised else None
+
+
+def _is_computed_by_its_reader(flow: Dataflow, var: Var) -> bool:
+    """Whether it comes from a call that XLA inlines and then treats as elementwise work.
+
+    A softmax with a custom derivative is such a call. XLA stores only its rows' statistics.
+    """
+    eqn = flow.definitions[var]
+    if body_that_xla_inlines(eqn) is None or needed_in_memory(eqn):
+        return False
+    shapes = [getattr(source.aval, "shape", None) for source in flow.inputs(eqn)]
+    return getattr(var.aval, "shape", ()) in shapes
 
 
 def _bytes(var: Var) -> int:
@@ -71,7 +86,8 @@ def _peak_bytes(
     for var in temporaries:
         size, step = _bytes(var), steps[flow.definitions[var]]
         starting[step] += size
-        is_elementwise = var in flow.element_maps and not residency.is_result(var)
+        is_elementwise = var in flow.element_maps or _is_computed_by_its_reader(flow, var)
+        is_elementwise = is_elementwise and not residency.is_result(var)
         # XLA pads a value as it computes it, unless something else needs it without padding.
         is_only_padded = is_elementwise and var in padded and all(map(is_product, flow.users[var]))
         if is_elementwise and not is_only_padded and size in ending[step]:

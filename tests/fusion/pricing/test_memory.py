@@ -21,8 +21,35 @@ def gradient(loss):
 LOG_PARTITION = gradient(lambda z: jax.nn.logsumexp(z, -1))
 
 
+@jax.custom_jvp
+def opaque_softmax(z):
+    """From JAX 0.12 on, the derivative of `logsumexp` calls such a function."""
+    return jax.nn.softmax(z)
+
+
+@opaque_softmax.defjvp
+def _(primals, tangents):
+    return jax.jvp(jax.nn.softmax, primals, tangents)
+
+
+def through_an_opaque_softmax(dtype):
+    def step(x, w):
+        z, pull_back = jax.vjp(jnp.matmul, x, w)
+        return pull_back(opaque_softmax(z.astype(dtype)).astype(z.dtype))
+
+    return step
+
+
+STEPS = {
+    "logsumexp": LOG_PARTITION,
+    "tanh": gradient(lambda z: jnp.tanh(z) ** 2),
+    "wide call": through_an_opaque_softmax(jnp.float32),
+    "narrow call": through_an_opaque_softmax(jnp.bfloat16),
+}
+
+
 @needs_xla_for_gpus
-@pytest.mark.parametrize("step", [LOG_PARTITION, gradient(lambda z: jnp.tanh(z) ** 2)])
+@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
 def test_the_largest_array_is_not_doubled(step):
     plain, fused = (compile_for_h100(f, X, W).temporary_bytes for f in (step, fuse(step)))
     assert fused <= 1.02 * plain
