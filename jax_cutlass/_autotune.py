@@ -58,11 +58,16 @@ def autotune(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Tuned]
         raise RuntimeError("autotune times kernels, so it needs an NVIDIA GPU, and JAX finds none.")
     if not device.has_kernels:
         raise RuntimeError(f"autotune has nothing to time on {device.name}: {TOO_OLD}.")
-    found = problems_in(trace(f, args, kwargs).jaxpr)
-    shards = {(local.folded.problem, local.spec.config): local for local in found}
     try:
-        with jax.set_mesh(None):
-            return [_tune(local, device) for local in tqdm(shards.values(), "Tuning", unit="GEMM")]
+        with tuning.while_tuning():
+            found = problems_in(trace(f, args, kwargs).jaxpr)
+            shards = {
+                (local.folded.problem, local.spec.config): local
+                for local in found
+                if not local.is_outpaced(device)
+            }
+            with jax.set_mesh(None):
+                return [_tune(own, device) for own in tqdm(shards.values(), "Tuning", unit="GEMM")]
     finally:
         jax.clear_caches()
 

@@ -1,5 +1,6 @@
 """Compiles for an H100 with XLA's real GPU pipeline, which needs no GPU, and reads the result."""
 
+import contextlib
 import functools
 import importlib.util
 import math
@@ -9,9 +10,11 @@ from pathlib import Path
 from unittest import mock
 
 import jax
+import numpy as np
 import pytest
 from jax.experimental import topologies
 
+from jax_cutlass._base.compat.lowering import PASSES_SLICES_IN_PLACE
 from jax_cutlass._kernels.device import H100
 from jax_cutlass._runtime import target
 from jax_cutlass._runtime.devices import attached_device
@@ -41,12 +44,9 @@ _INSTRUCTION = re.compile(
 )
 _VIEWS = ("bitcast", "slice", "dynamic-slice")
 
-needs_xla_for_gpus = pytest.mark.skipif(
-    not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)),
-    reason="needs JAX's CUDA plugin",
-)
+needs_xla_for_gpus = pytest.mark.xla_gpu
 # Older versions copy every slice for a custom call.
-needs_slice_fusion = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="needs JAX 0.11")
+needs_slice_fusion = pytest.mark.skipif(not PASSES_SLICES_IN_PLACE, reason="needs JAX 0.11.1")
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,23 @@ class Compiled:
         return count
 
     @property
+    def offsets_in_place(self):
+        """In bytes, where each slice that our calls get in place starts, and its step in a loop."""
+        offsets = []
+        for body in self._fused_with_slices():
+            for each in body.values():
+                offsets += map(
+                    int, re.findall(r'"byte_(?:offset|stride)":"(-?\d+)"', each.attributes)
+                )
+                if each.opcode == "slice":
+                    whole = body[each.operands[0]].type
+                    bits, shape = re.match(r"[a-z]+(\d+)\w*\[(.*?)\]", whole).groups()
+                    starts = map(int, re.findall(r"\[(\d+):\d+\]", each.attributes.split("}")[0]))
+                    first = np.ravel_multi_index(list(starts), list(map(int, shape.split(","))))
+                    offsets.append(first * int(bits) // 8)
+        return offsets
+
+    @property
     def cublas_calls(self):
         return sum("__cublas" in each.attributes for each in self.computations[-1].values())
 
@@ -129,12 +146,19 @@ class Compiled:
 
 
 @functools.cache
-def _sharding():
+def _devices(count):
     jax.devices()
     fields = " ".join(f"{key}: {value}" for key, value in _DESCRIPTION.items())
     config = f'platform_name: "CUDA" gpu_device_info {{ {fields} }}'
-    topology = topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1")
-    return jax.sharding.SingleDeviceSharding(topology.devices[0])
+    shape = f"1x1x{count}"
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=config, topology=shape
+    ).devices
+
+
+def _mesh(sizes, kind):
+    devices = np.reshape(_devices(math.prod(sizes.values())), list(sizes.values()))
+    return jax.sharding.Mesh(devices, tuple(sizes), (kind,) * len(sizes))
 
 
 def _toolkit():
@@ -145,12 +169,25 @@ def _toolkit():
     return {"xla_gpu_cuda_data_dir": str(Path(folder, "cu13"))}
 
 
-def compile_for_h100(function, *arguments, **options):
-    """Our kernels are not compiled, and the program cannot run."""
-    placed = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_sharding()), arguments
-    )
+def compile_for_h100(function, *arguments, mesh=None, specs=None, **options):
+    """Our kernels are not compiled, and the program cannot run.
+
+    For several H100s, `mesh` is a dict of the axes' sizes and then their `AxisType`, and `specs`
+    has a PartitionSpec for each argument.
+    """
+    if mesh is None:
+        shardings = [jax.sharding.make_single_device_sharding(_devices(1)[0])] * len(arguments)
+    else:
+        mesh = _mesh(*mesh)
+        shardings = [jax.NamedSharding(mesh, spec) for spec in specs]
+    placed = [
+        jax.tree.map(lambda x, at=at: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=at), argument)
+        for argument, at in zip(arguments, shardings, strict=True)
+    ]
     with (
+        contextlib.nullcontext()
+        if mesh is None
+        else jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
         mock.patch.dict("os.environ", JAX_CUTLASS_ARCH="sm_90"),
         mock.patch.object(target, "cubin_for", lambda source, _: source.kernel_name.encode()),
     ):

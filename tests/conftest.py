@@ -1,6 +1,7 @@
-"""Eight CPU devices, the `gpu` marker, and the fixtures that choose where kernels run."""
+"""Eight CPU devices, the markers that skip, and the fixtures that choose where kernels run."""
 
 import gc
+import importlib.util
 import os
 
 import jax
@@ -28,6 +29,9 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and attached_device() is None:
         pytest.skip("needs an NVIDIA GPU")
+    plugins = (importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
+    if item.get_closest_marker("xla_gpu") and not any(plugins):
+        pytest.skip("needs JAX's CUDA plugin")
 
 
 @pytest.fixture

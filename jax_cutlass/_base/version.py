@@ -1,3 +1,3 @@
-"""The package's version, which also goes into the keys of JAX's compilation cache."""
+"""The package's version."""
 
 VERSION = "0.1.0"

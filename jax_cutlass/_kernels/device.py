@@ -21,6 +21,8 @@ class Device:
     memory_bytes_per_second: float
     # None takes the profile of the card that `name` names.
     fitted: Profile | None = None
+    # Pairs of a cluster's size and how many run at once, as a driver reported them.
+    cluster_counts: tuple[tuple[int, int], ...] = ()
 
     @functools.cached_property
     def profile(self) -> Profile:
@@ -34,6 +36,8 @@ class Device:
 
     def resident_clusters(self, size: int) -> int:
         """How many clusters of `size` blocks run at once, if each block fills a multiprocessor."""
+        if count := dict(self.cluster_counts).get(size):
+            return count
         rates = self.profile.rates
         share = {1: 1, 2: 1, 3: rates.triple_cluster_share}.get(size, rates.large_cluster_share)
         return max(1, int(self.multiprocessors * share) // size)
@@ -53,9 +57,13 @@ class Device:
         return self.capability == 90
 
     @property
+    def has_tcgen05(self) -> bool:
+        return 100 <= self.capability < 120
+
+    @property
     def has_fp8(self) -> bool:
         """Whether `mma.sync` multiplies fp8. On sm_100 to sm_110 the assembler emulates it."""
-        return self.capability >= 89 and not 100 <= self.capability < 120
+        return self.capability >= 89 and not self.has_tcgen05
 
     @property
     def architecture(self) -> str:

@@ -1,6 +1,7 @@
 """Finds out which GPU the kernels are for."""
 
 import functools
+import json
 import os
 import re
 from dataclasses import replace
@@ -8,6 +9,8 @@ from dataclasses import replace
 import jax
 
 from jax_cutlass._kernels.device import KNOWN_DEVICES, Device
+from jax_cutlass._runtime.agreement import agreed, is_one_of_several
+from jax_cutlass._runtime.clusters import count_clusters
 
 ARCH_VARIABLE = "JAX_CUTLASS_ARCH"
 # As nvcc, nvidia-smi, CMake and PyTorch spell it: sm_90a, compute_90, 9.0, 90, 9.0+PTX.
@@ -17,7 +20,24 @@ _ARCHITECTURE = re.compile(
 
 
 def target_device() -> Device | None:
-    """The GPU that JAX_CUTLASS_ARCH names, or else the attached one."""
+    """The GPU that JAX_CUTLASS_ARCH names, or else the attached one.
+
+    Kernels that are planned for one GPU run on any of its architecture. So the processes of a run
+    plan for the same one, however their own differ in multiprocessors, clocks or clusters.
+    """
+    own = _own_device()
+    if own is None or not is_one_of_several():
+        return own
+    return _from_json(agreed(f"GPU of {own.architecture}", lambda: json.dumps(vars(own)).encode()))
+
+
+@functools.cache
+def _from_json(text: bytes) -> Device:
+    fields = json.loads(text)
+    return Device(**fields | {"cluster_counts": tuple(map(tuple, fields["cluster_counts"]))})
+
+
+def _own_device() -> Device | None:
     name = os.environ.get(ARCH_VARIABLE)
     if not name:
         return attached_device()
@@ -34,7 +54,7 @@ def target_device() -> Device | None:
 @functools.cache
 def attached_device() -> Device | None:
     try:
-        gpu = jax.local_devices(backend="cuda")[0]
+        gpu, *others = jax.local_devices(backend="cuda")
     except RuntimeError:
         return None
     try:
@@ -64,6 +84,16 @@ def attached_device() -> Device | None:
         * attribute("MEMORY_CLOCK_RATE")
         * attribute("GLOBAL_MEMORY_BUS_WIDTH"),
     )
+    if device.has_wgmma:
+        # One cluster too many would wait for a second wave, so the least of the GPUs' counts holds.
+        counts = [
+            count_clusters(driver, each.local_hardware_id, device.shared_bytes)
+            for each in (gpu, *others)
+        ]
+        least = {
+            size: min(own.get(size, count) for own in counts) for size, count in counts[0].items()
+        }
+        device = replace(device, cluster_counts=tuple(least.items()))
     # A GPU that shares the host's memory reports no clock.
     return (
         device if device.memory_bytes_per_second else replace(device, memory_bytes_per_second=2e11)

@@ -14,6 +14,8 @@ from jax_cutlass._runtime.target import Target
 from tests.emulator import compiler
 
 CALL_NAME = "jax_cutlass_emulate"
+# The same, but every buffer starts one element after an aligned address.
+CALL_NAME_ON_SLICES = "jax_cutlass_emulate_on_slices"
 # So few that a persistent kernel takes several tiles of a small problem.
 MULTIPROCESSORS = 4
 
@@ -31,8 +33,9 @@ def load():
             pool.submit(compiler.host_library, "custom_call", ["custom_call.cc"]),
         ]
     ctypes.CDLL(libraries[0].result(), mode=ctypes.RTLD_GLOBAL)
-    handler = ctypes.CDLL(libraries[1].result()).jax_cutlass_emulate
-    jax.ffi.register_ffi_target(CALL_NAME, jax.ffi.pycapsule(handler), platform="cpu")
+    handlers = ctypes.CDLL(libraries[1].result())
+    for name in (CALL_NAME, CALL_NAME_ON_SLICES):
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handlers[name]), platform="cpu")
 
 
 def target():
@@ -44,7 +47,7 @@ def target():
     def compile_source(source):
         return bytes(compiler.kernel_library(source.text, device.capability))
 
-    return Target(device, compile_source, CALL_NAME)
+    return Target(device, compile_source, CALL_NAME, compiler.compiler_version)
 
 
 def enable(architecture="sm_90"):

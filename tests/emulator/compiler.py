@@ -30,7 +30,7 @@ _INCLUDE = re.compile(r'^#include(?:_next)? [<"](.+)[>"]', re.MULTILINE)
 
 
 @functools.cache
-def _compiler_version():
+def compiler_version():
     return subprocess.check_output([_COMPILER, "--version"], text=True)
 
 
@@ -50,7 +50,7 @@ def _included(text):
 def _library(name, text, flags):
     """Builds a shared library, unless this or another process already has."""
     flags = [*_FLAGS, *flags]
-    digest = sha256(repr((text, _included(text), flags, _compiler_version())).encode()).hexdigest()
+    digest = sha256(repr((text, _included(text), flags, compiler_version())).encode()).hexdigest()
     path = CACHE / f"{name}-{digest[:24]}.so"
     if path.exists():
         return path

@@ -13,6 +13,7 @@ import pytest
 from jax_cutlass._kernels.plan import PLAN_VERSION
 from jax_cutlass._runtime.devices import attached_device
 from jax_cutlass._runtime.target import CUDA_CALL_NAME
+from tests.compiled import needs_slice_fusion
 from tests.ffi.checking_driver import ACCEPTED, REFUSED, apart, try_plan
 from tests.kernels.harness import Product, assert_matches, integers
 from tests.processes import ROOT
@@ -80,7 +81,7 @@ def test_it_runs_in_place():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="its XLA copies slices")
+@needs_slice_fusion
 def test_an_old_export_with_an_overlap_is_refused():
     if not attached_device().has_wgmma:
         pytest.skip("its kernels are for sm_90")

@@ -7,7 +7,7 @@ import jax
 from jax.interpreters import mlir
 
 # Whether XLA passes a custom call a pointer into a stack, and not a copy of the slice.
-PASSES_SLICES_IN_PLACE = jax.__version_info__ >= (0, 11)
+PASSES_SLICES_IN_PLACE = jax.__version_info__ >= (0, 11, 1)
 
 
 def platforms_of(context: Any) -> Sequence[str]:

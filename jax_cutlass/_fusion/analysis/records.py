@@ -13,6 +13,7 @@ from jax_cutlass._epilogue.program import Program
 from jax_cutlass._fusion.analysis.products import launched_problem
 from jax_cutlass._kernels.config import GemmConfig, config_of
 from jax_cutlass._kernels.device import TOO_OLD, Device
+from jax_cutlass._kernels.outpaced import OUTPACED
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import input_axes
 from jax_cutlass._primitive.gemm_spec import GemmSpec
@@ -86,6 +87,8 @@ def describe(eqn: JaxprEqn, device: Device) -> Gemm:
         if not device.has_kernels:
             raise LeftToXlaError(TOO_OLD)
         local = launched_problem(eqn)
+        if local.is_outpaced(device):
+            raise LeftToXlaError(OUTPACED)
     except LeftToXlaError as error:
         return replace(
             _plain(eqn, spec.a, spec.b, space, sizes, spec.products),

@@ -22,6 +22,7 @@ class Rates:
     bytes_in_flight: float
     # The fraction of the multiprocessors that clusters of 3 can fill, and larger ones. A cluster
     # lies within one group of multiprocessors, and the groups' sizes differ from card to card.
+    # They count only where no GPU is attached whose driver can be asked.
     triple_cluster_share: float
     large_cluster_share: float
     # A cluster beyond two blocks, swapped operands and a split last wave must each gain this share

@@ -18,18 +18,18 @@ from jax_cutlass._base.labels import Labels, is_in_order, spread, unspread
 from jax_cutlass._epilogue.reducers import SUM_DIFFERENCE
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._kernels import plan, ports
+from jax_cutlass._kernels.outpaced import is_outpaced
 from jax_cutlass._kernels.planning import recipe_for
 from jax_cutlass._kernels.problem import Partials, Problem
 from jax_cutlass._kernels.tiling import Tiling
 from jax_cutlass._primitive.gemm_spec import GemmSpec, result_shape
 from jax_cutlass._primitive.lowering.folding import Folded, fold_axes, summed_outside
+from jax_cutlass._primitive.lowering.misaligned_slices import VECTOR_BYTES, with_suspects_copied
 from jax_cutlass._primitive.lowering.pooling import pool, pooled_spec
 from jax_cutlass._primitive.ragged import grouped_operands, with_zero_group
 from jax_cutlass._primitive.reference import apply_epilogue, reference
 from jax_cutlass._runtime.target import Target
 from jax_cutlass._runtime.tuning import select
-
-_VECTOR_BYTES = 16
 
 
 def run_kernels(target: Target, *inputs: jax.Array, spec: GemmSpec) -> list[jax.Array]:
@@ -52,6 +52,8 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: GemmSpec) -> list[jax.
 
     inputs, spec = tuple(pool(spec, inputs)), pooled_spec(spec)
     folded = fold_axes(spec.with_companions()[0], inputs)
+    if is_outpaced(folded.problem, spec.config, target.device):
+        return reference(*inputs, spec=spec)
     return launch(target, spec, folded, as_buffers(spec, folded, inputs))
 
 
@@ -85,7 +87,7 @@ def launch(
     """
     count, (spec, companions) = len(spec.results), spec.with_companions()
     problem = folded.problem
-    tiling = select(problem, spec.config, target.device)
+    tiling = select(problem, spec.config, target.device, target.tuning)
     recipe = recipe_for(problem, tiling, target.device)
     for buffer, (length, padded) in recipe.paddings.items():
         # XLA does this for nothing inside the producer's kernel, and once for all consumers.
@@ -111,7 +113,7 @@ def launch(
     needs = [
         (
             divide_up(math.prod(array.shape) * bits(array.dtype), 8),
-            array.dtype.itemsize if index in loose else _VECTOR_BYTES,
+            array.dtype.itemsize if index in loose else VECTOR_BYTES,
         )
         for index, array in enumerate(arrays)
     ]
@@ -119,6 +121,7 @@ def launch(
     steps, images = plan.encode(recipe.launches, needs, target.compile, list(in_place.items()))
     aliases = {operand: result - len(buffers) for operand, result in in_place.items()}
     call = jax.ffi.ffi_call(target.call_name, shapes, input_output_aliases=aliases)
+    buffers = with_suspects_copied(buffers, needs, target.suspects)
     arrays = [*buffers, *call(*buffers, plan=steps, images=images)]
     # Given `b.at[1].set(gemm(b[1], w))`, XLA would have the kernel read and write inside `b` at
     # once. A barrier gives the result a buffer of its own, and slices are still read in place.

@@ -3,14 +3,15 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_cutlass._base.compat.lowering import devices_outside_shard_map, platforms_of
 from jax_cutlass._base.dtypes import allowing
-from jax_cutlass._base.version import VERSION
 from jax_cutlass._primitive.core import gemm_p, in_own_dtypes
 from jax_cutlass._primitive.float8.auto_axes import lower_auto_quantizer
 from jax_cutlass._primitive.float8.products import in_float8
@@ -19,6 +20,7 @@ from jax_cutlass._primitive.float8.results import quantizing_afterwards
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.lowering.custom_call import run_kernels
 from jax_cutlass._primitive.lowering.in_place import run_in_place
+from jax_cutlass._primitive.lowering.misaligned_slices import register_beside_slices
 from jax_cutlass._primitive.lowering.quantizing import run_quantizer
 from jax_cutlass._primitive.lowering.together import compile_together
 from jax_cutlass._primitive.pieces import pieces_p
@@ -31,7 +33,6 @@ from jax_cutlass._primitive.sharding.assignment import (
 )
 from jax_cutlass._primitive.sharding.auto_axes import lower_auto
 from jax_cutlass._primitive.sharding.explicit_axes import over_explicit_axes
-from jax_cutlass._runtime.headers import headers_digest
 from jax_cutlass._runtime.target import Target, cuda_target
 
 
@@ -67,9 +68,9 @@ def _lower(target: Target | None, context: Any, values: Sequence[Any], spec: Gem
         compile_together(target, spec, avals)
         return lower(over_explicit_axes, mesh)
     if count > 1:
+        target, facts = target.pinned()
         run = functools.partial(run_kernels, target)
-        identity = (vars(spec), target.device, VERSION, headers_digest())
-        return lower_auto(run, repr(identity), count, context, values, spec)
+        return lower_auto(run, repr((vars(spec), facts)), count, context, values, spec)
     compile_together(target, spec, avals)
     return lower(run_kernels, target)
 
@@ -91,11 +92,12 @@ def _lower_quantizer(
 ) -> Any:
     count = _device_count(context)
     function = quantize_p.spelled_out
+    if target and count > 1:
+        target, facts = target.pinned()
+        run, identity = functools.partial(run_quantizer, target), repr((quantizer, facts))
+        return lower_auto_quantizer(run, identity, count, context, values, quantizer)
     if target:
         function = functools.partial(run_quantizer, target)
-        if count > 1:
-            identity = repr((quantizer, target.device, VERSION, headers_digest()))
-            return lower_auto_quantizer(function, identity, count, context, values, quantizer)
         compile_together(target, quantizer, context.avals_in)
     return mlir.lower_fun(functools.partial(function, quantizer=quantizer))(context, *values)
 
@@ -104,19 +106,33 @@ def _in_xla(widens: bool, *inputs: jax.Array, spec: GemmSpec) -> Sequence[jax.Ar
     return partitioned_by_xla(functools.partial(reference, spec=spec, widens=widens), spec, inputs)
 
 
+def _lower_product(
+    target: Target | None, context: Any, values: Sequence[Any], spec: GemmSpec
+) -> Any:
+    return in_own_dtypes(_lower)(target, context, values, spec=spec.without_rules())
+
+
+_RULES: dict[Primitive, Callable[..., Any]] = {
+    gemm_p: _lower_product,
+    pieces_p: _lower_pieces,
+    quantize_p: _lower_quantizer,
+}
+
+
 def register_target(platform: str | None, find_target: Callable[[], Target | None]) -> None:
-    def rule(context: Any, *values: Any, spec: GemmSpec) -> Any:
-        return _lower(find_target(), context, values, spec.without_rules())
+    def rule(
+        lower: Callable[..., Any],
+        context: Any,
+        *values: Any,
+        suspects: frozenset[int],
+        **params: Any,
+    ) -> Any:
+        target = find_target()
+        target = target and replace(target, suspects=suspects)
+        return lower(target, context, values, **params)
 
-    def pieces_rule(context: Any, *values: Any, **params: Any) -> Any:
-        return _lower_pieces(find_target(), context, values, **params)
-
-    def quantizer_rule(context: Any, *values: Any, quantizer: Quantizer) -> Any:
-        return _lower_quantizer(find_target(), context, values, quantizer)
-
-    mlir.register_lowering(quantize_p, quantizer_rule, platform=platform)
-    mlir.register_lowering(gemm_p, in_own_dtypes(rule), platform=platform)
-    mlir.register_lowering(pieces_p, pieces_rule, platform=platform)
+    for primitive, lower in _RULES.items():
+        register_beside_slices(primitive, functools.partial(rule, lower), platform)
 
 
 register_target(None, lambda: None)

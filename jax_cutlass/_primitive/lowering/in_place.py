@@ -136,7 +136,9 @@ def run_in_place(
         }
         updates = {len(read) + index: places[array] for index, array in enumerate(begun)}
         buffers += [results[array] for array in begun]
-        written = launch(target, call.spec, folded, buffers, wholes, updates)
+        suspects = (place for place, own in enumerate(call.read) if own.array in target.suspects)
+        own_target = replace(target, suspects=frozenset(suspects))
+        written = launch(own_target, call.spec, folded, buffers, wholes, updates)
         results |= {
             window.array: array for window, array in zip(call.results, written, strict=True)
         }

@@ -10,6 +10,7 @@ import jax
 
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.heuristic import choose
+from jax_cutlass._kernels.outpaced import is_outpaced
 from jax_cutlass._kernels.planning import estimated_seconds
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.lowering.folding import Folded, fold_axes, summed_outside
@@ -30,6 +31,10 @@ class LocalProblem:
     folded: Folded
     # With K sharded or too long, the kernel is a bare product. XLA sums and runs the epilogue.
     is_partial_sum: bool
+
+    def is_outpaced(self, device: Device) -> bool:
+        """Whether the lowering leaves it to XLA, which is faster on this GPU."""
+        return is_outpaced(self.folded.problem, self.spec.config, device)
 
     def seconds(self, device: Device) -> float:
         """The cost model's estimate, for the tiling that the heuristic picks."""

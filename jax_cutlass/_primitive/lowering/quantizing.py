@@ -14,9 +14,8 @@ from jax_cutlass._kernels.plan import Launch
 from jax_cutlass._kernels.problem import Tensor
 from jax_cutlass._kernels.quantizing import quantizing_launch
 from jax_cutlass._primitive.float8.quantizer import Matrices, Quantizer
+from jax_cutlass._primitive.lowering.misaligned_slices import VECTOR_BYTES, with_suspects_copied
 from jax_cutlass._runtime.target import Target
-
-_VECTOR_BYTES = 16
 
 
 def run_quantizer(target: Target, *inputs: jax.Array, quantizer: Quantizer) -> list[jax.Array]:
@@ -29,6 +28,7 @@ def run_quantizer(target: Target, *inputs: jax.Array, quantizer: Quantizer) -> l
     arrays: list[Any] = [*buffers, *types]
     needs = [(math.prod(own.shape) * own.dtype.itemsize, _alignment(own)) for own in arrays]
     steps, images = plan.encode([launch], needs, target.compile)
+    buffers = with_suspects_copied(buffers, needs, target.suspects)
     results = jax.ffi.ffi_call(target.call_name, types)(*buffers, plan=steps, images=images)
     # As for a product, XLA must not have the kernel write inside an array that it reads.
     return list(map(lax.optimization_barrier, results))
@@ -36,7 +36,7 @@ def run_quantizer(target: Target, *inputs: jax.Array, quantizer: Quantizer) -> l
 
 def _alignment(array: Any) -> int:
     """All that the kernel can assume, and so all that a slice of a stack must have."""
-    return math.gcd(_VECTOR_BYTES, math.prod(array.shape) * array.dtype.itemsize)
+    return math.gcd(VECTOR_BYTES, math.prod(array.shape) * array.dtype.itemsize)
 
 
 def _whole_groups(axes: Matrices, labels: Labels) -> Labels:

@@ -81,6 +81,8 @@ def compile_together(target: Target, parameters: Any, avals: Sequence[Any]) -> N
             continue
         with contextlib.suppress(ValueError):
             for local in _problems(other, types):
+                if local.is_outpaced(target.device):
+                    continue
                 tiling = select(local.folded.problem, local.spec.config, target.device)
                 recipe = recipe_for(local.folded.problem, tiling, target.device)
                 sources.update(launch.source for launch in recipe.launches)

@@ -16,7 +16,7 @@ from jax.experimental.custom_partitioning import (
     custom_partitioning,
 )
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jax_cutlass._base.compat.lowering import backend_devices, is_for_export, lower_with_devices
 from jax_cutlass._base.labels import Labels
@@ -32,7 +32,7 @@ def lower_auto(
 ) -> Any:
     """Lowers a call for `count` devices. `identity` must change whenever `run`'s code would."""
     definition, rule = functools.partial(reference, spec=spec), _sharding_rule(spec)
-    partition = functools.partial(_partition, run, spec, jax.enable_x64.value)
+    partition = functools.partial(_partition, run, spec)
     return lower_partitioned(definition, rule, partition, identity, count, context, values)
 
 
@@ -59,10 +59,14 @@ def lower_partitioned(
             "AbstractMesh, use Explicit axes or jax.shard_map."
         )
 
+    x64 = jax.enable_x64.value
+
+    def divide(*arguments: Any) -> tuple[Any, ...]:
+        mesh, function, *shardings = partition(devices, *arguments)
+        return mesh, functools.partial(_on_one_device, function, x64), *shardings
+
     call = custom_partitioning(lambda *inputs: definition(*inputs))
-    call.def_partition(
-        functools.partial(partition, devices), decode_shardings=False, sharding_rule=rule
-    )
+    call.def_partition(divide, decode_shardings=False, sharding_rule=rule)
 
     def identified(*inputs: jax.Array) -> Any:
         # The callback is only an address, which JAX can be told to leave out of its cache key.
@@ -70,6 +74,16 @@ def lower_partitioned(
             return call(*inputs)
 
     return lower_with_devices(identified, context, values, devices)
+
+
+def _on_one_device(function: Callable[..., Any], x64: bool, *shards: jax.Array) -> Any:
+    """Traces one device's part apart from the settings of whichever thread compiles.
+
+    That may be a thread of XLA's own. Or it is the user's, under a mesh that is Explicit outside
+    `auto_axes`. JAX would then constrain shardings, which mean nothing within one device.
+    """
+    with jax.enable_x64(x64), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        return function(*shards)
 
 
 def _sharding_rule(spec: GemmSpec) -> SdyShardingRule:
@@ -106,7 +120,6 @@ def _sharding_rule(spec: GemmSpec) -> SdyShardingRule:
 def _partition(
     run: Run,
     spec: GemmSpec,
-    x64: bool,
     devices: Sequence[Any],
     _: Any,
     inputs: Sequence[Any],
@@ -121,15 +134,10 @@ def _partition(
     wished = map(axes_by_label, (result.labels for result in spec.results), specs[len(inputs) :])
     split = DeviceSplit.of(dataclasses.replace(spec, partition=None), named, list(wished))
 
-    def shard(*arrays: jax.Array) -> list[jax.Array]:
-        # XLA may call from a thread of its own.
-        with jax.enable_x64(x64):
-            return run_shard(split, run, *arrays)
-
     sharding = functools.partial(NamedSharding, mesh)
     return (
         mesh,
-        shard,
+        functools.partial(run_shard, split, run),
         list(map(sharding, split.result_specs)),
         tuple(map(sharding, split.input_specs)),
     )

@@ -79,7 +79,7 @@ CONFIGS = [
 @pytest.mark.parametrize("config", CONFIGS, ids=range(len(CONFIGS)))
 @pytest.mark.parametrize("transposes", ["nn", "nt", "tn", "tt"])
 def test_every_schedule_runs_through_the_terms(kernels, monkeypatch, config, transposes):
-    monkeypatch.setattr(custom_call, "select", lambda own, _, device: select(own, config, device))
+    monkeypatch.setattr(custom_call, "select", lambda own, _, *rest: select(own, config, *rest))
     a, b = (
         own[::-1] if flag == "t" else own
         for own, flag in zip(["mk", "kn"], transposes, strict=True)
