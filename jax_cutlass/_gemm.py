@@ -16,7 +16,7 @@ from jax_cutlass._arguments import (
     check_single,
     label_matmul,
 )
-from jax_cutlass._base.dtypes import accumulator_for, product_dtype
+from jax_cutlass._base.dtypes import accumulator_for, are_float16, product_dtype
 from jax_cutlass._base.labels import labels_of, own_axes
 from jax_cutlass._base.placement import conform
 from jax_cutlass._base.precision import is_precise, may_use_tf32, operand_dtypes
@@ -117,7 +117,12 @@ def cutlass_gemm(
 
     def kernel(fused: CapturedEpilogue) -> Sequence[jax.Array]:
         nonlocal laid_out
-        spec = replace(bare, program=fused.program, operands=fused.operand_labels)
+        spec = replace(
+            bare,
+            program=fused.program,
+            operands=fused.operand_labels,
+            has_float16_product=are_float16([product_dtype(*dtypes), *result_dtypes]),
+        )
         is_matrix = fused.results == bare.results and None not in axes[-2:]
         if out_layout is not None and is_matrix:
             laid_out = True

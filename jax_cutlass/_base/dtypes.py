@@ -1,7 +1,7 @@
 """The dtypes that kernels know, and their C++ names."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import jax
@@ -56,19 +56,37 @@ def is_narrow_float(dtype: DType) -> bool:
     return dtype in HALVES or dtype in FLOAT8S
 
 
+def are_float16(dtypes: Iterable[DType]) -> bool:
+    """Whether some of these are floats, and all of those are float16."""
+    return set(filter(is_float, dtypes)) == {FLOAT16}
+
+
 def computed_as(dtype: DType) -> DType:
     """The dtype that a kernel computes a value in: float32 for a narrower float."""
     return FLOAT32 if is_narrow_float(dtype) else dtype
 
 
-def allowing(dtypes: Iterable[Any]) -> AbstractContextManager[Any]:
-    """Enables 64-bit types if any of these is one.
+def holds_exactly(wide: DType, narrow: DType) -> bool:
+    """Whether both are floats, and a cast from `narrow` to `wide` changes no value."""
+    if not (is_float(wide) and is_float(narrow)):
+        return False
+    own, other = jnp.finfo(wide), jnp.finfo(narrow)
+    return bool(own.nexp >= other.nexp and own.nmant >= other.nmant)
 
-    A program may have made them inside `with jax.enable_x64()`, which has ended by the time that
-    it is transformed or lowered.
+
+@contextmanager
+def allowing(dtypes: Iterable[Any]) -> Iterator[None]:
+    """Sets JAX up for our own code to compute in these dtypes, whatever the user has set.
+
+    A program may have made 64-bit values inside `with jax.enable_x64()`, which has ended by the
+    time that it is transformed or lowered. Strict promotion is a check on the user's code alone.
     """
-    is_needed = not _WIDE.isdisjoint(dtypes)
-    return jax.enable_x64(True) if is_needed else nullcontext()
+    with (
+        nullcontext() if _WIDE.isdisjoint(dtypes) else jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
 
 
 def accumulator_for(a: DType, b: DType) -> DType:

@@ -7,7 +7,7 @@ known only after the kernel, as `z - max(z)` does, and *early* otherwise.
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from jax_cutlass._base.dtypes import BOOL, INT32, DType
+from jax_cutlass._base.dtypes import BOOL, INT32, DType, is_float
 from jax_cutlass._base.labels import Labels, labels_of
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.program import Builder, Node, Program, keep
@@ -131,7 +131,11 @@ class Algebra:
         return copies[number]
 
     def _folded(self, node: Node, arguments: Sequence[int]) -> int:
-        """Adds an operation, or what is left of it if a mask or a zero is among its arguments."""
+        """Adds an operation, or what is left of it if a mask or a zero is among its arguments.
+
+        0 * x and 0 / x become 0. That is exact wherever the program itself gives a number. Where it
+        gives NaN, as for a one-hot label times a log-probability of -inf, the element counts as 0.
+        """
         builder, operation = self.builder, node.operation
         values = list(map(builder.constant_value, arguments))
         zeros = [value is not None and value == 0 for value in values]
@@ -150,11 +154,19 @@ class Algebra:
         return builder.add(operation, arguments, node.dtype, node.detail)
 
     def at_column(
-        self, number: int, column: Column, pick: Callable[[int], int], *, keeps_late: bool
+        self,
+        number: int,
+        column: Column,
+        pick: Callable[[int], int],
+        exists: int,
+        *,
+        keeps_late: bool,
     ) -> int:
         """A node's value in a column, given that of an early node as `pick(node)`.
 
-        With `keeps_late`, a late operand along the row stays, for the caller to read at the column.
+        Every operation stays as it is written. The value is 0 in a row where the boolean node
+        `exists` does not hold. With `keeps_late`, a late operand along the row stays, for the
+        caller to read at the column.
         """
         builder = self.builder
         copies: dict[int, int] = {}
@@ -163,7 +175,13 @@ class Algebra:
             return not self.is_late(old) and column.label in self._about(old)[0]
 
         def copy(old: int) -> int:
-            return pick(old) if needs_pick(old) else copies.get(old, old)
+            if needs_pick(old):
+                return pick(old)
+            if old in copies or not (self.is_late(old) and is_float(builder.nodes[old].dtype)):
+                return copies.get(old, old)
+            # A row without the column computes on a pick of 0, where exp(0 - max) may overflow.
+            # The NaN in that row's derivative must not reach the statistics.
+            return builder.masked(old, exists)
 
         number = self.assuming(number, column, is_inside=True)
         for old in self.builder.ancestors(number):
@@ -179,4 +197,4 @@ class Algebra:
             else:
                 arguments = list(map(copy, node.arguments))
                 copies[old] = builder.add(node.operation, arguments, node.dtype, node.detail)
-        return copy(number)
+        return builder.masked(copy(number), exists)

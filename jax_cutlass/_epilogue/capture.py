@@ -14,6 +14,7 @@ from jax_cutlass._base.jaxprs import Atom, aval_of, differentiable, needed_for, 
 from jax_cutlass._base.labels import Axes, Labels, add_unit_axes, drop_unit_axes, labels_of
 from jax_cutlass._base.placement import conform
 from jax_cutlass._epilogue import errors
+from jax_cutlass._epilogue.extremes import Extreme
 from jax_cutlass._epilogue.front_end import Wanted, translate
 from jax_cutlass._epilogue.phases import Phases
 from jax_cutlass._epilogue.picks import with_dense_picks
@@ -73,10 +74,13 @@ class _Capture:
                 node = self._statistics.request(next(nodes), Result(labels_of(self._axes[var])))
             self._stored[var, dtype] = self._statistics.number_of(node)
         self._finishes: dict[Var, tuple[Finish, Axes]] = {}
-        for each in reductions:
+        for each, node in zip(reductions, nodes, strict=True):
+            labels = labels_of(each.result_axes)
+            for number, (atom, axes) in enumerate(self._operands):
+                if each.reducer.selects and atom is each.result and labels_of(axes) == labels:
+                    self._statistics.extremes[number] = Extreme(node, each.reducer)
             with self._phases.refusing_late(each.source):
-                labels = labels_of(each.result_axes)
-                finish = self._statistics.reduction(next(nodes), each.reducer, labels)
+                finish = self._statistics.reduction(node, each.reducer, labels)
             self._finishes[each.result] = (finish, each.result_axes)
 
         requested = [node for node, _ in self._statistics.requests]

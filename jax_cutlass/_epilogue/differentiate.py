@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jax_cutlass._base.compat.equations import bind
-from jax_cutlass._base.dtypes import BOOL, DType, computed_as, is_float
+from jax_cutlass._base.dtypes import BOOL, FLOAT8S, DType, computed_as, is_float
 from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.operations import apply_in_jax
@@ -72,7 +72,7 @@ class Differentiator:
     def _through(self, node: Node, inputs: Sequence[int], active: dict[int, Slope]) -> Slope | None:
         """The chain rule for one node, given the slopes of those of its inputs that have one."""
         builder = self.builder
-        # Derivatives stay unrounded through casts and 16-bit arithmetic.
+        # Derivatives stay unrounded through 16-bit casts and arithmetic.
         wide = computed_as(node.dtype)
         one = builder.constant(1, wide)
         scales = {partial.scale for partial in active.values()}
@@ -84,6 +84,9 @@ class Differentiator:
             cores = [builder.apply("mul", part.scale, part.core) for part in active.values()]
 
         gates = [partial.gate for partial in active.values()]
+        if any(builder.nodes[inputs[place]].dtype in FLOAT8S for place in active):
+            # JAX rounds the derivative of a float8 value too, which programs use on purpose.
+            raise UnfusableError
         if node.operation == "convert_element_type":
             core, gate = cores[0], gates[0]
         else:

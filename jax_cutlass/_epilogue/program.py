@@ -152,6 +152,15 @@ class Builder:
         other = self.constant(otherwise, self.nodes[number].dtype)
         return self.apply("select_n", mask, other, number)
 
+    def both(self, mask: int | None, other: int) -> int:
+        """The boolean node that holds where two do. None stands for one that always holds."""
+        return other if mask is None or mask == other else self.apply("and", mask, other)
+
+    def either(self, mask: int | None, other: int | None) -> int | None:
+        if mask is None or other is None:
+            return None
+        return mask if mask == other else self.apply("or", mask, other)
+
     def inline(self, program: Program, rewrite: Rewrite) -> list[int]:
         """Copies a program in, and returns the numbers of its outputs."""
         numbers: list[int] = []

@@ -3,13 +3,14 @@
     sum(exp(z - m))                ->    sum_exp(z) * exp(max(z) - m)
     sum(onehot * (z - log_sum))    ->    sum(onehot * z) - log_sum
 
-Each of the kernel's results becomes one more operand of the program.
+Each of the kernel's results becomes one more operand of the program. As in `terms.py`, each
+identity has its precondition beside it, and a reduction for which that cannot be shown is refused.
 """
 
 import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -21,8 +22,10 @@ from jax_cutlass._base.placement import broadcast_sharded
 from jax_cutlass._epilogue.algebra import Algebra, Column
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.evaluate import evaluate
+from jax_cutlass._epilogue.extremes import Extreme, extreme_of
+from jax_cutlass._epilogue.masks import are_equal, is_masked_by, where_open
 from jax_cutlass._epilogue.program import Program
-from jax_cutlass._epilogue.reducers import MAXIMUM, SUM, SUM_DIFFERENCE, SUM_EXP, Reducer
+from jax_cutlass._epilogue.reducers import MAXIMUM, MINIMUM, SUM, SUM_DIFFERENCE, SUM_EXP, Reducer
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.terms import Term, terms_of
 
@@ -67,6 +70,8 @@ class Statistics(Algebra):
         self.requests: dict[Request, int] = {}
         # For an exponent and the labels of its rows, an early node that is close to their maximum.
         self.shifts: dict[tuple[int, frozenset[int]], int] = {}
+        # The late operands that are known to be a maximum or a minimum, by their numbers.
+        self.extremes: dict[int, Extreme] = {}
 
     @classmethod
     def of_product(
@@ -111,8 +116,10 @@ class Statistics(Algebra):
         """As the function of that name, for a node."""
         return self.builder.masked(maximum, self.builder.add("is_finite", (maximum,), BOOL))
 
-    def reduction(self, number: int, reducer: Reducer, labels: Labels) -> Finish:
-        """Reduces any node down to these labels."""
+    def reduction(
+        self, number: int, reducer: Reducer, labels: Labels, *, is_in_bfloat16: bool = False
+    ) -> Finish:
+        """Reduces any node down to these labels. `is_in_bfloat16` is as for `terms_of`."""
         reduced = frozenset(self.space).difference(labels)
         if (late := self.late_labels(number)) is None:
             # A diagonal's picks along rows and along columns are one result of the kernel.
@@ -129,7 +136,9 @@ class Statistics(Algebra):
                 return finish
             if not (over := reduced - late):
                 raise UnfusableError
-            total = self._total(terms_of(self, number, over), number, over)
+            total = self.builder.constant(0, computed_as(self.builder.nodes[number].dtype))
+            for term in terms_of(self, number, over, is_in_bfloat16=is_in_bfloat16):
+                total = self.builder.apply("add", total, self._sum(term, over))
         except UnfusableError:
             self.requests = before
             raise
@@ -171,9 +180,7 @@ class Statistics(Algebra):
             masked = builder.masked(wide, self.is_in(column))
             return builder.convert(self.statistic(masked, SUM, [column.label]), dtype)
 
-        return builder.masked(
-            self.at_column(number, column, pick, keeps_late=keeps_late), self.exists(column)
-        )
+        return self.at_column(number, column, pick, self.exists(column), keeps_late=keeps_late)
 
     def exists(self, column: Column) -> int:
         """The boolean node that says whether a row has this column."""
@@ -185,37 +192,129 @@ class Statistics(Algebra):
         nearest = builder.apply("clamp", first, column.position, last)
         return builder.add("eq", (column.position, nearest), BOOL)
 
-    def _total(self, terms: Sequence[Term], number: int, over: frozenset[int]) -> int:
+    def _sum(self, term: Term, over: frozenset[int]) -> int:
+        """The sum of a term along its rows, with the term's scale applied afterwards."""
         builder = self.builder
-        total = builder.constant(0, computed_as(builder.nodes[number].dtype))
-        for term in terms:
-            value = builder.apply("mul", term.scale, self._sum_without_scale(term, over))
-            total = builder.apply("add", total, builder.masked(value, term.row_gate))
-        return total
+        if term.exponent is None and term.row_gate is not None and not self.is_late(term.row_gate):
+            # A closed row may hold infinities, which must not reach a weight's derivative.
+            term = replace(term, gate=builder.both(term.gate, term.row_gate), row_gate=None)
+        if term.exponent is not None:
+            total = self._sum_of_exponentials(term, over)
+        elif term.base is not None:
+            total = self._sum_of_differences(self._without_overflow(term, over), over)
+        else:
+            total = self._plain_sum(term, over)
+        return builder.masked(total, term.row_gate)
 
-    def _sum_without_scale(self, term: Term, over: frozenset[int]) -> int:
+    def _without_overflow(self, term: Term, over: frozenset[int]) -> Term:
+        """Moves a power of two from the factor to the scale, so that the sum stays finite.
+
+        The sum of s * x is s times the sum of x only if the latter is finite. With the lowest float
+        as a mask, it need not be, while s is small or 0.
+        """
+        builder, scale = self.builder, self.builder.nodes[term.scale]
+        while scale.operation == "neg":
+            scale = builder.nodes[scale.arguments[0]]
+        if scale.operation == "constant" and abs(scale.value) >= 1:
+            return term
+        count = self._count(over)
+        room = 2.0 ** (count.bit_length() if isinstance(count, int) else 31)
+        factor = builder.apply("mul", term.factor, builder.constant(1 / room, scale.dtype))
+        larger = builder.apply("mul", term.scale, builder.constant(room, scale.dtype))
+        return replace(term, scale=larger, factor=factor)
+
+    def _count(self, over: frozenset[int]) -> Any:
+        return math.prod(self.sizes[label] for label in over)
+
+    def without_closed(self, number: int, gate: int | None) -> int:
+        """The node where a gate holds, and minus infinity elsewhere."""
+        if gate is None or is_masked_by(self.builder, number, gate):
+            return number
+        return self.builder.masked(where_open(self.builder, number, gate), gate, -math.inf)
+
+    def is_open(self, gate: int | None, over: frozenset[int], exponent: int | None) -> int | None:
+        """The boolean node that says whether a gate holds anywhere in a row.
+
+        A scale or an offset may leave a gated sum only where it is finite. In a row that is all
+        masked it often is not, as with log(0) or 0 / 0, and the gate would have hidden it.
+        `exponent` is a node whose maximum the kernel computes anyway.
+        """
+        if gate is None:
+            return None
+        if exponent is None or not is_masked_by(self.builder, exponent, gate):
+            return self.statistic(gate, MAXIMUM, over)
+        maximum = self.maximum(exponent, over)
+        nothing = self.builder.constant(-math.inf, self.builder.nodes[maximum].dtype)
+        return self.builder.add("ne", (maximum, nothing), BOOL)
+
+    def _zero_in_closed_rows(self, term: Term, is_open: int | None) -> Term:
+        """Masks the inputs and not the result, so that a derivative meets no NaN either."""
+        scale, *offsets = (self.builder.masked(own, is_open) for own in (term.scale, *term.offsets))
+        return replace(term, scale=scale, offsets=tuple(offsets))
+
+    def is_beyond(self, term: Term, reducer: Reducer, gate: int | None) -> bool:
+        """Whether the term subtracts at least the maximum of its elements, where a gate holds.
+
+        With MINIMUM, it is whether it subtracts at most their minimum.
+        """
+        builder, elements = self.builder, term.exponent if term.base is None else term.base
+        found = extreme_of(builder, term.offsets[0], self.extremes) if term.offsets else None
+        if elements is None or found is None or not found.is_negated:
+            return False
+        return found.reducer is reducer and are_equal(builder, found.elements, elements, gate)
+
+    def _plain_sum(self, term: Term, over: frozenset[int]) -> int:
+        builder, count = self.builder, self._count(over)
+        if builder.constant_value(term.factor) != 1:
+            term = self._without_overflow(term, over)
+        elif term.gate is None and isinstance(count, int):
+            dtype = builder.nodes[term.factor].dtype
+            return builder.apply("mul", term.scale, builder.constant(count, dtype))
+        term = self._zero_in_closed_rows(term, self.is_open(term.gate, over, None))
+        total = self.statistic(builder.masked(term.factor, term.gate), SUM, over)
+        return builder.apply("mul", term.scale, total)
+
+    def _sum_of_differences(self, term: Term, over: frozenset[int]) -> int:
+        """The sum of w * (z - t) is that of w * (z - max), plus that of w times (max - t).
+
+        Both differences have one sign if t is at least the maximum, so nothing cancels. Otherwise a
+        sentinel of 1e9 would take the digits of all the other elements, even with a weight of 0.
+        """
         builder = self.builder
-        has_factor = builder.constant_value(term.factor) != 1
-        if term.base is not None:
-            value = builder.masked(term.base, term.gate, -math.inf)
-            weight = builder.masked(term.factor, term.gate)
-            total = self.statistic(builder.apply("weighted", value, weight), SUM_DIFFERENCE, over)
-            add = functools.partial(builder.apply, "add")
-            rest = functools.reduce(add, term.offsets, self.shift_for(self.maximum(value, over)))
-            return add(total, builder.apply("mul", self.statistic(weight, SUM, over), rest))
-        if term.exponent is None:
-            count = math.prod(self.sizes[label] for label in over)
-            if not has_factor and term.gate is None and isinstance(count, int):
-                return builder.constant(count, builder.nodes[term.factor].dtype)
-            return self.statistic(builder.masked(term.factor, term.gate), SUM, over)
-        if not has_factor:
-            exponent = builder.masked(term.exponent, term.gate, -math.inf)
+        assert term.base is not None
+        base, negate = term.base, functools.partial(builder.apply, "neg")
+        if self.is_beyond(term, MINIMUM, term.gate):
+            base, offsets = negate(base), tuple(map(negate, term.offsets))
+            term = replace(term, scale=negate(term.scale), offsets=offsets)
+        elif not self.is_beyond(term, MAXIMUM, term.gate):
+            raise UnfusableError
+        term = self._zero_in_closed_rows(term, self.is_open(term.gate, over, None))
+        value = self.without_closed(base, term.gate)
+        weight = builder.masked(term.factor, term.gate)
+        total = self.statistic(builder.apply("weighted", value, weight), SUM_DIFFERENCE, over)
+        distance = builder.apply("add", self.shift_for(self.maximum(value, over)), *term.offsets)
+        rest = builder.apply("mul", self.statistic(weight, SUM, over), distance)
+        return builder.apply("mul", term.scale, builder.apply("add", total, rest))
+
+    def _sum_of_exponentials(self, term: Term, over: frozenset[int]) -> int:
+        """The sum of exp(z - t) is that of exp(z - shift), times exp(shift - t).
+
+        With the gated elements' maximum as the shift, that holds for any t: the last factor is the
+        program's own largest term. A factor, though, may be 0 at the maximum. The other terms then
+        vanish beside the shift, so t must be at least the maximum, and they vanish as written too.
+        """
+        builder = self.builder
+        assert term.exponent is not None
+        if builder.constant_value(term.factor) == 1:
+            exponent = self.without_closed(term.exponent, term.gate)
             shift, total = self.maximum(exponent, over), self.statistic(exponent, SUM_EXP, over)
-        elif (shift := self.shifts.get((term.exponent, over), -1)) >= 0:
+        elif (term.exponent, over) in self.shifts and self.is_beyond(term, MAXIMUM, None):
+            exponent, shift = term.exponent, self.shifts[term.exponent, over]
             total = self.statistic(self.shifted(term, shift), SUM, over)
         else:
             raise UnfusableError
-        return builder.apply("mul", total, self.unshifting(term, shift))
+        is_open = self.is_open(term.gate, over, exponent)
+        return builder.apply("mul", total, self.unshifting(term, shift, is_open))
 
     def shifted(self, term: Term, shift: int) -> int:
         """The early part of an exponential term, with `shift` taken from its exponent."""
@@ -223,10 +322,12 @@ class Statistics(Algebra):
         power = self.builder.apply("exp_difference", term.exponent, shift)
         return self.builder.masked(self.builder.apply("mul", term.factor, power), term.gate)
 
-    def unshifting(self, term: Term, shift: int) -> int:
-        """What `shifted` lacks of the term, but for its scale."""
-        add = functools.partial(self.builder.apply, "add")
-        return self.builder.apply("exp", functools.reduce(add, term.offsets, shift))
+    def unshifting(self, term: Term, shift: int, is_open: int | None) -> int:
+        """What `shifted` lacks of the term, or 0 in a row where `is_open` does not hold."""
+        builder, term = self.builder, self._zero_in_closed_rows(term, is_open)
+        add = functools.partial(builder.apply, "add")
+        power = functools.reduce(add, term.offsets, builder.masked(shift, is_open))
+        return builder.apply("mul", term.scale, builder.apply("exp", power))
 
     def number_of(self, operand: int) -> int:
         """Which operand a node is."""

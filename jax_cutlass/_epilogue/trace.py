@@ -1,5 +1,6 @@
 """Traces everything that follows the product, and finds the dtypes that plain JAX would give."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from jax_cutlass._base.dtypes import FLOAT32, DType, is_float
+from jax_cutlass._base.dtypes import FLOAT32, DType, is_float, is_narrow_float
 from jax_cutlass._base.placement import varying_axes, varying_type
+from jax_cutlass._epilogue.limits import with_limits_of
 from jax_cutlass._epilogue.scaling import scale_source
 
 
@@ -41,11 +43,13 @@ def trace_epilogue(
     count = len(products)
     products = [*products, *companions]
 
-    def whole(products: Sequence[jax.Array], terms: Mapping[str, jax.Array]) -> Any:
+    def whole(
+        products: Sequence[jax.Array], terms: Mapping[str, jax.Array], dtype: DType = wide
+    ) -> Any:
         widened = {name: term.astype(wide) for name, term in terms.items()}
         with jax.numpy_rank_promotion("allow"):
             scaled = [_linear(product.astype(wide), **widened) for product in products[:count]]
-        return finish(*scaled, *products[count:])
+        return finish(*(own.astype(dtype) for own in scaled), *products[count:])
 
     # The user's arrays meet a wider product than they were written for.
     with jax.numpy_dtype_promotion("standard"):
@@ -56,9 +60,14 @@ def trace_epilogue(
             products = [varying_type(product, varying) for product in products]
             jaxpr = jax.make_jaxpr(whole)(products, terms)
         dtypes = [leaf.dtype for leaf in jax.tree.leaves(shapes)]
-        if nominal != wide:
-            rounded = [product.update(dtype=nominal) for product in products[:count]]
-            dtypes = _nominal_dtypes(finish, [*rounded, *products[count:]], dtypes)
+        rounded = functools.partial(whole, dtype=nominal)
+        if nominal != wide and (plain := _as_plain_jax(rounded, products, terms, len(dtypes))):
+            dtypes = [
+                jnp.dtype(aval.dtype) if is_float(aval.dtype) and is_float(dtype) else dtype
+                for aval, dtype in zip(plain.out_avals, dtypes, strict=True)
+            ]
+            if is_float(nominal) and any(map(is_narrow_float, dtypes)):
+                jaxpr = with_limits_of(plain, jaxpr, nominal)
     return TracedEpilogue(jaxpr, shapes, dtypes)
 
 
@@ -75,18 +84,11 @@ def _linear(
     return total if bias is None else total + bias
 
 
-def _nominal_dtypes(
-    finish: Callable[..., Any], products: Sequence[ShapedArray], dtypes: list[DType]
-) -> list[DType]:
-    """The results' dtypes if the products had been rounded first, as they are in plain JAX."""
+def _as_plain_jax(rounded: Callable[..., Any], products: Any, terms: Any, count: int) -> Any:
+    """The epilogue's jaxpr for rounded products, or None unless it has `count` results then too."""
     try:
-        avals = jax.make_jaxpr(finish)(*products).out_avals
+        jaxpr = jax.make_jaxpr(rounded)(products, terms)
     except (TypeError, ValueError):
         # It was written for the accumulator's dtype alone, as lax.add(z, float32) is.
-        return dtypes
-    if len(avals) != len(dtypes):
-        return dtypes
-    return [
-        jnp.dtype(aval.dtype) if is_float(aval.dtype) and is_float(dtype) else dtype
-        for aval, dtype in zip(avals, dtypes, strict=True)
-    ]
+        return None
+    return jaxpr if len(jaxpr.out_avals) == count else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from jax_cutlass._base.blocks import block_counts
-from jax_cutlass._base.dtypes import E4M3, FLOAT32, DType, accumulator_for
+from jax_cutlass._base.dtypes import E4M3, FLOAT16, FLOAT32, DType, accumulator_for, product_dtype
 from jax_cutlass._base.labels import Axes, Labels
 from jax_cutlass._epilogue.program import Program, casts
 from jax_cutlass._epilogue.results import Result
@@ -94,6 +94,9 @@ class GemmSpec:
     quantizes: bool = False
     # Whether the user asked for the highest precision, even of 16-bit factors.
     is_precise: bool = False
+    # Whether the product is float16 in the program that the call stands for. Only then may its
+    # tangent and cotangent be float16 too, which has less range than any other product's dtype.
+    has_float16_product: bool = False
 
     @property
     def inputs(self) -> tuple[Labels, ...]:
@@ -176,6 +179,11 @@ class GemmSpec:
         a, b = ((own or value).dtype for own, value in zip(self.scalings, inputs, strict=False))
         return a, b
 
+    def rounded_dtype(self, factor_dtypes: tuple[DType, DType]) -> DType:
+        """The narrowest dtype that the product, its tangent or its cotangent may be rounded to."""
+        nominal = product_dtype(*factor_dtypes)
+        return FLOAT32 if nominal == FLOAT16 and not self.has_float16_product else nominal
+
     def block_of(self, place: int) -> tuple[int, ...]:
         """Along each axis of an input, how many of its label's indices share an element."""
         if not self.first_scale <= place < self.first_operand:
@@ -235,6 +243,10 @@ class GemmSpec:
         outputs, results = zip(*stores, strict=True)
         program = replace(self.program, outputs=outputs)
         return replace(self, program=program, results=results), positions
+
+    def in_float32(self) -> "GemmSpec":
+        """For float16 factors that are cast to float32. TF32 holds all their bits."""
+        return replace(self, allows_tf32=self.allows_tf32 and not self.is_precise)
 
     def without_buffer_hints(self) -> "GemmSpec":
         """For a call whose operands and results are about to get more readers."""

@@ -15,7 +15,6 @@ import jax
 from jax import lax
 
 from jax_cutlass._base.compat.interpreters import StagedPrimitive
-from jax_cutlass._base.dtypes import product_dtype
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 
@@ -100,7 +99,7 @@ def _results(call: Call[int], arrays: Sequence[jax.Array]) -> Sequence[jax.Array
     spec, *terms = call.spec, *([w.of(arrays[w.array]) for w in own] for own in call.further)
     inputs = [window.of(arrays[window.array]) for window in call.inputs]
     dtypes = inputs[0].dtype, inputs[1].dtype
-    bare = spec.bare(dtypes, [product_dtype(*dtypes)] * spec.products)
+    bare = spec.bare(dtypes, [spec.rounded_dtype(dtypes)] * spec.products)
     sums: Sequence[jax.Array] = ()
     for own, given in [*((bare, term) for term in terms), (spec, inputs)]:
         if sums:

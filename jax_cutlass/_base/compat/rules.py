@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn, Primitive, set_current_trace
 from jax.interpreters import batching, xla
 from jax.interpreters import partial_eval as pe
 
@@ -45,7 +45,9 @@ def define_partial_evaluation(primitive: Primitive, rule: Callable[..., Any]) ->
         def bind(inputs: Sequence[Any], **params: Any) -> Any:
             return trace.default_process_primitive(primitive, inputs, params)
 
-        return rule(bind, tracers, [not tracer.is_known() for tracer in tracers], **params)
+        # JAX calls this under the enclosing trace, which could not take the rule's own operations.
+        with set_current_trace(trace):
+            return rule(bind, tracers, [not tracer.is_known() for tracer in tracers], **params)
 
     pe.custom_partial_eval_rules[primitive] = adapted
 

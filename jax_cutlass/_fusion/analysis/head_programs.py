@@ -1,8 +1,9 @@
 """Translates a head into one scalar program, in the product's own labels."""
 
 import contextlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jax_cutlass._base.dtypes import BOOL, FLOAT32, HALVES, INT32, accumulator_f
 from jax_cutlass._base.jaxprs import Atom, aval_of, dependent_on
 from jax_cutlass._base.labels import Axes, drop_unit_axes, labels_of
 from jax_cutlass._epilogue.errors import MAX_OPERATIONS, UnfusableError
+from jax_cutlass._epilogue.extremes import Extreme, extreme_of
 from jax_cutlass._epilogue.front_end import Reduction
 from jax_cutlass._epilogue.optimize import is_moderate
 from jax_cutlass._epilogue.program import Builder, Node, Program
@@ -57,10 +59,12 @@ class HeadProgram:
     # The head's own, and then sums of values such as a pick's gradient, which need no product.
     reductions: Sequence[Reduction]
     constraints: Constraints
+    # The operands that are maxima or minima. Each one's `elements` is a position among the outputs.
+    extremes: Mapping[int, Extreme]
 
     def statistics(self) -> Statistics:
         head = self.head
-        return Statistics.of_product(
+        statistics = Statistics.of_product(
             self.program,
             aval_of(head.product),
             head.axes[head.product],
@@ -71,6 +75,9 @@ class HeadProgram:
                 if isinstance(own.atom, Var) and own.atom in self.late
             ],
         )
+        for number, own in self.extremes.items():
+            statistics.extremes[number] = replace(own, elements=statistics.outputs[own.elements])
+        return statistics
 
 
 def head_program(flow: Dataflow, head: Head) -> HeadProgram:
@@ -118,7 +125,34 @@ def head_program(flow: Dataflow, head: Head) -> HeadProgram:
         late,
         head.reductions + others,
         constraints_of(head, reader.large_equations()),
+        {
+            number: extreme
+            for number, operand in enumerate(reader.operands)
+            if (extreme := _as_extreme(flow, head, late, operand))
+        },
     )
+
+
+def _as_extreme(flow: Dataflow, head: Head, late: set[Var], operand: Operand) -> Extreme | None:
+    """Follows an operand back through the arithmetic on rows, to one of the head's reductions."""
+    if not isinstance(operand.atom, Var) or operand.atom not in late:
+        return None
+    places = {each.result: place for place, each in enumerate(head.reductions)}
+    leaves: dict[int, Extreme] = {}
+    numbers = itertools.count()
+
+    def leaf(atom: Atom, axes: Axes) -> int:
+        number = next(numbers)
+        if isinstance(atom, Var) and atom in places:
+            reduction = head.reductions[places[atom]]
+            if reduction.reducer.selects and labels_of(axes) == labels_of(reduction.result_axes):
+                leaves[number] = Extreme(1 + places[atom], reduction.reducer)
+        return scalarizer.builder.add("operand", (), aval_of(atom).dtype, number)
+
+    scalarizer = Scalarizer(
+        lambda var: flow.element_maps.get(var) if var in late and var not in places else None, leaf
+    )
+    return extreme_of(scalarizer.builder, scalarizer.node(operand.atom, operand.axes), leaves)
 
 
 def _for_both_visits(builder: Builder, node: Node) -> int | None:
@@ -127,7 +161,7 @@ def _for_both_visits(builder: Builder, node: Node) -> int | None:
         return None
     divisor = builder.constant_value(node.arguments[1]) if node.operation == "div" else None
     if divisor is not None and is_moderate(float(divisor)):
-        # XLA does the same.
+        # XLA does the same. It is off by one rounding, since the reciprocal is a normal number.
         return builder.apply("mul", node.arguments[0], builder.constant(1 / divisor, FLOAT32))
     if node.operation == "exp" and (power := builder.nodes[node.arguments[0]]).operation == "sub":
         return builder.apply("exp_difference", *power.arguments)

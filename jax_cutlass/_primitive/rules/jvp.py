@@ -22,7 +22,6 @@ from jax_cutlass._base.dtypes import (
     computed_as,
     is_float,
     is_narrow_float,
-    product_dtype,
 )
 from jax_cutlass._base.labels import spread
 from jax_cutlass._base.placement import broadcast_sharded, conform
@@ -147,7 +146,7 @@ def _carrier_dtype(spec: GemmSpec, dtypes: tuple[DType, DType]) -> DType:
         is_narrow_float(dtype) or result.ends_narrow or not is_float(dtype)
         for dtype, result in zip(spec.result_dtypes, spec.results, strict=True)
     )
-    nominal = product_dtype(*dtypes)
+    nominal = spec.rounded_dtype(dtypes)
     if narrow and nominal in HALVES:
         return nominal
     return max(

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
-from jax_cutlass._base.dtypes import accumulator_for, product_dtype
+from jax_cutlass._base.dtypes import FLOAT16, FLOAT32, accumulator_for, product_dtype
 from jax_cutlass._base.labels import Labels
 from jax_cutlass._base.placement import conform
 from jax_cutlass._epilogue.program import casts
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._kernels.config import inherited
 from jax_cutlass._primitive.core import gemm, gemm_p, in_own_dtypes
-from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.gemm_spec import GemmSpec, Scaling
 from jax_cutlass._primitive.ragged import by_row
 from jax_cutlass._primitive.reference import apply_epilogue
 from jax_cutlass._primitive.sharding.assignment import axes_by_label, space_sharding
@@ -32,12 +32,19 @@ def _transpose(cotangents: Sequence[Any], *inputs: Any, spec: GemmSpec) -> list[
     if isinstance(cotangent, ad.Zero):
         return [None] * len(inputs)
 
-    rounded = cotangent.astype(product_dtype(*spec.factor_dtypes(list(map(_aval, inputs)))))
+    dtypes = spec.factor_dtypes(list(map(_aval, inputs)))
+    dtype = (
+        FLOAT16
+        if cotangent.dtype == FLOAT16 == product_dtype(*dtypes)
+        else spec.rounded_dtype(dtypes)
+    )
     # Each factor of the backward product: its arrays, its labels and its scaling.
     factors = [(a, spec.a, spec.scalings[0]), (b, spec.b, spec.scalings[1])]
     side = int(not ad.is_undefined_primal(a[0]))
     wanted, labels = inputs[side].aval, spec.inputs[side]
-    factors[side] = ((rounded,), spec.results[0].labels, None)
+    factors[side] = ((cotangent.astype(dtype),), spec.results[0].labels, None)
+    if dtype != product_dtype(*dtypes):
+        spec, factors[1 - side] = spec.in_float32(), _in_float32(*factors[1 - side])
     if spec.ragged and spec.ragged.rows not in factors[0][1]:
         factors.reverse()
     arrays, (left_labels, right_labels), scalings = zip(*factors, strict=True)
@@ -61,6 +68,12 @@ def _transpose(cotangents: Sequence[Any], *inputs: Any, spec: GemmSpec) -> list[
         # The kernel cannot shard the groups.
         gradient = conform(gradient, wanted)
     return [gradient if ad.is_undefined_primal(value) else None for value in inputs]
+
+
+def _in_float32(arrays: Sequence[Any], labels: Labels, scaling: Scaling | None) -> Any:
+    if scaling:
+        return arrays, labels, replace(scaling, dtype=FLOAT32)
+    return (arrays[0].astype(FLOAT32),), labels, None
 
 
 def _summed_later(spec: GemmSpec, wanted: Labels) -> Labels:

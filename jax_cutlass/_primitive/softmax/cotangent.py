@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cutlass._base.dtypes import DType, accumulator_for
+from jax_cutlass._base.dtypes import FLOAT32, DType, accumulator_for
 from jax_cutlass._base.labels import Labels, spread, unspread
 from jax_cutlass._base.placement import broadcast_alike, conform
 from jax_cutlass._epilogue.program import Builder, casts
@@ -67,6 +67,8 @@ class Cotangent:
         """
         space, other_labels = self.bare.space, self.bare.inputs[1 - side]
         labels = self.bare.inputs[side] if labels is None else labels
+        if self.matrix.dtype == FLOAT32:
+            other = other.astype(FLOAT32)
         wide = accumulator_for(self.matrix.dtype, other.dtype)
         builder = Builder()
         node = builder.add("product", (), wide, 0)

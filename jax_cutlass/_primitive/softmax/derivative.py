@@ -13,8 +13,9 @@ from jax_cutlass._base.dtypes import accumulator_for, computed_as, product_dtype
 from jax_cutlass._base.labels import Labels
 from jax_cutlass._epilogue.differentiate import Differentiator
 from jax_cutlass._epilogue.errors import UnfusableError
+from jax_cutlass._epilogue.extremes import Extreme
 from jax_cutlass._epilogue.program import Builder, Program, keep
-from jax_cutlass._epilogue.reducers import SUM, SUM_EXP, shift_for
+from jax_cutlass._epilogue.reducers import MAXIMUM, SUM, SUM_EXP, shift_for
 from jax_cutlass._epilogue.statistics import Finish, Statistics, Values
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
@@ -54,8 +55,10 @@ class Derivative:
             raise UnfusableError
 
         dtypes = (avals[0].dtype, avals[1].dtype)
-        self._dtype = product_dtype(*dtypes)
+        self._dtype = spec.rounded_dtype(dtypes)
         self.bare = spec.bare(dtypes, [accumulator_for(*dtypes)])
+        if self._dtype != product_dtype(*dtypes):
+            self.bare = self.bare.in_float32()
         sizes = spec.sizes([aval.shape for aval in avals])
         work = math.prod(sizes.values())
         if isinstance(work, int) and work >= LEAST_WORK_TO_STORE:
@@ -106,13 +109,14 @@ class Derivative:
         nodes, count = statistics.outputs, len(spec.results)
         self._results = list(map(statistics.request, nodes[:count], spec.results))
         self._maxima = []
-        for index in self._shifted:
+        for number, index in enumerate(self._shifted, len(spec.operands)):
             node, over = (
                 statistics.builder.nodes[nodes[index]],
                 set(spec.space) - set(spec.results[index].labels),
             )
             value = node.arguments[0] if node.operation == "weighted" else nodes[index]
             self._maxima.append(statistics.maximum(value, over))
+            statistics.extremes[number] = Extreme(value, MAXIMUM)
         by_source = dict(zip(self._moving, nodes[count:], strict=True))
         self.visits = kind(self.bare, statistics, by_source.pop(("product", 0), None), self._dtype)
         for (_, number), gradient in by_source.items():

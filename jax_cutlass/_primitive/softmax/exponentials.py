@@ -2,25 +2,25 @@
 
 Outside its label's column, a row of the cotangent is `scale * exp(z - shift) + offset`, for any
 shift. So the forward kernel stores those exponentials, in a dtype with float32's range, and the
-backward pass only fills in the label's column, which it computes in float32.
+backward pass only fills in the label's column, which it computes in float32. The scale moves out of
+the backward products, which is exact while it is finite and no stored value is infinite or NaN.
 
 The shift must be near the row's maximum, which is not known until the kernel ends.
 It is guessed from a few columns. If any row's guess was too far off, the kernel runs once more.
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 
-from jax_cutlass._base.dtypes import BFLOAT16, BOOL, FLOAT32, DType
+from jax_cutlass._base.dtypes import BFLOAT16, BOOL, FLOAT32, DType, holds_exactly
 from jax_cutlass._base.labels import Labels
 from jax_cutlass._epilogue.algebra import Column
 from jax_cutlass._epilogue.errors import UnfusableError
-from jax_cutlass._epilogue.reducers import SUM, SUM_EXP, Reducer
+from jax_cutlass._epilogue.reducers import MAXIMUM, SUM, SUM_EXP, Reducer
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.statistics import Finish, Request, Statistics, Values
 from jax_cutlass._epilogue.terms import Term, terms_of
@@ -42,7 +42,7 @@ class StoredExponentials(Visits):
             raise UnfusableError
         builder = statistics.builder
         self._normalizer, self._label, column, term, rest = _find_softmax(
-            bare, statistics, cotangent
+            bare, statistics, cotangent, dtype
         )
         over, exponent = frozenset([self._label]), self._normalizer[0]
         self._rows = statistics.rows(over)
@@ -55,8 +55,9 @@ class StoredExponentials(Visits):
             mask = builder.apply("not", statistics.is_in(column)) if column else None
             return builder.masked(number, mask)
 
-        stored = builder.convert(outside(statistics.shifted(term, self._shift)), dtype)
-        self._matrix = statistics.request(stored, Result(bare.space))
+        # A scale of 0 would not hide a NaN in a closed row.
+        stored = outside(builder.masked(statistics.shifted(term, self._shift), term.row_gate))
+        self._matrix = statistics.request(builder.convert(stored, dtype), Result(bare.space))
 
         # SUM_EXP would take every exponential a second time. The label's own term is added apart,
         # which keeps a loss near 0 exact.
@@ -67,12 +68,11 @@ class StoredExponentials(Visits):
         if column:
             own = statistics.value_in(builder.apply("exp_difference", exponent, largest), column)
             self._sum = builder.apply("add", self._sum, own)
+        self._sum = self._within_bounds(self._sum)
 
-        scale = builder.apply("mul", term.scale, statistics.unshifting(term, self._shift))
-        if term.gate is not None:
-            # A row that is all masked has the scale 0 / 0, which the mask would have hidden.
-            is_open = builder.add("ne", (self._maximum, builder.constant(-math.inf, FLOAT32)), BOOL)
-            scale = builder.masked(scale, is_open)
+        scale = statistics.unshifting(
+            term, self._shift, statistics.is_open(term.gate, over, exponent)
+        )
         self._row_nodes = {"scale": builder.masked(scale, term.row_gate)}
         if rest:
             parts = (builder.masked(each.scale, each.row_gate) for each in rest)
@@ -92,9 +92,27 @@ class StoredExponentials(Visits):
         # The labels of a sum of the cotangent itself, or how to finish any other.
         self._finishes: list[Labels | Finish] = []
 
+    def _within_bounds(self, total: int) -> int:
+        """Keeps a sum of exp(z - max) from 1 to the row's length, with its derivative as it is.
+
+        As written, the maximum's term is exactly 1 and no term is more, so that a probability is at
+        most 1. Programs rely on that, as in sqrt(1 - p). Taking our shift out again rounds them.
+        """
+        builder = self.statistics.builder
+        least, most = (
+            builder.constant(n, FLOAT32) for n in (1, self.statistics.sizes[self._label])
+        )
+        error = builder.apply("sub", builder.apply("clamp", least, total, most), total)
+        error = builder.masked(error, builder.add("is_finite", (self._maximum,), BOOL))
+        return builder.apply("add", total, builder.apply("stop_gradient", error))
+
     def add_sum(self, number: int, reducer: Reducer, labels: Labels) -> None:
         if self._label not in labels:
-            self._finishes.append(self.statistics.reduction(number, reducer, labels))
+            self._finishes.append(
+                self.statistics.reduction(
+                    number, reducer, labels, is_in_bfloat16=self._dtype == BFLOAT16
+                )
+            )
         elif reducer is SUM and len(labels) < len(self.bare.space) and self._is_cotangent(number):
             self._finishes.append(labels)
         else:
@@ -103,8 +121,10 @@ class StoredExponentials(Visits):
     def _is_cotangent(self, number: int) -> bool:
         def before_casts(number: int) -> int:
             node = self.statistics.builder.nodes[number]
-            is_cast = node.operation == "convert_element_type" and node.dtype in (BFLOAT16, FLOAT32)
-            return before_casts(node.arguments[0]) if is_cast else number
+            # Only a cast that keeps as many bits as the stored array may be left out.
+            is_cast = node.operation == "convert_element_type"
+            is_skipped = is_cast and holds_exactly(node.dtype, self._dtype)
+            return before_casts(node.arguments[0]) if is_skipped else number
 
         return self._cotangent is not None and before_casts(number) == before_casts(self._cotangent)
 
@@ -179,7 +199,7 @@ class StoredExponentials(Visits):
 
 
 def _find_softmax(
-    bare: GemmSpec, statistics: Statistics, cotangent: int
+    bare: GemmSpec, statistics: Statistics, cotangent: int, dtype: DType
 ) -> tuple[Request, int, Column | None, Term, list[Term]]:
     """The softmax whose gradient the cotangent is.
 
@@ -202,15 +222,28 @@ def _find_softmax(
             elsewhere = (
                 statistics.assuming(cotangent, column, is_inside=False) if column else cotangent
             )
-            terms = terms_of(statistics, elsewhere, over)
+            terms = terms_of(statistics, elsewhere, over, is_in_bfloat16=dtype == BFLOAT16)
             rest = [term for term in terms if _is_constant(term, builder.constant_value)]
             match [term for term in terms if term not in rest]:
-                case [term] if term.exponent is not None and exponent in (
-                    term.exponent,
-                    builder.masked(term.exponent, term.gate, -math.inf),
-                ):
+                case [term] if _fits_the_shift(statistics, term, exponent):
                     return (exponent, result), label, column, term, rest
     raise UnfusableError
+
+
+def _fits_the_shift(statistics: Statistics, term: Term, exponent: int) -> bool:
+    """Whether a shift near the maximum of the node `exponent` keeps all of a term that matters.
+
+    A mask or a factor may remove that maximum from the term, and the rest would then vanish beside
+    the shift. That is right only if the program itself subtracts the maximum.
+    """
+    builder = statistics.builder
+    if term.exponent is None:
+        return False
+    is_gated = exponent == statistics.without_closed(term.exponent, term.gate)
+    if is_gated and builder.constant_value(term.factor) == 1:
+        return True
+    gate = term.gate if is_gated else None
+    return (is_gated or exponent == term.exponent) and statistics.is_beyond(term, MAXIMUM, gate)
 
 
 def _is_constant(term: Term, value_of: Callable[[int], Any]) -> bool:

@@ -40,6 +40,7 @@ def with_label_column(
         _opaque(functools.partial(placed, _scaled)),
         lambda _, *inputs: placed(_unscaled, *inputs[:-1]),
         *(matrix, scale, value, position, largest),
+        linear=(1, 2),
     )
     return matrix, scale
 

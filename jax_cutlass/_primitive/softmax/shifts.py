@@ -11,11 +11,12 @@ from jax import lax
 
 from jax_cutlass._base.dtypes import FLOAT32
 from jax_cutlass._base.labels import spread, unspread
-from jax_cutlass._base.placement import conform, varying_axes, varying_over
+from jax_cutlass._base.placement import conform
 from jax_cutlass._epilogue.reducers import MAXIMUM, shift_for
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.reference import apply_epilogue
+from jax_cutlass._primitive.repetition import as_repetition
 from jax_cutlass._primitive.sharding.assignment import partitioned_by_xla
 from jax_cutlass._primitive.shortcut import by_shortcut
 
@@ -85,21 +86,22 @@ def _one_loop(run: Run, maximum: int) -> Run:
 
 
 def _until_it_fits(run: Run, maximum: int, guess: jax.Array, inputs: Any) -> list[jax.Array]:
-    avals = jax.make_jaxpr(run)(guess, inputs).out_avals
+    """The first attempt comes before the loop, which then starts with its buffers.
 
-    def attempt(state: Any) -> Any:
-        _, shift, _ = state
+    A loop that started with `lax.empty` would do as well on one device. But XLA does not partition
+    that, so each device of a mesh would allocate the exponentials of the whole batch.
+    """
+
+    def attempt(shift: jax.Array, inputs: Any) -> Any:
         results = run(shift, inputs)
         best = shift_for(results[maximum])
         misses = abs(best - shift) > _WINDOW
-        return misses.any(), jnp.where(misses, best, shift), results
+        return misses.any(), conform(jnp.where(misses, best, shift), jax.typeof(best)), results
 
-    # Nothing reads these, so the loop's buffers need not be filled.
-    blanks = [conform(lax.empty(a.shape, a.dtype, out_sharding=_explicit(a)), a) for a in avals]
-    start = varying_over(jnp.ones((), bool), varying_axes(avals)), conform(guess, avals[maximum])
-    _, shift, results = lax.while_loop(lambda state: state[0], attempt, (*start, blanks))
-    return [shift, *results]
+    def repeat(first: Any, inputs: Any) -> list[jax.Array]:
+        _, shift, results = lax.while_loop(
+            lambda state: state[0], lambda state: attempt(state[1], inputs), first
+        )
+        return [shift, *results]
 
-
-def _explicit(aval: Any) -> Any:
-    return aval.sharding if any(aval.sharding.spec) else None
+    return as_repetition(repeat, attempt(guess, inputs), inputs)

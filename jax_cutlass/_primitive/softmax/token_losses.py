@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cutlass._base.dtypes import BOOL, INT32, DType, accumulator_for
+from jax_cutlass._base.dtypes import BOOL, FLOAT16, INT32, DType, accumulator_for
 from jax_cutlass._base.integers import divide_up
 from jax_cutlass._base.placement import conform, varying_axes, varying_type
 from jax_cutlass._epilogue.program import Builder, Program
@@ -71,7 +71,7 @@ class TokenLosses:
         )
         largest = abs(lax.stop_gradient(cotangents)).max(initial=0)
         exponent = jnp.clip(jnp.frexp(largest)[1] - _COTANGENT_EXPONENT, -100, 100)
-        unit = jnp.ldexp(jnp.ones((), wide), exponent) if x.dtype == jnp.float16 else 1
+        unit = jnp.ldexp(jnp.ones((), wide), exponent) if x.dtype == FLOAT16 else 1
 
         def unrounded(array: jax.Array) -> Any:
             return varying_type(jax.typeof(array), varying_axes([jax.typeof(x)])).update(dtype=wide)
@@ -109,6 +109,8 @@ class TokenLosses:
             results=tuple(Result((_TOKENS,), reducer) for reducer in reducers),
             operands=((_TOKENS,), *[(_WORDS,)] * (bias is not None)),
             allows_tf32=self.allows_tf32,
+            # `with_gradients` scales the cotangents into float16's range.
+            has_float16_product=x.dtype == FLOAT16,
             unpadded=((_WORDS, self.vocabulary),) * is_padded,
         )
 

@@ -372,7 +372,8 @@ def test_a_step_keeps_one_16_bit_array_and_never_copies_it(order, vocabulary):
     step = fuse(gradient(mean_loss)) if order == "fuse of grad" else gradient(fuse(mean_loss))
     compiled = compile_for_h100(step, X, *halves((768, vocabulary)), TARGETS)
     logits = 16384 * vocabulary
-    assert compiled.calls == 3
+    # The forward kernel stands once more in the loop that mends a wrong guess.
+    assert compiled.calls == 4
     assert compiled.copies(logits) == []
     assert compiled.temporary_bytes < 1.1 * 2 * logits
 
