@@ -191,7 +191,8 @@ def compile_for_h100(function, *arguments, mesh=None, specs=None, **options):
         mock.patch.dict("os.environ", JAX_CUTLASS_ARCH="sm_90"),
         mock.patch.object(target, "cubin_for", lambda source, _: source.kernel_name.encode()),
     ):
-        lowered = jax.jit(lambda *values: function(*values), **options).lower(*placed)
+        traced = jax.jit(lambda *values: function(*values), **options).trace(*placed)
+        lowered = traced.lower(lowering_platforms=("cuda",))
     compiled = lowered.compile(_toolkit())
     computations = [
         {
