@@ -37,7 +37,7 @@ class Device:
     def resident_clusters(self, size: int) -> int:
         """How many clusters of `size` blocks run at once, if each block fills a multiprocessor."""
         if count := dict(self.cluster_counts).get(size):
-            return count
+            return max(1, min(count, self.multiprocessors // size))
         rates = self.profile.rates
         share = {1: 1, 2: 1, 3: rates.triple_cluster_share}.get(size, rates.large_cluster_share)
         return max(1, int(self.multiprocessors * share) // size)

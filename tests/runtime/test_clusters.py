@@ -77,9 +77,8 @@ def test_the_least_of_the_gpus_counts_holds(ordinals, expected, contexts):
 def test_a_driver_that_cannot_say_leaves_the_profiles_share(contexts, monkeypatch):
     failure = (driver.CUresult.CUDA_ERROR_JIT_COMPILER_NOT_FOUND, None)
     monkeypatch.setattr(driver, "cuModuleLoadData", lambda _: failure)
-    assert describe(0).resident_clusters(4) == replace(H100, multiprocessors=114).resident_clusters(
-        4
-    )
+    guessed = replace(H100, multiprocessors=114)
+    assert describe(0).resident_clusters(4) == guessed.resident_clusters(4)
     assert contexts == []
 
 

@@ -10,6 +10,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from jax_cutlass import QuantizedArray, cutlass_gemm, fuse
+from jax_cutlass._base.compat.lowering import PASSES_SLICES_IN_PLACE
 from jax_cutlass._primitive.lowering import misaligned_slices
 from jax_cutlass._runtime.devices import attached_device
 from jax_cutlass._runtime.target import CUDA_CALL_NAME
@@ -124,6 +125,11 @@ def test_xla_copies_a_misaligned_slice(case):
 @pytest.mark.parametrize("case", ALIGNED.values(), ids=ALIGNED)
 def test_an_aligned_slice_stays_in_place(case):
     assert any(starts_of_slices_in_place(case))
+
+
+@needs_xla_for_gpus
+def test_slices_are_priced_as_free_only_where_this_xla_passes_them_in_place():
+    assert any(starts_of_slices_in_place(ALIGNED["stack"])) == PASSES_SLICES_IN_PLACE
 
 
 @pytest.fixture
