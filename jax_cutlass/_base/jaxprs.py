@@ -14,6 +14,7 @@ from jax_cutlass._base.compat.equations import (
     open_jaxpr,
     replace_equations,
 )
+from jax_cutlass._base.compat.extended_dtypes import stored_bytes
 from jax_cutlass._base.dtypes import is_float
 
 Atom = Var | Literal
@@ -78,7 +79,7 @@ def is_ordinary(eqn: JaxprEqn) -> bool:
 
 
 def size_in_bytes(atom: Any) -> int:
-    return aval_of(atom).size * aval_of(atom).dtype.itemsize
+    return aval_of(atom).size * stored_bytes(aval_of(atom).dtype)
 
 
 def equations_in(jaxpr: Any) -> Iterator[JaxprEqn]:

@@ -9,6 +9,8 @@ from typing import Any
 from jax import lax
 from jax.extend.mlir import ir
 
+from jax_cutlass._base.compat.extended_dtypes import stored_bytes
+
 _VIEWS = ("stablehlo.reshape", "stablehlo.transpose")
 
 
@@ -27,7 +29,7 @@ def lowered_slices(context: Any) -> Iterator[Slice]:
     for key in context.module_context.lowering_cache:
         if key.primitive not in (lax.slice_p, lax.split_p, lax.dynamic_slice_p):
             continue
-        whole, itemsize = key.avals_in[0].shape, key.avals_in[0].dtype.itemsize
+        whole, itemsize = key.avals_in[0].shape, stored_bytes(key.avals_in[0].dtype)
         if all(isinstance(size, int) for size in whole):
             for shape, steps in _parts(key.primitive, dict(key.params), whole):
                 yield Slice(whole, tuple(shape), itemsize, tuple(steps))

@@ -12,6 +12,7 @@ from jax_cutlass._base.compat.equations import (
     open_jaxpr,
     was_differentiated,
 )
+from jax_cutlass._base.compat.extended_dtypes import stored_bytes
 from jax_cutlass._base.dtypes import EPILOGUE_DTYPES, is_float
 from jax_cutlass._base.jaxprs import aval_of, is_ordinary, variables, with_nested
 from jax_cutlass._base.placement import has_pending_sum
@@ -98,7 +99,7 @@ def is_test(eqn: JaxprEqn) -> bool:
         return False
     name, dtype = eqn.primitive.name, aval_of(eqn.outvars[0]).dtype
     quantizes = name == "reduce_precision" or (
-        name == "convert_element_type" and dtype.itemsize < 2
+        name == "convert_element_type" and stored_bytes(dtype) < 2
     )
     return quantizes or is_discontinuous(name, dtype)
 
