@@ -11,7 +11,10 @@ import jax
 import numpy as np
 
 from jax_cutlass._base.compat.equations import make_jaxpr_strictly
+from jax_cutlass._base.compat.interpreters import add_missing_rules
+from jax_cutlass._base.compat.jitted import runs_eagerly
 from jax_cutlass._base.compat.sources import is_being_differentiated
+from jax_cutlass._fusion.buffers import results_apart, with_donations_apart
 from jax_cutlass._fusion.closures import explaining_closures, with_closures_explained
 
 _NNX_TAG = "jax_cutlass"
@@ -23,10 +26,16 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
 
 
-def _separate(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+def _is_jax_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array)
+
+
+def _separate(
+    tree: Any, is_array: Callable[[Any], bool]
+) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     """A pytree's arrays, and a function that puts other arrays in their places."""
     leaves, structure = jax.tree.flatten(tree)
-    arrays = {index: leaf for index, leaf in enumerate(leaves) if _is_array(leaf)}
+    arrays = {index: leaf for index, leaf in enumerate(leaves) if is_array(leaf)}
     places = list(arrays)
     others = [None if index in arrays else leaf for index, leaf in enumerate(leaves)]
 
@@ -54,12 +63,12 @@ def as_pytree(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def trace(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> TracedCall:
     """Traces the arrays among the arguments. Anything else reaches the function as it is."""
-    arrays, arguments = _separate((as_pytree(function), args, kwargs))
+    arrays, arguments = _separate((as_pytree(function), args, kwargs), _is_array)
     results = []
 
     def flat(*tracers: Any) -> list[Any]:
         own, own_args, own_kwargs = arguments(tracers)
-        outputs, result = _separate(own(*own_args, **own_kwargs))
+        outputs, result = _separate(own(*own_args, **own_kwargs), _is_jax_array)
         results.append(result)
         return outputs
 
@@ -81,9 +90,11 @@ def call_transformed(
         call = trace(function, args, kwargs)
         is_differentiated = any(map(is_being_differentiated, [*call.arrays, *call.jaxpr.consts]))
         jaxpr = transform(with_closures_explained(call.jaxpr), is_differentiated)
-        evaluate = explaining_closures(jax.core.eval_jaxpr)
-        return call.result(evaluate(jaxpr.jaxpr, jaxpr.consts, *call.arrays))
+        jaxpr = with_donations_apart(jaxpr) if runs_eagerly() else jaxpr
+        results = explaining_closures(jax.core.eval_jaxpr)(jaxpr.jaxpr, jaxpr.consts, *call.arrays)
+        return call.result(results_apart(call.jaxpr, call.arrays, results))
 
+    add_missing_rules()
     inputs = (as_pytree(function), args, kwargs)
     return _carrying_state(run, inputs) if _modules(inputs) else run(function, *args, **kwargs)
 

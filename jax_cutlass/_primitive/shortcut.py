@@ -82,6 +82,7 @@ def _evaluate_partly(
 
 
 _shortcut_p.spelled_out = _values
+_shortcut_p.differentiable_form = lambda *inputs, plain, **_: plain(*inputs)
 _shortcut_p.def_impl(_values)
 _shortcut_p.def_abstract_eval(_values)
 mlir.register_lowering(_shortcut_p, lambda _, *inputs, **params: _values(*inputs, **params))

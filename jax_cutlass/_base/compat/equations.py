@@ -176,6 +176,7 @@ def body_of_plain_call(eqn: JaxprEqn) -> Any:
             any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
             or any(layout is not None for layout in (*params["in_layouts"], *params["out_layouts"]))
             or params["compiler_options_kvs"]
+            or any(params["donated_invars"])
             or getattr(params["inline"], "name", "") == "XLA_LATE"
         )
     else:

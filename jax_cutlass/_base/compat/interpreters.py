@@ -1,6 +1,6 @@
 """Teaches `checkify`, `jet` and `sparsify` a primitive, by spelling it out in `lax`.
 
-They are slow to import, so each gets its rule only once the program has imported it.
+`sparsify` is slow to import, so it gets its rules only once the program has imported it.
 """
 
 import functools
@@ -9,12 +9,59 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
+from jax import lax
+from jax.experimental import jet
+from jax.extend.core import Primitive, primitives
 from jax.interpreters import partial_eval as pe
 
 _CHECKIFY = "jax._src.checkify"
-_JET = "jax.experimental.jet"
 _SPARSIFY = "jax.experimental.sparse.transform"
+_JET_RULES: dict[Any, Any] = jet.jet_rules
+
+
+def add_missing_rules() -> None:
+    """Adds the rules that JAX lacks for those of its primitives which `fuse` adds to a program.
+
+    A rule that JAX has is never replaced.
+    """
+    _JET_RULES.setdefault(lax.optimization_barrier_p, _expand_barrier)
+    _JET_RULES.setdefault(lax.scatter_p, _expand_scatter)
+    _JET_RULES.setdefault(lax.reduce_precision_p, _expand_rounding)
+    if sparsify := sys.modules.get(_SPARSIFY):
+        for rules in (sparsify.sparse_rules_bcoo, sparsify.sparse_rules_bcsr):
+            rules.setdefault(lax.optimization_barrier_p, _sparse_barrier)
+            rules.setdefault(primitives.stop_gradient_p, _sparse_stop_gradient)
+
+
+def _expand_barrier(primals: Sequence[Any], series: Sequence[Any]) -> Any:
+    return lax.optimization_barrier((list(primals), list(series)))
+
+
+def _expand_scatter(primals: Sequence[Any], series: Sequence[Any], **params: Any) -> Any:
+    if not params["unique_indices"]:
+        raise NotImplementedError("jet has no rule for a scatter whose indices may repeat.")
+
+    def scatter(operand: Any, updates: Any) -> Any:
+        return lax.scatter_p.bind(operand, primals[1], updates, **params)
+
+    return scatter(primals[0], primals[2]), list(map(scatter, series[0], series[2]))
+
+
+def _expand_rounding(primals: Sequence[Any], series: Sequence[Any], **params: Any) -> Any:
+    rounded = functools.partial(lax.reduce_precision_p.bind, **params)
+    return rounded(primals[0]), list(map(rounded, series[0]))
+
+
+def _sparse_barrier(environment: Any, *values: Any) -> Any:
+    sparsify = sys.modules[_SPARSIFY]
+    matrices = sparsify.spvalues_to_arrays(environment, values)
+    return sparsify.arrays_to_spvalues(environment, lax.optimization_barrier(matrices))
+
+
+def _sparse_stop_gradient(environment: Any, value: Any) -> Any:
+    """The result is dense. Ours starts a shortcut, whose operations may have no sparse form."""
+    dense = sys.modules[_SPARSIFY].spvalues_to_arrays(environment, value).todense()
+    return [environment.dense(lax.stop_gradient(dense))]
 
 
 class DefinedPrimitive(Primitive):
@@ -22,12 +69,13 @@ class DefinedPrimitive(Primitive):
 
     multiple_results = True
     spelled_out: Callable[..., Sequence[jax.Array]]
+    # The definition for `jet`, where `spelled_out` has the right values but not their derivatives.
+    differentiable_form: Callable[..., Sequence[jax.Array]] | None = None
 
     def bind(self, *inputs: Any, **params: Any) -> Any:
         if checkify := sys.modules.get(_CHECKIFY):
             checkify.error_checks[self] = self._check
-        if jet := sys.modules.get(_JET):
-            jet.jet_rules[self] = self._expand
+        _JET_RULES[self] = self._expand
         if sparsify := sys.modules.get(_SPARSIFY):
             sparsify.sparse_rules_bcoo[self] = sparsify.sparse_rules_bcsr[self] = self._sparsify
         return super().bind(*inputs, **params)
@@ -43,9 +91,8 @@ class DefinedPrimitive(Primitive):
         return error, self.bind(*inputs, **params)
 
     def _expand(self, primals: Sequence[Any], series: Sequence[Any], **params: Any) -> Any:
-        return sys.modules[_JET].jet2(
-            functools.partial(self.spelled_out, **params), primals, series
-        )
+        definition = self.differentiable_form or self.spelled_out
+        return jet.jet2(functools.partial(definition, **params), primals, series)
 
     def _sparsify(self, environment: Any, *values: Any, **params: Any) -> Any:
         function = sys.modules[_SPARSIFY].sparsify_raw(

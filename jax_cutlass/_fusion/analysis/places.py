@@ -55,6 +55,10 @@ class Place:
         return None
 
 
+def current_place() -> Place:
+    return Place().within(source_info_util.current_name_stack())
+
+
 def with_gain(eqn: JaxprEqn, seconds: float, around: Place) -> JaxprEqn:
     """Leaves an estimate in the name stack, which outlives transformations and changes no code."""
     return _with_scope(eqn, f"{_GAIN}{rounded_gain(seconds)},{around.of(eqn).transposes}")

@@ -3,13 +3,12 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import awaits_policy, is_recomputation, open_jaxpr
 from jax_cutlass._base.jaxprs import Atom, equations_in
 from jax_cutlass._fusion.analysis.equations import RANKINGS
-from jax_cutlass._fusion.analysis.places import Place
+from jax_cutlass._fusion.analysis.places import Place, current_place
 from jax_cutlass._primitive.rules.jvp import saves_only_inputs
 
 
@@ -33,8 +32,8 @@ class Surroundings:
             eqn.params["jaxpr"] for eqn in equations_in(jaxpr) if _is_users_recomputation(eqn)
         ]
         names = {eqn.primitive.name for body in bodies for eqn in equations_in(body)}
-        place = Place().within(source_info_util.current_name_stack())
-        return cls(recomputes=bool(bodies), reranks=not RANKINGS.isdisjoint(names), place=place)
+        reranks = not RANKINGS.isdisjoint(names)
+        return cls(recomputes=bool(bodies), reranks=reranks, place=current_place())
 
     def in_a_call(self) -> "Surroundings":
         return replace(self, slices=frozenset(), stacked=frozenset())

@@ -28,7 +28,7 @@ from jax_cutlass._primitive.dots import is_product, is_ragged
 
 
 def inline_calls(body: Body) -> Body:
-    # A lone jitted call stays one, so that it is still compiled as a whole when called eagerly.
+    # A lone call has no neighbours to meet, and its body is rewritten by itself.
     if len(body.equations) == 1 and not is_product(body.equations[0]):
         return body
     inliner = plain_call_inliner()

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Var
 
@@ -21,6 +22,7 @@ from jax_cutlass._base.dtypes import is_float
 from jax_cutlass._base.jaxprs import (
     aval_of,
     dependent_on,
+    differentiable,
     equations_in,
     is_ordinary,
     read,
@@ -54,7 +56,7 @@ def widen_custom_losses(body: Body, rewrite: Rewrite) -> Body:
         primal = rewrite(trace_beside(anchor, segment.without_rule, segment.inputs))
         specs = (eqn.params["spec"] for eqn in equations_in(primal) if eqn.primitive is gemm_p)
         if any(result.reducer is SUM_EXP for spec in specs for result in spec.results):
-            function = _widened(segment, primal, rewrite)
+            function = _behind_stop_gradients(segment, _widened(segment, primal, rewrite))
             body = splice(body, [Replacement(anchor, function, segment.inputs, segment.outputs)])[0]
         elif reason := next(filter(None, map(reason_of, equations_in(primal))), None):
             body = body.with_declined(product, reason)
@@ -128,6 +130,19 @@ def _segment(flow: Dataflow, head: Head) -> _Segment | None:
 
 def _evaluate(jaxpr: Any, *arrays: Any) -> list[jax.Array]:
     return jax.core.eval_jaxpr(open_jaxpr(jaxpr), list(constants_of(jaxpr).values()), *arrays)
+
+
+def _behind_stop_gradients(
+    segment: _Segment, function: Callable[..., Sequence[jax.Array]]
+) -> Callable[..., Sequence[jax.Array]]:
+    """Keeps tangents from the new function that never reached the user's, as `jvp` refuses both."""
+    moving = differentiable(segment.equations, segment.outputs)
+
+    def stopping(*arrays: jax.Array) -> Sequence[jax.Array]:
+        pairs = zip(segment.inputs, arrays, strict=True)
+        return function(*(x if var in moving else lax.stop_gradient(x) for var, x in pairs))
+
+    return stopping
 
 
 def _widened(
