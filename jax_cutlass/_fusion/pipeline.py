@@ -11,16 +11,19 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from jax_cutlass._base.compat.equations import (
+    as_part_of,
     constants_of,
     is_on_host,
     map_bodies,
     open_jaxpr,
+    replace_equations,
     with_constants_as_inputs,
 )
 from jax_cutlass._base.dtypes import allowing
 from jax_cutlass._base.jaxprs import dtypes_in, equations_in, with_body
+from jax_cutlass._fusion.analysis.float8_exceptions import with_exceptions_noted
+from jax_cutlass._fusion.analysis.places import current_place
 from jax_cutlass._fusion.analysis.products import quantizes
-from jax_cutlass._fusion.analysis.softmaxes import with_softmaxes_noted
 from jax_cutlass._fusion.analysis.surroundings import Surroundings
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.choose_float8 import choose_float8
@@ -31,7 +34,6 @@ from jax_cutlass._fusion.passes.inline_calls import inline_calls, with_constants
 from jax_cutlass._fusion.passes.join_sums import join_sums
 from jax_cutlass._fusion.passes.move_reshapes import move_reshapes
 from jax_cutlass._fusion.passes.move_scalars import move_scalars
-from jax_cutlass._fusion.passes.move_scales import move_scales
 from jax_cutlass._fusion.passes.open_checkpoints import open_checkpoints
 from jax_cutlass._fusion.passes.quantize_in_epilogues import quantize_in_epilogues
 from jax_cutlass._fusion.passes.read_quantized import read_quantized
@@ -66,7 +68,6 @@ def _passes() -> list[Callable[[Body], Body]]:
         save_float8,
         _widen_custom_losses,
         move_scalars,
-        move_scales,
         read_quantized,
         choose_float8,
         share_quantizers,
@@ -95,9 +96,28 @@ def policy_for(
 
 
 def rewrite_program(jaxpr: Any, policy: Policy) -> Any:
+    """A lone `jit` call stays one, so that an eager caller still runs one compiled program."""
+    inner = open_jaxpr(jaxpr)
+    if [eqn.primitive.name for eqn in inner.eqns] != ["jit"] or is_on_host(inner.eqns[0]):
+        return _rewrite_equations(jaxpr, policy)
+    with as_part_of(inner.eqns[0]):
+        call = map_bodies(inner.eqns[0], functools.partial(_rewrite_called, policy=policy))
+    return replace_equations(jaxpr, [call], inner.outvars)
+
+
+def _rewrite_called(jaxpr: Any, policy: Policy) -> Any:
+    if not any(map(is_product, equations_in(jaxpr))):
+        return jaxpr
+    known, key = _REWRITTEN.setdefault(jaxpr, {}), (policy, current_place())
+    if key not in known:
+        known[key] = rewrite_program(jaxpr, policy)
+    return known[key]
+
+
+def _rewrite_equations(jaxpr: Any, policy: Policy) -> Any:
     with allowing(dtypes_in(jaxpr)):
         jaxpr = with_constants_hoisted(jaxpr)
-        jaxpr = jaxpr if policy.float8 is False else with_softmaxes_noted(jaxpr)
+        jaxpr = jaxpr if policy.float8 is False else with_exceptions_noted(jaxpr)
     has_float8 = policy.float8 is not False or any(map(quantizes, equations_in(jaxpr)))
     if policy.expects_gradient or not has_float8:
         return _rewrite_whole(jaxpr, policy)

@@ -1,4 +1,10 @@
-"""Recognises a factor that is `(values - zero_point) * scale`, however its blocks are spelled."""
+"""Recognises a factor that is `(values - zero_point) * scale`, however its blocks are spelled.
+
+A kernel does the same subtraction and multiplication for each element, in float32, so it only skips
+roundings. Arithmetic in a stored dtype wraps or rounds coarsely, so its result counts as the stored
+values. A zero point after the scale, or a second scale, would need an identity that can cancel or
+overflow, and is not recognised.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -47,6 +53,7 @@ class Dequantization:
         arrays = [self.values.blocks_of(values, order)]
         for view, array in zip(self.views[1:], scales, strict=True):
             own = view.blocks_of(_cast(jnp.asarray(array), view.casts), order)
+            # XLA too divides by a broadcast array through its reciprocal, with the same range.
             own = 1 / own.astype(FLOAT32) if view is self.scale and self.divides else own
             blocks = ordered(view.block or ()), ordered(self.block)
             arrays.append(refined(own, ordered(view.shape), *blocks))

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from jax_cutlass._fusion.analysis.candidates import Candidate, bare_candidate
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
+from jax_cutlass._fusion.analysis.float8_exceptions import EXCEPTIONS
 from jax_cutlass._fusion.analysis.places import Place, with_float8_reason, with_gain
 from jax_cutlass._fusion.analysis.products import only_call
-from jax_cutlass._fusion.analysis.softmaxes import AROUND_A_SOFTMAX
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.regrouping import is_too_long
 from jax_cutlass._fusion.passes.splice import Replacement, splice
@@ -76,6 +76,6 @@ def _obstacle(body: Body, site: DotSite) -> str | None:
 
 
 def _exception(site: DotSite) -> str | None:
-    if any(Place().of(eqn).float8_reason == AROUND_A_SOFTMAX for eqn in site.equations):
-        return AROUND_A_SOFTMAX
-    return PRECISE if site.spec.is_precise else None
+    noted = {Place().of(eqn).float8_reason for eqn in site.equations}
+    found = (reason for reason in EXCEPTIONS if reason in noted)
+    return next(found, PRECISE if site.spec.is_precise else None)

@@ -3,6 +3,10 @@
     w = ((q.reshape(g, 128, n) - z) * s).reshape(k, n); x @ w    ->    cutlass_gemm(x, (q, s, z))
 
 The call has no epilogue yet. `take_dots` extends it as it does a user's own.
+
+The kernel scales each weight before it multiplies, as the program does, so sums keep their range.
+Only two factors in float8 are multiplied as they are stored. Their scales then multiply partial
+sums, which is the same if the product of two scales is within float32's range.
 """
 
 from collections.abc import Sequence
@@ -13,19 +17,21 @@ import jax
 from jax import lax
 
 from jax_cutlass._base.dtypes import QUANTISED, is_float
-from jax_cutlass._base.jaxprs import Atom, aval_of, trace_beside
+from jax_cutlass._base.jaxprs import Atom, aval_of, trace_beside, variables
 from jax_cutlass._base.labels import drop_unit_axes, labels_of
 from jax_cutlass._fusion.analysis.dequantizations import Dequantization, dequantization_of
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.places import with_gain
 from jax_cutlass._fusion.analysis.products import only_call
 from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._fusion.passes.column_scales import gains_with_column_scales
 from jax_cutlass._fusion.passes.regrouping import is_sharded, is_too_long
 from jax_cutlass._fusion.passes.splice import Replacement, splice
 from jax_cutlass._fusion.pricing.dequantizing import gain_and_error
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.dots import Input, as_value_of
 from jax_cutlass._primitive.gemm_spec import Scaling
+from jax_cutlass._primitive.lowering.local_problem import local_problem
 
 
 def read_quantized(body: Body) -> Body:
@@ -35,7 +41,8 @@ def read_quantized(body: Body) -> Body:
         return body
     if not any(dtype is not None and dtype in QUANTISED for dtype in dtypes):
         return body
-    noted, replacements = {}, []
+    noted, replacements, baselines = {}, [], {}
+    with_epilogues = gains_with_column_scales(body)
     for site in (region.site for region in body.flow.regions):
         dot = site.equations[0]
         if (found := _found(body, site)) is None:
@@ -43,16 +50,29 @@ def read_quantized(body: Body) -> Body:
         replacement = _replacement(site, found)
         traced = trace_beside(dot, replacement.function, replacement.inputs)
         call = only_call(traced)
-        avals = list(map(aval_of, call.invars))
-        gain, error = gain_and_error(body.flow, site, found, (call.params["spec"], avals), policy)
+        spec, avals = call.params["spec"], list(map(aval_of, call.invars))
+        bare_gain, error = gain_and_error(body.flow, site, found, (spec, avals), policy)
+        gains = [with_epilogues[eqn] for eqn in site.equations if eqn in with_epilogues]
+        gain, pays = max(gains, default=bare_gain), bool(gains) or bare_gain > error
         estimate, place = gain if policy.is_tuned else None, body.surroundings.place
         answer = policy.ask(dot, traced, estimate, place) if policy.take else None
-        if (policy.is_tuned and gain > error) if answer is None else answer:
-            noted[dot] = with_gain(dot, gain, place) if policy.is_tuned else dot
-            replacements.append(replace(replacement, anchor=noted[dot]))
+        if not ((policy.is_tuned and pays) if answer is None else answer):
+            continue
+        noted[dot] = with_gain(dot, gain, place) if policy.is_tuned else dot
+        replacements.append(replace(replacement, anchor=noted[dot]))
+        if gains:
+            # The dot and its epilogue pay together, so the epilogue need not clear the cost model's
+            # error a second time.
+            seconds = local_problem(spec, avals).seconds(policy.device)
+            baselines[site.outputs[0]] = seconds + max(bare_gain, error)
     if not replacements:
         return body
-    return splice(body.with_changed(noted), replacements)[0]
+    new, renamed = splice(body.with_changed(noted), replacements)
+    calls = (new.flow.regions[new.flow.stage(var)].site for var in variables(renamed(baselines)))
+    own = {
+        call.outputs[0]: seconds for call, seconds in zip(calls, baselines.values(), strict=True)
+    }
+    return replace(new, baselines={**new.baselines, **own}) if own else new
 
 
 def _found(body: Body, site: DotSite) -> list[Dequantization | None] | None:

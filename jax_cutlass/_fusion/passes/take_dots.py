@@ -28,8 +28,9 @@ def take_dots(body: Body) -> Body:
                 reason = body.declined.get(eqn.outvars[0], reason)
             noted[eqn] = eqn if choice.candidate else _with_reason(eqn, reason)
             if choice.estimate is not None and (choice.candidate or not region.site.is_ours):
-                # An earlier pass may have made this call, for a gain of its own.
-                earlier = place.of(eqn).gain if region.site.is_ours else None
+                # An earlier pass may have made this call, for a gain that no baseline includes.
+                is_apart = region.site.is_ours and eqn.outvars[0] not in body.baselines
+                earlier = place.of(eqn).gain if is_apart else None
                 noted[eqn] = with_gain(noted[eqn], choice.estimate + (earlier or 0), place)
     replacements = [
         Replacement(

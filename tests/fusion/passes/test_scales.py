@@ -1,4 +1,4 @@
-"""Scales of quantised weights, which move from before the sum to after it."""
+"""Quantised weights with a scale for each column, however that is spelled."""
 
 import jax
 import jax.numpy as jnp

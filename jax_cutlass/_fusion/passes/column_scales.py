@@ -1,10 +1,14 @@
-"""Applies the scales of quantised weights after the sum, so that a kernel reads them as stored.
+"""Prices the dots whose quantised weights have a scale for each column, with their epilogues.
 
-x @ (w.astype(bf16) * scale)    ->    ((x @ w.astype(bf16)) * scale).astype(bf16), in float32
+    x @ (w.astype(bf16) * scale)    is priced as    (x @ w.astype(bf16)) * scale
+
+XLA can run either form as one GEMM, and our kernel takes about as long for either. The cost model
+knows the second, with all the work around it. That form is never run: it equals the first only if
+the unscaled sum fits in float32, which cannot be shown. `read_quantized` scales the weights.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -23,22 +27,20 @@ from jax_cutlass._fusion.passes.splice import Replacement, splice
 from jax_cutlass._primitive.dots import input_axes
 
 
-def move_scales(body: Body) -> Body:
-    """Tries all such dots at once, and keeps those whose kernels then read the stored weights."""
-    proposals = list(_proposals(body.flow))
-    if not proposals or body.policy.device is None:
-        return body
-    trial, renamed = splice(body, proposals)
-
-    def pays(proposal: Replacement) -> bool:
+def gains_with_column_scales(body: Body) -> dict[JaxprEqn, float]:
+    """Returns the seconds saved, for each such dot whose kernel should read the stored weights."""
+    proposals = list(_proposals(body.flow)) if body.policy.is_tuned else []
+    if not proposals:
+        return {}
+    # The user is asked about the call that would really run.
+    trial, renamed = splice(replace(body, policy=replace(body.policy, take=None)), proposals)
+    gains = {}
+    for proposal in proposals:
         (result,) = variables(renamed(proposal.outputs))
-        candidate = trial.choices[trial.flow.stage(result)].candidate
-        return bool(candidate and any(s.dtype in QUANTISED for s in candidate.inputs[:2]))
-
-    paying = list(filter(pays, proposals))
-    if len(paying) == len(proposals):
-        return trial
-    return splice(body, paying)[0] if paying else body
+        choice = trial.choices[trial.flow.stage(result)]
+        if choice.candidate and any(s.dtype in QUANTISED for s in choice.candidate.inputs[:2]):
+            gains[proposal.anchor] = choice.gain
+    return gains
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,6 @@ def _proposals(flow: Dataflow) -> Iterator[Replacement]:
     for dot in (eqn for region in flow.regions for eqn in region.site.equations):
         if dot.primitive is not lax.dot_general_p or is_sharded(dot):
             continue
-        # A later `grad` scales the cotangent before its product, and float16 lacks the range.
         if any(aval_of(atom).dtype != BFLOAT16 for atom in dot.invars):
             continue
         if moved := _moved(flow, dot, 1) or _moved(flow, dot, 0):

@@ -1,0 +1,46 @@
+"""Finds the products of an optimizer, such as Muon or Shampoo, which work on finished gradients.
+
+An error there goes straight into the update, and iterations such as Newton-Schulz's enlarge it.
+"""
+
+from jax.core import ShapedArray
+
+from jax_cutlass._fusion.analysis.whole_program import Step, Value, WholeProgram, reach
+
+
+def products_of_optimizers(program: WholeProgram) -> list[Step]:
+    """Returns those outside any `grad` that read what follows from a gradient.
+
+    That ends where an update is added to the parameters. A product of new parameters and data is a
+    forward pass again, but one of parameters alone, as when they are made orthogonal, is not.
+    """
+    outside = [step for step in program.steps if not step.is_differentiated]
+    gradients = {value for step in program.steps if step.is_backward for value in step.outputs}
+    if not gradients or all(step.is_differentiated for step in program.products):
+        return []
+    read = (value for step in program.steps if step.is_differentiated for value in step.inputs)
+    parameters = set(map(program.origin, read)) - gradients
+
+    later, sums = program.edges(), list[Step]()
+    for step in outside:
+        if step.name in ("add", "sub") and parameters & set(map(program.origin, step.inputs)):
+            sums.append(step)
+            continue
+        # An equation may also write to a reference among its inputs.
+        references = [value for value in step.inputs if type(value[1].aval) is not ShapedArray]
+        for value in step.inputs:
+            later[value] += [*step.outputs, *references]
+    updates = reach(gradients, later)
+    updated = {step.outputs[0] for step in sums if not updates.isdisjoint(step.inputs)}
+
+    def is_updated(factor: Value) -> bool:
+        return program.origin(factor) in updated
+
+    products = (step for step in program.products if not step.is_differentiated)
+    found = [step for step in products if all(map(is_updated, step.factors))]
+    updates |= reach((value for step in found for value in step.outputs), later)
+    return [
+        step
+        for step in program.products
+        if not step.is_differentiated and not updates.isdisjoint([*step.factors, *step.outputs])
+    ]

@@ -1,0 +1,155 @@
+"""Lays out a program with all its loops and calls as one list, to follow values across their edges.
+
+One jaxpr may be the body of several equations, so a value is a variable together with its *path*:
+the calls and loops that it is inside.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Var
+
+from jax_cutlass._base.compat.equations import open_jaxpr, was_differentiated
+from jax_cutlass._base.compat.sources import transposes_in
+from jax_cutlass._base.jaxprs import Atom, aval_of, bodies_of, variables
+from jax_cutlass._fusion.analysis.equations import MOVES, TRANSPARENT
+from jax_cutlass._primitive.dots import is_product
+
+Path = tuple[JaxprEqn, ...]
+Value = tuple[Path, Var]
+Edges = Mapping[Value, list[Value]]
+
+# Each result of these is the input at its own position.
+_PASSING_ON = frozenset(["optimization_barrier", "cutlass_shortcut"])
+# The result of one of these holds the numbers of its first input, at most rounded.
+_COPIES = (
+    MOVES
+    | TRANSPARENT
+    | {"all_gather", "convert_element_type", "copy", "reduce_precision", "reshard", "stop_gradient"}
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """An equation at one place in the program."""
+
+    path: Path
+    eqn: JaxprEqn
+    # Whether a `jvp` or `grad` produced it or a call around it, and whether for a backward pass.
+    is_differentiated: bool
+    is_backward: bool
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    def values(self, atoms: Iterable[Atom]) -> list[Value]:
+        return [(self.path, var) for var in variables(atoms)]
+
+    @functools.cached_property
+    def inputs(self) -> list[Value]:
+        return self.values(self.eqn.invars)
+
+    @functools.cached_property
+    def outputs(self) -> list[Value]:
+        return self.values(self.eqn.outvars)
+
+    @property
+    def factors(self) -> list[Value]:
+        """The A and the Bs of a product."""
+        spec = self.eqn.params.get("spec")
+        return self.values(self.eqn.invars[: 2 if spec is None else 1 + spec.products])
+
+
+class WholeProgram:
+    def __init__(self, jaxpr: Any) -> None:
+        # In order, without the calls and loops themselves.
+        self.steps: list[Step] = []
+        # From a value to one that holds it on the other side of a call's edge or of a barrier.
+        self.passages: list[tuple[Value, Value]] = []
+        # From what a loop's body returns to what its next turn starts with.
+        self.carries: list[tuple[Value, Value]] = []
+        self._add(jaxpr, (), is_differentiated=False, is_backward=False)
+        self.products = [step for step in self.steps if is_product(step.eqn)]
+
+    def _add(self, jaxpr: Any, path: Path, *, is_differentiated: bool, is_backward: bool) -> None:
+        for eqn in open_jaxpr(jaxpr).eqns:
+            flags = {
+                "is_differentiated": is_differentiated or was_differentiated(eqn),
+                "is_backward": is_backward or transposes_in(eqn.source_info.name_stack) > 0,
+            }
+            # The jaxpr of a scatter or a reduction only combines two scalars.
+            is_combining = eqn.primitive.name.startswith(("scatter", "reduce", "select_and"))
+            bodies = [] if is_combining else list(map(open_jaxpr, bodies_of(eqn)))
+            if eqn.primitive.name in _PASSING_ON:
+                self.passages += _pairs(path, eqn.invars, path, eqn.outvars)
+            elif not bodies:
+                self.steps.append(Step(path, eqn, **flags))
+            for body in bodies:
+                self._connect(path, eqn, body)
+                self._add(body, (*path, eqn), **flags)
+
+    def _connect(self, path: Path, eqn: JaxprEqn, body: Any) -> None:
+        inside, inputs, outputs = (*path, eqn), body.invars, body.outvars
+        if eqn.primitive.name == "while" and body is open_jaxpr(eqn.params["cond_jaxpr"]):
+            inputs, outputs = inputs[len(inputs) - len(eqn.outvars) :], []
+        # Only a predicate or another body's constants come before a body's own inputs.
+        self.passages += _pairs(path, eqn.invars[::-1], inside, inputs[::-1])
+        self.passages += _pairs(inside, outputs, path, eqn.outvars)
+        if eqn.primitive.name in ("scan", "while"):
+            # The stacks of a `scan` come last, and have one more axis outside than inside.
+            carried = sum(map(_has_one_rank, outputs, eqn.outvars))
+            whole = sum(map(_has_one_rank, inputs[::-1], eqn.invars[::-1]))
+            whole = whole if eqn.primitive.name == "scan" else len(inputs)
+            self.carries += _pairs(inside, outputs[:carried], inside, inputs[whole - carried :])
+
+    @functools.cached_property
+    def _copied_from(self) -> dict[Value, Value]:
+        sources = {result: source for source, result in self.passages}
+        for step in self.steps:
+            if step.name in _COPIES and isinstance(step.eqn.invars[0], Var):
+                sources[step.outputs[0]] = step.inputs[0]
+        return sources
+
+    def origin(self, value: Value) -> Value:
+        """The first value that held these numbers, before any moves, casts, stacks and calls."""
+        while value in self._copied_from:
+            value = self._copied_from[value]
+        return value
+
+    def edges(self) -> dict[Value, list[Value]]:
+        """A new graph, in which values so far only cross the edges of calls and loops."""
+        found: dict[Value, list[Value]] = defaultdict(list)
+        for source, result in (*self.passages, *self.carries):
+            found[source].append(result)
+        return found
+
+
+def _has_one_rank(first: Atom, second: Atom) -> bool:
+    return getattr(first.aval, "ndim", 0) == getattr(second.aval, "ndim", 0)
+
+
+def _pairs(
+    first: Path, sources: Iterable[Atom], second: Path, results: Iterable[Atom]
+) -> Iterator[tuple[Value, Value]]:
+    for source, result in zip(sources, results, strict=False):
+        if isinstance(source, Var) and isinstance(result, Var):
+            yield (first, source), (second, result)
+
+
+def size_of(value: Value) -> int:
+    """How many elements it has. It is 0 for a token, and for an array of symbolic size."""
+    size = getattr(aval_of(value[1]), "size", 0)
+    return size if isinstance(size, int) else 0
+
+
+def reach(starts: Iterable[Value], edges: Edges) -> set[Value]:
+    found, pending = set(), list(starts)
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending += edges.get(value, ())
+    return found
