@@ -18,7 +18,7 @@ from jax_cutlass._fusion.analysis.placements import MOST_TERMS, has_one_device
 from jax_cutlass._kernels.problem import TERM_STEP_BYTES
 from jax_cutlass._primitive.dots import Input, is_product
 
-_ADDITIONS = {"add": 1, "add_any": 1, "sub": -1}
+ADDITIONS = {"add": 1, "add_any": 1, "sub": -1}
 # Factors that are ready further apart, counted in products, would have to wait in memory.
 _MOST_DELAY = 2
 
@@ -82,7 +82,7 @@ def sums_in(flow: Dataflow) -> Iterator[Sum]:
 
 def _is_addition(eqn: JaxprEqn) -> bool:
     """Adding a scalar does not count, as that can be meant to round."""
-    if eqn.primitive.name not in _ADDITIONS or not is_ordinary(eqn):
+    if eqn.primitive.name not in ADDITIONS or not is_ordinary(eqn):
         return False
     is_float = aval_of(eqn.outvars[0]).dtype in (*HALVES, FLOAT32)
     return is_float and all(aval_of(atom).shape for atom in eqn.invars)
@@ -99,20 +99,41 @@ def _private_definition(flow: Dataflow, atom: Atom, context: JaxprEqn) -> JaxprE
 def _addends(
     flow: Dataflow, addition: JaxprEqn, inner: set[JaxprEqn]
 ) -> Iterator[tuple[Atom, int]]:
-    """In their order, with their signs. It adds the additions that it goes through to `inner`."""
-    signs = 1, _ADDITIONS[addition.primitive.name]
+    """In their order, with their signs. It adds the additions that it goes through to `inner`.
+
+    An addition with no product in it stays whole. In `(a - b) + x @ w`, a and b may be huge and
+    cancel, and the product would be lost if it met one of them first.
+    """
+    opened = _additions_with_terms(flow, addition)
+    signs = 1, ADDITIONS[addition.primitive.name]
     pending = list(zip(addition.invars, signs, strict=True))[::-1]
     while pending:
         atom, sign = pending.pop()
-        eqn = _private_definition(flow, atom, addition)
-        if eqn and _is_addition(eqn) and aval_of(atom).shape == aval_of(addition.outvars[0]).shape:
-            inner.add(eqn)
+        if isinstance(atom, Var) and atom in opened:
+            inner.add(eqn := flow.definitions[atom])
             pending += [
-                (eqn.invars[1], sign * _ADDITIONS[eqn.primitive.name]),
+                (eqn.invars[1], sign * ADDITIONS[eqn.primitive.name]),
                 (eqn.invars[0], sign),
             ]
         else:
             yield atom, sign
+
+
+def _additions_with_terms(flow: Dataflow, root: JaxprEqn) -> set[Var]:
+    """Returns the results of the additions between this one and its products."""
+    result, tree, found = root.outvars[0], list[JaxprEqn](), set[Var]()
+    pending = variables(root.invars)
+    while pending:
+        eqn = _private_definition(flow, var := pending.pop(), root)
+        if eqn and _is_addition(eqn) and aval_of(var).shape == aval_of(result).shape:
+            tree.append(eqn)
+            pending += variables(eqn.invars)
+        elif _term(flow, result, var, 1):
+            found.add(var)
+    for eqn in reversed(tree):
+        if not found.isdisjoint(variables(eqn.invars)):
+            found.update(eqn.outvars)
+    return found & {eqn.outvars[0] for eqn in tree}
 
 
 def _term(flow: Dataflow, result: Var, atom: Atom, sign: int) -> Term | None:
@@ -165,7 +186,10 @@ def _labelled(
 
 
 def _can_scale(term: Term, dtype: DType) -> bool:
-    """Scales move to a factor. That must not overflow, nor round more coarsely than the sum."""
+    """Scales move to a factor, which must not round them more coarsely than the sum would.
+
+    In float16, both factors could underflow under a scale that their product survives.
+    """
     own = term.factors[0].dtype
     is_exact = all(
         isinstance(atom, Literal) and abs(math.frexp(atom.val)[0]) == 0.5 for atom, _ in term.scales

@@ -6,6 +6,10 @@
 The dot that sums over the parts stays as it is. Once it is the only reader, its kernel's K runs
 through one part after another. Parts that alternate along K, as within each head, are first put one
 after another, in both factors. That copies the weights in place of the gradient.
+
+These identities hold for any numbers. The parts must cover the whole with no gaps, as an assembly's
+do, since the zeros of a gap would turn an infinity in the other factor into NaN. Then each element
+of a result is a sum of the same products as before, in one float32 accumulator.
 """
 
 import functools

@@ -3,6 +3,9 @@
     x @ w + s * (thin @ b)    ->    concatenate([x, thin], 1) @ concatenate([w, s * b], 0)
 
 The kernel reads the parts where they lie. Only the thin ones of several terms are really copied.
+
+The identity only reorders one sum, which stays in float32, so its error is within that of rounding
+each product. `term_guards.py` has what a scale and a gate need beyond that.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,20 +15,36 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.dtypes import FLOAT32
+from jax_cutlass._base.dtypes import FLOAT16, FLOAT32, DType
 from jax_cutlass._base.jaxprs import aval_of, dependent_on, read, size_in_bytes, variables
-from jax_cutlass._base.labels import Labels, is_in_order, labels_of, own_axes, with_axes
+from jax_cutlass._base.labels import (
+    Labels,
+    add_unit_axes,
+    is_in_order,
+    labels_of,
+    own_axes,
+    spread,
+    with_axes,
+)
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
-from jax_cutlass._fusion.analysis.sums import Sum, Term, sums_in
+from jax_cutlass._fusion.analysis.sums import ADDITIONS, Sum, Term, sums_in
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.regrouping import Regrouping, is_too_long, regroup_where_it_pays
 from jax_cutlass._fusion.passes.splice import Replacement
+from jax_cutlass._fusion.passes.term_guards import (
+    finite_part,
+    row_factors,
+    scaled_blocks,
+    sign_blocks,
+)
 from jax_cutlass._kernels.problem import VECTOR_BITS
 from jax_cutlass._primitive.dots import as_value_of
 
 Values = dict[Var, Any]
+# The parts of A and of B, for the dot of each term.
+Factors = dict[JaxprEqn, list[jax.Array]]
 
 
 def join_sums(body: Body) -> Body:
@@ -59,8 +78,11 @@ def _inputs(sums: Sequence[Sum]) -> list[Var]:
 
 
 def _is_gate(flow: Dataflow, first: Sum, second: Sum) -> bool:
-    """Whether they are like `x @ w + thin @ b` for one x, and meet element by element."""
+    """Whether they are like `x @ w + thin @ b` for one x, and multiply each other elementwise."""
     if any(len(own.groups) > 1 or not own.groups[0][1].is_thin for own in (first, second)):
+        return False
+    # The halves share x as it is, so neither can lengthen it.
+    if any(term.scales for term in (first.groups[0][0], second.groups[0][0])):
         return False
     (a, b), (other_a, other_b) = (own.groups[0][0].factors for own in (first, second))
     is_alike = (a.axes, b.axes, aval_of(b.atom)) == (
@@ -75,7 +97,10 @@ def _is_gate(flow: Dataflow, first: Sum, second: Sum) -> bool:
     ):
         return False
     steps = [flow.definitions[var] for var in flow.element_maps]
-    if dependent_on([first.result], steps).isdisjoint(dependent_on([second.result], steps)):
+    one, other = (dependent_on([own.result], steps) for own in (first, second))
+    # What only adds them is linear, and `linear_transpose` could not follow the guards of a gate.
+    factors = (variables(eqn.invars) for eqn in steps if eqn.primitive.name not in ADDITIONS)
+    if not any(len(own) > 1 and one & {*own} and other & {*own} for own in factors):
         return False
     return dependent_on([first.result, second.result], flow.equations).isdisjoint(
         _inputs([first, second])
@@ -86,15 +111,21 @@ def _joining(sums: Sequence[Sum]) -> Regrouping:
     """For one sum, or for the two of a gate, which then share their first factor."""
     inputs, aval = _inputs(sums), aval_of(sums[0].result)
     joints = [_Joint(groups) for groups in zip(*(own.groups for own in sums), strict=True)]
+    # Addends change places, so a partial sum may be larger than any of the program's.
+    has_partial_sums = len(joints) > 1 or any(own.others for own in sums)
+    dtype = FLOAT32 if aval.dtype == FLOAT16 and has_partial_sums else aval.dtype
 
     def function(*arrays: jax.Array) -> list[jax.Array]:
         values = dict(zip(inputs, arrays, strict=True))
-        products = zip(*(joint.products(values, aval) for joint in joints), strict=True)
+        products = zip(
+            *(joint.products(values, aval.shape, dtype) for joint in joints), strict=True
+        )
         results = []
         for own, (total, *rest) in zip(sums, products, strict=True):
             others = [(read(atom, values), sign) for atom, sign in own.others]
             for addend, sign in [*((product, 1) for product in rest), *others]:
-                total = lax.add(total, addend) if sign > 0 else lax.sub(total, addend)
+                add = lax.add if sign > 0 else lax.sub
+                total = add(total, lax.convert_element_type(addend, dtype))
             results.append(as_value_of(own.result, total, tuple(range(total.ndim))))
         return results
 
@@ -132,42 +163,71 @@ class _Joint:
         a, b = (size_in_bytes(factor.atom) for factor in term.factors)
         return int(len(self.groups) > 1 or b <= a)
 
+    def _is_gated(self, term: Term) -> bool:
+        """Whether its part of A meets zeros in the other group's B."""
+        return term.is_thin and len(self.groups) > 1
+
+    def _block_count(self, term: Term) -> int:
+        return 1 + bool(term.scales) + self._is_gated(term)
+
     def passes(self) -> Iterator[int]:
         """The traffic of each of XLA's passes that prepares factors."""
+        terms = [term for group in self.groups for term in group]
+        thin = [term for term in terms if term.is_thin]
         for side in (0, 1):
-            terms = [term for group in self.groups for term in group]
-            thin = [term for term in terms if term.is_thin]
             changed = [
                 term
                 for term in terms
                 if self._scaled_side(term) == side
+                or self._block_count(term) > 1
                 or not is_in_order(labels_of(term.factors[side].axes), self._order(term, side))
                 or (term.is_thin and (len(thin) > 1 or self._padding(term.k)))
             ]
             if changed:
-                yield 2 * sum(size_in_bytes(term.factors[side].atom) for term in changed)
+                yield sum(
+                    (1 + self._block_count(term)) * size_in_bytes(term.factors[side].atom)
+                    for term in changed
+                )
+        if len(self.groups) > 1:
+            yield sum(size_in_bytes(term.factors[0].atom) for term in thin)
 
     def _padding(self, k: int) -> int:
         return -k % (VECTOR_BITS // 8 // self._lead.factors[0].dtype.itemsize)
 
+    def _k_axis(self, side: int) -> int:
+        return len(self._lead.free(side)) if self._has_k_last(side) else 0
+
     def _factor(self, values: Values, term: Term, side: int) -> jax.Array:
+        """With one axis for K, and with the sign. `-(a @ b) = a @ -b` holds for any numbers."""
         source = term.factors[side]
         array = with_axes(read(source.atom, values), source.axes, self._order(term, side))
-        if self._scaled_side(term) == side:
-            wide = term.sign * array.astype(FLOAT32)
-            for atom, exponent in term.scales:
-                scale = lax.convert_element_type(read(atom, values), FLOAT32)
-                wide = wide * scale if exponent > 0 else wide / scale
-            array = wide.astype(array.dtype)
+        array = lax.neg(array) if term.sign < 0 and self._scaled_side(term) == side else array
         count = len(term.summed)
         if self._has_k_last(side):
             return array.reshape(*array.shape[:-count], term.k)
         return array.reshape(term.k, *array.shape[count:])
 
-    def _joined(self, values: Values, group: Sequence[Term], side: int) -> jax.Array:
+    def _factors(self, values: Values, term: Term) -> list[jax.Array]:
+        """A term's parts of A and of B, each with the blocks that guard it."""
+        a, b = (self._factor(values, term, side) for side in (0, 1))
+        scales = [(read(atom, values), exponent) for atom, exponent in term.scales]
+        finite = finite_part(a) if self._is_gated(term) else a
+        blocks: Sequence[Sequence[jax.Array]] = [finite], [b]
+        if scales and self._scaled_side(term) == 1:
+            blocks = scaled_blocks(finite, b, scales)
+        elif scales:
+            blocks = scaled_blocks(b, finite, scales)[::-1]
+        if self._is_gated(term):
+            blocks = [[*own, x] for own, x in zip(blocks, sign_blocks(a, b, scales), strict=True)]
+        return [self._concatenated(own, side) for side, own in enumerate(blocks)]
+
+    def _concatenated(self, parts: Sequence[jax.Array], side: int) -> jax.Array:
+        return lax.concatenate(parts, self._k_axis(side)) if len(parts) > 1 else parts[0]
+
+    def _joined(self, factors: Factors, group: Sequence[Term], side: int) -> jax.Array:
         """B has zeros where A holds the thin terms of another group."""
-        parts = [self._factor(values, term, side) for term in group if not term.is_thin]
-        axis = parts[0].ndim - 1 if self._has_k_last(side) else 0
+        parts = [factors[term.dot][side] for term in group if not term.is_thin]
+        axis = self._k_axis(side)
         thin = [term for own in self.groups for term in own if term.is_thin]
 
         def zeros(k: int) -> jax.Array:
@@ -175,24 +235,29 @@ class _Joint:
             return jnp.zeros_like(parts[0], shape=(*shape[:axis], k, *shape[axis + 1 :]))
 
         rest = [
-            self._factor(values, term, side)
+            factors[term.dot][side]
             if side == 0 or any(term is own for own in group)
-            else zeros(term.k)
+            else zeros(self._block_count(term) * term.k)
             for term in thin
         ]
-        if padding := self._padding(sum(term.k for term in thin)):
+        # Both factors are padded, so these zeros meet only zeros.
+        if padding := self._padding(sum(part.shape[axis] for part in rest)):
             rest.append(zeros(padding))
         if rest:
-            parts.append(lax.concatenate(rest, axis) if len(rest) > 1 else rest[0])
+            parts.append(self._concatenated(rest, side))
         return lax.concatenate(parts, axis)
 
-    def products(self, values: Values, aval: Any) -> list[jax.Array]:
-        a, lead = self._joined(values, self.groups[0], 0), self._lead
-        results = []
+    def products(self, values: Values, shape: Sequence[int], dtype: DType) -> list[jax.Array]:
+        factors = {term.dot: self._factors(values, term) for own in self.groups for term in own}
+        a, lead = self._joined(factors, self.groups[0], 0), self._lead
+        axes, results = own_axes(shape), []
+        numbers: Any = (((self._k_axis(0),), (self._k_axis(1),)), ((), ()))
         for group in self.groups:
-            b = self._joined(values, group, 1)
-            summed = [(x.ndim - 1 if self._has_k_last(i) else 0,) for i, x in enumerate((a, b))]
-            numbers: Any = (tuple(summed), ((), ()))
-            product = lax.dot_general(a, b, numbers, lead.dot.params["precision"], aval.dtype)
-            results.append(with_axes(product, lead.free(0) + lead.free(1), own_axes(aval.shape)))
+            b = self._joined(factors, group, 1)
+            product = lax.dot_general(a, b, numbers, lead.dot.params["precision"], dtype)
+            product = with_axes(product, lead.free(0) + lead.free(1), axes)
+            if gated := [self._factor(values, own, 0) for own in group if self._is_gated(own)]:
+                rows = spread(row_factors(gated, self._k_axis(0)), lead.free(0), labels_of(axes))
+                product = lax.mul(product, add_unit_axes(rows, axes).astype(dtype))
+            results.append(product)
         return results

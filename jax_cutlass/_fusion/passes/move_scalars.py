@@ -4,6 +4,10 @@
 
 That is the backward pass of an adapter. The layer beside it needs `dy`, so `s * dy` would be a
 second array of that size.
+
+The identity needs the unscaled product to be in range wherever the scaled one is. With `|s| >= 1`
+it is the smaller, so it cannot overflow. It underflows only where the result is below `s * 2^-126`.
+A smaller scale may be what keeps the sum finite, so it stays, as does any scale in float16.
 """
 
 from collections.abc import Iterator
@@ -23,8 +27,8 @@ from jax_cutlass._fusion.passes.splice import Replacement, splice
 
 # How many times smaller than the scaled array each product must be.
 _LEAST_RATIO = 4
-# A scale further from 1 may be what keeps the sum in range, as any may in float16.
-_RANGE = 256
+# A greater scale may be what keeps the products from underflowing.
+_GREATEST_SCALE = 256
 
 
 def move_scalars(body: Body) -> Body:
@@ -39,7 +43,7 @@ def _replacements(flow: Dataflow) -> Iterator[Replacement]:
         if eqn.primitive is not lax.mul_p or aval_of(var).dtype not in (BFLOAT16, FLOAT32):
             continue
         scale, array = sorted(eqn.invars, key=lambda atom: aval_of(atom).ndim)
-        is_moderate = isinstance(scale, Literal) and 1 / _RANGE <= np.abs(scale.val).max() <= _RANGE
+        is_moderate = isinstance(scale, Literal) and 1 <= np.abs(scale.val).max() <= _GREATEST_SCALE
         is_held = isinstance(array, Var) and array in flow.roots
         if aval_of(scale).ndim or not (is_moderate and is_held) or var in flow.outputs:
             continue

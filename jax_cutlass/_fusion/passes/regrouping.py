@@ -153,7 +153,11 @@ def chain_inputs(chain: Sequence[JaxprEqn]) -> list[Var]:
 def replay_chain(
     chain: Sequence[JaxprEqn], product: jax.Array, values: dict[Var, Any], view: Callable[..., Any]
 ) -> jax.Array:
-    """Runs the chain's elementwise equations on views of the product and of their inputs."""
+    """Runs the chain's elementwise equations on views of the product and of their inputs.
+
+    `view` must only select or rearrange elements, alike in all of them. Each element then goes
+    through the same operations in the same dtypes, whatever its value.
+    """
 
     def argument(atom: Atom) -> Any:
         return view(read(atom, values)) if aval_of(atom).shape else read(atom, values)

@@ -56,7 +56,10 @@ SPELLINGS = {
 def test_lora_is_one_product(kernels, spelling):
     function, arguments = SPELLINGS[spelling], data(*lora_shapes(16))
     assert uses_terms(check_exactly(function, *arguments))
-    assert sorted(gemm.k for gemm in explain(fused(function), *arguments)) == [K, K + 16]
+    # A scale on the term takes a second block of K.
+    is_scaled = spelling in ("scale after", "first, and divided", "a traced scale", "widened")
+    lengths = sorted(gemm.k for gemm in explain(fused(function), *arguments))
+    assert lengths == [K, K + 16 * (1 + is_scaled)]
 
 
 @pytest.mark.parametrize("rank", [2, 4, 20, 64, 72, 200])
@@ -136,7 +139,7 @@ def test_a_gate_with_adapters_stays_one_kernel(kernels):
     arguments = data(*gate_shapes(8))
     assert uses_terms(check_exactly(adapted_gate, *arguments))
     *_, gate = explain(fused(adapted_gate), *arguments)
-    assert (gate.k, len(gate.operand_dtypes), len(gate.result_dtypes)) == (K + 16, 3, 1)
+    assert (gate.k, len(gate.operand_dtypes), len(gate.result_dtypes)) == (K + 32, 3, 1)
 
 
 AROUND = {
@@ -249,7 +252,7 @@ def test_xla_copies_no_factor():
 
 def test_an_adapters_gradient_makes_no_scaled_copy_of_the_cotangent():
     def layer(x, w, a, b):
-        return x @ w + 0.7 * (x @ a @ b)
+        return x @ w + 1.7 * (x @ a @ b)
 
     def scaled(function):
         equations = jax.make_jaxpr(function)(*arguments).eqns
