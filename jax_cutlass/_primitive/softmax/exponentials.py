@@ -167,7 +167,9 @@ class StoredExponentials(Visits):
         )
         guess = guessed_shift(exponents, self._label, [*factors, *(values[i] for i in reads)])
         maximum = numbers.index(number_of(self._maximum))
-        shift, *arrays = with_fitting_shift(run, maximum, guess, (list(factors), operands))
+        # Every attempt reads one padded copy.
+        inputs = self.first.with_padding(factors), operands
+        shift, *arrays = with_fitting_shift(run, maximum, guess, inputs)
 
         results = {number_of(self._shift): shift}
         for number, array in zip(numbers, arrays, strict=True):

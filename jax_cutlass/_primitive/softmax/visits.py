@@ -44,7 +44,10 @@ class Visit:
     width: Any
 
     def inputs(self, factors: Sequence[Any], values: Values) -> list[jax.Array]:
-        arrays = [*factors, *(values[number] for number in self.reads)]
+        return self.with_padding([*factors, *(values[number] for number in self.reads)])
+
+    def with_padding(self, arrays: Sequence[Any]) -> list[jax.Array]:
+        """Pads the kernel's first inputs to its width."""
         pad = functools.partial(padded, label=self.spec.space[-1], size=self.width)
         return list(map(pad, arrays, self.spec.inputs))
 
