@@ -47,7 +47,10 @@ def adapted_gate(x, w):
 
 def cross_entropy(x, w):
     z = (x.astype(jnp.bfloat16) @ w.astype(jnp.bfloat16)).astype(jnp.float32)
-    return (jax.nn.logsumexp(z, -1) - jnp.take_along_axis(z, LABELS[:, None], 1)[:, 0]).sum()
+    # From JAX 0.12 on, neither `jet` nor `sparsify` can take JAX's own `logsumexp`.
+    shift = lax.stop_gradient(z.max(-1))
+    total = shift + jnp.log(jnp.exp(z - shift[:, None]).sum(-1))
+    return (total - (z * jax.nn.one_hot(LABELS, 256)).sum(-1)).sum()
 
 
 # Each with a primitive that it gets, and the dots that it needs taken.

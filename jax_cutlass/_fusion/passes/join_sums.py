@@ -21,11 +21,9 @@ from jax_cutlass._base.dtypes import FLOAT16, FLOAT32, DType
 from jax_cutlass._base.jaxprs import aval_of, dependent_on, read, size_in_bytes, variables
 from jax_cutlass._base.labels import (
     Labels,
-    add_unit_axes,
     is_in_order,
     labels_of,
     own_axes,
-    spread,
     with_axes,
 )
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
@@ -34,10 +32,9 @@ from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.regrouping import Regrouping, is_too_long, regroup_where_it_pays
 from jax_cutlass._fusion.passes.splice import Replacement
 from jax_cutlass._fusion.passes.term_guards import (
-    finite_part,
-    row_factors,
     scaled_blocks,
     sign_blocks,
+    without_infinities,
 )
 from jax_cutlass._kernels.problem import VECTOR_BITS
 from jax_cutlass._primitive.dots import as_value_of
@@ -188,8 +185,6 @@ class _Joint:
                     (1 + self._block_count(term)) * size_in_bytes(term.factors[side].atom)
                     for term in changed
                 )
-        if len(self.groups) > 1:
-            yield sum(size_in_bytes(term.factors[0].atom) for term in thin)
 
     def _padding(self, k: int) -> int:
         return -k % (VECTOR_BITS // 8 // self._lead.factors[0].dtype.itemsize)
@@ -211,7 +206,7 @@ class _Joint:
         """A term's parts of A and of B, each with the blocks that guard it."""
         a, b = (self._factor(values, term, side) for side in (0, 1))
         scales = [(read(atom, values), exponent) for atom, exponent in term.scales]
-        finite = finite_part(a) if self._is_gated(term) else a
+        finite = without_infinities(a) if self._is_gated(term) else a
         blocks: Sequence[Sequence[jax.Array]] = [finite], [b]
         if scales and self._scaled_side(term) == 1:
             blocks = scaled_blocks(finite, b, scales)
@@ -250,14 +245,10 @@ class _Joint:
     def products(self, values: Values, shape: Sequence[int], dtype: DType) -> list[jax.Array]:
         factors = {term.dot: self._factors(values, term) for own in self.groups for term in own}
         a, lead = self._joined(factors, self.groups[0], 0), self._lead
-        axes, results = own_axes(shape), []
+        results = []
         numbers: Any = (((self._k_axis(0),), (self._k_axis(1),)), ((), ()))
         for group in self.groups:
             b = self._joined(factors, group, 1)
             product = lax.dot_general(a, b, numbers, lead.dot.params["precision"], dtype)
-            product = with_axes(product, lead.free(0) + lead.free(1), axes)
-            if gated := [self._factor(values, own, 0) for own in group if self._is_gated(own)]:
-                rows = spread(row_factors(gated, self._k_axis(0)), lead.free(0), labels_of(axes))
-                product = lax.mul(product, add_unit_axes(rows, axes).astype(dtype))
-            results.append(product)
+            results.append(with_axes(product, lead.free(0) + lead.free(1), own_axes(shape)))
         return results

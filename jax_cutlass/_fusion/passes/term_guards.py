@@ -90,27 +90,20 @@ def _divided_transposed(
     return [_times(cotangents[0], values, exponents).astype(cotangents[0].dtype)]
 
 
-def finite_part(activations: jax.Array) -> jax.Array:
-    """`a @ 0 = 0` needs `a` to be finite, so a gate's shared factor holds nothing else."""
-    return jnp.where(jnp.isfinite(activations), activations, 0)
+def without_infinities(activations: jax.Array) -> jax.Array:
+    """`a @ 0 = 0` needs `a` to be finite. A NaN stays, as the gate's product is then NaN anyway."""
+    return jnp.where(jnp.isinf(activations), 0, activations)
 
 
 def sign_blocks(
     activations: jax.Array, weights: jax.Array, scales: Scales
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns finite factors whose product outweighs the sum wherever an infinity would have.
+    """Returns finite factors whose product overflows, with the same sign, where an infinity was.
 
-    It has that infinity's sign, so `row_factors` can restore it.
+    In float16 it is 2^30, which becomes infinite when it is rounded.
     """
     a, b = lax.stop_gradient((activations, weights))
     sign = _times(1, *zip(*scales, strict=True)) if scales else 1.0
     of_scale = jnp.sign(lax.stop_gradient(sign)).astype(b.dtype)
     largest = _largest(a.dtype)
     return jnp.where(jnp.isinf(a), jnp.sign(a) * largest, 0), jnp.sign(b) * of_scale * largest
-
-
-def row_factors(activations: Sequence[jax.Array], axis: int) -> jax.Array:
-    """Returns NaN for each row that has one, else infinity for each that has one, and else 1."""
-    parts = lax.stop_gradient(list(activations))
-    sums = (jnp.where(jnp.isfinite(x), 0, abs(x)).sum(axis, x.dtype) for x in parts)
-    return functools.reduce(jnp.add, sums) + 1
