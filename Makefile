@@ -9,6 +9,11 @@ ifeq ($(DRIVER),)
 PACKAGES := --editable . --group nvrtc --group xla-gpu
 export JAX_PLATFORMS = cpu
 export JAX_SKIP_CUDA_CONSTRAINTS_CHECK = 1
+# The tests' arrays are tiny, so XLA would spend most of the time optimizing their machine code.
+# Every core is busy, so dividing a compilation among threads only adds work.
+QUICK_COMPILER := --xla_backend_optimization_level=0 \
+	--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE --xla_cpu_parallel_codegen_split_count=1 \
+	--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters
 else ifeq ($(shell [ $(DRIVER) -ge 580 ] && echo new),new)
 PACKAGES := --editable '.[cuda13]'
 else
@@ -20,15 +25,26 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
+STRICT_TESTS := $(filter-out tests/test_docs.py,$(wildcard tests/test_*.py)) \
+	tests/fusion tests/statistics tests/float8/test_values.py tests/quantized/test_arrays.py
 CUDA_SOURCES = $(shell find cuda examples tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
-.PHONY: example test lint benchmark sanitize pins
+PYTEST := XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -n auto --maxprocesses 16
+
+.PHONY: example test test-all test-strict lint benchmark sanitize pins
 
 example: $(VENV)/installed
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/installed
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -n auto --maxprocesses 16 $(ARGS)
+	XLA_FLAGS="$(QUICK_COMPILER)" $(PYTEST) --sample $(ARGS)
+
+test-all: $(VENV)/installed
+	$(PYTEST) $(ARGS)
+
+# The public functions and `fuse` once more, as for a user who has made promotion strict.
+test-strict: $(VENV)/installed
+	XLA_FLAGS="$(QUICK_COMPILER)" $(PYTEST) -p tests.strictness --sample --thin $(STRICT_TESTS) $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check

@@ -20,6 +20,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="take every test for a sweep, with two cases of several arguments",
     )
+    parser.addoption("--thin", action="store_true", help="keep one case of every third test")
 
 
 def sample(cases):
@@ -54,5 +55,8 @@ def pytest_collection_modifyitems(config, items):
             if is_sweep and has_several:
                 kept = kept[: 2 if all_sweep else max(2, len(kept) // 2)]
             dropped |= set(cases) - {cases[index] for index in kept}
+    if config.getoption("thin"):
+        tests = {item.function: item for item in items if item not in dropped}
+        dropped = set(items) - set(list(tests.values())[::_ONE_IN])
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]

@@ -58,3 +58,8 @@ def pytest_configure():
     for event, callback in callbacks.items():
         sys.monitoring.register_callback(_TOOL, event, callback)
     sys.monitoring.set_events(_TOOL, sum(callbacks))
+
+
+def pytest_unconfigure():
+    if sys.version_info >= (3, 12):
+        sys.monitoring.set_events(_TOOL, 0)

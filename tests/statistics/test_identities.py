@@ -24,7 +24,7 @@ ALLOWED[3] = False
 
 
 def logits(x, w):
-    return jnp.dot(x, w, preferred_element_type=jnp.promote_types(x.dtype, np.float32))
+    return jnp.dot(x, w, preferred_element_type=np.float32 if x.itemsize < 4 else None)
 
 
 def take_all(function):
@@ -155,6 +155,18 @@ def test_a_pull_back_can_be_transposed(name, around, method, monkeypatch):
     (actual,) = jax.linear_transpose(around(linear), np.float32(1))((X, W))
     expected = in_float64(lambda *layer: jax.jvp(plain, layer, layer)[1], X, W)
     assert_close(actual, expected, 2**-6)
+
+
+@pytest.mark.parametrize("name", [*PULLED_BACK, "fused gradient"])
+@pytest.mark.every_jax
+@pytest.mark.sweep
+def test_a_gradient_under_strict_promotion(name, method, monkeypatch):
+    monkeypatch.setattr(heads, "_STORING_SECONDS", -1 if method == "stored" else 1)
+    plain = jax.grad(lambda x, w: mean_loss(logits(x, w)), (0, 1))
+    gradient = jax.grad(PULLED_BACK[name], (0, 1)) if name in PULLED_BACK else take_all(plain)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        actual = jax.jit(gradient)(X, W)
+    assert_close(actual, in_float64(plain, X, W))
 
 
 @needs_xla_for_gpus

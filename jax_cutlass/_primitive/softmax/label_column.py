@@ -69,7 +69,7 @@ def _scaled(
     entry = jnp.where(value == 0, 0, jnp.clip(value / scale, -limit, limit))
     # XLA may skip a cast that another undoes, but not this. TF32 has ten bits.
     entry = lax.reduce_precision(entry, dtype.nexp, min(dtype.nmant, 10))
-    is_normal = ~(abs(entry) < dtype.tiny)
+    is_normal = ~(abs(entry) < float(dtype.tiny))
     return _set(matrix, axis, position, entry), jnp.where(is_normal, value / entry, scale)
 
 
@@ -77,7 +77,7 @@ def _unscaled(
     axis: int, matrix: jax.Array, scale: jax.Array, value: jax.Array, position: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """For derivatives, in which a scale of 0 would hide the entry's tangent."""
-    scaled = (matrix * jnp.expand_dims(scale, axis)).astype(matrix.dtype)
+    scaled = (matrix.astype(scale.dtype) * jnp.expand_dims(scale, axis)).astype(matrix.dtype)
     return _set(scaled, axis, position, value), jnp.ones_like(scale)
 
 
