@@ -34,6 +34,32 @@ def test_weights_are_dequantised_in_registers(a, b):
     assert check_product(a, b, (20, 288, k), kernel="mixed", split_k=1) == ["mixed"]
 
 
+@pytest.mark.parametrize(
+    "b",
+    [
+        Format("int8", (1000, 1), "float32"),
+        Format("int8", (1000, 64), "bfloat16", transposed=True),
+        Format("int4", (1000, 1), "bfloat16", transposed=True),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("split_k", [1, 2])
+def test_a_scale_for_all_of_k_multiplies_the_sums(b, split_k):
+    assert (
+        check_product("bfloat16", b, (20, 288, 416), kernel="mixed", split_k=split_k)[0] == "mixed"
+    )
+
+
+@pytest.mark.parametrize(
+    ("x", "scale"), [(2.0**120, 2.0**-20), (2.0**-80, 2.0**100), (1, 2.0**-120)]
+)
+def test_such_sums_keep_the_range_of_scaled_weights(x, scale):
+    w = QuantizedArray(np.full((256, 64), -128, "int8"), np.full((1, 64), scale, "f"), (256, 1))
+    config = GemmConfig(kernel="mixed")
+    y = run(lambda x, w: cutlass_gemm(x, w, config=config), np.full((8, 256), x, jnp.bfloat16), w)
+    assert_matches(y, np.full((8, 64), -(2.0**15) * x * scale))
+
+
 def test_the_zeros_beyond_k_do_not_overflow_float16():
     w = QuantizedArray(np.full((96, 64), 124, "int8"), 600.0, (128, 1), 123)
     assert_matches(run(cutlass_gemm, np.ones((8, 96), "float16"), w), np.full((8, 64), 57600))

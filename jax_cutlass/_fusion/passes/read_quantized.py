@@ -4,7 +4,7 @@
 
 The call has no epilogue yet. `take_dots` extends it as it does a user's own.
 
-The kernel scales each weight before it multiplies, as the program does, so sums keep their range.
+The kernels keep each sum within the range that it has with scaled weights, as in the program.
 Only two factors in float8 are multiplied as they are stored. Their scales then multiply partial
 sums, which is the same if the product of two scales is within float32's range.
 """

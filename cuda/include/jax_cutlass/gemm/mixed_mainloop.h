@@ -97,10 +97,12 @@ class MixedMainloop
                                 arch::lane_index());
     const SharedAddress b = stages_ + kBytesA + warpgroup * StreamB::SharedLayout::kBytes;
     TransposedSums transposed = {};
+    float scales[Products][2 * kStrips] = {};
     pin_all(transposed);
 #pragma unroll 1
     for (int step = steps(tile); step > 0; --step) {
       ring_.wait_until_full();
+      if constexpr (FragmentStream::kLeavesScales) read_scales(stream, scales);
       multiply_stage(stream, b, transposed);
       // The instructions have ended, and they took all that the warp read from the stage.
       arch::shared_reads_have_ended();
@@ -110,10 +112,33 @@ class MixedMainloop
     }
     issued();
     pin_all(transposed);
+    if constexpr (FragmentStream::kLeavesScales) apply_scales(scales, transposed);
     transpose(transposed, sums);
   }
 
  private:
+  JC_DEVICE void read_scales(const FragmentStream& stream,
+                             float (&scales)[Products][2 * kStrips]) const {
+#pragma unroll
+    for (int index = 0; index < Products * 2 * kStrips; ++index) {
+      const int product = index / (2 * kStrips), group = index % (2 * kStrips);
+      scales[product][group] = stream.scale(tables_.of_b(ring_.stage(), product), group);
+    }
+  }
+
+  static JC_DEVICE void apply_scales(const float (&scales)[Products][2 * kStrips],
+                                     TransposedSums& sums) {
+#pragma unroll
+    for (int index = 0; index < Products * kStrips; ++index) {
+      const int product = index / kStrips, strip = index % kStrips;
+#pragma unroll
+      for (int item = 0; item < TileShape::kM / 2; ++item) {
+        float& sum = sums[product][strip][item];
+        sum = FragmentStream::scaled(sum, scales[product][2 * strip + item / 2 % 2]);
+      }
+    }
+  }
+
   // No instruction outlives its stage. The assembler serialises them all if one that reads
   // registers is in flight at a branch, and the other warpgroup fills the gap.
   JC_DEVICE void multiply_stage(const FragmentStream& stream, SharedAddress b,

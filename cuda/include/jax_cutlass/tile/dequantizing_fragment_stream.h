@@ -69,6 +69,10 @@ class DequantizePair {
 
 // Reads `Rows` of a stage, from `first_row` of its values and `table_row` of its table. Steps must
 // be committed in order, as a transformer serves for as long as its block lasts.
+//
+// A scale that covers all of K is left for the caller to apply to the sums, which saves a fifth of
+// the instructions. An unscaled sum could overflow where the scaled one does not, so the values are
+// divided by 2^kShift: 2^31 products of 8-bit integers are then no larger than the other factor.
 template <class SharedLayout, class Scaling, class Table, int Rows>
 class DequantizingFragmentStream {
   using Values = MmaFragmentStream<SharedLayout, typename Scaling::Dequantized, Rows, true>;
@@ -78,8 +82,13 @@ class DequantizingFragmentStream {
   static constexpr int kSharingGroups = larger(1, smaller(Step::kRows, Rows) / 8);
   static_assert(Step::kRows == 1 || Step::kRows % 32 == 0);
   static_assert(Step::kColumns == 1 || Step::kColumns % Values::kDepth == 0);
+  using Stored = typename SharedLayout::Element;
+  static constexpr int kShift = 38;
 
  public:
+  static constexpr bool kLeavesScales =
+      Scaling::kHasScale && !Scaling::kHasZeroPoint && Scaling::Block::kColumns == 0 &&
+      kSame<typename Scaling::Dequantized, BFloat16> && !kIsFloat8<Stored>;
   using Fragment = typename Values::Fragment;
   static constexpr int kGroups = Values::kGroups;
   static constexpr int kRun = Values::kRun;
@@ -98,6 +107,11 @@ class DequantizingFragmentStream {
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         const Coord at = Values::position(0, group, half) + Coord{0, step * Values::kDepth};
+        if constexpr (kLeavesScales) {
+          uint32& pair = fragment.group[group][half];
+          pair = WidenPair<Stored, BFloat16, kShift>::apply(pair);
+          continue;
+        }
         Transformer& transformer = transformers_[group / kSharingGroups];
         if (group % kSharingGroups == 0 && at.column % Step::kColumns == 0) {
           const SharedAddress own = table + offset_;
@@ -108,6 +122,18 @@ class DequantizingFragmentStream {
         fragment.group[group][half] = transformer.apply(fragment.group[group][half]);
       }
     }
+  }
+
+  // With kLeavesScales: the scale of the row that this lane has in a group.
+  JC_DEVICE float scale(SharedAddress table, int group) const {
+    return Table::read(table + offset_ + Table::offset(Values::position(0, group, 0))).scale;
+  }
+
+  // The power of two goes into whichever of the scale and the result it cannot overflow.
+  static JC_DEVICE float scaled(float sum, float scale) {
+    constexpr float kPower = float(1ull << kShift);
+    const bool is_large = fabsf(scale) > 1;
+    return sum * (is_large ? scale : scale * kPower) * (is_large ? kPower : 1.0f);
   }
 
  private:

@@ -30,12 +30,14 @@ struct RoundToTf32 {
 };
 
 // Converts two narrow elements, at the low end of each half of a register, to a pair of 16-bit
-// floats. Every value converts exactly.
-template <class From, class To>
+// floats. Every value converts exactly. Integers that become bfloat16 can be divided by 2^Shift on
+// the way, at no cost.
+template <class From, class To, int Shift = 0>
 struct WidenPair {
   static constexpr bool kHalf = kSame<To, Float16>;
+  static_assert(Shift == 0 || !(kHalf || kIsFloat8<From>));
   // The power of two whose mantissa counts in ones: 1024 or 128.
-  static constexpr uint32 kUnits = kHalf ? 0x6400 : 0x4300;
+  static constexpr uint32 kUnits = kHalf ? 0x6400 : 0x4300 - (Shift << 7);
 
   // An integer that fits into that mantissa is one instruction away from its value plus kBias.
   static constexpr bool kFits = kBits<From> == 4 || (kSame<From, int8> && kHalf);
