@@ -12,9 +12,9 @@ from jax_cutlass._base.jaxprs import (
     Atom,
     aval_of,
 )
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.scalarize import element_map_for
 
-_KEEPING_VALUES = ("broadcast_in_dim", "copy", "pvary", "reshape", "reshard", "transpose")
 # Stands for the axis of `arange(1)`, which a reshape may have dropped.
 UNIT_AXIS = -1
 
@@ -46,7 +46,8 @@ class Counting:
         if name == "select_n" and self._wraps_negatives(*eqn.invars[:2]):
             return self._axis(eqn.invars[1])
         widens = name == "convert_element_type" and aval_of(atom).dtype.itemsize >= 4
-        element_map = element_map_for(eqn, atom) if name in _KEEPING_VALUES or widens else None
+        is_copy = traits_of(eqn).keeps_values and traits_of(eqn).is_exact
+        element_map = element_map_for(eqn, atom) if is_copy or widens else None
         if element_map is None or (axis := self._axis(eqn.invars[0])) is None:
             return None
         moved = None if axis == UNIT_AXIS else element_map.sources[0][axis]

@@ -10,7 +10,14 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jax_cutlass import ColumnMajorInterleaved, GemmConfig, cutlass_gemm, fuse, quantize
+from jax_cutlass import (
+    ColumnMajorInterleaved,
+    GemmConfig,
+    QuantizedArray,
+    cutlass_gemm,
+    fuse,
+    quantize,
+)
 from jax_cutlass._kernels.device import KNOWN_DEVICES
 from jax_cutlass._runtime import nvrtc, target
 from jax_cutlass._runtime.devices import ARCH_VARIABLE
@@ -162,6 +169,13 @@ REALISTIC = {
     "long-k": (cutlass_gemm, *factors(256, 256, 65536)),
     "decoding": (cutlass_gemm, *factors(16, 14336, 4096)),
     "int8-weights": (cutlass_gemm, *factors(16, 14336, 4096, "bfloat16", "int8")),
+    "column-scales": (
+        lambda x, values, scale: cutlass_gemm(
+            x, QuantizedArray(values, scale, (4096, 1)), config=GemmConfig(kernel="mixed")
+        ),
+        *factors(4096, 14336, 4096, "bfloat16", "int8"),
+        shaped(1, 14336),
+    ),
     "int4-weights": (cutlass_gemm, *factors(16, 14336, 4096, "bfloat16", "int4")),
     "groups-decoding": (quantised(cutlass_gemm, GROUPS), *factors(16, 14336, 4096)),
     "groups-gated": (quantised(gated, GROUPS), *factors(8, 14336, 4096), shaped(4096, 14336)),

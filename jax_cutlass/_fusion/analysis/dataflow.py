@@ -22,15 +22,13 @@ from jax_cutlass._base.jaxprs import (
     with_nested,
 )
 from jax_cutlass._base.labels import own_axes
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.front_end import Region
 from jax_cutlass._epilogue.reducers import ValueReducer, reducer_for
 from jax_cutlass._epilogue.scalarize import ElementMap
 from jax_cutlass._fusion.analysis.dot_sites import DotSite, paired, site_of
 from jax_cutlass._fusion.analysis.equations import (
-    RANKINGS,
-    REARRANGEMENTS,
-    TRANSPARENT,
     element_map_of,
     holds_floats,
     is_test,
@@ -128,11 +126,11 @@ class Dataflow:
                 v in self.users or v in self.outputs for v in eqn.outvars
             ):
                 continue
-            name, inputs = eqn.primitive.name, self.inputs(eqn)
+            inputs = self.inputs(eqn)
             for var in dict.fromkeys(inputs):
                 self.users[var].append(eqn)
             is_step = any(var in self.element_maps for var in eqn.outvars)
-            if name in TRANSPARENT and not is_step:
+            if traits_of(eqn).is_free_in_xla and not is_step:
                 self.roots.update(inputs if eqn.outvars[0] in self.roots else ())
             elif not is_step:
                 self.roots.update(inputs if eqn in self._sites else needed_in_memory(eqn))
@@ -145,7 +143,9 @@ class Dataflow:
         found = set(ends)
         for eqn in reversed(self.equations):
             passes_on = not found.isdisjoint(eqn.outvars) and (
-                eqn.outvars[0] in self.element_maps or eqn.primitive.name in REARRANGEMENTS
+                eqn.outvars[0] in self.element_maps
+                or traits_of(eqn).rearranges
+                or traits_of(eqn).is_free_in_xla
             )
             if passes_on or any(map(matches, with_nested(eqn))):
                 found.update(filter(holds_floats, variables(eqn.invars)))
@@ -204,7 +204,7 @@ class Dataflow:
 
 
 def _is_ranking(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in RANKINGS
+    return traits_of(eqn).ranks
 
 
 def stays_on_its_devices(element_map: ElementMap, region: Region) -> bool:

@@ -16,44 +16,25 @@ from jax_cutlass._base.compat.extended_dtypes import stored_bytes
 from jax_cutlass._base.dtypes import EPILOGUE_DTYPES, is_float
 from jax_cutlass._base.jaxprs import aval_of, is_ordinary, variables, with_nested
 from jax_cutlass._base.placement import has_pending_sum
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.operations import is_discontinuous, is_elementwise
-from jax_cutlass._epilogue.reducers import REDUCERS, reducer_for
+from jax_cutlass._epilogue.reducers import reducer_for
 from jax_cutlass._epilogue.scalarize import ElementMap, element_map_for
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.pieces import pieces_p
 
-MOVES = frozenset(["broadcast_in_dim", "transpose", "squeeze", "reshape"])
-# An epilogue gets these for nothing, so it never reads their results.
-FREE_IN_A_KERNEL = MOVES | {"iota", "pvary", "reshard"}
-
-# XLA runs no kernel for these: their input is in memory exactly if their output is.
-TRANSPARENT = frozenset(["reshape", "sharding_constraint", "name", "pvary"])
-
-# XLA computes the elementwise work before one of these inside the same kernel.
-_LOOPS = """
-    argmax argmin concatenate dynamic_slice dynamic_update_slice gather pad random_bits reduce_prod
-    rev slice split stack tile unstack
-"""
-REARRANGEMENTS = TRANSPARENT.union(_LOOPS.split())
-XLA_LOOPS = frozenset(_LOOPS.split()).union(*(reducer.primitives for reducer in REDUCERS))
-
-_EXACT = MOVES | TRANSPARENT | {"abs", "copy", "max", "min", "neg", "reshard", "stop_gradient"}
-
-# These choose among elements by their order.
-RANKINGS = frozenset(["approx_top_k", "argmax", "argmin", "sort", "top_k"])
-
 
 def needed_in_memory(eqn: JaxprEqn) -> list[Var]:
     """The inputs that XLA must write before an equation, and cannot compute in its kernel."""
-    name = eqn.primitive.name
-    if name in XLA_LOOPS or name in MOVES or (is_ordinary(eqn) and is_elementwise(eqn)):
+    traits = traits_of(eqn)
+    if traits.fuses_producers or traits.moves_axes or (is_ordinary(eqn) and is_elementwise(eqn)):
         return []
     if (closed := body_that_xla_inlines(eqn)) is None:
         return variables(eqn.invars)
     body = open_jaxpr(closed)
     needed = set(variables(body.outvars))
     for inner in reversed(body.eqns):
-        passes_on = inner.primitive.name in TRANSPARENT
+        passes_on = traits_of(inner).is_free_in_xla
         if passes_on and inner.outvars[0] in needed:
             needed.update(variables(inner.invars))
         elif not passes_on:
@@ -89,7 +70,7 @@ def _communicates(reshard: JaxprEqn) -> bool:
 def is_move(element_map: ElementMap) -> bool:
     """Whether it only adds, drops or permutes axes, and repeats no element."""
     eqn = element_map.eqn
-    moves = eqn.primitive.name in MOVES or reducer_for(eqn) is not None
+    moves = traits_of(eqn).moves_axes or reducer_for(eqn) is not None
     return moves and aval_of(eqn.invars[0]).size == aval_of(eqn.outvars[0]).size
 
 
@@ -117,7 +98,7 @@ def holds_floats(atom: Any) -> bool:
 def may_round(element_map: ElementMap) -> bool:
     """Whether it makes new floats, and does not just move, negate or widen those that it reads."""
     eqn = element_map.eqn
-    if not holds_floats(eqn.outvars[0]) or eqn.primitive.name in _EXACT or is_move(element_map):
+    if not holds_floats(eqn.outvars[0]) or traits_of(eqn).is_exact or is_move(element_map):
         return False
     return not widens(eqn)
 

@@ -10,14 +10,14 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.dtypes import HALVES, QUANTISED, bits
 from jax_cutlass._base.jaxprs import aval_of, variables
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
-from jax_cutlass._fusion.analysis.equations import MOVES
 from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._primitive.dots import Input
 
 _SLICES = frozenset(["slice", "dynamic_slice"])
-_DONE_WHILE_LOADING = MOVES | {"convert_element_type", "add", "sub", "mul", "div"}
+_DONE_WHILE_LOADING = frozenset(["convert_element_type", "add", "sub", "mul", "div"])
 _MOST_EQUATIONS = 16
 
 
@@ -57,9 +57,9 @@ def preparation(
         elif eqn.primitive.name in _SLICES:
             pending += variables(eqn.invars[:1])
             is_copied = True
-        elif eqn.primitive.name in _DONE_WHILE_LOADING:
+        elif traits_of(eqn).moves_axes or eqn.primitive.name in _DONE_WHILE_LOADING:
             pending += [v for v in variables(eqn.invars) if aval_of(v).size == aval_of(var).size]
-            is_copied |= eqn.primitive.name not in MOVES
+            is_copied |= not traits_of(eqn).moves_axes
         else:
             return None
         if not pending:

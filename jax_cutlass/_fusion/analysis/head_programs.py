@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn, Var
 from jax_cutlass._base.dtypes import BOOL, FLOAT32, HALVES, INT32, accumulator_for
 from jax_cutlass._base.jaxprs import Atom, aval_of, dependent_on
 from jax_cutlass._base.labels import Axes, drop_unit_axes, labels_of
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.errors import MAX_OPERATIONS, UnfusableError
 from jax_cutlass._epilogue.extremes import Extreme, extreme_of
 from jax_cutlass._epilogue.front_end import Reduction
@@ -23,7 +24,6 @@ from jax_cutlass._epilogue.scalarize import ElementMap, Scalarizer
 from jax_cutlass._epilogue.statistics import Statistics
 from jax_cutlass._fusion.analysis.constraints import Constraints, constraints_of
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
-from jax_cutlass._fusion.analysis.equations import FREE_IN_A_KERNEL
 from jax_cutlass._fusion.analysis.frames import CHANGES, Frames, Step
 from jax_cutlass._fusion.analysis.heads import Head, reduction_of
 from jax_cutlass._fusion.analysis.rounding import add_as_written, add_unrounded
@@ -217,7 +217,7 @@ class _Reader:
         element_map = self._flow.element_maps.get(var)
         if element_map is None or not self._head.site.shares_context(element_map.eqn):
             return None
-        if var in self._head.axes or element_map.eqn.primitive.name in FREE_IN_A_KERNEL:
+        if var in self._head.axes or traits_of(element_map.eqn).is_free_in_a_kernel:
             self.computed.add(var)
             return element_map
         return None

@@ -9,15 +9,13 @@ from jax import lax
 
 from jax_cutlass._base.dtypes import BOOL
 from jax_cutlass._base.jaxprs import aval_of
-from jax_cutlass._fusion.analysis.equations import MOVES, TRANSPARENT, holds_floats
+from jax_cutlass._base.traits import traits_of
+from jax_cutlass._fusion.analysis.equations import holds_floats
 from jax_cutlass._fusion.analysis.whole_program import Step, Value, WholeProgram, size_of
 
-# The result of one of these is mostly zeros if its first input is.
-_KEEPING = (
-    MOVES
-    | TRANSPARENT
-    | {"convert_element_type", "copy", "div", "neg", "reduce_precision", "reshard", "stop_gradient"}
-    | {"dynamic_slice", "gather", "pad", "slice", "split", "reduce_max", "reduce_or", "reduce_sum"}
+# Besides copies and parts, the result of one of these is mostly zeros if its first input is.
+_KEEPING = frozenset(
+    ["div", "dynamic_slice", "gather", "neg", "pad", "reduce_max", "reduce_or", "reduce_sum"]
 )
 # The result of one of these is mostly zeros if all its inputs are, or are constants.
 _JOINING = frozenset(
@@ -75,7 +73,8 @@ class _Finder:
 
     def _keeps(self, step: Step) -> bool:
         """Whether its results are one-hot too, now that one of its inputs is."""
-        if step.name in _KEEPING:
+        traits = traits_of(step.eqn)
+        if traits.keeps_values or traits.cuts or step.name in _KEEPING:
             return self._is_found(step, 0)
         places = range(step.name == "select_n", len(step.eqn.invars))
         if step.name in _JOINING and all(

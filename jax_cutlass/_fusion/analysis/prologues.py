@@ -14,11 +14,12 @@ from jax.extend.core import JaxprEqn, Var
 from jax_cutlass._base.dtypes import BFLOAT16, EPILOGUE_DTYPES
 from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
 from jax_cutlass._base.labels import Axes, labels_of
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue import errors
 from jax_cutlass._epilogue.front_end import Region, Wanted, translate
 from jax_cutlass._epilogue.program import Builder, Program
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
-from jax_cutlass._fusion.analysis.equations import REARRANGEMENTS, TRANSPARENT, is_move, may_round
+from jax_cutlass._fusion.analysis.equations import is_move, may_round
 from jax_cutlass._fusion.analysis.rounding import add_as_written, add_unrounded
 from jax_cutlass._kernels.quantizing import MOST_OUTPUTS
 from jax_cutlass._primitive.dots import is_product
@@ -126,11 +127,11 @@ class _Cone:
         stage, extra = self._flow.stage(group[0]), 0
         for leaf in leaves:
             eqn = self._flow.definitions.get(leaf)
-            if eqn is None or eqn.primitive.name in TRANSPARENT:
+            if eqn is None or traits_of(eqn).is_free_in_xla:
                 continue
             is_kept = self._has_other_users(leaf)
             is_fusible = is_product(eqn) or leaf in self._flow.element_maps
-            if eqn.primitive.name in REARRANGEMENTS or (is_fusible and not is_kept):
+            if traits_of(eqn).rearranges or (is_fusible and not is_kept):
                 extra += 2 * size_in_bytes(leaf)
             elif is_product(eqn) and self._flow.stage(leaf) == stage:
                 extra += size_in_bytes(leaf)

@@ -6,8 +6,9 @@ A small error in such a score changes which element is chosen, and so changes th
 from collections import defaultdict
 from collections.abc import Iterator
 
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.operations import COMPARISONS
-from jax_cutlass._fusion.analysis.equations import RANKINGS, holds_floats
+from jax_cutlass._fusion.analysis.equations import holds_floats
 from jax_cutlass._fusion.analysis.whole_program import Step, Value, WholeProgram, reach, size_of
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import is_product
@@ -46,14 +47,14 @@ def _rounds(step: Step) -> bool:
 
 def _spreads(step: Step, source: Value, result: Value) -> bool:
     """Whether each element of an input reaches several of the result."""
-    joins = step.name in ("concatenate", "dynamic_update_slice", "pad", "stack", "all_gather")
-    return size_of(source) < size_of(result) and not (joins or step.name.startswith("scatter"))
+    joins = traits_of(step.eqn).joins or step.name.startswith("scatter")
+    return size_of(source) < size_of(result) and not joins
 
 
 def _ranked_values(program: WholeProgram) -> Iterator[Value]:
     extrema = {step.outputs[0]: step for step in program.steps if step.name in _EXTREMA}
     for step in program.steps:
-        if step.name in RANKINGS:
+        if traits_of(step.eqn).ranks:
             # The other operands of a sort are only carried along.
             yield from step.values(step.eqn.invars[: step.eqn.params.get("num_keys", 1)])
         elif step.name in COMPARISONS and len(step.inputs) == 2:

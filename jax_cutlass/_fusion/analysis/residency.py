@@ -8,13 +8,11 @@ from jax.extend.core import Var
 
 from jax_cutlass._base.dtypes import is_float
 from jax_cutlass._base.jaxprs import aval_of, variables
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.operations import COMPARISONS
 from jax_cutlass._epilogue.scalarize import ElementMap
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.equations import (
-    FREE_IN_A_KERNEL,
-    TRANSPARENT,
-    XLA_LOOPS,
     is_move,
     may_round,
 )
@@ -73,7 +71,7 @@ class Residency:
         if aval_of(var).size == elements:
             return element_map if var in self._recomputations else None
         # Arithmetic on a vector is cheaper before the kernel than once for each element.
-        return element_map if element_map.eqn.primitive.name in FREE_IN_A_KERNEL else None
+        return element_map if traits_of(element_map.eqn).is_free_in_a_kernel else None
 
     def finish_stage(
         self,
@@ -99,9 +97,9 @@ class Residency:
             elif var in flow.element_maps:
                 if recomputation := self._recomputation(var, flow.element_maps[var]):
                     self._recomputations[var] = recomputation
-            elif name in TRANSPARENT:
+            elif traits_of(eqn).is_free_in_xla:
                 self._stored.update([var] if all(map(self.holds, variables(eqn.invars))) else [])
-            elif name not in XLA_LOOPS:
+            elif not traits_of(eqn).fuses_producers:
                 self._stored.add(var)
 
     def _recomputation(self, var: Var, element_map: ElementMap) -> _Recomputation | None:

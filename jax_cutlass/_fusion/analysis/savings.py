@@ -11,14 +11,14 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.dtypes import NIBBLES
 from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._fusion.analysis.assemblies import behind_reshapes
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.equations import may_round, picks_or_tests
 from jax_cutlass._fusion.analysis.min_cut import cheapest_cut
 
-# These move no element to another device.
-_CUTS = frozenset(["slice", "split", "unstack"])
-_REARRANGEMENTS = _CUTS | {"concatenate", "pad", "reshape", "rev"}
+# Besides cuts, these only move elements, and take no index that could reach another device.
+_MOVING = frozenset(["concatenate", "pad", "reshape", "rev"])
 # A stack also costs a launch to fill it and one to read it, which is as long as so many bytes take.
 _STACK_BYTES = 64
 
@@ -64,8 +64,8 @@ def _is_repeatable(flow: Dataflow, eqn: JaxprEqn, fragile: Collection[Var]) -> b
         atoms = (*eqn.invars, *eqn.outvars)
         is_local = len({frozenset(aval_of(atom).sharding.spec) - {None} for atom in atoms}) == 1
         # A kernel writes the parts of a product apart, and so does not have the whole to save.
-        cuts_a_product = eqn.primitive.name in _CUTS and _is_in_a_region(flow, eqn.invars[0])
-        is_moved = eqn.primitive.name in _REARRANGEMENTS and not cuts_a_product
+        is_cut = traits_of(eqn).cuts and not _is_in_a_region(flow, eqn.invars[0])
+        is_moved = is_cut or eqn.primitive.name in _MOVING
         return is_local and (is_moved or _widens_nibbles(eqn))
     return not (eqn.outvars[0] in fragile and may_round(element_map))
 

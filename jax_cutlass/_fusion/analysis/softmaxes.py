@@ -10,15 +10,12 @@ from collections.abc import Iterable
 from jax.extend.core import JaxprEqn
 
 from jax_cutlass._base.jaxprs import aval_of
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.operations import is_elementwise
-from jax_cutlass._fusion.analysis.equations import MOVES, REARRANGEMENTS, holds_floats
+from jax_cutlass._fusion.analysis.equations import holds_floats
 from jax_cutlass._fusion.analysis.whole_program import Step, Value, WholeProgram, reach
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import is_product
-
-_REARRANGING = REARRANGEMENTS - {"argmax", "argmin", "random_bits", "reduce_prod"}
-# What may stand between an exponential and its sum.
-_BEFORE_A_SUM = MOVES | {"convert_element_type", "select_n"}
 
 
 def products_around_softmaxes(program: WholeProgram) -> list[Step]:
@@ -60,19 +57,21 @@ class _Graph:
 
     def _add(self, step: Step) -> None:
         eqn, name, inputs, outputs = step.eqn, step.name, step.inputs, step.outputs
+        traits = traits_of(eqn)
         if is_product(eqn):
             self.fused += outputs if _holds_a_softmax(eqn) else []
         elif name in ("reduce_sum", "reduce_max"):
             (self.sums if name == "reduce_sum" else self.maxima).update(inputs)
-        elif name in _REARRANGING or name.startswith("scatter"):
+        elif traits.rearranges or traits.is_free_in_xla or name.startswith("scatter"):
             self._link((x, y) for x in inputs for y in outputs)
         elif name == "cutlass_repetition":
             # It returns the results that it is given, or computes them again.
             self._link((x, y) for x in inputs for y in outputs if x[1].aval == y[1].aval)
-        elif name in MOVES or is_elementwise(eqn):
+        elif traits.moves_axes or is_elementwise(eqn):
             size = aval_of(eqn.outvars[0]).size
             pairs = ((x, outputs[0]) for x in inputs if aval_of(x[1]).size == size)
-            self._link(pairs, is_plain=name in _BEFORE_A_SUM)
+            # Only these may stand between an exponential and its sum.
+            self._link(pairs, is_plain=traits.keeps_values or name == "select_n")
             if name in ("exp", "exp2"):
                 self.exponentials += outputs
                 self.exponents.update(inputs)

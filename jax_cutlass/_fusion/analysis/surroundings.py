@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import awaits_policy, is_recomputation, open_jaxpr
 from jax_cutlass._base.jaxprs import Atom, equations_in
-from jax_cutlass._fusion.analysis.equations import RANKINGS
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._fusion.analysis.places import Place, current_place
 from jax_cutlass._primitive.rules.jvp import saves_only_inputs
 
@@ -31,8 +31,7 @@ class Surroundings:
         bodies = [
             eqn.params["jaxpr"] for eqn in equations_in(jaxpr) if _is_users_recomputation(eqn)
         ]
-        names = {eqn.primitive.name for body in bodies for eqn in equations_in(body)}
-        reranks = not RANKINGS.isdisjoint(names)
+        reranks = any(traits_of(eqn).ranks for body in bodies for eqn in equations_in(body))
         return cls(recomputes=bool(bodies), reranks=reranks, place=current_place())
 
     def in_a_call(self) -> "Surroundings":

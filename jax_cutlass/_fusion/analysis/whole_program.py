@@ -15,21 +15,12 @@ from jax.extend.core import JaxprEqn, Var
 from jax_cutlass._base.compat.equations import open_jaxpr, was_differentiated
 from jax_cutlass._base.compat.sources import transposes_in
 from jax_cutlass._base.jaxprs import Atom, aval_of, bodies_of, variables
-from jax_cutlass._fusion.analysis.equations import MOVES, TRANSPARENT
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._primitive.dots import is_product
 
 Path = tuple[JaxprEqn, ...]
 Value = tuple[Path, Var]
 Edges = Mapping[Value, list[Value]]
-
-# Each result of these is the input at its own position.
-_PASSING_ON = frozenset(["optimization_barrier", "cutlass_shortcut"])
-# The result of one of these holds the numbers of its first input, at most rounded.
-_COPIES = (
-    MOVES
-    | TRANSPARENT
-    | {"all_gather", "convert_element_type", "copy", "reduce_precision", "reshard", "stop_gradient"}
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +75,7 @@ class WholeProgram:
             # The jaxpr of a scatter or a reduction only combines two scalars.
             is_combining = eqn.primitive.name.startswith(("scatter", "reduce", "select_and"))
             bodies = [] if is_combining else list(map(open_jaxpr, bodies_of(eqn)))
-            if eqn.primitive.name in _PASSING_ON:
+            if traits_of(eqn).is_barrier:
                 self.passages += _pairs(path, eqn.invars, path, eqn.outvars)
             elif not bodies:
                 self.steps.append(Step(path, eqn, **flags))
@@ -110,7 +101,7 @@ class WholeProgram:
     def _copied_from(self) -> dict[Value, Value]:
         sources = {result: source for source, result in self.passages}
         for step in self.steps:
-            if step.name in _COPIES and isinstance(step.eqn.invars[0], Var):
+            if traits_of(step.eqn).keeps_values and isinstance(step.eqn.invars[0], Var):
                 sources[step.outputs[0]] = step.inputs[0]
         return sources
 

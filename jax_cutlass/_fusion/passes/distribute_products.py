@@ -25,6 +25,7 @@ from jax_cutlass._base.compat.equations import bind
 from jax_cutlass._base.dtypes import FLOAT32, HALVES
 from jax_cutlass._base.jaxprs import Atom, aval_of, dependent_on, read, size_in_bytes, variables
 from jax_cutlass._base.labels import labels_of, own_axes, with_axes
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._fusion.analysis.assemblies import (
     Assembly,
     Ranges,
@@ -34,7 +35,6 @@ from jax_cutlass._fusion.analysis.assemblies import (
 )
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
-from jax_cutlass._fusion.analysis.equations import XLA_LOOPS
 from jax_cutlass._fusion.analysis.placements import (
     MOST_TERMS,
     assemblies_in,
@@ -107,7 +107,7 @@ def _is_in_memory(flow: Dataflow, part: Atom) -> bool:
     if not isinstance(var, Var):
         return False
     eqn = flow.definitions.get(var)
-    is_fusible = var in flow.element_maps or (eqn is not None and eqn.primitive.name in XLA_LOOPS)
+    is_fusible = var in flow.element_maps or (eqn is not None and traits_of(eqn).fuses_producers)
     return var in flow.roots or not is_fusible
 
 

@@ -20,9 +20,9 @@ from jax_cutlass._base.compat.equations import (
 )
 from jax_cutlass._base.inlining import Inliner
 from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary, needed_for, read, run
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.operations import is_elementwise
 from jax_cutlass._epilogue.reducers import reducer_for
-from jax_cutlass._fusion.analysis.equations import MOVES
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._primitive.dots import is_product, is_ragged
 
@@ -42,7 +42,10 @@ def _identity(eqn: JaxprEqn, inputs: Sequence[Atom]) -> Hashable:
     """Equal for equations that compute the same. Flax, say, casts an input once for each layer."""
     name = eqn.primitive.name
     is_shared = (
-        name in MOVES or name in ("dot_general", "slice") or is_ragged(eqn) or is_elementwise(eqn)
+        traits_of(eqn).moves_axes
+        or name in ("dot_general", "slice")
+        or is_ragged(eqn)
+        or is_elementwise(eqn)
     )
     is_shared = is_shared or reducer_for(eqn) is not None
     if name == "copy" or not is_ordinary(eqn) or not is_shared:

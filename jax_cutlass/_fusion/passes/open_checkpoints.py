@@ -23,13 +23,12 @@ from jax_cutlass._base.compat.equations import (
 from jax_cutlass._base.compat.lowering import PASSES_SLICES_IN_PLACE
 from jax_cutlass._base.jaxprs import Atom, dependent_on, variables, with_body, with_nested
 from jax_cutlass._base.loops import Loop
-from jax_cutlass._fusion.analysis.equations import TRANSPARENT, needed_in_memory, runs_our_products
+from jax_cutlass._base.traits import traits_of
+from jax_cutlass._fusion.analysis.equations import needed_in_memory, runs_our_products
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.float8.quantizer import quantize_p
 from jax_cutlass._primitive.pieces import pieces_p
-
-_PASSING_ON = TRANSPARENT | {"optimization_barrier"}
 
 
 def open_checkpoints(body: Body) -> Body:
@@ -87,6 +86,6 @@ def _reaching_other_calls(equations: Sequence[JaxprEqn], ends: Iterable[Atom]) -
             continue
         if not found.isdisjoint(eqn.outvars):
             found.update(variables(eqn.invars))
-        elif eqn.primitive.name not in _PASSING_ON:
+        elif not (traits_of(eqn).is_free_in_xla or traits_of(eqn).is_barrier):
             found.update(needed_in_memory(eqn))
     return found

@@ -9,10 +9,9 @@ from dataclasses import replace
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.jaxprs import variables
+from jax_cutlass._fusion.analysis.assemblies import is_reshape
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._primitive.core import gemm_p
-
-_VIEWS = frozenset(["broadcast_in_dim", "name", "reshape", "squeeze"])
 
 
 def share_buffers(body: Body) -> Body:
@@ -21,7 +20,7 @@ def share_buffers(body: Body) -> Body:
     saved = {var for eqn in equations if eqn.primitive is gemm_p for var in eqn.outvars}
     only_stacked = {var for var in variables(outputs[i] for i in stacked) if readers[var] == 1}
     for eqn in reversed(equations):
-        if eqn.primitive.name in _VIEWS and eqn.outvars[0] in only_stacked:
+        if (is_reshape(eqn) or eqn.primitive.name == "name") and eqn.outvars[0] in only_stacked:
             only_stacked.update(var for var in variables(eqn.invars) if readers[var] == 1)
 
     def marked(eqn: JaxprEqn) -> JaxprEqn:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.jaxprs import Atom, aval_of, variables
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._fusion.analysis.assemblies import Assembly, behind_reshapes, is_reshape
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.placements import (
@@ -25,16 +26,11 @@ from jax_cutlass._fusion.passes.splice import Replacement, splice
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.pieces import Call, Window, pieces_p
 
-_CUTS_AND_JOINS = frozenset(["concatenate", "pad", "slice", "split", "stack", "unstack"])
-
 
 def use_pieces(body: Body) -> Body:
-    names = {eqn.primitive.name for eqn in body.equations}
-    if (
-        not body.policy.works_in_place
-        or gemm_p.name not in names
-        or names.isdisjoint(_CUTS_AND_JOINS)
-    ):
+    has_calls = any(eqn.primitive is gemm_p for eqn in body.equations)
+    has_pieces = any(own.cuts or own.joins for own in map(traits_of, body.equations))
+    if not (body.policy.works_in_place and has_calls and has_pieces):
         return body
     flow = body.flow
     calls = {

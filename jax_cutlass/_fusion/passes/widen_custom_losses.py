@@ -31,9 +31,9 @@ from jax_cutlass._base.jaxprs import (
     variables,
 )
 from jax_cutlass._base.placement import conform
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.reducers import SUM_EXP
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
-from jax_cutlass._fusion.analysis.equations import MOVES
 from jax_cutlass._fusion.analysis.heads import Head, head_of
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import Replacement, splice
@@ -109,7 +109,7 @@ def _segment(flow: Dataflow, head: Head) -> _Segment | None:
 
     def is_inside(var: Var) -> bool:
         eqn = flow.definitions.get(var)
-        is_cheap = eqn is not None and (eqn.primitive.name in MOVES or eqn.primitive.name == "iota")
+        is_cheap = eqn is not None and traits_of(eqn).is_free_in_a_kernel
         is_whole = var in flow.element_maps and aval_of(var).size in sizes
         return var in head.axes or is_whole or is_cheap
 
