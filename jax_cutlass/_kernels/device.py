@@ -28,7 +28,7 @@ class Device:
     def profile(self) -> Profile:
         return self.fitted or profile_for(self.name)
 
-    @property
+    @functools.cached_property
     def memory_bytes_per_cycle(self) -> float:
         """What a kernel reaches, over all multiprocessors."""
         reached = self.profile.memory.efficiency * self.memory_bytes_per_second

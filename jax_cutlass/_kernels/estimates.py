@@ -1,5 +1,6 @@
 """The parts of the cost model that every family shares: overlap, and the epilogue's demands."""
 
+import functools
 from typing import TypeVar
 
 import numpy as np
@@ -27,7 +28,7 @@ Number = TypeVar("Number", float, np.ndarray)
 
 def overlap(*cycles: Number) -> Number:
     """Work that runs at the same time takes a little longer than its slowest part."""
-    first, *others = (part**6 for part in cycles)
+    first, *others = [part**6 for part in cycles]
     return sum(others, first) ** (1 / 6)
 
 
@@ -42,6 +43,7 @@ def epilogue_instructions(problem: Problem, tiling: Tiling, device: Device) -> f
     return flat + narrow / tiling.slice_columns
 
 
+@functools.lru_cache(maxsize=256)
 def instruction_terms(problem: Problem, device: Device, stores_by_tma: bool) -> tuple[float, float]:
     """The instructions for each element, and those for each row of a slice."""
     costs = device.profile.epilogue
@@ -65,6 +67,16 @@ def epilogue_fits(problem: Problem, tiling: Tiling) -> bool:
     """Whether the accumulators leave the epilogue enough registers, and its code stays small."""
     # This leaves out the second set that fp8 needs on Hopper, which is free by then.
     accumulators = problem.accumulator_registers(tiling.warp_tile)
+    needed = _epilogue_registers(problem, tiling.stores_by_tma)
+    elements = tiling.warp_tile.rows * tiling.warp_tile.columns // 32
+    return (
+        accumulators + needed <= _REGISTERS - _SCALE_LOADING_REGISTERS * problem.has_scales
+        and elements * problem.epilogue_size <= _MOST_UNROLLED_INSTRUCTIONS
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _epilogue_registers(problem: Problem, stores_by_tma: bool) -> int:
     # An index has no memory.
     for_ports = sum(1 if operand.buffer is None else 5 for operand in problem.operands)
     for_ports += 4 * len(problem.results)
@@ -78,11 +90,6 @@ def epilogue_fits(problem: Problem, tiling: Tiling) -> bool:
     if problem.products == 2:
         # Each element of a pair frees two accumulators, which leaves more room for its results.
         for_ports -= 3 * len(problem.results)
-    elif tiling.stores_by_tma:
+    elif stores_by_tma:
         for_ports -= 2 * sum(map(ports.suits_tma, problem.results))
-    needed = 8 + for_ports + min(int(problem.epilogue_size), 64)
-    elements = tiling.warp_tile.rows * tiling.warp_tile.columns // 32
-    return (
-        accumulators + needed <= _REGISTERS - _SCALE_LOADING_REGISTERS * problem.has_scales
-        and elements * problem.epilogue_size <= _MOST_UNROLLED_INSTRUCTIONS
-    )
+    return 8 + for_ports + min(int(problem.epilogue_size), 64)

@@ -1,5 +1,6 @@
 """How a tiling divides a problem into units: one tile for each block of a cluster."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -23,7 +24,12 @@ class Grid:
 
 
 def grid_for(problem: Problem, tiling: Tiling) -> Grid:
-    height, width = tiling.tile_m * tiling.cluster[0], tiling.tile_n * tiling.cluster[1]
+    rows, columns = tiling.cluster
+    return grid_of_units(problem, tiling.tile_m * rows, tiling.tile_n * columns)
+
+
+@functools.lru_cache(maxsize=1024)
+def grid_of_units(problem: Problem, height: int, width: int) -> Grid:
     rows, batch = divide_up(problem.m, height), problem.batch
     if problem.grouped_axis == "m":
         # Each group can end in a partial unit, and the scheduler looks up a unit's group.

@@ -26,7 +26,8 @@ def choose(problem: Problem, config: GemmConfig, device: Device) -> Tiling:
 
 def ranked(problem: Problem, config: GemmConfig, device: Device) -> list[Tiling]:
     """The tilings that agree with the config and are worth a look, the most promising first."""
-    tilings: list[Tiling] = []
+    # Each tiling, and whether it leaves the epilogue enough registers.
+    tilings: list[tuple[Tiling, bool]] = []
     reasons: list[str] = []
     request = Request(**vars(config))
     for family in families_for(config):
@@ -46,9 +47,7 @@ def ranked(problem: Problem, config: GemmConfig, device: Device) -> list[Tiling]
             f"product of {problem.a.dtype} and {problem.b[0].dtype}: "
             f"{'; '.join(dict.fromkeys(reasons))}."
         )
-    roomy = [
-        tiling for tiling in tilings if _has_spare_registers(problem, tiling, device)
-    ] or tilings
+    roomy = [tiling for tiling, is_roomy in tilings if is_roomy] or [own for own, _ in tilings]
     return sorted(roomy, key=lambda tiling: doubted_seconds(problem, tiling, device))
 
 
@@ -67,12 +66,15 @@ def _orientations(problem: Problem, request: Request, family: Family) -> list[bo
     return [False, True] if is_worth_it else [False]
 
 
-def _tilings(problem: Problem, request: Request, family: Family, device: Device) -> list[Tiling]:
+def _tilings(
+    problem: Problem, request: Request, family: Family, device: Device
+) -> list[tuple[Tiling, bool]]:
     """Raises the first UnfitError that it met, if the family has none."""
     own = problem.swapped if request.swap_operands else problem
     if own is None:
         raise UnfitError("a pair, groups or an interleaved result cannot have swapped operands")
-    tilings, reasons, roomy_shapes = [], [], 0
+    tilings: list[tuple[Tiling, bool]] = []
+    reasons, roomy_shapes = [], 0
     for shape in family.shapes(own, request, device):
         found = []
         for schedule in SCHEDULES:
@@ -81,8 +83,9 @@ def _tilings(problem: Problem, request: Request, family: Family, device: Device)
             except UnfitError as error:
                 reasons.append(error)
         found = [replace(t, swaps_operands=True) for t in found] if own is not problem else found
-        tilings += found
-        roomy_shapes += any(_has_spare_registers(problem, tiling, device) for tiling in found)
+        are_roomy = [_has_spare_registers(problem, tiling, device) for tiling in found]
+        tilings += zip(found, are_roomy, strict=True)
+        roomy_shapes += any(are_roomy)
         if roomy_shapes == _SHORTLIST:
             break
     if not tilings:

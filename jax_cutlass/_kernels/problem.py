@@ -44,7 +44,7 @@ class Tensor:
     # Where it starts in its buffer: at a whole vector.
     offset_bytes: int = 0
 
-    @property
+    @functools.cached_property
     def rows_contiguous(self) -> bool:
         return self.column_stride == 1 or self.interleave > 0
 
@@ -59,7 +59,7 @@ class Tensor:
         """How many elements are contiguous."""
         return self.interleave or (self.columns if self.rows_contiguous else self.rows)
 
-    @property
+    @functools.cached_property
     def leading_dimension(self) -> int:
         return self.row_stride if self.rows_contiguous else self.column_stride
 
@@ -76,7 +76,7 @@ class Tensor:
             self.vector_length, self.line_length, self.leading_dimension, *self.batch_strides
         )
 
-    @property
+    @functools.cached_property
     def is_aligned(self) -> bool:
         return self.alignment == self.vector_length
 
@@ -222,7 +222,15 @@ class Problem:
     # first do. Each term but the last counts in K as a whole number of TERM_STEP_BYTES.
     further: tuple[tuple[Factor, ...], ...] = ()
 
-    @property
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """The search for a tiling looks a problem up in caches thousands of times."""
+        return hash(tuple(getattr(self, field.name) for field in dataclasses.fields(self)))
+
+    @functools.cached_property
     def grouped_axis(self) -> str | None:
         return self.groups.axis if self.groups else None
 
@@ -241,7 +249,7 @@ class Problem:
         tensors = [each for each in (*self.operands, *self.results) if isinstance(each, Tensor)]
         return sum(tensor.bytes(self.batch) for tensor in tensors)
 
-    @property
+    @functools.cached_property
     def products(self) -> int:
         return len(self.b)
 
@@ -256,11 +264,11 @@ class Problem:
     def nominal_dtypes(self) -> tuple[DType, DType]:
         return self.a.nominal_dtype, self.b[0].nominal_dtype
 
-    @property
+    @functools.cached_property
     def has_scales(self) -> bool:
         return bool(self.a.scales or self.b[0].scales)
 
-    @property
+    @functools.cached_property
     def quantizes_results(self) -> bool:
         return any(isinstance(result, BlockValues | BlockScales) for result in self.results)
 
@@ -273,7 +281,7 @@ class Problem:
         """How many registers each thread needs for its part of a warp's tile."""
         return warp_tile.rows * warp_tile.columns * self.products * self.accumulator.itemsize // 128
 
-    @property
+    @functools.cached_property
     def widens(self) -> bool:
         """Whether a 16-bit float meets a narrower factor that has no scales."""
         dtypes = self.nominal_dtypes

@@ -182,7 +182,7 @@ def _a(problem: Problem) -> Factor:
 
 
 def _loaded_rows(problem: Problem, tiling: Tiling) -> int:
-    return tma.loaded_rows(replace(problem, a=_a(problem)), tiling)
+    return tma.loaded_rows(replace(problem, a=_a(problem)), tiling.tile_m, tiling.cluster[1])
 
 
 def _step(b: Factor, tiling: Tiling) -> Step:

@@ -5,6 +5,7 @@ tiles goes through split-K in three ranges, and one kernel runs the other 130 wh
 wave and a third. No block waits for another, and the sums keep their order.
 """
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -114,6 +115,7 @@ def _without(grid: Grid, strip: _Strip) -> Grid:
     return replace(grid, unit_rows=rows, unit_columns=columns)
 
 
+@functools.lru_cache(maxsize=256)
 def _corner(problem: Problem, rows: int, columns: int) -> Problem:
     """The product's first rows and columns, in the same buffers and with the same strides."""
     m, n = min(rows, problem.m), min(columns, problem.n)

@@ -147,7 +147,8 @@ def cycles(work: Work, device: Device, memory: float) -> float:
     problem, tiling, costs = work.problem, work.tiling, device.profile.hopper
     epilogue_share = 1 - problem.factor_bytes / work.bytes
     width, (rows, columns) = tiling.tile_n * problem.products, tiling.cluster
-    height, is_pingpong = tma.loaded_rows(problem, tiling), tiling.warp_schedule == "pingpong"
+    height = tma.loaded_rows(problem, tiling.tile_m, columns)
+    is_pingpong = tiling.warp_schedule == "pingpong"
     a = _lines(problem.a, tiling, height, height, rows, 1, costs)
     b = _lines(
         problem.b[0],

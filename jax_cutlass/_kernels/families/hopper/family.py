@@ -46,13 +46,16 @@ class Hopper(Family):
         return tilings.tiling_for(_as_multiplied(problem), shape, device)
 
     def cycles(self, work: Work, device: Device) -> float:
-        work = replace(work, problem=_as_multiplied(work.problem))
+        if scales.needs_dequantizing(work.problem):
+            work = replace(work, problem=_with_copies(work.problem))
         return cost.cycles(work, device, work.bytes / device.memory_bytes_per_cycle)
 
     def outline(self, work: Work, device: Device) -> Outline:
         problem, tiling = work.problem, work.tiling
         rows, columns = tiling.cluster
-        boxes = [tma.box(problem.a, tiling, tma.loaded_rows(problem, tiling), columns)]
+        boxes = [
+            tma.box(problem.a, tiling, tma.loaded_rows(problem, tiling.tile_m, columns), columns)
+        ]
         boxes += [tma.box(b, tiling, tiling.loaded_n, rows) for b in problem.b]
         instruction = wgmma.print_header(
             problem.a, problem.b[0], wgmma.width(problem, tiling.tile_n)
@@ -126,5 +129,5 @@ def _mainloop_type(problem: Problem, tiling: Tiling) -> str:
         f"HopperMainloop<{a}, {b}, {problem.products}, "
         f"GemmShape<{tiling.tile_m}, {tiling.tile_n}, {tiling.tile_k}>, {tiling.warps[0] // 4}, "
         f"Shape<{tiling.cluster[0]}, {tiling.cluster[1]}>, {tiling.stages}, "
-        f"{tma.loaded_rows(problem, tiling)}, {tiling.loaded_n}>"
+        f"{tma.loaded_rows(problem, tiling.tile_m, tiling.cluster[1])}, {tiling.loaded_n}>"
     )

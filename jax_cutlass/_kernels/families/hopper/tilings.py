@@ -1,7 +1,8 @@
 """The `hopper` family's tilings, and what each takes of registers and shared memory."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import replace
 
 from jax_cutlass._base.dtypes import FLOAT8S, INT8, bits
@@ -10,7 +11,7 @@ from jax_cutlass._kernels import ports
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.factors import MOST_SCALE_REGISTERS
 from jax_cutlass._kernels.families.hopper import scales, tma, wgmma
-from jax_cutlass._kernels.grid import grid_for
+from jax_cutlass._kernels.grid import Grid, grid_of_units
 from jax_cutlass._kernels.problem import BLOCK, Partials, Problem, Tensor
 from jax_cutlass._kernels.tiling import (
     Request,
@@ -59,61 +60,78 @@ def deferred_slices(problem: Problem, tiling: Tiling) -> int:
     return max(0, min(_STAGED_SLICES, slices - _STAGED_SLICES, spare // registers))
 
 
-def stage_bytes(problem: Problem, tiling: Tiling) -> int:
-    rows = tiling.tile_m + problem.products * tiling.loaded_n
-    return rows * _STAGE_DEPTH_BYTES + scales.table_bytes(problem, tiling)
+def _stage_bytes(problem: Problem, tiling: Tiling, overhang: int) -> int:
+    """One stage's factors, tables of scales and two barriers."""
+    rows = tiling.tile_m + problem.products * (tiling.tile_n + overhang)
+    return rows * _STAGE_DEPTH_BYTES + scales.table_bytes(problem, tiling) + 16
+
+
+@functools.lru_cache(maxsize=1024)
+def _epilogue_bytes(problem: Problem, tile: Tiling, columns: int, lookahead: int) -> int:
+    tiling = replace(tile, slice_columns=columns, lookahead=lookahead)
+    return ports.shared_bytes(ports.ports_for(problem, tiling), CONSUMER_WARPS)
 
 
 def shared_bytes(problem: Problem, tiling: Tiling) -> int:
-    epilogue = ports.shared_bytes(ports.ports_for(problem, tiling), CONSUMER_WARPS)
-    return tiling.stages * (stage_bytes(problem, tiling) + 16) + epilogue
+    epilogue = _epilogue_bytes(problem, tiling, tiling.slice_columns, tiling.lookahead)
+    return tiling.stages * _stage_bytes(problem, tiling, tiling.overhang) + epilogue
 
 
+# Several schedules start from the same tiling, one after the other.
+@functools.lru_cache(maxsize=4)
 def tiling_for(problem: Problem, request: Request, device: Device) -> Tiling:
     assert request.tile_m and request.tile_n and request.cluster
-    warpgroups = 2 if request.schedule == "cooperative" else 1
-    if request.tile_m % (64 * warpgroups):
-        raise UnfitError(f"tile_m must be a multiple of {64 * warpgroups} when {request.schedule}")
-    if request.tile_n * problem.products > 256:
+    tile = _tile(problem, request.tile_m, request.tile_n, request.schedule, device)
+    rows, columns = request.cluster
+    if not tma.divides(problem.a, tma.loaded_rows(problem, tile.tile_m, columns), columns):
+        raise UnfitError(f"{columns} blocks cannot share a tile_m of {request.tile_m}")
+    error = UnfitError(f"the loads do not divide a tile_n of {request.tile_n} evenly")
+    for overhang in tma.overhangs(problem, request.tile_n, rows):
+        try:
+            return _with_stages(problem, tile, overhang, request, device)
+        except UnfitError as too_large:
+            error = too_large
+    raise error
+
+
+@functools.lru_cache(maxsize=256)
+def _tile(
+    problem: Problem, tile_m: int, tile_n: int, schedule: str | None, device: Device
+) -> Tiling:
+    """Returns the part of a tiling that is the same in every cluster, without stages or slices."""
+    warpgroups = 2 if schedule == "cooperative" else 1
+    if tile_m % (64 * warpgroups):
+        raise UnfitError(f"tile_m must be a multiple of {64 * warpgroups} when {schedule}")
+    if tile_n * problem.products > 256:
         raise UnfitError(f"tile_n must be at most {256 // problem.products}")
-    if request.tile_n % 16 and not takes_steps_of_eight(problem):
+    if tile_n % 16 and not takes_steps_of_eight(problem):
         raise UnfitError("with int8 factors, 8-bit matrices or panels, tile_n is a multiple of 16")
-    if request.tile_n % BLOCK and problem.quantizes_results:
+    if tile_n % BLOCK and problem.quantizes_results:
         raise UnfitError(f"with a quantised result, tile_n is a multiple of {BLOCK}")
-    warp_tile = WarpTile(request.tile_m // warpgroups // 4, request.tile_n)
+    warp_tile = WarpTile(tile_m // warpgroups // 4, tile_n)
     if _main_loop_registers(problem, warp_tile) > MOST_ACCUMULATORS:
         raise UnfitError(
-            f"a {request.schedule} tile of {request.tile_m}x{request.tile_n} needs "
+            f"a {schedule} tile of {tile_m}x{tile_n} needs "
             f"{_main_loop_registers(problem, warp_tile)} accumulators in each thread, and "
             f"{MOST_ACCUMULATORS} fit"
         )
 
-    depth = 8 * _STAGE_DEPTH_BYTES // bits(problem.a.dtype)
-    base = Tiling(
+    tile = Tiling(
         kernel="hopper",
-        tile_m=request.tile_m,
-        tile_n=request.tile_n,
-        tile_k=depth,
+        tile_m=tile_m,
+        tile_n=tile_n,
+        tile_k=8 * _STAGE_DEPTH_BYTES // bits(problem.a.dtype),
         stages=0,
         warp_tile=warp_tile,
         slice_columns=0,
-        cluster=request.cluster,
-        warp_schedule=request.schedule,
+        warp_schedule=schedule,
         # TMA cannot stop at the end of a group.
         stores_by_tma=problem.grouped_axis != "m",
         results_pass=problem.epilogue_bytes > _PASSING_CACHES * device.l2_bytes,
     )
-    if sum(count for _, count in scales.tables(problem, base)) > MOST_SCALE_REGISTERS:
-        raise UnfitError(f"a {request.tile_m}x{request.tile_n} tile has too many scales")
-    if not tma.divides(problem.a, tma.loaded_rows(problem, base), request.cluster[1]):
-        raise UnfitError(f"{request.cluster[1]} blocks cannot share a tile_m of {request.tile_m}")
-    error = UnfitError(f"the loads do not divide a tile_n of {request.tile_n} evenly")
-    for overhang in tma.overhangs(problem, request.tile_n, request.cluster[0]):
-        try:
-            return _with_stages(problem, replace(base, overhang=overhang), request, device)
-        except UnfitError as too_large:
-            error = too_large
-    raise error
+    if sum(count for _, count in scales.tables(problem, tile)) > MOST_SCALE_REGISTERS:
+        raise UnfitError(f"a {tile_m}x{tile_n} tile has too many scales")
+    return tile
 
 
 def takes_steps_of_eight(problem: Problem) -> bool:
@@ -124,24 +142,38 @@ def takes_steps_of_eight(problem: Problem) -> bool:
     )
 
 
-def _with_stages(problem: Problem, base: Tiling, request: Request, device: Device) -> Tiling:
+def _with_stages(
+    problem: Problem, tile: Tiling, overhang: int, request: Request, device: Device
+) -> Tiling:
     """Picks the widest epilogue slices that leave shared memory for enough stages."""
-    most = request.stages or _most_stages(problem, base, device)
-    tilings = []
-    for columns, lookahead in _epilogue_shapes(problem, base.warp_tile):
-        tiling = replace(base, slice_columns=columns, lookahead=lookahead)
-        room = device.shared_bytes - shared_bytes(problem, tiling)
-        stages = min(room // (stage_bytes(problem, tiling) + 16), most)
-        if stages >= min(most, _wanted_stages(problem, request)) and columns > 16 and lookahead:
-            return replace(tiling, stages=stages)
-        tilings.append(replace(tiling, stages=stages))
-    best = max(tilings, key=lambda tiling: min(tiling.stages, request.stages or 4))
-    if best.stages < (request.stages or 2):
-        raise UnfitError(
-            f"{request.stages or 2} stages of a {request.tile_m}x{request.tile_n} tile and this "
-            f"epilogue do not fit into {device.shared_bytes} bytes of shared memory"
-        )
-    return best
+    assert request.cluster
+    most = request.stages or _most_stages(problem, tile, request.cluster, device)
+    wanted, size = (
+        min(most, _wanted_stages(problem, request)),
+        _stage_bytes(problem, tile, overhang),
+    )
+    options = []
+    for columns, lookahead in _epilogue_shapes(problem, tile.warp_tile):
+        room = device.shared_bytes - _epilogue_bytes(problem, tile, columns, lookahead)
+        stages = min(room // size, most)
+        if stages >= wanted and columns > 16 and lookahead:
+            break
+        options.append((stages, columns, lookahead))
+    else:
+        stages, columns, lookahead = max(options, key=lambda own: min(own[0], request.stages or 4))
+        if stages < (request.stages or 2):
+            raise UnfitError(
+                f"{request.stages or 2} stages of a {tile.tile_m}x{tile.tile_n} tile and this "
+                f"epilogue do not fit into {device.shared_bytes} bytes of shared memory"
+            )
+    return replace(
+        tile,
+        stages=stages,
+        slice_columns=columns,
+        lookahead=lookahead,
+        overhang=overhang,
+        cluster=request.cluster,
+    )
 
 
 def _wanted_stages(problem: Problem, request: Request) -> int:
@@ -153,22 +185,23 @@ def _wanted_stages(problem: Problem, request: Request) -> int:
     return request.stages or min(steps + 1, 4 + (steps > 8))
 
 
-def _most_stages(problem: Problem, tiling: Tiling, device: Device) -> int:
+def _most_stages(problem: Problem, tile: Tiling, cluster: tuple[int, int], device: Device) -> int:
     """A matrix that is read only once loads more slowly with too many stages in flight."""
-    if not _streams(problem, tiling, device):
+    rows, columns = cluster
+    grid = grid_of_units(problem, tile.tile_m * rows, tile.tile_n * columns)
+    if not _streams(problem, grid, device):
         return _MOST_STAGES
-    rows, columns = tiling.cluster
-    lines = tma.loaded_rows(problem, tiling) / columns + problem.products * tiling.tile_n / rows
-    blocks = min(grid_for(problem, tiling).units * rows * columns, device.multiprocessors)
+    lines = tma.loaded_rows(problem, tile.tile_m, columns) / columns
+    lines += problem.products * tile.tile_n / rows
+    blocks = min(grid.units * rows * columns, device.multiprocessors)
     return min(
         max(4, int(device.profile.rates.bytes_in_flight / (blocks * lines * _STAGE_DEPTH_BYTES))),
         _MOST_STAGES,
     )
 
 
-def _streams(problem: Problem, tiling: Tiling, device: Device) -> bool:
+def _streams(problem: Problem, grid: Grid, device: Device) -> bool:
     """Whether A or B passes through L2 only once, and is too large to stay there."""
-    grid = grid_for(problem, tiling)
     return any(
         readers == 1
         and tensor.matrices(problem.batch) == math.prod(problem.batch)
@@ -177,7 +210,8 @@ def _streams(problem: Problem, tiling: Tiling, device: Device) -> bool:
     )
 
 
-def _epilogue_shapes(problem: Problem, warp_tile: WarpTile) -> Iterator[tuple[int, int]]:
+@functools.lru_cache(maxsize=256)
+def _epilogue_shapes(problem: Problem, warp_tile: WarpTile) -> Sequence[tuple[int, int]]:
     """Slice widths and TMA lookaheads, from the fastest to the smallest."""
     matrices = [
         t for t in (*problem.operands, *problem.results) if isinstance(t, Tensor) and t.is_dense
@@ -191,8 +225,9 @@ def _epilogue_shapes(problem: Problem, warp_tile: WarpTile) -> Iterator[tuple[in
         widest = min(widest, 32)
     widths = [width for width in (64, 32, 16) if width <= widest and warp_tile.columns % width == 0]
     widths = widths or [8]
-    for width in widths:
-        slices = warp_tile.rows // 16 * warp_tile.columns // width
-        yield width, min(slices, 4)
-        yield width, min(slices, 2)
-    yield widths[-1], 0
+    shapes = [
+        (width, min(warp_tile.rows // 16 * warp_tile.columns // width, lookahead))
+        for width in widths
+        for lookahead in (4, 2)
+    ]
+    return (*shapes, (widths[-1], 0))

@@ -28,11 +28,11 @@ def copy_pitch(tensor: Tensor, length: int) -> int:
     return round_up(length, line if length > 4 * line else tensor.vector_length)
 
 
-def loaded_rows(problem: Problem, tiling: Tiling) -> int:
+def loaded_rows(problem: Problem, tile_m: int, sharers: int) -> int:
     """How many rows of A's tile to load. Fewer for a small M, as TMA is slow to fill in zeros."""
     if not (problem.a.rows_contiguous or needs_transposing(problem.a)):
-        return tiling.tile_m
-    return min(tiling.tile_m, round_up(problem.m, 8 * tiling.cluster[1]))
+        return tile_m
+    return min(tile_m, round_up(problem.m, 8 * sharers))
 
 
 def overhangs(problem: Problem, tile_n: int, sharers: int) -> list[int]:
