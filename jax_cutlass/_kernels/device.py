@@ -24,11 +24,15 @@ class Device:
     # Pairs of a cluster's size and how many run at once, as a driver reported them.
     cluster_counts: tuple[tuple[int, int], ...] = ()
 
+    def __hash__(self) -> int:
+        """Many caches have a device in their keys, and a process has few devices."""
+        return hash((self.name, self.fitted))
+
     @functools.cached_property
     def profile(self) -> Profile:
         return self.fitted or profile_for(self.name)
 
-    @functools.cached_property
+    @property
     def memory_bytes_per_cycle(self) -> float:
         """What a kernel reaches, over all multiprocessors."""
         reached = self.profile.memory.efficiency * self.memory_bytes_per_second

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from dataclasses import replace
 
 from jax_cutlass._kernels.config import GemmConfig, InheritedConfig
 from jax_cutlass._kernels.device import Device
@@ -12,7 +11,7 @@ from jax_cutlass._kernels.grid import grid_for
 from jax_cutlass._kernels.planning import estimated_seconds, oriented
 from jax_cutlass._kernels.problem import Problem
 from jax_cutlass._kernels.schedules import SCHEDULES, schedule_of
-from jax_cutlass._kernels.tiling import Request, Tiling, UnfitError
+from jax_cutlass._kernels.tiling import Request, Tiling, UnfitError, changed
 
 _INDEX_LIMIT = 2**31
 # How many of a family's shapes get the whole cost model, in each orientation.
@@ -21,34 +20,49 @@ _SHORTLIST = 50
 
 @functools.lru_cache(maxsize=4096)
 def choose(problem: Problem, config: GemmConfig, device: Device) -> Tiling:
-    return ranked(problem, config, device)[0]
+    return _ranked(problem, config, device, only_the_best=True)[0]
 
 
 def ranked(problem: Problem, config: GemmConfig, device: Device) -> list[Tiling]:
     """The tilings that agree with the config and are worth a look, the most promising first."""
-    # Each tiling, and whether it leaves the epilogue enough registers.
-    tilings: list[tuple[Tiling, bool]] = []
+    return _ranked(problem, config, device, only_the_best=False)
+
+
+def _ranked(
+    problem: Problem, config: GemmConfig, device: Device, *, only_the_best: bool
+) -> list[Tiling]:
+    """With `only_the_best`, it skips the families that cannot beat a tiling that it has found."""
+    # The seconds of each tiling that leaves the epilogue enough registers.
+    roomy: dict[Tiling, float] = {}
+    tilings: list[Tiling] = []
     reasons: list[str] = []
     request = Request(**vars(config))
     for family in families_for(config):
         if (family.is_last_resort and tilings) or not family.can_run(problem):
             continue
+        least = family.least_cycles(problem, device) / device.profile.rates.clock
+        if only_the_best and least > min(roomy.values(), default=math.inf):
+            continue
         for swaps in _orientations(problem, request, family):
             try:
-                tilings += _tilings(problem, replace(request, swap_operands=swaps), family, device)
+                own = changed(request, swap_operands=swaps)
+                for tiling, is_roomy in _tilings(problem, own, family, device):
+                    tilings.append(tiling)
+                    if is_roomy:
+                        roomy[tiling] = doubted_seconds(problem, tiling, device)
             except UnfitError as error:
                 reasons.append(str(error))
     if not tilings and isinstance(config, InheritedConfig):
-        return ranked(problem, GemmConfig(), device)
+        return _ranked(problem, GemmConfig(), device, only_the_best=only_the_best)
     if not tilings:
         asked = ", ".join(f"{key}={value!r}" for key, value in vars(config).items() if value)
-        raise ValueError(
+        raise UnfitError(
             f"config=GemmConfig({asked}) cannot run this {problem.m}x{problem.n}x{problem.k} "
             f"product of {problem.a.dtype} and {problem.b[0].dtype}: "
             f"{'; '.join(dict.fromkeys(reasons))}."
         )
-    roomy = [tiling for tiling, is_roomy in tilings if is_roomy] or [own for own, _ in tilings]
-    return sorted(roomy, key=lambda tiling: doubted_seconds(problem, tiling, device))
+    seconds = roomy or {tiling: doubted_seconds(problem, tiling, device) for tiling in tilings}
+    return sorted(seconds, key=seconds.__getitem__)
 
 
 def doubted_seconds(problem: Problem, tiling: Tiling, device: Device) -> float:
@@ -82,7 +96,7 @@ def _tilings(
                 found += [_checked(own, t) for t in schedule.tilings(own, shape, family, device)]
             except UnfitError as error:
                 reasons.append(error)
-        found = [replace(t, swaps_operands=True) for t in found] if own is not problem else found
+        found = [changed(t, swaps_operands=True) for t in found] if own is not problem else found
         are_roomy = [_has_spare_registers(problem, tiling, device) for tiling in found]
         tilings += zip(found, are_roomy, strict=True)
         roomy_shapes += any(are_roomy)

@@ -1,6 +1,7 @@
 """Every choice that makes a kernel, and a request that leaves some of them open."""
 
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 WARP_SCHEDULES = ("cooperative", "pingpong")
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
@@ -92,3 +93,13 @@ class Tiling:
         )
         parts += ["swapped"] * self.swaps_operands
         return ", ".join(filter(None, parts))
+
+
+Choices = TypeVar("Choices", Request, Tiling)
+
+
+def changed(choices: Choices, **fields: Any) -> Choices:
+    """As `dataclasses.replace`, which would take a sixth of the search for a tiling."""
+    copy = object.__new__(type(choices))
+    vars(copy).update(vars(choices), **fields)
+    return copy

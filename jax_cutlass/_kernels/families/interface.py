@@ -69,6 +69,10 @@ class Family(ABC):
         """Whether the main loop would run out of registers, which makes it slow."""
         return False
 
+    def least_cycles(self, problem: Problem, device: Device) -> float:
+        """A bound that none of its estimates for the problem is below, under any schedule."""
+        return 0.0
+
     @abstractmethod
     def cycles(self, work: Work, device: Device) -> float:
         """The cost model's estimate for one kernel."""

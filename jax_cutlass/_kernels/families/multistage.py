@@ -4,7 +4,6 @@ import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
 from jax_cutlass._base.dtypes import bits
 from jax_cutlass._base.integers import divide_up
@@ -15,7 +14,7 @@ from jax_cutlass._kernels.factors import Step, factor_type, ragged_axes, scale_s
 from jax_cutlass._kernels.families.interface import Family
 from jax_cutlass._kernels.problem import Factor, Problem
 from jax_cutlass._kernels.source import Outline
-from jax_cutlass._kernels.tiling import Request, Tiling, UnfitError, WarpTile
+from jax_cutlass._kernels.tiling import Request, Tiling, UnfitError, WarpTile, changed
 from jax_cutlass._kernels.work import Work
 
 _TILES = (16, 32, 64, 128, 256)
@@ -55,7 +54,7 @@ class Multistage(Family):
             [request.tile_m] if request.tile_m else _TILES,
             [request.tile_n] if request.tile_n else _TILES,
         )
-        return [replace(request, tile_m=tile_m, tile_n=tile_n) for tile_m, tile_n in tiles]
+        return [changed(request, tile_m=tile_m, tile_n=tile_n) for tile_m, tile_n in tiles]
 
     def tiling_for(self, problem: Problem, shape: Request, device: Device) -> Tiling:
         assert shape.tile_m and shape.tile_n
@@ -85,6 +84,12 @@ class Multistage(Family):
             return True
         fetched = (tiling.tile_m + problem.products * tiling.tile_n) * tiling.tile_k
         return is_unaligned(problem) and accumulators + 2 * fetched // _threads(tiling) > 160
+
+    def least_cycles(self, problem: Problem, device: Device) -> float:
+        if problem.groups:
+            return 0.0
+        products = math.prod(problem.batch) * problem.m * problem.n * problem.k * problem.products
+        return products / device.multiprocessors / self.products_per_cycle(problem, device)
 
     def cycles(self, work: Work, device: Device) -> float:
         problem, tiling, costs = work.problem, work.tiling, device.profile.portable
@@ -140,7 +145,8 @@ class Multistage(Family):
 
     def _warp_tile(self, problem: Problem, tile_m: int, tile_n: int, device: Device) -> WarpTile:
         """Halves the block's tile until there are four warps, or eight if registers are short."""
-        tile = WarpTile(tile_m, tile_n, *self.runs(problem))
+        runs = self.runs(problem)
+        tile = WarpTile(tile_m, tile_n, *runs)
         least_rows, least_columns = tile.strip_rows, max(16, 4 * tile.column_run)
         if tile.rows < least_rows or tile.columns < least_columns:
             raise UnfitError(
@@ -154,9 +160,9 @@ class Multistage(Family):
             is_tall = tile.rows > tile.columns * problem.products
             can_halve_columns = tile.columns > least_columns
             if tile.rows > least_rows and (is_tall or not can_halve_columns):
-                tile = replace(tile, rows=tile.rows // 2)
+                tile = WarpTile(tile.rows // 2, tile.columns, *runs)
             elif can_halve_columns:
-                tile = replace(tile, columns=tile.columns // 2)
+                tile = WarpTile(tile.rows, tile.columns // 2, *runs)
             else:
                 break
             warps *= 2

@@ -22,7 +22,7 @@ from jax_cutlass._kernels.schedules.split_k import (
     splitting_tiling,
     without_empty_splits,
 )
-from jax_cutlass._kernels.tiling import Request, Tiling
+from jax_cutlass._kernels.tiling import Request, Tiling, changed
 from jax_cutlass._kernels.work import Work
 
 # With a shorter K, two more kernels cost more than a wave does.
@@ -46,7 +46,7 @@ class LastWave(Schedule):
             wanted = shape.split_k or max(1, min(filling, most))
             splits = without_empty_splits(problem.k, whole.tile_k, wanted)
             if splits > 1:
-                return [replace(whole, split_k=splits, splits_last_wave=True)]
+                return [changed(whole, split_k=splits, splits_last_wave=True)]
         return [whole] * is_asked
 
     def owns(self, problem: Problem, tiling: Tiling) -> bool:
@@ -57,7 +57,7 @@ class LastWave(Schedule):
         # The model takes its traffic from the problem, so this one leaves out the strip too.
         grid = rest.grid
         smaller = _corner(problem, grid.unit_rows * grid.height, grid.unit_columns * grid.width)
-        whole = family.cycles(replace(rest, problem=smaller), device)
+        whole = family.cycles(Work.of(smaller, rest.tiling, grid), device)
         return whole + SplitK().cycles(strip, split, family, device)
 
     def add_launches(
@@ -96,18 +96,18 @@ def _parts(
     problem: Problem, tiling: Tiling, family: Family, device: Device
 ) -> tuple[Problem, Tiling, Work]:
     """The strip as a problem of its own, its tiling, and the work on the other tiles."""
-    whole = replace(tiling, split_k=1, splits_last_wave=False)
+    whole = changed(tiling, split_k=1, splits_last_wave=False)
     grid, strip = grid_for(problem, whole), _strip(problem, whole, device)
     assert strip
     first_row, first_column = strip.rows * grid.height, strip.columns * grid.width
     corner = _corner(problem, first_row or problem.m, first_column or problem.n)
-    split = splitting_tiling(corner, replace(family.shape_of(whole), stages=None), family, device)
+    split = splitting_tiling(corner, changed(family.shape_of(whole), stages=None), family, device)
     members = {"first_row": first_row, "first_column": first_column}
     rest = replace(
         Work.of(problem, whole, _without(grid, strip)),
         scheduler=("gemm/offset_tiles", "OffsetTiles", members),
     )
-    return corner, replace(split, split_k=tiling.split_k), rest
+    return corner, changed(split, split_k=tiling.split_k), rest
 
 
 def _without(grid: Grid, strip: _Strip) -> Grid:

@@ -19,7 +19,7 @@ from jax_cutlass._kernels.problem import Factor, Problem, Tensor
 from jax_cutlass._kernels.recipe import Recipe
 from jax_cutlass._kernels.schedules.interface import Schedule
 from jax_cutlass._kernels.source import Outline
-from jax_cutlass._kernels.tiling import Request, Tiling, WarpTile
+from jax_cutlass._kernels.tiling import Request, Tiling, WarpTile, changed
 from jax_cutlass._kernels.work import Work
 
 LEAST_STEPS_IN_A_SPLIT = 4
@@ -38,7 +38,7 @@ class SplitK(Schedule):
         if shape.split_k and counts == {1}:
             # K is too short for the split that was asked for.
             return [family.tiling_for(problem, shape, device)]
-        return [replace(first, split_k=count) for count in sorted(counts - {1})]
+        return [changed(first, split_k=count) for count in sorted(counts - {1})]
 
     def owns(self, problem: Problem, tiling: Tiling) -> bool:
         return tiling.split_k > 1 and not tiling.splits_last_wave

@@ -4,8 +4,9 @@ Tiles run in waves, one on each multiprocessor. A step of the main loop takes as
 of the tensor cores, TMA, L2 and the loads' latency. profiles/profile.py describes the constants.
 """
 
+import functools
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax_cutlass._base.dtypes import FLOAT8S, bits
 from jax_cutlass._base.integers import round_up
@@ -39,8 +40,7 @@ def blocks(work: Work, device: Device) -> int:
     return min(work.grid.units, clusters) * size
 
 
-@dataclass(frozen=True)
-class _Lines:
+class _Lines(NamedTuple):
     """The 128-byte lines of one factor that a block loads in one step of K.
 
     A slow line, such as one that straddles two of L2's, counts as more than one.
@@ -88,8 +88,7 @@ def _lines(
     )
 
 
-@dataclass(frozen=True)
-class _Slices:
+class _Slices(NamedTuple):
     """What one tile's epilogue asks of memory."""
 
     # Of TMA's boxes, which are a slice each.
@@ -122,6 +121,7 @@ def _slices(problem: Problem, tiling: Tiling, costs: HopperCosts) -> _Slices:
     return _Slices(lines, waits, split / max(1, len(operands + results)))
 
 
+@functools.lru_cache(maxsize=256)
 def _heat(problem: Problem, device: Device) -> float:
     """From 0 to 1: how surely a product of this size runs at the power limit."""
     products = problem.m * problem.n * problem.k * problem.products

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from jax_cutlass._kernels.families.hopper import tma, wgmma
 from jax_cutlass._kernels.families.hopper.tilings import MOST_ACCUMULATORS, takes_steps_of_eight
 from jax_cutlass._kernels.problem import BLOCK, Problem, Tensor
 from jax_cutlass._kernels.profiles.profile import HopperCosts
-from jax_cutlass._kernels.tiling import CLUSTERS, WARP_SCHEDULES, Request
+from jax_cutlass._kernels.tiling import CLUSTERS, WARP_SCHEDULES, Request, changed
 
 _TILES_M = (128, 256, 64, 192)
 _TILES_N = range(8, 257, 8)
@@ -39,7 +38,7 @@ def shapes(problem: Problem, request: Request, device: Device) -> Iterator[Reque
     table = _table(request)
     for index in _order(_rough_cycles(problem, table, device), table, bool(request.cluster)):
         schedule, tile_m, tile_n, *cluster = table[:, index].tolist()
-        yield replace(
+        yield changed(
             request,
             schedule=WARP_SCHEDULES[schedule],
             tile_m=tile_m,

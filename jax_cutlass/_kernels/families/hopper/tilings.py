@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from jax_cutlass._base.dtypes import FLOAT8S, INT8, bits
 from jax_cutlass._base.integers import divide_up
@@ -18,6 +17,7 @@ from jax_cutlass._kernels.tiling import (
     Tiling,
     UnfitError,
     WarpTile,
+    changed,
 )
 
 # Of HopperKernel, which runs the `mixed` main loop too.
@@ -68,7 +68,7 @@ def _stage_bytes(problem: Problem, tiling: Tiling, overhang: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _epilogue_bytes(problem: Problem, tile: Tiling, columns: int, lookahead: int) -> int:
-    tiling = replace(tile, slice_columns=columns, lookahead=lookahead)
+    tiling = changed(tile, slice_columns=columns, lookahead=lookahead)
     return ports.shared_bytes(ports.ports_for(problem, tiling), CONSUMER_WARPS)
 
 
@@ -166,7 +166,7 @@ def _with_stages(
                 f"{request.stages or 2} stages of a {tile.tile_m}x{tile.tile_n} tile and this "
                 f"epilogue do not fit into {device.shared_bytes} bytes of shared memory"
             )
-    return replace(
+    return changed(
         tile,
         stages=stages,
         slice_columns=columns,
