@@ -64,12 +64,37 @@ def _gpt2_step(layers: int) -> tuple[Callable[..., Any], list[Any]]:
     return step, [parameters, tokens, tokens]
 
 
-def _tracing_seconds(layers: int) -> float:
-    step, arguments = _gpt2_step(layers)
+def _routers_step(layers: int) -> tuple[Callable[..., Any], list[Any]]:
+    """Each layer has a router with a z-loss, so the program has as many softmaxes as layers."""
+
+    def loss(weights: list[tuple[jax.Array, ...]], x: jax.Array) -> jax.Array:
+        total = jnp.zeros((), jnp.float32)
+        for router, up, down in weights:
+            logits = (x @ router).astype(jnp.float32)
+            total += (jax.nn.logsumexp(logits, -1) ** 2).mean()
+            x += jax.nn.gelu(x @ up) @ down
+        return total + x.astype(jnp.float32).mean()
+
+    shapes = [(16384, 1024), (1024, 64), (1024, 4096), (4096, 1024)]
+    x, *layer = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
+    return jax.value_and_grad(loss), [[tuple(layer)] * layers, x]
+
+
+_STEPS = {"GPT-2": _gpt2_step, "routers": _routers_step}
+
+
+def print_tracing_seconds(name: str, layers: int) -> None:
+    step, arguments = _STEPS[name](layers)
     _, plain, fused = (
         _seconds(jax.jit(functools.partial(f)).trace, *arguments) for f in (step, step, fuse(step))
     )
-    return fused - plain
+    print(fused - plain)
+
+
+def _tracing_seconds(name: str, layers: int) -> float:
+    """Each measurement has a new process, so that none finds the prices of an earlier one."""
+    code = f"from benchmarks import costs; costs.print_tracing_seconds({name!r}, {layers})"
+    return float(subprocess.check_output([sys.executable, "-c", code]))
 
 
 def print_lowering_seconds() -> None:
@@ -91,8 +116,9 @@ def lowering_seconds() -> tuple[float, float]:
 def main() -> None:
     imports = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in range(3)]
     print(f"import jax_cutlass, after JAX: {sorted(imports)[1]:.2f} s")
-    for layers in (12, 120):
-        print(f"fuse adds to tracing GPT-2 with {layers} layers: {_tracing_seconds(layers):.1f} s")
+    for name, layers in [("GPT-2", 12), ("GPT-2", 120), ("routers", 6), ("routers", 60)]:
+        seconds = _tracing_seconds(name, layers)
+        print(f"fuse adds to tracing {name} with {layers} layers: {seconds:.1f} s")
     cold, warm = lowering_seconds()
     print(f"Lowering GPT-2 on {os.cpu_count()} cores: {cold:.1f} s cold, {warm:.1f} s warm.")
     cold, cached = _kernel_seconds()

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from jax_cutlass._runtime.devices import attached_device
+from tests.cost_model import cost_model  # noqa: F401
 from tests.emulator import emulating
 from tests.sampling import pytest_addoption, pytest_collection_modifyitems  # noqa: F401
 

@@ -1,5 +1,6 @@
 """Turns a jaxpr with calls inside it into one flat list of equations."""
 
+import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -72,10 +73,19 @@ class Inliner:
             var if source is None and not isinstance(var, DropVar) else Var(var.aval)
             for var in eqn.outvars
         ]
-        names.update(zip(eqn.outvars, outputs, strict=True))
         if key is not None:
             self._known[key] = outputs[0]
+        if source is None and _is_same(inputs, eqn.invars) and _is_same(outputs, eqn.outvars):
+            # What has been worked out about an equation lasts as long as the object does.
+            self.equations.append(eqn)
+            return
+        names.update(zip(eqn.outvars, outputs, strict=True))
         self.equations.append(eqn.replace(invars=inputs, outvars=outputs, source_info=source))
+
+
+def _is_same(these: Sequence[object], those: Sequence[object]) -> bool:
+    """Whether two sequences hold the very same objects."""
+    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def _renamed(atoms: Iterable[Atom], names: dict[Var, Atom]) -> list[Atom]:

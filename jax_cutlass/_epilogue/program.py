@@ -1,12 +1,14 @@
 """An epilogue as a scalar program, in static single assignment form."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jax_cutlass._base.dtypes import DType, is_float, is_narrow_float
+
+_RULES = ("custom", "stop_gradient")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,11 @@ class Node:
     arguments: tuple[int, ...]
     dtype: DType
     detail: Any = None
+
+    def renumbered(self, numbers: Sequence[int] | Mapping[int, int]) -> "Node":
+        arguments = tuple([numbers[argument] for argument in self.arguments])
+        is_same = arguments == self.arguments
+        return self if is_same else Node(self.operation, arguments, self.dtype, self.detail)
 
     @property
     def value(self) -> Any:
@@ -89,9 +96,10 @@ class Program:
         """
 
         def unwrap(builder: Builder, node: Node) -> int | None:
-            return node.arguments[0] if node.operation in ("custom", "stop_gradient") else None
+            return node.arguments[0] if node.operation in _RULES else None
 
-        return self.rewritten(unwrap)
+        has_rules = any(node.operation in _RULES for node in self.nodes)
+        return self.rewritten(unwrap) if has_rules else self
 
 
 # Receives a node whose arguments are the builder's. Returns its replacement, or None to keep it.
@@ -165,7 +173,7 @@ class Builder:
         """Copies a program in, and returns the numbers of its outputs."""
         numbers: list[int] = []
         for original in program.nodes:
-            node = replace(original, arguments=tuple(numbers[i] for i in original.arguments))
+            node = original.renumbered(numbers)
             number = rewrite(self, node)
             if number is None:
                 number = self.add(node.operation, node.arguments, node.dtype, node.detail)
@@ -176,10 +184,7 @@ class Builder:
         """The program of these outputs, without the nodes that they do not need."""
         live = _ancestors(self.nodes, outputs)
         new = {old: new for new, old in enumerate(sorted(live))}
-        nodes = tuple(
-            replace(self.nodes[old], arguments=tuple(new[i] for i in self.nodes[old].arguments))
-            for old in new
-        )
+        nodes = tuple(self.nodes[old].renumbered(new) for old in new)
         return Program(nodes, tuple(new[output] for output in outputs))
 
     def _intern(self, node: Node) -> int:

@@ -1,8 +1,6 @@
 import jax
 import pytest
 
-from jax_cutlass._fusion.pricing.gain import Appraiser
-
 
 @pytest.fixture(autouse=True)
 def on_the_cpu_for_an_h100(request, monkeypatch):
@@ -16,7 +14,6 @@ def on_the_cpu_for_an_h100(request, monkeypatch):
 
 
 @pytest.fixture
-def always(monkeypatch):
+def always(cost_model):
     """Takes the largest epilogue, whatever it costs."""
-    monkeypatch.setattr(Appraiser, "saved_seconds", lambda _, e, __: 1 + len(e.reductions))
-    monkeypatch.setattr(Appraiser, "lost_seconds", lambda *_: 0)
+    cost_model.price(saved=lambda epilogue: 1 + len(epilogue.reductions), lost=lambda _: 0)

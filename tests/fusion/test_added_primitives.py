@@ -10,8 +10,6 @@ from jax.experimental import checkify, jet, sparse
 from jax_cutlass import fuse
 from jax_cutlass._base.jaxprs import equations_in
 from jax_cutlass._fusion.passes import skip_filling
-from jax_cutlass._fusion.pricing import heads, xla
-from jax_cutlass._primitive.softmax import derivative
 from tests.oracle import arrays, assert_close
 
 pytestmark = [pytest.mark.usefixtures("always"), pytest.mark.every_jax]
@@ -20,11 +18,11 @@ LABELS = np.arange(32)
 
 
 @pytest.fixture(autouse=True)
-def as_at_real_sizes(monkeypatch):
-    monkeypatch.setattr(xla, "is_long_arithmetic", lambda *_: True)
+def as_at_real_sizes(monkeypatch, cost_model):
+    cost_model.fill_the_gpu()
     monkeypatch.setattr(skip_filling, "LEAST_BYTES", 0)
-    monkeypatch.setattr(derivative, "LEAST_WORK_TO_STORE", 0)
-    monkeypatch.setattr(heads, "_STORING_SECONDS", -1)
+    cost_model.assume("softmax", least_work_to_store=0)
+    cost_model.assume("softmax", storing_seconds=-1)
 
 
 def with_an_epilogue(gemm):

@@ -3,14 +3,14 @@ import math
 import pytest
 
 from jax_cutlass import _cross_entropy
-from jax_cutlass._primitive.softmax import derivative, token_losses
+from jax_cutlass._primitive.softmax import token_losses
 
 
 @pytest.fixture(params=["recomputed", "stored"])
-def method(request, monkeypatch):
+def method(request, cost_model):
     """How the backward pass gets a softmax, which otherwise depends on the product's size."""
     least = 0 if request.param == "stored" else math.inf
-    monkeypatch.setattr(derivative, "LEAST_WORK_TO_STORE", least)
+    cost_model.assume("softmax", least_work_to_store=least)
     yield request.param
     _cross_entropy._loss.clear_cache()
 

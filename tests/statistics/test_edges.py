@@ -9,7 +9,6 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jax_cutlass import EpilogueError, cutlass_gemm, explain, fuse, linear_cross_entropy
-from jax_cutlass._fusion.pricing import heads
 from tests.oracle import arrays, assert_close
 from tests.primitive.meshes import compile_on, make_mesh
 from tests.statistics import losses
@@ -75,8 +74,8 @@ LOSSES = {
 @pytest.mark.parametrize("name", list(LOSSES))
 @pytest.mark.parametrize("way", list(WAYS))
 @pytest.mark.sweep
-def test_losses(name, way, method, monkeypatch):
-    monkeypatch.setattr(heads, "_STORING_SECONDS", -1 if method == "stored" else 1)
+def test_losses(name, way, method, cost_model):
+    cost_model.assume("softmax", storing_seconds=-1 if method == "stored" else 1)
     ours = WAYS[way](LOSSES[name])
     with jax.default_device(jax.devices("cpu")[0]):
         expected = jax.jit(step(lambda x, w: LOSSES[name](x @ w)))(*LAYER)

@@ -8,7 +8,6 @@ import pytest
 from jax import lax
 
 from jax_cutlass import EpilogueError, cutlass_gemm, explain, fuse, linear_cross_entropy
-from jax_cutlass._fusion.pricing import heads
 from tests.compiled import compile_for_h100, needs_xla_for_gpus
 from tests.fusion.checks import error
 from tests.kernels.harness import integers
@@ -45,8 +44,8 @@ WAYS = {
 
 
 @pytest.fixture(params=list(WAYS))
-def way(request, method, monkeypatch):
-    monkeypatch.setattr(heads, "_STORING_SECONDS", -1 if method == "stored" else 1)
+def way(request, method, cost_model):
+    cost_model.assume("softmax", storing_seconds=-1 if method == "stored" else 1)
     return WAYS[request.param]
 
 
@@ -142,8 +141,8 @@ PULLED_BACK = {
 @pytest.mark.parametrize("around", [lambda f: f, jax.jit], ids=["bare", "jit"])
 @pytest.mark.every_jax
 @pytest.mark.sweep
-def test_a_pull_back_can_be_transposed(name, around, method, monkeypatch):
-    monkeypatch.setattr(heads, "_STORING_SECONDS", -1 if method == "stored" else 1)
+def test_a_pull_back_can_be_transposed(name, around, method, cost_model):
+    cost_model.assume("softmax", storing_seconds=-1 if method == "stored" else 1)
 
     def plain(x, w):
         return mean_loss(logits(x, w))
@@ -160,8 +159,8 @@ def test_a_pull_back_can_be_transposed(name, around, method, monkeypatch):
 @pytest.mark.parametrize("name", [*PULLED_BACK, "fused gradient"])
 @pytest.mark.every_jax
 @pytest.mark.sweep
-def test_a_gradient_under_strict_promotion(name, method, monkeypatch):
-    monkeypatch.setattr(heads, "_STORING_SECONDS", -1 if method == "stored" else 1)
+def test_a_gradient_under_strict_promotion(name, method, cost_model):
+    cost_model.assume("softmax", storing_seconds=-1 if method == "stored" else 1)
     plain = jax.grad(lambda x, w: mean_loss(logits(x, w)), (0, 1))
     gradient = jax.grad(PULLED_BACK[name], (0, 1)) if name in PULLED_BACK else take_all(plain)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from jax_cutlass import cutlass_gemm, fuse, linear_cross_entropy
-from jax_cutlass._fusion.pricing import heads
 from tests.fusion.checks import error
 from tests.oracle import arrays, in_float64
 from tests.statistics import losses
@@ -42,9 +41,9 @@ WAYS = {
 
 
 @pytest.fixture(params=list(WAYS))
-def run(request, method, monkeypatch):
+def run(request, method, cost_model):
     """Gives the tokens' losses, and the gradients of x, w and the bias."""
-    monkeypatch.setattr(heads, "_STORING_SECONDS", -1 if method == "stored" else 1)
+    cost_model.assume("softmax", storing_seconds=-1 if method == "stored" else 1)
 
     def run(x, w, labels, bias=None, cotangents=None):
         x, w = (np.asarray(array, np.float32).astype(jnp.bfloat16) for array in (x, w))

@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 
 from jax_cutlass import explain, fuse
-from jax_cutlass._fusion.pricing import heads
-from jax_cutlass._primitive.softmax import derivative
 from tests.statistics.random_losses import draw
 
 METHODS = ["recomputation", "stored exponentials", "stored product"]
@@ -30,11 +28,11 @@ ORDERS = {
 
 
 @pytest.fixture(params=METHODS)
-def gradient_method(request, monkeypatch):
+def gradient_method(request, monkeypatch, cost_model):
     is_stored = request.param != "recomputation"
     monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm_90")
-    monkeypatch.setattr(derivative, "LEAST_WORK_TO_STORE", 0 if is_stored else math.inf)
-    monkeypatch.setattr(heads, "_STORING_SECONDS", -1 if is_stored else 1)
+    cost_model.assume("softmax", least_work_to_store=0 if is_stored else math.inf)
+    cost_model.assume("softmax", storing_seconds=-1 if is_stored else 1)
     return request.param
 
 

@@ -24,37 +24,44 @@ def with_byproducts(flow: Dataflow) -> Dataflow:
 def _byproducts(flow: Dataflow) -> Iterator[tuple[SiteRegion, Var, Axes]]:
     """Each with a region that could write it, and its labels there."""
     claimed = {var for region in flow.regions for var in region.axes}
-    awaited = _awaited(flow)
-    for var in flow.element_maps:
-        if var in claimed or var not in flow.roots or not _can_wait(flow, var, awaited):
-            continue
+    written = [var for var in flow.element_maps if var in flow.roots and var not in claimed]
+    factors = [var for var in written if all(map(flow.site_of, flow.users[var]))]
+    awaited = _awaited(flow) if factors else set()
+    # A value can wait if only products read it, and no other kernel can need their results.
+    waiting = [
+        var
+        for var in factors
+        if var not in flow.outputs and all(awaited.isdisjoint(e.outvars) for e in flow.users[var])
+    ]
+    readers: dict[Var, list[tuple[SiteRegion, Axes, set[Var]]]] = defaultdict(list)
+    for region in flow.regions if waiting else ():
+        for axes, arrays in _arrays_read(flow, region).items():
+            for array in arrays:
+                readers[array].append((region, axes, arrays))
+    for var in waiting:
         needed, users = _arrays_behind(flow, var), flow.users[var]
         places = (
             (region, var, axes)
-            for region in flow.regions
-            if region.site.elements == aval_of(var).size
+            for region, axes, arrays in min((readers[own] for own in needed), key=len, default=[])
+            if needed <= arrays
+            and region.site.elements == aval_of(var).size
             and region.site.shares_context(flow.definitions[var])
             and not any(eqn in users for eqn in region.site.equations)
-            for axes, arrays in _arrays_read(flow, region).items()
-            if needed and needed <= arrays
         )
-        if place := next(places, None):
+        if (place := next(places, None)) and var not in flow.tested:
             yield place
-
-
-def _can_wait(flow: Dataflow, var: Var, awaited: set[Var]) -> bool:
-    """Whether only products read it, and no other kernel can need their results."""
-    if var in flow.outputs or var in flow.tested or not all(map(flow.site_of, flow.users[var])):
-        return False
-    return all(awaited.isdisjoint(eqn.outvars) for eqn in flow.users[var])
 
 
 def _awaited(flow: Dataflow) -> set[Var]:
     """The values from which any of a later stage is computed."""
     found: set[Var] = set()
     for eqn in reversed(flow.equations):
-        passes_on, stages = not found.isdisjoint(eqn.outvars), set(map(flow.stage, eqn.outvars))
-        found.update(v for v in variables(eqn.invars) if passes_on or stages - {flow.stage(v)})
+        inputs = flow.facts[eqn].variables
+        if not found.isdisjoint(eqn.outvars):
+            found.update(inputs)
+        elif eqn.outvars:
+            stage = flow.stage(eqn.outvars[0])
+            found.update([var for var in inputs if flow.stage(var) != stage])
     return found
 
 

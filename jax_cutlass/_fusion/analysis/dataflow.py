@@ -8,9 +8,10 @@ only values of earlier stages, so no choice of epilogues can make a cycle.
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.jaxprs import (
@@ -31,12 +32,13 @@ from jax_cutlass._fusion.analysis.dot_sites import DotSite, paired, site_of
 from jax_cutlass._fusion.analysis.equations import (
     element_map_of,
     holds_floats,
+    is_move,
     is_test,
     needed_in_memory,
     picks_or_tests,
 )
 from jax_cutlass._fusion.analysis.surroundings import Surroundings
-from jax_cutlass._primitive.dots import is_product
+from jax_cutlass._primitive.dots import Input, is_product
 from jax_cutlass._primitive.reasons import LeftToXlaError
 
 _BEFORE_ANY_SITE = -1
@@ -49,6 +51,42 @@ class SiteRegion(Region):
     site: DotSite
 
 
+class EquationFacts:
+    """What holds of an equation whatever surrounds it."""
+
+    __slots__ = ("element_map", "is_ordinary", "is_product", "variables")
+
+    def __init__(self, eqn: JaxprEqn) -> None:
+        self.variables = variables(eqn.invars)
+        self.is_ordinary = is_ordinary(eqn)
+        self.is_product = is_product(eqn)
+        self.element_map = element_map_of(eqn)
+
+
+class Facts(dict[JaxprEqn, EquationFacts]):
+    """A pass changes few equations, so the flows before and after it share the others' facts."""
+
+    def __init__(self) -> None:
+        self._sites: dict[Hashable, DotSite] = {}
+
+    def site_of(self, eqn: JaxprEqn, element_maps: Mapping[Var, ElementMap]) -> DotSite:
+        """Labels equal dots only once. Raises LeftToXlaError if no kernel can run the product."""
+        producers = filter(None, map(element_maps.get, self[eqn].variables))
+        if eqn.primitive is not lax.dot_general_p or any(map(is_move, producers)):
+            return site_of(eqn, element_maps)
+        avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+        key = (eqn.ctx, *eqn.params.items(), *avals)
+        if (site := self._sites.get(key)) is None:
+            self._sites[key] = site = site_of(eqn, element_maps)
+        pairs = zip(eqn.invars, site.inputs, strict=True)
+        inputs = tuple(Input(atom, own.axes, own.dtype) for atom, own in pairs)
+        return DotSite((eqn,), site.spec, inputs, {eqn.outvars[0]: site.starts[site.outputs[0]]})
+
+    def __missing__(self, eqn: JaxprEqn) -> EquationFacts:
+        self[eqn] = facts = EquationFacts(eqn)
+        return facts
+
+
 class Dataflow:
     """Who defines and who reads each value of a flat list of equations, and its regions."""
 
@@ -57,15 +95,16 @@ class Dataflow:
         equations: Sequence[JaxprEqn],
         outputs: Sequence[Atom],
         surroundings: Surroundings,
+        facts: Facts,
         copies: Iterable[JaxprEqn] = (),
     ) -> None:
         """`copies` count as elementwise work that returns its input."""
         self.surroundings = surroundings
-        self.equations = equations
+        self.equations, self.facts = equations, facts
         self.outputs = set(variables(outputs))
         self.definitions = {var: eqn for eqn in equations for var in eqn.outvars}
         self.element_maps = {
-            eqn.outvars[0]: element_map for eqn in equations if (element_map := element_map_of(eqn))
+            eqn.outvars[0]: own for eqn in equations if (own := facts[eqn].element_map)
         }
         for eqn in copies:
             (var,) = eqn.outvars
@@ -73,26 +112,33 @@ class Dataflow:
         # Why a product has no site.
         self.refusals: dict[JaxprEqn, str] = {}
         self._sites: dict[JaxprEqn, DotSite] = {}
-        for eqn in filter(is_product, equations):
+        for eqn in (eqn for eqn in equations if facts[eqn].is_product):
             try:
-                self._sites[eqn] = site_of(eqn, self.element_maps)
+                self._sites[eqn] = facts.site_of(eqn, self.element_maps)
             except LeftToXlaError as error:
                 self.refusals[eqn] = str(error)
 
         self.users: dict[Var, list[JaxprEqn]] = defaultdict(list)
         # The values that must be written to memory, such as outputs and the factors of other dots.
         self.roots = set(self.outputs)
-        # The values that a gradient can reach.
-        self.differentiable = differentiable(equations, outputs)
         self._find_users()
-        # The floats that lead to a comparison or the like, and those that both passes rank.
-        self.tested = self.leading_to(is_test)
+        # The floats that both passes of a checkpoint rank.
         self.reranked = self.leading_to(_is_ranking) if surroundings.reranks else set()
 
         self._find_regions()
         if pairs := list(self._pairs()):
             self._sites |= {eqn: pair for pair in pairs for eqn in pair.equations}
             self._find_regions()
+
+    @functools.cached_property
+    def differentiable(self) -> set[Var]:
+        """The values that a gradient can reach."""
+        return differentiable(self.equations, self.outputs)
+
+    @functools.cached_property
+    def tested(self) -> set[Var]:
+        """The floats that lead to a comparison or the like."""
+        return self.leading_to(is_test)
 
     @functools.cached_property
     def fragile(self) -> set[Var]:
@@ -109,7 +155,7 @@ class Dataflow:
     def inputs(self, eqn: JaxprEqn) -> list[Var]:
         """What an equation reads. For a site, that is its factors from before any transposes."""
         site = self._sites.get(eqn)
-        return variables([source.atom for source in site.inputs] if site else eqn.invars)
+        return variables(own.atom for own in site.inputs) if site else self.facts[eqn].variables
 
     def site_of(self, eqn: JaxprEqn) -> DotSite | None:
         return self._sites.get(eqn)
@@ -120,16 +166,18 @@ class Dataflow:
     def is_read_only_by(self, site: DotSite, atom: Atom) -> bool:
         return not isinstance(atom, Var) or set(self.users[atom]) <= set(site.equations)
 
+    def _is_live(self, eqn: JaxprEqn) -> bool:
+        outputs = eqn.outvars
+        return not (self.users.keys().isdisjoint(outputs) and self.outputs.isdisjoint(outputs))
+
     def _find_users(self) -> None:
         for eqn in reversed(self.equations):
-            if is_ordinary(eqn) and not any(
-                v in self.users or v in self.outputs for v in eqn.outvars
-            ):
+            if self.facts[eqn].is_ordinary and not self._is_live(eqn):
                 continue
             inputs = self.inputs(eqn)
             for var in dict.fromkeys(inputs):
                 self.users[var].append(eqn)
-            is_step = any(var in self.element_maps for var in eqn.outvars)
+            is_step = not self.element_maps.keys().isdisjoint(eqn.outvars)
             if traits_of(eqn).is_free_in_xla and not is_step:
                 self.roots.update(inputs if eqn.outvars[0] in self.roots else ())
             elif not is_step:
@@ -161,18 +209,21 @@ class Dataflow:
                     self._stages.update(dict.fromkeys(site.outputs, len(self.regions)))
                     self.regions.append(SiteRegion(dict(site.starts), site=site))
                 continue
-            stage = max(map(self.stage, variables(eqn.invars)), default=_BEFORE_ANY_SITE)
-            if not is_ordinary(eqn):
+            facts, stage = self.facts[eqn], _BEFORE_ANY_SITE
+            for var in facts.variables:
+                stage = max(stage, self._stages.get(var, stage))
+            if not facts.is_ordinary:
                 stage = last_effect = max(stage, last_effect)
-            self._stages.update(dict.fromkeys(eqn.outvars, stage))
-            is_live = any(var in self.users or var in self.outputs for var in eqn.outvars)
-            if stage != _BEFORE_ANY_SITE and is_live and is_ordinary(eqn):
+            for var in eqn.outvars:
+                self._stages[var] = stage
+            if stage != _BEFORE_ANY_SITE and facts.is_ordinary and self._is_live(eqn):
                 self._extend(self.regions[stage], eqn, stage)
 
     def _extend(self, region: SiteRegion, eqn: JaxprEqn, stage: int) -> None:
         """Adds an equation to the region of its stage, if a tile could compute it."""
-        if any(v not in region.axes and self.stage(v) == stage for v in variables(eqn.invars)):
-            return
+        for var in self.facts[eqn].variables:
+            if var not in region.axes and self._stages.get(var) == stage:
+                return
         if not region.site.shares_context(eqn):
             return
         reducer = reducer_for(eqn)
@@ -213,6 +264,8 @@ def stays_on_its_devices(element_map: ElementMap, region: Region) -> bool:
     for atom, source in zip(element_map.eqn.invars, element_map.sources, strict=True):
         if isinstance(atom, Var) and atom in region.axes:
             aval = aval_of(atom)
+            if aval.sharding.mesh.empty and output.sharding.mesh.empty:
+                continue
             moved = zip(source, aval.sharding.spec, strict=False)
             if aval.manual_axis_type != output.manual_axis_type or any(
                 axis is not None and output.sharding.spec[axis] != own for axis, own in moved

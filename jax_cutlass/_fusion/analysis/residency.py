@@ -39,9 +39,12 @@ class Residency:
         self._with_xlas_residual: set[Var] = set()
         self._merged_results: set[Var] = set()
         self._recomputations: dict[Var, _Recomputation] = {}
+        # The values whose recomputations have not been worked out yet, in order.
+        self._unexamined: list[Var] = []
         self._by_stage: dict[int, list[Var]] = defaultdict(list)
         for var in flow.definitions:
             self._by_stage[flow.stage(var)].append(var)
+        self._finished = -1
         self.finish_stage(-1, ())
 
     def holds(self, var: Var) -> bool:
@@ -69,9 +72,18 @@ class Residency:
         if element_map is None or var in self._stored:
             return None
         if aval_of(var).size == elements:
+            for own in self._unexamined:
+                if recomputation := self._recomputation(own, self._flow.element_maps[own]):
+                    self._recomputations[own] = recomputation
+            self._unexamined.clear()
             return element_map if var in self._recomputations else None
         # Arithmetic on a vector is cheaper before the kernel than once for each element.
         return element_map if traits_of(element_map.eqn).is_free_in_a_kernel else None
+
+    def advance_to(self, stage: int) -> None:
+        """Finishes the stages before this one, as if each GEMM wrote only its own outputs."""
+        for earlier in range(self._finished + 1, stage):
+            self.finish_stage(earlier, self._flow.regions[earlier].site.outputs)
 
     def finish_stage(
         self,
@@ -82,7 +94,7 @@ class Residency:
         is_merged: bool = False,
     ) -> None:
         """`results` are what the stage's GEMM writes, whether we run it or XLA does."""
-        flow = self._flow
+        flow, self._finished = self._flow, stage
         self._results.update(results)
         self._with_xlas_residual.update(results if has_xlas_residual else ())
         self._merged_results.update(results if is_merged else ())
@@ -95,8 +107,7 @@ class Residency:
             if var in flow.roots and not (var in flow.element_maps and name == "broadcast_in_dim"):
                 self._stored.add(var)
             elif var in flow.element_maps:
-                if recomputation := self._recomputation(var, flow.element_maps[var]):
-                    self._recomputations[var] = recomputation
+                self._unexamined.append(var)
             elif traits_of(eqn).is_free_in_xla:
                 self._stored.update([var] if all(map(self.holds, variables(eqn.invars))) else [])
             elif not traits_of(eqn).fuses_producers:

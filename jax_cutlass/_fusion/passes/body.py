@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.jaxprs import Atom, variables
 from jax_cutlass._fusion.analysis.byproducts import with_byproducts
-from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.dataflow import Dataflow, Facts
 from jax_cutlass._fusion.analysis.equations import is_annotation
 from jax_cutlass._fusion.analysis.placements import with_parts_as_roots
 from jax_cutlass._fusion.analysis.surroundings import Surroundings
@@ -32,6 +32,9 @@ class Body:
     baselines: Mapping[Var, float] = field(default_factory=dict)
     # For the product of each head that was found and not taken: why not.
     declined: Mapping[Var, str] = field(default_factory=dict)
+    # All the bodies that passes make of one jaxpr share these two.
+    facts: Facts = field(default_factory=Facts, repr=False)
+    last_flow: dict[Hashable, Dataflow] = field(default_factory=dict, repr=False)
 
     def with_declined(self, product: Var, reason: str) -> "Body":
         return replace(self, declined={**self.declined, product: reason})
@@ -60,8 +63,21 @@ class Body:
         return self._flow_through(annotations) if annotations else self.flow
 
     def _flow_through(self, copies: Sequence[JaxprEqn]) -> Dataflow:
-        flow = with_byproducts(Dataflow(self.equations, self.outputs, self.surroundings, copies))
-        return with_parts_as_roots(flow) if self.policy.works_in_place else flow
+        """A pass that changes nothing leaves the next one the same flow."""
+        in_place = self.policy.works_in_place
+        key = (
+            *self.equations,
+            *variables(self.outputs),
+            self.surroundings,
+            in_place,
+            tuple(copies),
+        )
+        if (flow := self.last_flow.get(key)) is None:
+            flow = Dataflow(self.equations, self.outputs, self.surroundings, self.facts, copies)
+            flow = with_byproducts(flow)
+            self.last_flow.clear()
+            self.last_flow[key] = flow = with_parts_as_roots(flow) if in_place else flow
+        return flow
 
     @functools.cached_property
     def choices(self) -> list[Choice]:

@@ -2,13 +2,15 @@
 
 import graphlib
 import heapq
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.jaxprs import Atom, is_ordinary, needed_for, trace_beside, variables
+from jax_cutlass._base.jaxprs import Atom, needed_for, trace_beside
+from jax_cutlass._fusion.analysis.dataflow import Facts
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.inline_calls import plain_call_inliner
 
@@ -44,7 +46,7 @@ def splice(
         if eqn in stand_ins or redefined.isdisjoint(eqn.outvars)
     ]
     inliner = plain_call_inliner()
-    for eqn in needed_for(body.outputs, list(_in_order(remaining))):
+    for eqn in needed_for(body.outputs, list(_in_order(remaining, body.facts))):
         if eqn in functions:
             inliner.add_call(eqn, functions[eqn])
         else:
@@ -53,21 +55,33 @@ def splice(
     return replace(body, equations=inliner.equations, outputs=outputs), inliner.renamed
 
 
-def _in_order(equations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
-    """Delays each equation until its inputs exist, and keeps effects in their order."""
+def _in_order(equations: Sequence[JaxprEqn], facts: Facts) -> Iterator[JaxprEqn]:
+    """Delays each equation until its inputs exist, and keeps effects in their order.
+
+    Raises a CycleError with the equations of a cycle, if there is one.
+    """
     places: dict[Var, int] = {var: i for i, eqn in enumerate(equations) for var in eqn.outvars}
-    sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
+    # For each delayed equation, the places of those that it still waits for, and the reverse.
+    awaited: dict[int, set[int]] = {}
+    waiting: dict[int, list[int]] = defaultdict(list)
     last_effect: list[int] = []
     for place, eqn in enumerate(equations):
-        sorter.add(place, *(places[var] for var in variables(eqn.invars) if var in places))
-        if not is_ordinary(eqn):
-            sorter.add(place, *last_effect)
-            last_effect = [place]
-    sorter.prepare()
-    ready: list[int] = []
-    while sorter.is_active():
-        for place in sorter.get_ready():
-            heapq.heappush(ready, place)
-        place = heapq.heappop(ready)
-        sorter.done(place)
-        yield equations[place]
+        earlier = [places[var] for var in facts[eqn].variables if var in places]
+        if not facts[eqn].is_ordinary:
+            earlier, last_effect = earlier + last_effect, [place]
+        if missing := {own for own in earlier if own >= place or own in awaited}:
+            awaited[place] = missing
+            for own in missing:
+                waiting[own].append(place)
+            continue
+        ready = [place]
+        while ready:
+            done = heapq.heappop(ready)
+            yield equations[done]
+            for own in waiting.pop(done, ()):
+                awaited[own].remove(done)
+                if not awaited[own]:
+                    del awaited[own]
+                    heapq.heappush(ready, own)
+    stuck = {equations[own]: [equations[i] for i in others] for own, others in awaited.items()}
+    graphlib.TopologicalSorter(stuck).prepare()

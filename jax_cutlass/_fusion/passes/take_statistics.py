@@ -5,19 +5,23 @@ dz = g * exp(z - m) / s; dx = dz @ w.T        ->    dx = g / s * (e @ w.T)
 """
 
 import graphlib
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.inlining import FlatJaxpr
-from jax_cutlass._base.jaxprs import aval_of, size_in_bytes, trace_beside
+from jax_cutlass._base.jaxprs import aval_of, size_in_bytes, trace_beside, variables
 from jax_cutlass._epilogue.errors import UnfusableError
-from jax_cutlass._epilogue.picks import with_dense_picks
+from jax_cutlass._epilogue.picks import may_be_respelled, with_dense_picks
+from jax_cutlass._epilogue.reducers import reducer_for
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.head_plans import head_plans
 from jax_cutlass._fusion.analysis.head_programs import head_program
 from jax_cutlass._fusion.analysis.heads import Head, head_of
 from jax_cutlass._fusion.analysis.places import with_gain
+from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.head_replacements import replacements_for
 from jax_cutlass._fusion.passes.inline_calls import inline_calls
@@ -27,65 +31,172 @@ from jax_cutlass._fusion.pricing.heads import HeadOffer, best_offer
 
 
 def take_statistics(body: Body) -> Body:
+    """Decides all heads on one flow, and edits the program once.
+
+    A head that shares values with one that is taken waits for a further round.
+    """
     policy = body.policy
     if policy.device is None or not (policy.is_tuned or policy.take):
         return body
-    for product in [region.site.outputs[0] for region in body.head_flow.regions]:
-        body = _with_head_taken(body, product) or body
+    products = _promising_products(body.head_flow)
+    # `take` is asked about a head only once, even if its round is repeated.
+    answers: dict[Var, list[bool | None]] = {}
+    while heads := _heads(body.head_flow, products):
+        dense, scattered = _respelled(body, heads)
+        decisions = _decide(dense, heads, scattered, answers)
+        body = replace(body, declined={**body.declined, **decisions.declined})
+        products = [*decisions.taken, *decisions.deferred]
+        # A head that stays with XLA keeps its gathers and scatters, so the round starts again.
+        if not decisions.taken or scattered.keys() - products:
+            continue
+        try:
+            body = _with_heads_taken(replace(dense, declined=body.declined), decisions.taken)
+            products = decisions.deferred
+        except graphlib.CycleError as error:
+            # A cotangent needs one of its own sums.
+            cycle = {var for eqn in error.args[1] for var in eqn.outvars}
+            stuck = (p for p, own in decisions.taken.items() if not cycle.isdisjoint(own.outputs))
+            products.remove([*stuck][-1])
     return body
 
 
-def _head(body: Body, product: Var) -> Head | None:
-    return None if product in body.head_flow.reranked else head_of(body.head_flow, product)
+@dataclass(frozen=True)
+class _TakenHead:
+    gain: float
+    # The first replaces the head's own product.
+    replacements: list[Replacement]
+
+    @property
+    def outputs(self) -> list[Var]:
+        return [var for new in self.replacements for var in new.outputs]
 
 
-def _with_head_taken(body: Body, product: Var) -> Body | None:
-    """If the head is declined, the body only gains the reason. None if it cannot be taken."""
-    given, head, scattered = body, _head(body, product), 0
-    # Under `grad` alone, only the gradient of a pick is left.
-    if head and (head.needs_respelling or (head.has_exponential and head.gradients)):
-        sizes = {aval_of(var).size for var in head.axes}
-        flat = FlatJaxpr([], body.constants, list(body.equations), list(body.outputs))
-        flat = with_dense_picks(flat, [product], lambda aval: getattr(aval, "size", 0) in sizes)
-        # The gradient of a gather is a scatter.
-        name = "scatter-add" if head.gradients else "gather"
-        scattered = _indexed_bytes(body.equations, name) - _indexed_bytes(flat.equations, name)
-        body = inline_calls(replace(body, equations=flat.equations, outputs=flat.outputs))
-        head = _head(body, product)
-    elif head and not (head.has_exponential or head.has_positions):
-        return None
-    if head is None or not head.reductions:
-        return None
-    try:
-        plans = list(head_plans(head_program(body.head_flow, head)))
-    except UnfusableError:
-        return None
-    policy = body.policy
-    if not plans or not (offer := best_offer(body.head_flow, plans, scattered, policy)):
-        return None
-    reason = MORE_MEMORY if offer.gain > offer.error else NO_GAIN
-    if not (policy.take or offer.pays):
-        return given.with_declined(product, reason)
+@dataclass(frozen=True)
+class _Decisions:
+    """The outcome of one round, by each head's product."""
 
-    forward, *others = replacements = replacements_for(body.head_flow, offer)
-    answers = _answers(body, offer, replacements)
-    if False in answers or not (any(answers) or (policy.is_tuned and offer.pays)):
-        return given.with_declined(product, DECLINED if False in answers else reason)
-    if policy.is_tuned:
-        noted = with_gain(forward.anchor, offer.gain, body.surroundings.place)
-        body = body.with_equations([noted if e is forward.anchor else e for e in body.equations])
-        forward = replace(forward, anchor=noted)
-    try:
-        return splice(body, [forward, *others])[0]
-    except graphlib.CycleError:
-        # The cotangent needs one of its own sums.
-        return None
+    taken: dict[Var, _TakenHead]
+    declined: dict[Var, str]
+    deferred: list[Var]
 
 
-def _indexed_bytes(equations: Sequence[JaxprEqn], primitive: str) -> int:
-    """Of the arrays that gathers read from, or that scatters add to."""
-    arrays = (eqn.invars[0] for eqn in equations if eqn.primitive.name == primitive)
-    return sum(size for array in arrays if isinstance(size := size_in_bytes(array), int))
+def _promising_products(flow: Dataflow) -> list[Var]:
+    """Returns the products that reach an exponential, a position or a pick before any other dot."""
+    reaching: set[Var] = set()
+    for eqn in reversed(flow.equations):
+        facts, name = flow.facts[eqn], eqn.primitive.name
+        if may_be_respelled(eqn):
+            reaching.update(facts.variables if name == "cond" else variables(eqn.invars[:1]))
+        reducer = reducer_for(eqn)
+        is_reached = not (facts.is_product or reaching.isdisjoint(eqn.outvars))
+        if is_reached or name == "exp" or (reducer and reducer.locates):
+            reaching.update(facts.variables)
+    return [region.site.outputs[0] for region in flow.regions if region.site.outputs[0] in reaching]
+
+
+def _heads(flow: Dataflow, products: Iterable[Var]) -> list[Head]:
+    """Returns the heads that are worth a plan, in the order of their stages."""
+    found = (head_of(flow, own) for own in sorted(products, key=flow.stage))
+    return [
+        head
+        for head in filter(None, found)
+        if head.has_exponential or head.has_positions or head.needs_respelling
+        if head.product not in flow.reranked
+    ]
+
+
+def _respelled(body: Body, heads: Sequence[Head]) -> tuple[Body, dict[Var, float]]:
+    """Spells the heads' picks as masked sums.
+
+    It also returns each such head's share of the bytes that XLA no longer gathers or scatters.
+    """
+    # Under `grad` alone, only the gradient of a pick is left, which is a scatter.
+    indexings = {
+        head.product: [
+            ("scatter-add" if head.gradients else "gather", size)
+            for size in {aval_of(var).size for var in head.axes}
+        ]
+        for head in heads
+        if head.needs_respelling or (head.has_exponential and head.gradients)
+    }
+    if not indexings:
+        return body, {}
+    sharers = Counter(key for keys in indexings.values() for key in keys)
+    sizes = {size for _, size in sharers}
+    given = FlatJaxpr([], body.constants, list(body.equations), list(body.outputs))
+    flat = with_dense_picks(given, list(indexings), lambda aval: getattr(aval, "size", 0) in sizes)
+    dense = inline_calls(replace(body, equations=flat.equations, outputs=flat.outputs))
+    if flat is given:
+        return dense, {}
+    gone = _indexed_bytes(given.equations)
+    gone.subtract(_indexed_bytes(flat.equations))
+    return dense, {
+        product: sum(gone[key] / sharers[key] for key in keys)
+        for product, keys in indexings.items()
+    }
+
+
+def _indexed_bytes(equations: Sequence[JaxprEqn]) -> Counter[tuple[str, int]]:
+    """Adds up the arrays that gathers read and scatters add to, by primitive and by size."""
+    found: Counter[tuple[str, int]] = Counter()
+    for eqn in equations:
+        if eqn.primitive.name in ("gather", "scatter-add"):
+            size = size_in_bytes(eqn.invars[0])
+            if isinstance(size, int):
+                found[eqn.primitive.name, aval_of(eqn.invars[0]).size] += size
+    return found
+
+
+def _decide(
+    body: Body,
+    heads: Sequence[Head],
+    scattered: dict[Var, float],
+    answers: dict[Var, list[bool | None]],
+) -> _Decisions:
+    flow, policy, decisions = body.head_flow, body.policy, _Decisions({}, {}, [])
+    residency, claimed = Residency(flow), set[Var]()
+    for product in sorted((head.product for head in heads), key=flow.stage):
+        head = None if product in flow.reranked else head_of(flow, product)
+        if head is None or not head.reductions:
+            continue
+        try:
+            program = head_program(flow, head)
+            values = {*head.axes, *(each.result for each in program.reductions)}
+            values.update(each.site.outputs[0] for each in head.gradients)
+            if not claimed.isdisjoint(values):
+                decisions.deferred.append(product)
+                continue
+            plans = list(head_plans(program))
+        except UnfusableError:
+            continue
+        saved_bytes = scattered.get(product, 0)
+        if not plans or not (offer := best_offer(flow, residency, plans, saved_bytes, policy)):
+            continue
+        reason = MORE_MEMORY if offer.gain > offer.error else NO_GAIN
+        if not (policy.take or offer.pays):
+            decisions.declined[product] = reason
+            continue
+        replacements = replacements_for(flow, offer)
+        if product not in answers:
+            answers[product] = _answers(body, offer, replacements)
+        own = answers[product]
+        if False in own or not (any(own) or (policy.is_tuned and offer.pays)):
+            decisions.declined[product] = DECLINED if False in own else reason
+        else:
+            decisions.taken[product] = _TakenHead(offer.gain, replacements)
+            claimed |= values
+    return decisions
+
+
+def _with_heads_taken(body: Body, taken: dict[Var, _TakenHead]) -> Body:
+    noted, replacements = {}, []
+    for head in taken.values():
+        forward, *others = head.replacements
+        if body.policy.is_tuned:
+            noted[forward.anchor] = with_gain(forward.anchor, head.gain, body.surroundings.place)
+            forward = replace(forward, anchor=noted[forward.anchor])
+        replacements += [forward, *others]
+    return splice(body.with_changed(noted), replacements)[0]
 
 
 def _answers(body: Body, offer: HeadOffer, replacements: list[Replacement]) -> list[bool | None]:

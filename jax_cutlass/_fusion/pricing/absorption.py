@@ -3,6 +3,7 @@
 The rules are read off what XLA emits for an H100, and tests hold them to that.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,20 +14,17 @@ from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.analysis.equations import is_move
 from jax_cutlass._fusion.analysis.residency import Residency
+from jax_cutlass._kernels.profiles.profile import XlaCosts
 
 _TRITON_NAMES = """
     abs add add_any convert_element_type cos div exp expm1 log log1p max min mul neg pow rsqrt sin
     sqrt sub tanh
 """
 _TRITON_OPERATIONS = frozenset(_TRITON_NAMES.split())
-# How many more arrays, of any size, Triton's GEMM reads for the work after the product.
-_TRITON_OPERANDS = 4
 # `jax.nn.gelu`, from the cube of its argument on.
 _GELU = ("integer_pow", "mul", "add", "mul", "tanh", "add", "mul", "mul")
-# The default of --xla_gpu_dot_merger_threshold_mb, for a dot's own factor and its result.
-_MERGED_BYTES = 64 << 20
-# It merges dots whose widths differ 20 times, and not 31 times.
-_MERGED_RATIO = 20
+# How many of those equations read the argument itself.
+_GELU_READS = 3
 
 
 @dataclass(frozen=True)
@@ -57,13 +55,13 @@ class Absorption:
         results = set()
         for var in call.results:
             activated = self._gelu_of(var)
-            is_read_again = var in self._flow.roots or len(self._flow.users[var]) > 3
+            is_read_again = var in self._flow.roots or len(self._flow.users[var]) > _GELU_READS
             results |= {activated, var if is_read_again else activated} if activated else {var}
         return DotCall(frozenset(results), call.arrays)
 
-    def by_triton(self) -> DotCall:
+    def by_triton(self, costs: XlaCosts) -> DotCall:
         """Simple arithmetic, for as long as each value is read only once."""
-        return self._follow(self._triton_role)
+        return self._follow(functools.partial(self._triton_role, costs))
 
     def _follow(self, role_of: _Rule) -> DotCall:
         flow, site = self._flow, self._region.site
@@ -126,7 +124,9 @@ class Absorption:
         is_full = isinstance(left, Var) and self._residency.has_xlas_residual(left)
         return None if is_full else "residual"
 
-    def _triton_role(self, eqn: JaxprEqn, var: Var, roles: list[str]) -> str | None:
+    def _triton_role(
+        self, costs: XlaCosts, eqn: JaxprEqn, var: Var, roles: list[str]
+    ) -> str | None:
         others = [atom for atom in self._others(eqn, var) if isinstance(atom, Var)]
         if not self._is_relu(eqn) and (
             eqn.primitive.name not in _TRITON_OPERATIONS or eqn.invars.count(var) > 1
@@ -139,7 +139,7 @@ class Absorption:
             for other in others
         ):
             return None
-        if roles.count("operand") + len(others) > _TRITON_OPERANDS:
+        if roles.count("operand") + len(others) > costs.triton_operands:
             return None
         return "operand" if others else "arithmetic"
 
@@ -153,7 +153,7 @@ class Absorption:
         return eqn.outvars[0] if eqn in users else None
 
 
-def is_merged(flow: Dataflow, region: SiteRegion) -> bool:
+def is_merged(flow: Dataflow, region: SiteRegion, costs: XlaCosts) -> bool:
     """Whether XLA makes one dot of this one and another with the same left factor.
 
     It does so if one is small, neither is far wider, and neither needs the other's result.
@@ -164,7 +164,7 @@ def is_merged(flow: Dataflow, region: SiteRegion) -> bool:
         return False
 
     def is_small(eqn: JaxprEqn) -> bool:
-        return sum(map(size_in_bytes, (eqn.invars[1], *eqn.outvars))) <= _MERGED_BYTES
+        return sum(map(size_in_bytes, (eqn.invars[1], *eqn.outvars))) <= costs.merged_bytes
 
     def is_partner(eqn: JaxprEqn) -> bool:
         if eqn is dot or eqn.primitive is not dot.primitive or eqn.invars[0] is not shared:
@@ -178,7 +178,7 @@ def is_merged(flow: Dataflow, region: SiteRegion) -> bool:
             eqn.params["dimension_numbers"] == dot.params["dimension_numbers"]
             and aval_of(eqn.outvars[0]).dtype == aval_of(dot.outvars[0]).dtype
             and all(not isinstance(w, Var) or flow.stage(w) < first for w in weights)
-            and wide <= _MERGED_RATIO * narrow
+            and wide <= costs.merged_ratio * narrow
             and (is_small(dot) or is_small(eqn))
         )
 

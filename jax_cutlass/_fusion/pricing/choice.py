@@ -27,6 +27,7 @@ from jax_cutlass._fusion.pricing.gain import Appraiser
 from jax_cutlass._fusion.pricing.memory import copy_limit
 from jax_cutlass._fusion.pricing.policy import Policy
 from jax_cutlass._kernels.device import Device
+from jax_cutlass._kernels.tiling import UnfitError
 from jax_cutlass._primitive.lowering.folding import summed_outside
 
 NOTHING_TO_FUSE = "nothing follows that XLA does not fuse itself"
@@ -68,7 +69,8 @@ def choose_candidates(
         return [Choice(None, NOT_TUNED, ())] * len(flow.regions)
     choose = functools.partial(_choose_in_order, flow, policy, baselines)
     residency, choices = choose(_Veto())
-    limit = copy_limit(flow, residency, {var for choice in choices for var in choice.padded})
+    padded = {var for choice in choices for var in choice.padded}
+    limit = copy_limit(flow, residency, padded, policy.device.profile.padding)
     if limit is not None:
         residency, choices = choose(_Veto(most_padded=limit))
     gain = sum(choice.gain for choice in choices)
@@ -89,6 +91,7 @@ class _Veto:
 def _choose_in_order(
     flow: Dataflow, policy: Policy, baselines: Mapping[Var, float], veto: _Veto
 ) -> tuple[Residency, list[Choice]]:
+    assert policy.device is not None
     residency, choices = Residency(flow), []
     for stage, region in enumerate(flow.regions):
         shares = [baselines[var] for var in region.site.outputs if var in baselines]
@@ -102,7 +105,7 @@ def _choose_in_order(
                 stage,
                 choice.stored,
                 has_xlas_residual=bool(call.arrays),
-                is_merged=is_merged(flow, region),
+                is_merged=is_merged(flow, region, policy.device.profile.xla),
             )
         choices.append(choice)
     return residency, choices
@@ -119,9 +122,9 @@ def _choose(
     site = region.site
     assert policy.device is not None
     try:
-        appraiser = Appraiser(flow, residency, region, policy.device, policy.has_triton)
-    except ValueError:
-        return Choice(None, TOO_LONG, site.outputs)
+        appraiser = policy.appraise(flow, residency, region)
+    except UnfitError as error:
+        return Choice(None, f"{TOO_LONG}: {str(error).removesuffix('.')}", site.outputs)
     if baseline is not None:
         copied = copied_factors(flow, site, works_in_place=policy.works_in_place)
         appraiser.measure_against(baseline, copied)
@@ -219,8 +222,10 @@ def _best_offer(
                 candidate.spec.program, len(candidate.spec.operands), len(candidate.spec.results)
             )
             offers.append(_Offer(candidate, saved - appraiser.lost_seconds(candidate), NO_GAIN))
-        except ValueError:
+        except errors.EpilogueError:
             reason = TOO_LARGE
+        except UnfitError as error:
+            reason = str(error).removesuffix(".")
     return max(offers, key=lambda offer: offer.gain or 0, default=_Offer(None, None, reason))
 
 
@@ -228,13 +233,11 @@ def replaceable_seconds(
     flow: Dataflow, policy: Policy, dots: Container[JaxprEqn], baselines: Mapping[Var, float]
 ) -> dict[JaxprEqn, float]:
     """What XLA takes for each of these dots, less the work that any kernel's factors need."""
-    assert policy.device is not None
     residency, seconds = Residency(flow), dict[JaxprEqn, float]()
     for stage, region in enumerate(flow.regions):
         equations = region.site.equations
         if any(eqn in dots for eqn in equations):
-            appraiser = Appraiser(flow, residency, region, policy.device, policy.has_triton)
-            share = appraiser.replaceable_seconds / len(equations)
+            residency.advance_to(stage)
+            share = policy.appraise(flow, residency, region).replaceable_seconds / len(equations)
             seconds |= {eqn: baselines.get(eqn.outvars[0], share) for eqn in equations}
-        residency.finish_stage(stage, region.site.outputs)
     return seconds

@@ -13,11 +13,12 @@ from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._kernels.problem import Tensor
+from jax_cutlass._kernels.profiles.profile import XlaCosts
 from jax_cutlass._primitive.dots import Input, is_product
 from jax_cutlass._primitive.lowering.local_problem import LocalProblem
 
 
-def transposed_sizes(local: LocalProblem, inputs: Sequence[Input]) -> list[float]:
+def transposed_sizes(local: LocalProblem, inputs: Sequence[Input], costs: XlaCosts) -> list[float]:
     """The bytes of each array that the kernel cannot use as it lies."""
     folded, problem = local.folded, local.folded.problem
     copied: list[float] = [
@@ -32,9 +33,8 @@ def transposed_sizes(local: LocalProblem, inputs: Sequence[Input]) -> list[float
         )
         if isinstance(tensor, Tensor) and order != result.labels
     ]
-    # Reading across lines wastes most of each sector.
     return copied + [
-        4 * tensor.bytes(problem.batch)
+        costs.strided_copies * tensor.bytes(problem.batch)
         for tensor in problem.operands
         if tensor.row_stride and tensor.column_stride and not tensor.is_dense
     ]

@@ -11,7 +11,7 @@ from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dequantizations import Dequantization
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.pricing import xla
-from jax_cutlass._fusion.pricing.gain import aval_as_read
+from jax_cutlass._fusion.pricing.gain import problem_of
 from jax_cutlass._fusion.pricing.policy import Policy
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.gemm_spec import GemmSpec
@@ -30,7 +30,7 @@ def gain_and_error(
     assert device is not None
     inputs = [*site.inputs[:2], *site.spec.grouping(site.inputs)]
     bare = site.spec.bare(site.spec.factor_dtypes(inputs), site.spec.result_dtypes[:1])
-    dense = local_problem(bare, list(map(aval_as_read, inputs)))
+    dense = problem_of(bare, inputs)
     dot = xla.Dot(
         dense.folded.problem, device, policy.has_triton, dense.seconds(device), False, True
     )
@@ -47,7 +47,10 @@ def gain_and_error(
                     readers
                 )
             saved_bytes += size_in_bytes(factor.atom) - stored
-            is_absorbed = is_absorbed and max(own.block) <= 1
+            # A scale for each head of a sum over heads is one for each block of K.
+            lengths = dict(zip(factor.axes, own.block, strict=True))
+            along_k = {lengths[label] for label in site.spec.contracted}
+            is_absorbed = is_absorbed and max(own.block) <= 1 and len(along_k) <= 1
     if is_absorbed:
         # With no blocks to reshape for, Triton's GEMM can dequantise as it loads.
         count = site.spec.products

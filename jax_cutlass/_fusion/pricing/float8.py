@@ -5,16 +5,17 @@ import math
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.jaxprs import aval_of, size_in_bytes
-from jax_cutlass._epilogue.errors import check_limits
+from jax_cutlass._epilogue.errors import EpilogueError, check_limits
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.products import as_multiplied, launched_problem
 from jax_cutlass._fusion.analysis.quantized_results import Merger
 from jax_cutlass._fusion.pricing import xla
-from jax_cutlass._fusion.pricing.gain import aval_as_read
+from jax_cutlass._fusion.pricing.gain import aval_as_read, problem_of
 from jax_cutlass._fusion.pricing.policy import Policy
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._kernels.problem import BLOCK, Tensor
+from jax_cutlass._kernels.tiling import UnfitError
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.float8.products import forms_of
 from jax_cutlass._primitive.lowering.custom_call import is_final
@@ -30,7 +31,7 @@ def gain_and_error(
     device = policy.device
     assert device is not None
     avals = list(map(aval_as_read, site.inputs))
-    plain, narrow = local_problem(site.spec, avals), launched_problem(as_multiplied(call))
+    plain, narrow = problem_of(site.spec, site.inputs), launched_problem(as_multiplied(call))
     before, after = plain.seconds(device), narrow.seconds(device)
     for source, local, form in zip(
         site.inputs, plain.avals, forms_of(site.spec, avals), strict=False
@@ -61,7 +62,7 @@ def gain_of_merging(merger: Merger, policy: Policy) -> float:
         if apart.is_partial_sum or not _has_blocks_along_n(merged):
             return 0
         before, after = apart.seconds(device), merged.seconds(device)
-    except (ValueError, LeftToXlaError):
+    except (EpilogueError, UnfitError, LeftToXlaError):
         return 0
     traffic = sum(map(size_in_bytes, (*quantizer.invars, *quantizer.outvars)))
     return before + xla.pass_seconds(traffic, device) - after * (1 + device.profile.rates.doubt)

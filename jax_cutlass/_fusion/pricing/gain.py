@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
-from jax.sharding import PartitionSpec
+from jax.sharding import PartitionSpec, get_abstract_mesh
 
-from jax_cutlass._base.dtypes import bits
+from jax_cutlass._base.dtypes import FLOAT32, DType, bits
 from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
-from jax_cutlass._base.labels import labels_of
+from jax_cutlass._base.labels import Axes, labels_of
 from jax_cutlass._fusion.analysis.candidates import Candidate, Epilogue
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.analysis.factors import Preparation, preparation
@@ -21,7 +21,9 @@ from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.heuristic import choose
 from jax_cutlass._kernels.planning import estimated_seconds, recipe_for
 from jax_cutlass._kernels.problem import Partials
+from jax_cutlass._kernels.tiling import UnfitError
 from jax_cutlass._primitive.dots import Input, label_dot
+from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.lowering.local_problem import LocalProblem, local_problem
 
 
@@ -37,13 +39,34 @@ def aval_as_read(source: Input) -> Any:
     )
 
 
-def _local(candidate: Candidate) -> LocalProblem:
-    return local_problem(candidate.spec, [aval_as_read(source) for source in candidate.inputs])
+def problem_of(spec: GemmSpec, inputs: Sequence[Input]) -> LocalProblem:
+    """Returns one object for all equal calls. Raises UnfitError if the product is too large."""
+    types = tuple((aval_of(source.atom), source.axes, source.dtype) for source in inputs)
+    return _problem(spec.without_rules(), types, get_abstract_mesh())
+
+
+@functools.lru_cache(maxsize=1024)
+def _problem(spec: GemmSpec, types: tuple[tuple[Any, Axes, DType], ...], _: Any) -> LocalProblem:
+    """The last argument is the current mesh, which counts where no input has one."""
+    inputs = [Input(Var(aval), axes, dtype) for aval, axes, dtype in types]
+    return local_problem(spec, list(map(aval_as_read, inputs)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _kernel_seconds(local: LocalProblem, device: Device) -> float:
+    problem = local.folded.problem
+    tiling = choose(problem, local.spec.config, device)
+    seconds = estimated_seconds(problem, tiling, device)
+    if any(isinstance(result, Partials) for result in problem.results):
+        # Partials are written once, and read once to be folded.
+        shapes = recipe_for(problem, tiling, device).partials_shapes.values()
+        seconds += xla.pass_seconds(2 * FLOAT32.itemsize * sum(map(math.prod, shapes)), device)
+    return seconds
 
 
 def _bare(dot: JaxprEqn) -> LocalProblem:
     labelled = label_dot(dot)
-    return local_problem(labelled.spec, list(map(aval_as_read, labelled.inputs)))
+    return problem_of(labelled.spec, labelled.inputs)
 
 
 def bare_seconds(dot: JaxprEqn, device: Device) -> float:
@@ -55,7 +78,7 @@ def fills_the_gpu(dot: JaxprEqn, device: Device) -> bool:
     """Whether one of lax's dots has nothing to gain from sharing a kernel with other work."""
     try:
         return xla.is_long_arithmetic(_bare(dot).folded.problem, device)
-    except ValueError:
+    except UnfitError:
         return False
 
 
@@ -71,7 +94,7 @@ class Appraiser:
         has_triton: bool,
     ) -> None:
         self._flow, self._residency, self._region = flow, residency, region
-        self._device, self._has_triton = device, has_triton
+        self._device, self._costs, self._has_triton = device, device.profile.xla, has_triton
         self._site = site = region.site
         self._is_rewritten = False
         self._absorption = Absorption(flow, residency, region)
@@ -83,7 +106,7 @@ class Appraiser:
                 (*inputs[:2], *spec.grouping(inputs)),
             )
         # The existing kernel, or one bare product.
-        self.plain = local_problem(spec, [aval_as_read(source) for source in inputs])
+        self.plain = problem_of(spec, inputs)
         sizes = self.plain.folded.sizes
         # How many devices share the product.
         self.shards = site.elements // math.prod(sizes[label] for label in self.plain.spec.space)
@@ -118,8 +141,8 @@ class Appraiser:
 
     def lost_seconds(self, candidate: Candidate) -> float:
         """How much longer the kernel takes than the site's own equations."""
-        local = _local(candidate)
-        ours = self._kernel_seconds(local) + self._copy_seconds(local, candidate.inputs)
+        local = problem_of(candidate.spec, candidate.inputs)
+        ours = _kernel_seconds(local, self._device) + self._copy_seconds(local, candidate.inputs)
         read = [source.atom for source in candidate.inputs]
         for factor, how in self._prepared:
             if any(factor.atom is atom for atom in read):
@@ -133,14 +156,14 @@ class Appraiser:
         """Those that the kernel reads from padded copies, and that the site itself does not."""
         if self._site.is_ours or all(t.is_aligned for t in self.plain.folded.problem.factors):
             return []
-        local = _local(candidate)
+        local = problem_of(candidate.spec, candidate.inputs)
         problem = local.folded.problem
         recipe = recipe_for(problem, choose(problem, local.spec.config, self._device), self._device)
         return variables(candidate.inputs[buffer].atom for buffer in recipe.paddings)
 
     def error_seconds(self, candidate: Candidate) -> float:
         """How far off a gain may be. It must be greater than this to count."""
-        costs, bare = self._device.profile.xla, self._site.spec.products * self._dot.ours
+        costs, bare = self._costs, self._site.spec.products * self._dot.ours
         epilogue = max(0.0, self.kernel_seconds(candidate) - bare)
         error = self.bare_error_seconds + costs.epilogue_error * epilogue
         arrays = sum(result.reducer is None for result in candidate.spec.results)
@@ -150,11 +173,11 @@ class Appraiser:
 
     @property
     def bare_error_seconds(self) -> float:
-        costs = self._device.profile.xla
+        costs = self._costs
         return costs.error_seconds + costs.error_share * self._site.spec.products * self._dot.ours
 
     def kernel_seconds(self, candidate: Candidate) -> float:
-        return self._kernel_seconds(_local(candidate))
+        return _kernel_seconds(problem_of(candidate.spec, candidate.inputs), self._device)
 
     @property
     def is_slow_in_xla(self) -> bool:
@@ -168,8 +191,8 @@ class Appraiser:
 
     @functools.cached_property
     def _dot(self) -> xla.Dot:
-        problem, ours = self.plain.folded.problem, self._kernel_seconds(self.plain)
-        merged = is_merged(self._flow, self._region)
+        problem, ours = self.plain.folded.problem, _kernel_seconds(self.plain, self._device)
+        merged = is_merged(self._flow, self._region, self._costs)
         flow, site = self._flow, self._site
         is_alone = all(flow.is_read_only_by(site, factor.atom) for factor in site.factors)
         is_alone = is_alone and flow.roots.issuperset(site.outputs)
@@ -179,7 +202,7 @@ class Appraiser:
     def _xla_calls(self) -> list[tuple[DotCall, float]]:
         """The calls that XLA chooses from, and how much longer than a bare product each takes."""
         calls = [(self.xla_dot, 0.0)]
-        triton = self._absorption.by_triton() if self._has_triton else self.xla_dot
+        triton = self._absorption.by_triton(self._costs) if self._has_triton else self.xla_dot
         if triton != self.xla_dot:
             count = self._site.spec.products
             moved = sum(map(size_in_bytes, (*triton.results, *triton.arrays)))
@@ -189,12 +212,9 @@ class Appraiser:
 
     @property
     def _slice_seconds(self) -> float:
-        """Under `scan`, Triton's GEMM gets a copy of a layer's weights, and cuBLASLt's does not.
-
-        The autotuner does not know that, so each is taken to be as likely.
-        """
+        """Under `scan`, Triton's GEMM gets a copy of a layer's weights."""
         sliced = copies.sliced_bytes(self._flow, self._site.factors)
-        return self._has_triton * self._side_copy_seconds(sliced) / 2
+        return self._has_triton * self._side_copy_seconds(sliced) * self._costs.slice_copy_share
 
     @functools.cached_property
     def _regrouping_seconds(self) -> float:
@@ -212,12 +232,7 @@ class Appraiser:
         if site.is_ours or not is_auto or problem.k <= min(problem.m, problem.n):
             return 0.0
         extra = problem.accumulator.itemsize - product.dtype.itemsize
-        return (
-            site.spec.products
-            * site.elements
-            * extra
-            / self._device.profile.xla.network_bytes_per_second
-        )
+        return site.spec.products * site.elements * extra / self._costs.network_bytes_per_second
 
     @functools.cached_property
     def _prepared(self) -> list[tuple[Input, Preparation]]:
@@ -248,18 +263,9 @@ class Appraiser:
     def _preparing_seconds(self, factor: Input, how: Preparation) -> float:
         return self._side_seconds(self._elements(factor) * (how.bits + bits(factor.dtype)) / 8)
 
-    def _kernel_seconds(self, local: LocalProblem) -> float:
-        problem = local.folded.problem
-        tiling = choose(problem, local.spec.config, self._device)
-        seconds = estimated_seconds(problem, tiling, self._device)
-        if any(isinstance(result, Partials) for result in problem.results):
-            # Partials are written once, and read once to be folded.
-            shapes = recipe_for(problem, tiling, self._device).partials_shapes.values()
-            seconds += self._pass_seconds(2 * 4 * sum(map(math.prod, shapes)))
-        return seconds
-
     def _copy_seconds(self, local: LocalProblem, inputs: Sequence[Input]) -> float:
-        return sum(self._pass_seconds(2 * size) for size in copies.transposed_sizes(local, inputs))
+        sizes = copies.transposed_sizes(local, inputs, self._costs)
+        return sum(self._pass_seconds(2 * size) for size in sizes)
 
     def _side_copy_seconds(self, size: int) -> float:
         return self._side_seconds(2 * size / self.shards)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jax
 from jax.extend.core import Var
 
+from jax_cutlass._base.dtypes import BFLOAT16
 from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._base.labels import Labels
 from jax_cutlass._epilogue.errors import UnfusableError
@@ -17,16 +18,13 @@ from jax_cutlass._fusion.pricing import xla
 from jax_cutlass._fusion.pricing.gain import Appraiser, aval_as_read
 from jax_cutlass._fusion.pricing.policy import Policy
 from jax_cutlass._kernels.device import Device
+from jax_cutlass._kernels.tiling import UnfitError
 from jax_cutlass._primitive.dots import Input
 from jax_cutlass._primitive.softmax.derivative import Derivative
 from jax_cutlass._primitive.softmax.exponentials import StoredExponentials
 from jax_cutlass._primitive.softmax.stored_product import StoredProduct
 from jax_cutlass._primitive.softmax.visits import Visit, Visits
 
-# Assumed: the host's two waits for the loop around the kernel, and the small kernels beside it.
-_STORING_SECONDS = 60e-6
-# XLA writes those zeros and reads them again. Assumed: half the time, that replaces another read.
-_SCATTER_PASSES = 1.5
 # The soft caps that XLA stores in its first pass, to spare the later ones their arithmetic.
 _STORED_CAPS = frozenset(["atan", "logistic", "tanh"])
 
@@ -49,7 +47,7 @@ class HeadOffer:
 
 
 def best_offer(
-    flow: Dataflow, plans: list[HeadPlan], scattered: int, policy: Policy
+    flow: Dataflow, residency: Residency, plans: list[HeadPlan], scattered: float, policy: Policy
 ) -> HeadOffer | None:
     """None if K is sharded, or the product too large for a kernel.
 
@@ -57,12 +55,11 @@ def best_offer(
     """
     head, device = plans[0].source.head, policy.device
     assert device is not None
-    stage, residency = flow.stage(head.product), Residency(flow)
-    for earlier, region in enumerate(flow.regions[:stage]):
-        residency.finish_stage(earlier, region.site.outputs)
+    stage, costs = flow.stage(head.product), device.profile.softmax
+    residency.advance_to(stage)
     try:
-        appraiser = Appraiser(flow, residency, flow.regions[stage], device, policy.has_triton)
-    except ValueError:
+        appraiser = policy.appraise(flow, residency, flow.regions[stage])
+    except UnfitError:
         return None
     if appraiser.plain.is_partial_sum:
         return None
@@ -75,14 +72,17 @@ def best_offer(
         first = _candidate(plan, visits.first, factors)
         lost = appraiser.lost_seconds(first)
         if isinstance(visits, StoredProduct):
-            lost += _pass_seconds(plan, 4, appraiser, device)
+            # A pass reads the stored product, and writes its cotangent.
+            lost += _pass_seconds(plan, 2 * BFLOAT16.itemsize, appraiser, device)
         elif visits.second:
             lost += appraiser.kernel_seconds(_candidate(plan, visits.second, factors))
         if isinstance(visits, StoredExponentials):
             # A bias's gradient reads the exponentials once more.
-            lost += _STORING_SECONDS + len(plan.sums) * _pass_seconds(plan, 2, appraiser, device)
+            lost += costs.storing_seconds + len(plan.sums) * _pass_seconds(
+                plan, BFLOAT16.itemsize, appraiser, device
+            )
         # The backward products are taken to be as fast as XLA's, and as uncertain as this one.
-        error = (3 if later else 1 + len(head.gradients)) * appraiser.bare_error_seconds
+        error = (1 + (2 if later else len(head.gradients))) * appraiser.bare_error_seconds
         error += appraiser.error_seconds(first) - appraiser.bare_error_seconds
         saved = _xla_seconds(flow, plan, appraiser, device)
         if later:
@@ -90,7 +90,7 @@ def best_offer(
                 plan, 2 * aval_of(head.product).dtype.itemsize, appraiser, device
             )
         if later or head.gradients:
-            saved += xla.memory_seconds(_SCATTER_PASSES * scattered / appraiser.shards, device)
+            saved += xla.memory_seconds(costs.scatter_passes * scattered / appraiser.shards, device)
         return HeadOffer(plan, factors, saved - lost, error)
 
     choices = filter(None, [head.site.inputs, narrow])

@@ -14,17 +14,13 @@ from jax_cutlass._base.jaxprs import size_in_bytes
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.equations import needed_in_memory
 from jax_cutlass._fusion.analysis.residency import Residency
+from jax_cutlass._kernels.profiles.profile import PaddingLimits
 from jax_cutlass._primitive.dots import is_product
 
-# XLA reorders the work, and the estimate can then be off by half. So a rise counts only beyond
-# this share of the temporaries.
-_CERTAIN_RISE = 0.6
-# It must also be this share of all memory, with the arguments and results.
-_HARMFUL_RISE = 0.25
-_HARMLESS_COPY = 0.01
 
-
-def copy_limit(flow: Dataflow, residency: Residency, padded: Collection[Var]) -> float | None:
+def copy_limit(
+    flow: Dataflow, residency: Residency, padded: Collection[Var], limits: PaddingLimits
+) -> float | None:
     """If padding these factors raises the peak, the most bytes that a kernel may pad instead."""
     computed = {var for var in padded if var in flow.definitions}
     if not computed:
@@ -41,8 +37,8 @@ def copy_limit(flow: Dataflow, residency: Residency, padded: Collection[Var]) ->
     rise = _peak_bytes(flow, residency, temporaries, computed) - peak
     lasting = [var for var in last_reads if var in flow.outputs or var not in flow.definitions]
     whole = peak + sum(map(_bytes, lasting))
-    is_raised = rise > max(_CERTAIN_RISE * peak, _HARMFUL_RISE * whole)
-    return _HARMLESS_COPY * peak if is_raised else None
+    is_raised = rise > max(limits.certain_rise * peak, limits.harmful_rise * whole)
+    return limits.harmless_copy * peak if is_raised else None
 
 
 def _is_computed_by_its_reader(flow: Dataflow, var: Var) -> bool:

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.analysis.places import Place, rounded_gain, users_line
 from jax_cutlass._fusion.analysis.products import as_multiplied, only_call
 from jax_cutlass._fusion.analysis.records import Gemm, describe
+from jax_cutlass._fusion.analysis.residency import Residency
+from jax_cutlass._fusion.pricing.gain import Appraiser
 from jax_cutlass._kernels.device import H100, Device
 
 Take = Callable[[Gemm], bool | None]
@@ -25,6 +28,8 @@ class Policy:
     # Whether JAX is known to differentiate the rewritten program, as in `grad(fuse(f))`.
     expects_gradient: bool = False
     float8: bool | Take = False
+    # The cost model for a region's kernels.
+    appraiser: type[Appraiser] = Appraiser
 
     def __hash__(self) -> int:
         """The user's functions need not be hashable."""
@@ -44,6 +49,11 @@ class Policy:
     @property
     def reads_records(self) -> bool:
         return self.take is not None or callable(self.float8)
+
+    def appraise(self, flow: Dataflow, residency: Residency, region: SiteRegion) -> Appraiser:
+        """Raises UnfitError if the region's product is too large for a kernel."""
+        assert self.device is not None
+        return self.appraiser(flow, residency, region, self.device, self.has_triton)
 
     def ask(
         self, dot: JaxprEqn, jaxpr: Any, gain: float | None, around: Place, whom: str = "take"

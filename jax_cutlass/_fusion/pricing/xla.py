@@ -1,5 +1,6 @@
 """How long XLA takes for a product, and for the work that follows it."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from jax.extend.core import Var
 
 from jax_cutlass._base.dtypes import FLOAT32, FLOAT64, HALVES, bits
 from jax_cutlass._base.jaxprs import aval_of, size_in_bytes
-from jax_cutlass._epilogue.program import keep
+from jax_cutlass._epilogue.program import Program, keep
 from jax_cutlass._epilogue.weight import weight
 from jax_cutlass._fusion.analysis.candidates import Epilogue
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
@@ -16,11 +17,6 @@ from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._fusion.pricing.absorption import DotCall
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.problem import Problem, Tensor
-
-# Assumed. On an H100, one kernel in a network of 45 small products cost XLA's passes 12%.
-_DISTURBED_SHARE = 0.05
-# About one wave of large tiles with a K of 2048.
-_FULL_WAVE_SECONDS = 20e-6
 
 
 def pass_seconds(traffic: float, device: Device, instructions: float = 0) -> float:
@@ -37,7 +33,7 @@ def disturbance_seconds(flow: Dataflow, residency: Residency, device: Device) ->
     """How much XLA's own passes may lose once custom calls change what it can merge."""
     written = (v for v in flow.element_maps if residency.holds(v) and not residency.is_result(v))
     traffic = sum(2 * size for var in written if isinstance(size := size_in_bytes(var), int))
-    return _DISTURBED_SHARE * memory_seconds(traffic, device)
+    return device.profile.xla.disturbed_share * memory_seconds(traffic, device)
 
 
 def _matrices(problem: Problem) -> list[Tensor]:
@@ -48,16 +44,17 @@ def _bounds(problem: Problem, device: Device) -> tuple[float, float]:
     """The least seconds for a bare product's traffic, and for its arithmetic."""
     traffic = sum(tensor.bytes(problem.batch) for tensor in _matrices(problem))
     width = max(bits(problem.a.dtype), bits(problem.b[0].dtype))
-    slowness = width / 16 if width <= 32 and problem.allows_tf32 else 14
+    costs = device.profile.xla
+    slowness = width / 16 if width <= 32 and problem.allows_tf32 else costs.precise_slowness
     operations = 2 * problem.m * problem.n * problem.k * math.prod(problem.batch)
-    rate = device.profile.xla.operations * device.multiprocessors / slowness
+    rate = costs.operations * device.multiprocessors / slowness
     return memory_seconds(traffic, device), operations / rate
 
 
 def is_long_arithmetic(problem: Problem, device: Device) -> bool:
     """Whether a product is bound by the tensor cores, and keeps them all busy."""
     traffic, arithmetic = _bounds(problem, device)
-    return arithmetic > max(traffic, _FULL_WAVE_SECONDS)
+    return arithmetic > max(traffic, device.profile.xla.full_wave_seconds)
 
 
 def awkwardness(problem: Problem, device: Device) -> float:
@@ -99,8 +96,9 @@ class Dot:
             # It multiplies every row by every group's matrix, and masks the rest.
             return costs.dot_latency_seconds + max(traffic, arithmetic)
         dtype = problem.a.dtype
-        parity = 0.97 if dtype in HALVES else 0.85 if dtype in (FLOAT32, FLOAT64) else 0.92
-        efficient = self._latency + 1.08 * max(traffic, arithmetic)
+        other = costs.wide_parity if dtype in (FLOAT32, FLOAT64) else costs.narrow_parity
+        parity = costs.half_parity if dtype in HALVES else other
+        efficient = self._latency + costs.dot_overhead * max(traffic, arithmetic)
         # Nothing is faster than memory, unless it all fits in L2.
         least = traffic * (traffic > memory_seconds(self.device.l2_bytes, self.device))
         like_ours = max(parity * self.ours, min(least, self.ours))
@@ -135,7 +133,8 @@ class Dot:
     @property
     def _latency(self) -> float:
         """The dots that are merged share one start."""
-        return self.device.profile.xla.dot_latency_seconds / (1 + 2 * self.is_merged)
+        costs = self.device.profile.xla
+        return costs.dot_latency_seconds / (costs.merged_dots if self.is_merged else 1)
 
     @property
     def cropping_seconds(self) -> float:
@@ -162,6 +161,13 @@ class Dot:
         return self.is_merged * memory_seconds(2 * size, self.device)
 
 
+@functools.lru_cache(maxsize=1024)
+def _demands(program: Program, outputs: tuple[int, ...]) -> tuple[list[int], float]:
+    """Returns the operands that some of a program's outputs read, and their instructions."""
+    part = program.rewritten(keep, outputs)
+    return part.inputs("operand"), weight(part)
+
+
 def epilogue_seconds(
     flow: Dataflow,
     epilogue: Epilogue,
@@ -175,17 +181,17 @@ def epilogue_seconds(
     `is_reread` says that XLA still has to go over the product's elements afterwards. `shards` is
     the number of devices that share them.
     """
-    region, program = epilogue.region, epilogue.program
+    region, program = epilogue.region, epilogue.program.without_rules()
     elements = region.site.elements / shards
-    first_operand = len(region.site.spec.operands)
+    first_operand, costs = len(region.site.spec.operands), device.profile.xla
 
     def seconds(outputs: Sequence[int], written: Sequence[Var]) -> float:
-        part = program.rewritten(keep, outputs).without_rules()
-        operands = [epilogue.operands[i - first_operand] for i in part.inputs("operand")]
+        numbers, own_weight = _demands(program, tuple(outputs))
+        operands = [epilogue.operands[i - first_operand] for i in numbers]
         arrays = [s.atom for s in operands if aval_of(s.atom).size == region.site.elements]
         moved = [*xla_dot.results, *arrays[len(xla_dot.arrays) :], *written]
         width = sum(aval_of(atom).dtype.itemsize for atom in moved)
-        instructions = device.profile.xla.instructions_for_each_of_ours * weight(part)
+        instructions = costs.instructions_for_each_of_ours * own_weight
         return pass_seconds(elements * width, device, elements * instructions)
 
     roots = [var for var in epilogue.stored if var in flow.roots and var not in xla_dot.results]
@@ -204,14 +210,10 @@ def epilogue_seconds(
     for indices in passes.values():
         reduction = epilogue.reductions[indices[0]]
         shape = aval_of(reduction.source).shape
-        is_row = (
-            reduction.positions == (len(shape) - 1,) and shape[-1] <= device.profile.xla.longest_row
-        )
+        is_row = reduction.positions == (len(shape) - 1,) and shape[-1] <= costs.longest_row
         if is_row and is_reread:
-            # Assumed: softmax always takes one pass, and a layer norm half the time.
-            share = 0.0 if reduction.reducer.selects else 0.5
+            share = 0.0 if reduction.reducer.selects else costs.norm_pass_share
         else:
-            # Assumed: half the time, a reduction shares the kernel that writes its input.
-            share = 0.5 if roots else 1.0
+            share = costs.reduction_pass_share if roots else 1.0
         total += share * seconds([len(epilogue.stored) + index for index in indices], ())
     return total

@@ -241,6 +241,66 @@ class XlaCosts:
     # A further share of a memory-bound product's time, if our kernel stores several arrays. Triton
     # might have computed one of them inside the next dot, with no pass of its own.
     reloading_error: float
+    # Its time for a bare product over ours: with 16-bit factors, wider ones, and narrower ones.
+    half_parity: float
+    wide_parity: float
+    narrow_parity: float
+    # The most that a dot takes, over the time of its arithmetic or of its traffic.
+    dot_overhead: float
+    # How many times slower than 16-bit products it runs those of float64 or true float32.
+    precise_slowness: float
+    # With less arithmetic than this, a dot leaves room on the GPU for other work. It is about one
+    # wave of large tiles with a K of 2048.
+    full_wave_seconds: float
+    # How many more arrays, of any size, Triton's GEMM reads for the work after the product.
+    triton_operands: int
+    # It merges dots that share a factor if one's other factor and result have at most this many
+    # bytes. That is the default of --xla_gpu_dot_merger_threshold_mb.
+    merged_bytes: int
+    # The most that one merged dot may be wider than another. It merges at 20 times, and not at 31.
+    merged_ratio: float
+    # Assumed: how many dots it merges into one, which then share one start.
+    merged_dots: float
+    # Assumed: how often a dot under `scan` gets a copy of its layer's weights. Triton's GEMM does
+    # and cuBLASLt's does not, which the autotuner does not know.
+    slice_copy_share: float
+    # Assumed: how often a layer norm's sum takes a pass of its own. A softmax's maximum never does.
+    norm_pass_share: float
+    # Assumed: how often a reduction takes its own pass, though another kernel writes its input.
+    reduction_pass_share: float
+    # Assumed: the share of its passes' time that it loses once custom calls change its merging.
+    # On an H100, one kernel in a network of 45 small products cost those passes 12%.
+    disturbed_share: float
+    # An operand that is read across its lines wastes most of each sector. That costs as much as
+    # this many copies of it.
+    strided_copies: float
+
+
+@dataclass(frozen=True)
+class SoftmaxCosts:
+    """The gradient of a softmax of a product. These are set by hand."""
+
+    # Assumed: what storing the exponentials adds, in the host's two waits for the loop around the
+    # kernel and in the small kernels beside it.
+    storing_seconds: float
+    # With fewer multiplications, computing the product again takes less time than that.
+    least_work_to_store: float
+    # XLA writes the zeros that it scatters a pick's gradient into, and reads them again. Assumed:
+    # half the time, that replaces another read.
+    scatter_passes: float
+
+
+@dataclass(frozen=True)
+class PaddingLimits:
+    """When padded copies of factors raise the peak memory too far. These are set by hand."""
+
+    # XLA reorders the work, and our estimate of the peak can then be off by half. So a rise counts
+    # only beyond this share of the temporaries.
+    certain_rise: float
+    # The rise must also be this share of all memory, with the arguments and results.
+    harmful_rise: float
+    # A kernel may always pad factors that take up to this share of the peak.
+    harmless_copy: float
 
 
 # Equal by identity, which keeps the heuristic's cache keys cheap.
@@ -255,6 +315,8 @@ class Profile:
     mixed: MixedCosts
     thin: ThinCosts
     xla: XlaCosts
+    softmax: SoftmaxCosts
+    padding: PaddingLimits
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Profile":

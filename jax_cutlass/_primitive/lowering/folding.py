@@ -16,6 +16,7 @@ from jax_cutlass._epilogue.reducers import lone_differences
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._kernels.problem import Factor, Partials, Problem, Tensor
 from jax_cutlass._kernels.schedules.groups import with_groups
+from jax_cutlass._kernels.tiling import UnfitError
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.lowering.scale_folding import fold_quantized_result, fold_scales
 
@@ -233,7 +234,7 @@ def fold_axes(spec: GemmSpec, avals: Sequence[Any]) -> Folded:
         groups = replace(groups, m=groups.n, n=groups.m)
     for name, group in [("M", groups.m), ("N", groups.n), ("K", state.k)]:
         if state.size(group) >= _SIZE_LIMIT:
-            raise ValueError(f"{name} is {state.size(group)}, but must be below 2^31.")
+            raise UnfitError(f"{name} is {state.size(group)}, but must be below 2^31.")
 
     scale_blocks: dict[int, tuple[int, ...]] = {}
 

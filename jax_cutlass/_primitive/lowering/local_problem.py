@@ -22,7 +22,8 @@ from jax_cutlass._primitive.sharding.assignment import mesh_of
 from jax_cutlass._primitive.sharding.per_device import DeviceSplit
 
 
-@dataclass(frozen=True)
+# Equal by identity, so that it can be the key of a cached price.
+@dataclass(frozen=True, eq=False)
 class LocalProblem:
     """A call as one device runs it: its spec, its inputs, and the problem that they fold into."""
 

@@ -17,6 +17,7 @@ from jax_cutlass._epilogue.extremes import Extreme
 from jax_cutlass._epilogue.program import Builder, Program, keep
 from jax_cutlass._epilogue.reducers import MAXIMUM, SUM, SUM_EXP, shift_for
 from jax_cutlass._epilogue.statistics import Finish, Statistics, Values
+from jax_cutlass._kernels.device import H100
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.sharding.assignment import space_sharding
@@ -24,10 +25,7 @@ from jax_cutlass._primitive.softmax.cotangent import Cotangent
 from jax_cutlass._primitive.softmax.exponentials import StoredExponentials
 from jax_cutlass._primitive.softmax.stored_product import StoredProduct
 from jax_cutlass._primitive.softmax.visits import Visits
-
-# With fewer multiplications, a fourth product takes less time than the loop and the small kernels
-# that storing the exponentials needs. Assumed: those take 60 microseconds.
-LEAST_WORK_TO_STORE = 2e10
+from jax_cutlass._runtime.devices import target_device
 
 # ("product", 0), or "operand" and its number.
 Source = tuple[str, int]
@@ -37,7 +35,8 @@ class Derivative:
     """With respect to the inputs `moving`. Raises UnfusableError for a call of any other kind."""
 
     def __init__(self, spec: GemmSpec, avals: Sequence[Any], moving: Sequence[Source]) -> None:
-        if spec.ragged or spec.products > 1 or spec.space != spec.product_labels:
+        is_dense = not (spec.ragged or any(spec.scalings))
+        if not is_dense or spec.products > 1 or spec.space != spec.product_labels:
             raise UnfusableError
         self._spec, self._moving = spec, moving
         # Operands follow the call's own: the reducers' shifts, and then the linear inputs.
@@ -60,8 +59,8 @@ class Derivative:
         if self._dtype != product_dtype(*dtypes):
             self.bare = self.bare.in_float32()
         sizes = spec.sizes([aval.shape for aval in avals])
-        work = math.prod(sizes.values())
-        if isinstance(work, int) and work >= LEAST_WORK_TO_STORE:
+        work, costs = math.prod(sizes.values()), (target_device() or H100).profile.softmax
+        if isinstance(work, int) and work >= costs.least_work_to_store:
             for kind in (StoredExponentials, StoredProduct):
                 with contextlib.suppress(UnfusableError):
                     self._plan(kind, avals)

@@ -8,7 +8,6 @@ from jax import lax
 
 from jax_cutlass import fuse
 from jax_cutlass._fusion.analysis.products import problems_in
-from jax_cutlass._fusion.pricing.gain import Appraiser
 from jax_cutlass._fusion.tracing import trace
 from tests.fusion.checks import check_fused, error, gelu_mlp, ours, swiglu_mlp, with_pullback
 from tests.oracle import arrays, assert_close, in_float64
@@ -63,8 +62,8 @@ def test_an_int8_product_wraps_around(always):
     np.testing.assert_array_equal(actual, EXACT.astype(np.int32).astype(np.int8) * np.int32(3))
 
 
-def test_quantized_weights_are_read_as_they_are(always, monkeypatch):
-    monkeypatch.setattr(Appraiser, "lost_seconds", lambda _, k: k.inputs[1].dtype.itemsize / 4)
+def test_quantized_weights_are_read_as_they_are(always, cost_model):
+    cost_model.price(lost=lambda candidate: candidate.inputs[1].dtype.itemsize / 4)
 
     def function(a, w):
         return (a @ w.astype(jnp.bfloat16)).astype(jnp.float32)

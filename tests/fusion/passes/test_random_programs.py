@@ -8,7 +8,6 @@ import pytest
 from jax import lax
 
 from jax_cutlass import cutlass_gemm, fuse
-from jax_cutlass._fusion.pricing.gain import Appraiser
 from tests.fusion.checks import check_fused, ours
 from tests.oracle import arrays, assert_close, loss
 
@@ -80,11 +79,12 @@ def random_program(seed):
 
 
 @pytest.fixture
-def random_choices(monkeypatch, seed):
+def random_choices(cost_model, seed):
     """Any choice of kernels must be right, not only those that the estimates favor."""
     generator = random.Random(seed)
-    monkeypatch.setattr(Appraiser, "saved_seconds", lambda *_: generator.uniform(0.1, 1))
-    monkeypatch.setattr(Appraiser, "lost_seconds", lambda *_: generator.choice([0, 0, 0, 1]))
+    cost_model.price(
+        saved=lambda _: generator.uniform(0.1, 1), lost=lambda _: generator.choice([0, 0, 0, 1])
+    )
 
 
 @pytest.mark.parametrize("seed", range(16))

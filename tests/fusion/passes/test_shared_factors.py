@@ -8,7 +8,6 @@ from jax import lax
 
 from jax_cutlass import fuse
 from jax_cutlass._base.jaxprs import equations_in
-from jax_cutlass._fusion.pricing import xla
 from tests.compiled import compile_for_h100, needs_xla_for_gpus
 from tests.fusion.pieces import data
 
@@ -66,8 +65,8 @@ def test_small_dots_and_programs_without_a_kernel_are_left_alone():
     ids=["jit", "vmap", "jvp", "vjp"],
 )
 @pytest.mark.every_jax
-def test_the_values_stay(monkeypatch, around):
-    monkeypatch.setattr(xla, "is_long_arithmetic", lambda *_: True)
+def test_the_values_stay(cost_model, around):
+    cost_model.fill_the_gpu()
     arguments = data(*shapes(24, 32), dtype="float32")
     fused = jax.jit(fuse(block, take=only_last))
     assert barriers(fused, *arguments) == 2

@@ -9,8 +9,7 @@ import pytest
 from jax.extend.core import check_jaxpr
 
 from jax_cutlass import dot_general, explain, fuse
-from jax_cutlass._fusion.pricing import choice, heads
-from jax_cutlass._primitive.softmax import derivative
+from jax_cutlass._fusion.pricing import choice
 from tests.compiled import compile_for_h100, needs_xla_for_gpus
 from tests.fusion.checks import check_fused, halves, ours
 from tests.kernels.harness import integers
@@ -28,14 +27,14 @@ LAYER = arrays((12, 16), (16, 21), (21,))
 
 
 @pytest.fixture
-def way(method, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(heads, "_STORING_SECONDS", -1 if method == "stored" else 1)
+def way(method, cost_model):  # noqa: F811
+    cost_model.assume("softmax", storing_seconds=-1 if method == "stored" else 1)
     return method
 
 
 @pytest.fixture
-def stored_product(monkeypatch):
-    monkeypatch.setattr(derivative, "LEAST_WORK_TO_STORE", 0)
+def stored_product(cost_model):
+    cost_model.assume("softmax", least_work_to_store=0)
 
 
 def check(scalar, order, *arguments, tolerance=2e-3):

@@ -52,7 +52,10 @@ def test_what_follows_a_product(name, has_triton):
     arguments = halves((M, K), (K, N), (N,), (M, 1), (M, N))
     flow = flow_of(function, *arguments)
     absorption = Absorption(flow, Residency(flow), *flow.regions)
-    calls = [absorption.by_cublas(has_triton), *[absorption.by_triton()] * has_triton]
+    calls = [
+        absorption.by_cublas(has_triton),
+        *[absorption.by_triton(H100.profile.xla)] * has_triton,
+    ]
     options = {} if has_triton else NO_TRITON
     compiled = compile_for_h100(function, *arguments, compiler_options=options)
     assert any(call.results == flow.outputs for call in calls) == (compiled.kernels(M * N) == 1)
@@ -77,7 +80,9 @@ def test_which_dots_are_merged(rows, widths):
     arguments = halves((rows, 4096), *((4096, width) for width in widths))
     flow = flow_of(function, *arguments)
     compiled = compile_for_h100(function, *arguments, compiler_options=NO_TRITON)
-    assert {is_merged(flow, region) for region in flow.regions} == {compiled.cublas_calls == 1}
+    assert {is_merged(flow, region, H100.profile.xla) for region in flow.regions} == {
+        compiled.cublas_calls == 1
+    }
 
 
 @pytest.mark.parametrize(

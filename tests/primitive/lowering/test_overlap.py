@@ -9,11 +9,15 @@ import pytest
 from jax import lax
 
 from jax_cutlass import cutlass_gemm, dot_general, fuse, ragged_dot
-from jax_cutlass._fusion.pricing.gain import Appraiser
 from jax_cutlass._primitive.lowering import custom_call
 from tests.compiled import compile_for_h100, needs_slice_fusion, needs_xla_for_gpus
 from tests.kernels.harness import integers
 from tests.oracle import plain_gemm, plain_ragged_dot
+
+
+@pytest.fixture(autouse=True)
+def every_epilogue_pays(cost_model):
+    cost_model.price(saved=lambda _: 1)
 
 
 def squared_sign(z):
@@ -75,8 +79,7 @@ def as_a_hook(gemm, b, w):
 def fused(function):
     def program(gemm, b, w):
         wrap = (lambda f: f) if gemm is plain_gemm else fuse
-        with mock.patch.object(Appraiser, "saved_seconds", lambda *_: 1):
-            return wrap(lambda b, w: function(plain_gemm, b, w))(b, w)
+        return wrap(lambda b, w: function(plain_gemm, b, w))(b, w)
 
     return program
 

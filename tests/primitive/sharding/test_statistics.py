@@ -10,8 +10,6 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from jax_cutlass import cutlass_gemm, explain, fuse, linear_cross_entropy
-from jax_cutlass._fusion.pricing import heads
-from jax_cutlass._primitive.softmax import derivative
 from tests.oracle import arrays, assert_close, in_float64, loss, plain_gemm
 from tests.primitive.meshes import compile_on, make_mesh, place
 from tests.statistics import losses
@@ -86,8 +84,8 @@ def test_positions(mesh, specs):
 
 @pytest.mark.parametrize("specs", [(P("data"), P()), (P("data"), P("model"))], ids=["rows", "both"])
 @pytest.mark.parametrize("is_outside", [False, True])
-def test_a_stored_product(mesh, specs, is_outside, monkeypatch):
-    monkeypatch.setattr(derivative, "LEAST_WORK_TO_STORE", 0)
+def test_a_stored_product(mesh, specs, is_outside, cost_model):
+    cost_model.assume("softmax", least_work_to_store=0)
     towers = [(tower / 2).astype("bfloat16") for tower in arrays((32, 16), (32, 16))]
 
     def scalar(images, texts):
@@ -153,8 +151,8 @@ def test_in_shard_map(way, method):  # noqa: F811
 
 @pytest.mark.parametrize("split", ["tokens", "both"])
 @pytest.mark.sweep
-def test_fuse(mesh, split, method, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(heads, "_STORING_SECONDS", -1 if method == "stored" else 1)
+def test_fuse(mesh, split, method, cost_model):  # noqa: F811
+    cost_model.assume("softmax", storing_seconds=-1 if method == "stored" else 1)
     is_explicit = mesh.explicit_axes != ()
 
     def head(x, w, bias, labels):
