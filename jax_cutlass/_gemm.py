@@ -121,7 +121,8 @@ def cutlass_gemm(
             bare,
             program=fused.program,
             operands=fused.operand_labels,
-            has_float16_product=are_float16([product_dtype(*dtypes), *result_dtypes]),
+            has_float16_product=not traced.is_wide
+            and are_float16([product_dtype(*dtypes), *result_dtypes]),
         )
         is_matrix = fused.results == bare.results and None not in axes[-2:]
         if out_layout is not None and is_matrix:

@@ -140,7 +140,7 @@ def ragged_dot(
             bare,
             program=_with_grouped(fused.program, bare, grouped, accumulator, bias is not None),
             operands=bare.operands + fused.operand_labels,
-            has_float16_product=are_float16([nominal, *result_dtypes]),
+            has_float16_product=not traced.is_wide and are_float16([nominal, *result_dtypes]),
             results=tuple(replace(result, labels=row + result.labels) for result in fused.results),
         )
         wanted = out_sharding.spec if isinstance(out_sharding, jax.NamedSharding) else out_sharding

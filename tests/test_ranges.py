@@ -116,3 +116,24 @@ def test_the_limits_of_the_products_dtype(name, dtype):
     x, w = jnp.ones((24, 32), dtype), jnp.ones((32, 40), dtype)
     actual = cutlass_gemm(x, w, c=w[0], beta=0.0, epilogue=LIMITS[name])
     np.testing.assert_array_equal(actual, LIMITS[name](x @ w), strict=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"alpha": 1e-5}, {"epilogue": lambda z: (1e-5 * z.astype(np.float32)).astype(z.dtype)}],
+    ids=["alpha", "epilogue"],
+)
+def test_a_float16_result_that_is_scaled_into_range(options):
+    def gradient(layer):
+        return jax.grad(lambda x: 1e-3 * layer(x, 100 * W).astype(np.float32).sum())(100 * X)
+
+    actual = gradient(lambda x, w: cutlass_gemm(x, w, **options))
+    assert error(actual, gradient(lambda x, w: (1e-5 * wide(x, w)).astype(np.float16))) < 1e-2
+
+
+def test_a_limit_beside_a_function_with_other_constants_in_each_dtype():
+    def epilogue(z):
+        return jnp.where(MASK, jnp.sinc(z), jnp.finfo(z.dtype).min)
+
+    x, w = X.astype(jnp.bfloat16), W.astype(jnp.bfloat16)
+    assert cutlass_gemm(x, w, epilogue=epilogue).min() == jnp.finfo(jnp.bfloat16).min

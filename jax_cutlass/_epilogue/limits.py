@@ -7,11 +7,13 @@ It is also traced with the product that plain JAX would have, so the constants t
 dtype are those in which the two traces differ.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 from jax_cutlass._base.compat.equations import map_bodies, open_jaxpr, replace_equations
@@ -24,14 +26,21 @@ _EDGES = (np.inf, 0.0, 1.0)
 
 def with_limits_of(nominal: Any, wide: Any, dtype: DType) -> Any:
     """The jaxpr `wide`, with the constants of `nominal` in place of those that `dtype` ruins."""
-    constants, others = _constants(wide), _constants(nominal)
-    if [own.shape for own in constants] != [other.shape for other in others]:
+    others, limits = _constants(nominal), {}
+    for place, constants in _constants(wide).items():
+        # A function such as `sinc` has other constants in each dtype, and none of those is a limit.
+        if [own.shape for own in constants] == [other.shape for other in others[place]]:
+            limits[place] = [
+                _limit(*pair, dtype) for pair in zip(constants, others[place], strict=True)
+            ]
+    if all(limit is None for own in limits.values() for limit in own):
         return wide
-    limits = [_limit(own, other, dtype) for own, other in zip(constants, others, strict=True)]
-    if all(limit is None for limit in limits):
-        return wide
-    pending = iter(limits)
-    return _map_constants(wide, lambda own: own if (limit := next(pending)) is None else limit)
+
+    def replaced(own: Any, place: str) -> Any:
+        limit = limits[place].pop(0) if place in limits else None
+        return own if limit is None else limit
+
+    return _map_constants(wide, replaced)
 
 
 def _limit(own: np.ndarray, other: np.ndarray, dtype: DType) -> np.ndarray | None:
@@ -44,24 +53,27 @@ def _limit(own: np.ndarray, other: np.ndarray, dtype: DType) -> np.ndarray | Non
     return np.where(is_ruined, plain, own) if is_ruined.any() else None
 
 
-def _constants(jaxpr: Any) -> list[np.ndarray]:
-    found = []
+def _constants(jaxpr: Any) -> dict[str, list[np.ndarray]]:
+    found = defaultdict(list)
 
-    def note(value: Any) -> Any:
-        found.append(np.asarray(value))
+    def note(value: Any, place: str) -> Any:
+        found[place].append(np.asarray(value))
         return value
 
     _map_constants(jaxpr, note)
     return found
 
 
-def _map_constants(jaxpr: Any, function: Callable[[Any], Any]) -> Any:
-    """Replaces, in order, each float that is written in a jaxpr or that NumPy computed for it."""
+def _map_constants(jaxpr: Any, function: Callable[[Any, str], Any], caller: str = "") -> Any:
+    """Replaces, in order, each float that is written in a jaxpr or that NumPy computed for it.
 
-    def atom_for(atom: Atom) -> Atom:
+    The function also gets the line and column of the user's expression that reads the float.
+    """
+
+    def atom_for(atom: Atom, place: str) -> Atom:
         if not isinstance(atom, Literal) or not is_float(aval_of(atom).dtype):
             return atom
-        value = function(atom.val)
+        value = function(atom.val, place)
         return atom if value is atom.val else Literal(value, atom.aval)
 
     def equation_for(eqn: JaxprEqn) -> JaxprEqn:
@@ -69,8 +81,9 @@ def _map_constants(jaxpr: Any, function: Callable[[Any], Any]) -> Any:
         dtypes = (getattr(atom.aval, "dtype", bool) for atom in eqn.invars)
         if any(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) for dtype in dtypes):
             return eqn
-        eqn = eqn.replace(invars=list(map(atom_for, eqn.invars)))
-        return map_bodies(eqn, lambda body: _map_constants(body, function))
+        place = caller or source_info_util.summarize(eqn.source_info)
+        eqn = eqn.replace(invars=[atom_for(atom, place) for atom in eqn.invars])
+        return map_bodies(eqn, lambda body: _map_constants(body, function, place))
 
     inner = open_jaxpr(jaxpr)
     jaxpr = replace_equations(jaxpr, list(map(equation_for, inner.eqns)), inner.outvars)
@@ -78,7 +91,7 @@ def _map_constants(jaxpr: Any, function: Callable[[Any], Any]) -> Any:
         return jaxpr
     return jaxpr.replace(
         consts=[
-            function(own) if isinstance(own, np.ndarray) and is_float(own.dtype) else own
+            function(own, caller) if isinstance(own, np.ndarray) and is_float(own.dtype) else own
             for own in jaxpr.consts
         ]
     )

@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from jax_cutlass._base.dtypes import FLOAT32, DType, is_float, is_narrow_float
+from jax_cutlass._base.compat.equations import open_jaxpr
+from jax_cutlass._base.dtypes import FLOAT16, FLOAT32, DType, is_float, is_narrow_float
+from jax_cutlass._base.jaxprs import aval_of, dependent_on
 from jax_cutlass._base.placement import varying_axes, varying_type
 from jax_cutlass._epilogue.limits import with_limits_of
 from jax_cutlass._epilogue.scaling import scale_source
@@ -22,6 +24,9 @@ class TracedEpilogue:
     # The results, as a pytree of ShapeDtypeStructs.
     shapes: Any
     dtypes: list[DType]
+    # Whether the program scales or widens the product before rounding it. That is how a float16
+    # program keeps a value in range, so the product's cotangent needs float32's range too.
+    is_wide: bool
 
 
 def trace_epilogue(
@@ -60,15 +65,27 @@ def trace_epilogue(
             products = [varying_type(product, varying) for product in products]
             jaxpr = jax.make_jaxpr(whole)(products, terms)
         dtypes = [leaf.dtype for leaf in jax.tree.leaves(shapes)]
-        rounded = functools.partial(whole, dtype=nominal)
+        rounded, is_wide = functools.partial(whole, dtype=nominal), "alpha" in terms
         if nominal != wide and (plain := _as_plain_jax(rounded, products, terms, len(dtypes))):
             dtypes = [
                 jnp.dtype(aval.dtype) if is_float(aval.dtype) and is_float(dtype) else dtype
                 for aval, dtype in zip(plain.out_avals, dtypes, strict=True)
             ]
+            is_wide |= nominal == FLOAT16 and _widens_the_product(plain, len(products))
             if is_float(nominal) and any(map(is_narrow_float, dtypes)):
                 jaxpr = with_limits_of(plain, jaxpr, nominal)
-    return TracedEpilogue(jaxpr, shapes, dtypes)
+    return TracedEpilogue(jaxpr, shapes, dtypes, is_wide)
+
+
+def _widens_the_product(jaxpr: Any, products: int) -> bool:
+    inner = open_jaxpr(jaxpr)
+    derived = dependent_on(inner.invars[:products], inner.eqns)
+    casts = (eqn for eqn in inner.eqns if eqn.primitive.name == "convert_element_type")
+    return any(
+        aval_of(eqn.invars[0]).dtype == FLOAT16 and eqn.params["new_dtype"] == FLOAT32
+        for eqn in casts
+        if eqn.outvars[0] in derived
+    )
 
 
 def _linear(

@@ -53,8 +53,8 @@ def results_apart(original: Any, inputs: Sequence[Any], results: Sequence[Any]) 
             continue
         is_given = isinstance(atom, Var) and atom in given
         if not isinstance(value, jax.Array):
-            # A jaxpr holds its scalars and constants in NumPy.
-            value = jnp.asarray(value)
+            # A jaxpr holds its scalars and constants in NumPy. A token stays as it is.
+            value = jnp.asarray(value) if isinstance(atom.aval, jax.core.ShapedArray) else value
         elif not (is_given or is_staged(value) or owners.setdefault(id(value), atom) is atom):
             value = lax.copy_p.bind(value)
         arrays[id(atom)] = value

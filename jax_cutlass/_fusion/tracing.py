@@ -27,7 +27,8 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _is_jax_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array)
+    """A token's tracer counts too."""
+    return isinstance(leaf, jax.Array | jax.core.Tracer)
 
 
 def _separate(

@@ -94,7 +94,12 @@ AROUND = {
     "custom_vjp": (with_a_custom_rule, 3),
     "carry": (in_the_next_turn, 3),
     "cosine": (by_cosine, 3),
-    "twice": (lambda x, router: (x @ router)[:, :8] + route(*lax.stop_gradient((x, router))), 4),
+    "twice": (
+        lambda x, router: (
+            jnp.tanh(x @ router).sum(1, keepdims=True) + route(*lax.stop_gradient((x, router)))
+        ),
+        4,
+    ),
 }
 
 
@@ -224,6 +229,10 @@ def preconditioned(w, x, state):
     return w - state @ gradient, state + gradient @ gradient.T
 
 
+def decayed(w, x, state):
+    return w - state @ (jax.grad(squares)(w, x) + w)
+
+
 def accumulated(w, x, state):
     def turn(total, x):
         return total + jax.grad(squares)(w, x), None
@@ -246,7 +255,16 @@ def then_evaluated(w, x, state):
 
 
 @pytest.mark.parametrize(
-    "step", [with_muon, preconditioned, accumulated, made_orthogonal, several_steps, then_evaluated]
+    "step",
+    [
+        with_muon,
+        preconditioned,
+        decayed,
+        accumulated,
+        made_orthogonal,
+        several_steps,
+        then_evaluated,
+    ],
 )
 @pytest.mark.every_jax
 @pytest.mark.sweep
@@ -256,6 +274,15 @@ def test_an_optimizers_products_stay_and_the_models_do_not(step):
     for gemm in report:
         is_models = TOKENS in (gemm.m, gemm.n, gemm.k)
         assert is_float8(gemm) if is_models else "optimizer" in gemm.float8_reason
+
+
+def test_a_maximum_that_is_only_logged_is_no_choice():
+    def loss(w, x):
+        z = x @ w
+        return jnp.square(z).sum(), abs(z).max()
+
+    report = explain(fuse(jax.grad(loss, has_aux=True), float8=True), W, X)
+    assert list(map(is_float8, report)) == [True, True]
 
 
 def test_muons_update_is_that_of_plain_jax():

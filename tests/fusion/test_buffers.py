@@ -96,3 +96,30 @@ def test_a_lone_jitted_call_runs_as_one_program_that_compiles_once(float8, caplo
     with jax.log_compiles():
         function(x, w), function(x, w)
     assert sum("Compiling" in message for message in caplog.messages) == 1
+
+
+def test_a_donation_inside_another_jit_is_ignored_as_in_jax():
+    outer = jax.jit(lambda w, x: 2 * jax.jit(update, donate_argnums=0)(w, x))
+    w = jnp.array(W)
+    assert_close(fuse(lambda w, x: outer(w, x) + 1)(w, X), 2 * update(W, X) + 1)
+    assert not w.is_deleted()
+
+
+def test_clearing_a_jitted_functions_cache_clears_the_fused_ones():
+    scales = [1.0]
+    step = jax.jit(lambda w, x: scales[-1] * update(w, x))
+    before = [fuse(step, float8=float8)(W, X) for float8 in (False, True)]
+    scales.append(2.0)
+    step.clear_cache()
+    for float8, own in zip((False, True), before, strict=True):
+        assert_close(fuse(step, float8=float8)(W, X), 2 * own)
+
+
+@pytest.mark.parametrize("around", [lambda f: f, jax.jit], ids=["eagerly", "jit"])
+def test_a_token_among_the_results(around):
+    def function(w, x):
+        return update(w, x), jax.lax.create_token()
+
+    actual, expected = around(fuse(function))(W, X), around(function)(W, X)
+    assert_close(actual[0], expected[0])
+    assert type(actual[1]) is type(expected[1])

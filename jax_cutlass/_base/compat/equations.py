@@ -182,9 +182,22 @@ def body_of_plain_call(eqn: JaxprEqn) -> Any:
     else:
         # Differentiation has already decided what this one saves, and it asks for no barrier.
         is_plain = is_recomputation(eqn) and params["prevent_cse"] is False
-    if not is_plain or eqn.ctx.xla_metadata or is_on_host(eqn):
+    if not is_plain or is_on_host(eqn):
         return None
-    return params["jaxpr"]
+    body, metadata = open_jaxpr(params["jaxpr"]), eqn.ctx.xla_metadata or {}
+    # Metadata that is on every equation inside says nothing more on the call.
+    if metadata and ("inlineable" in metadata or any(own.ctx != eqn.ctx for own in body.eqns)):
+        return None
+    if not any(any(own.params.get("donated_invars", ())) for own in body.eqns):
+        return params["jaxpr"]
+    return replace_equations(params["jaxpr"], list(map(_without_donation, body.eqns)), body.outvars)
+
+
+def _without_donation(eqn: JaxprEqn) -> JaxprEqn:
+    """JAX ignores the donations of a `jit` inside another."""
+    if "donated_invars" not in eqn.params:
+        return eqn
+    return eqn.replace(params=eqn.params | {"donated_invars": (False,) * len(eqn.invars)})
 
 
 def map_bodies(eqn: JaxprEqn, function: Callable[[Any], Any]) -> JaxprEqn:

@@ -1,8 +1,9 @@
 """Tells eager calls from traced ones, and knows what `jax.jit` keeps of a function."""
 
 import sys
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax.extend.core import JaxprEqn, take_current_trace
@@ -26,8 +27,19 @@ def is_jitted(function: Any) -> bool:
 
 
 def jitted_again(jitted: Any, wrap: Callable[[Any], Any]) -> Callable[..., Any]:
-    """For `jax.jit(f, **options)`, returns `jax.jit(wrap(f), **options)`."""
-    return sys.modules["jax._src.pjit"]._cpp_pjit(wrap(jitted._fun), jitted._jit_info)
+    """For `jax.jit(f, **options)`, returns `jax.jit(wrap(f), **options)`.
+
+    The first one's `clear_cache` then also clears the second.
+    """
+    again = sys.modules["jax._src.pjit"]._cpp_pjit(wrap(jitted._fun), jitted._jit_info)
+    reference, earlier = weakref.ref(jitted), vars(jitted).get("clear_cache")
+
+    def clear_cache() -> None:
+        again.clear_cache()
+        earlier() if earlier else type(again).clear_cache(reference())
+
+    jitted.clear_cache = clear_cache
+    return cast(Callable[..., Any], again)
 
 
 def donated_places(eqn: JaxprEqn) -> list[int]:

@@ -21,10 +21,16 @@ def products_of_optimizers(program: WholeProgram) -> list[Step]:
     read = (value for step in program.steps if step.is_differentiated for value in step.inputs)
     parameters = set(map(program.origin, read)) - gradients
 
-    later, sums = program.edges(), list[Step]()
+    # For each parameter, the last sum that reads it. An earlier one may be weight decay.
+    last = {
+        parameter: step
+        for step in outside
+        if step.name in ("add", "sub")
+        for parameter in parameters.intersection(map(program.origin, step.inputs))
+    }
+    later, sums = program.edges(), set(last.values())
     for step in outside:
-        if step.name in ("add", "sub") and parameters & set(map(program.origin, step.inputs)):
-            sums.append(step)
+        if step in sums:
             continue
         # An equation may also write to a reference among its inputs.
         references = [value for value in step.inputs if type(value[1].aval) is not ShapedArray]

@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import open_jaxpr, was_differentiated
 from jax_cutlass._base.compat.sources import transposes_in
-from jax_cutlass._base.jaxprs import Atom, aval_of, bodies_of, variables
+from jax_cutlass._base.jaxprs import Atom, aval_of, bodies_of, needed_for, variables
 from jax_cutlass._base.traits import traits_of
 from jax_cutlass._primitive.dots import is_product
 
@@ -67,7 +67,9 @@ class WholeProgram:
         self.products = [step for step in self.steps if is_product(step.eqn)]
 
     def _add(self, jaxpr: Any, path: Path, *, is_differentiated: bool, is_backward: bool) -> None:
-        for eqn in open_jaxpr(jaxpr).eqns:
+        inner = open_jaxpr(jaxpr)
+        # `grad` leaves unused work behind, such as the derivative of a maximum that is only logged.
+        for eqn in needed_for(inner.outvars, inner.eqns):
             flags = {
                 "is_differentiated": is_differentiated or was_differentiated(eqn),
                 "is_backward": is_backward or transposes_in(eqn.source_info.name_stack) > 0,
