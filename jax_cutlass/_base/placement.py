@@ -28,6 +28,16 @@ def varying_over(value: Any, axes: frozenset[str]) -> Any:
     return lax.pcast(value, missing, to="varying") if missing else value
 
 
+def divided_axes(aval: Any) -> tuple[int, ...]:
+    """The axes that Explicit mesh axes divide among more than one device."""
+    entries, sizes = aval.sharding.spec.partitions, aval.sharding.mesh.shape
+    return tuple(
+        axis
+        for axis, entry in enumerate(entries)
+        if any(sizes[n] > 1 for n in jax.tree.leaves(entry))
+    )
+
+
 def fully_summed(value: Any) -> Any:
     """Completes a sum over devices that is still pending.
 

@@ -29,19 +29,19 @@ from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.choose_float8 import choose_float8
 from jax_cutlass._fusion.passes.choose_residuals import choose_residuals
 from jax_cutlass._fusion.passes.distribute_products import distribute_products
-from jax_cutlass._fusion.passes.drop_constraints import drop_constraints
+from jax_cutlass._fusion.passes.drop_names import has_names, without_names
 from jax_cutlass._fusion.passes.inline_calls import inline_calls, with_constants_hoisted
 from jax_cutlass._fusion.passes.join_sums import join_sums
-from jax_cutlass._fusion.passes.move_reshapes import move_reshapes
 from jax_cutlass._fusion.passes.move_scalars import move_scalars
+from jax_cutlass._fusion.passes.move_views import move_views
 from jax_cutlass._fusion.passes.open_checkpoints import open_checkpoints
 from jax_cutlass._fusion.passes.quantize_in_epilogues import quantize_in_epilogues
 from jax_cutlass._fusion.passes.read_quantized import read_quantized
 from jax_cutlass._fusion.passes.save_float8 import save_float8
 from jax_cutlass._fusion.passes.share_buffers import share_buffers
 from jax_cutlass._fusion.passes.share_quantizers import share_quantizers
+from jax_cutlass._fusion.passes.simplify import simplify
 from jax_cutlass._fusion.passes.skip_filling import skip_filling
-from jax_cutlass._fusion.passes.split_weights import split_weights
 from jax_cutlass._fusion.passes.store_factors import store_factors
 from jax_cutlass._fusion.passes.take_dots import take_dots
 from jax_cutlass._fusion.passes.take_statistics import take_statistics
@@ -50,7 +50,8 @@ from jax_cutlass._fusion.passes.widen_custom_losses import widen_custom_losses
 from jax_cutlass._fusion.pricing.policy import Policy, Take
 from jax_cutlass._kernels.device import H100
 from jax_cutlass._primitive.dots import is_product
-from jax_cutlass._primitive.float8.program import standing_for
+from jax_cutlass._primitive.final_program import standing_for
+from jax_cutlass._primitive.float8.quantizer import quantize_p
 from jax_cutlass._primitive.lowering.together import expect_together
 from jax_cutlass._runtime.devices import target_device
 from jax_cutlass._runtime.xla_flags import uses_triton_gemms
@@ -62,7 +63,7 @@ _REWRITTEN: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKe
 def _passes() -> list[Callable[[Body], Body]]:
     return [
         inline_calls,
-        drop_constraints,
+        simplify,
         choose_residuals,
         _rewrite_nested,
         save_float8,
@@ -72,8 +73,7 @@ def _passes() -> list[Callable[[Body], Body]]:
         choose_float8,
         share_quantizers,
         take_statistics,
-        move_reshapes,
-        split_weights,
+        move_views,
         distribute_products,
         join_sums,
         take_dots,
@@ -118,18 +118,22 @@ def _rewrite_equations(jaxpr: Any, policy: Policy) -> Any:
     with allowing(dtypes_in(jaxpr)):
         jaxpr = with_constants_hoisted(jaxpr)
         jaxpr = jaxpr if policy.float8 is False else with_exceptions_noted(jaxpr)
+    jaxpr = without_names(jaxpr, is_differentiated=policy.expects_gradient)
     has_float8 = policy.float8 is not False or any(map(quantizes, equations_in(jaxpr)))
-    if policy.expects_gradient or not has_float8:
+    if policy.expects_gradient or not (has_float8 or has_names(jaxpr)):
         return _rewrite_whole(jaxpr, policy)
 
-    unshared = replace(policy, expects_gradient=True)
+    # No `grad` is in sight, but one may still come, as around a `jit`.
+    cautious = replace(policy, expects_gradient=has_float8)
     made = (var for eqn in equations_in(jaxpr) for var in eqn.outvars)
     values = (*constants_of(jaxpr), *open_jaxpr(jaxpr).invars, *made)
     if not all(type(var.aval) is ShapedArray for var in values):
         # JAX cannot find a reference inside a primitive of ours.
-        return _rewrite_whole(jaxpr, unshared)
-    find_plain = functools.partial(_rewrite_whole, with_constants_as_inputs(jaxpr), unshared)
-    return standing_for(_rewrite_whole(jaxpr, policy), find_plain)
+        return _rewrite_whole(jaxpr, cautious)
+    final = _rewrite_whole(without_names(jaxpr, is_differentiated=False, is_final=True), policy)
+    if not has_names(jaxpr) and not any(e.primitive is quantize_p for e in equations_in(final)):
+        return final
+    return standing_for(final, lambda: _rewrite_whole(with_constants_as_inputs(jaxpr), cautious))
 
 
 def _rewrite_whole(jaxpr: Any, policy: Policy) -> Any:
@@ -157,9 +161,11 @@ def _rewrite(jaxpr: Any, policy: Policy, surroundings: Surroundings) -> Any:
 
 def _widen_custom_losses(body: Body) -> Body:
     inside = body.surroundings.in_a_call()
-    return widen_custom_losses(
-        body, functools.partial(_rewrite, policy=body.policy, surroundings=inside)
-    )
+
+    def rewrite(jaxpr: Any) -> Any:
+        return _rewrite(without_names(jaxpr, is_differentiated=False), body.policy, inside)
+
+    return widen_custom_losses(body, rewrite)
 
 
 def _rewrite_nested(body: Body) -> Body:

@@ -19,6 +19,12 @@ def ours(function, *arguments):
     return [gemm for gemm in explain(function, *arguments) if gemm.kernel != "xla"]
 
 
+def fused_work(function, *arguments):
+    """For each kernel that `fuse` makes, its factors' dtypes and its epilogue's operations."""
+    records = ours(fuse(function), *arguments)
+    return sorted((gemm.operand_dtypes, sorted(gemm.operations)) for gemm in records)
+
+
 def check_fused(function, *arguments, kernels=None, tolerance=None):
     """Checks the rewritten jaxpr, its types and its values, and how many kernels it has."""
     plain, fused = (jax.jit(f).trace(*arguments) for f in (function, fuse(function)))

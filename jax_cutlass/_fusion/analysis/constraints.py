@@ -57,6 +57,11 @@ def constraints_of(head: Head, computed: Iterable[tuple[JaxprEqn, Axes]]) -> Con
     if len(mesh.auto_axes) < len(mesh.axis_names):
         raise UnfusableError
 
+    # A scale with blocks along one of the product's axes could not be divided as that axis is.
+    spec = head.site.spec
+    if any(label in spec.space for own in filter(None, spec.scalings) for label, _ in own.blocks):
+        raise UnfusableError
+
     sharded: dict[int, MeshAxes] = {}
     fixed: set[int] = set()
     for sharding, axes in found:

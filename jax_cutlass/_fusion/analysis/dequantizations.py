@@ -8,7 +8,7 @@ overflow, and is not recognised.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,13 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.blocks import in_kernel_dtype, refined
 from jax_cutlass._base.compat.equations import is_on_host
+from jax_cutlass._base.compat.sources import operation_name
 from jax_cutlass._base.dtypes import FLOAT32, HALVES, INT32, QUANTISED, DType, is_float
 from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary
+from jax_cutlass._base.refusal import Refusal
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.views import View
+from jax_cutlass._primitive.dots import is_product
 
 _MOST_DEPTH = 24
 _FLOATS = (FLOAT32, *HALVES)
@@ -69,6 +72,23 @@ def dequantization_of(flow: Dataflow, factor: Atom) -> Dequantization | None:
     return found if is_dense and all(own == 1 or size == 1 for own, size in pairs) else None
 
 
+def refusal_of(flow: Dataflow, factor: Atom) -> Refusal | None:
+    """Names the step that keeps a kernel from reading the values that a factor is made from."""
+    size, atom, depth = aval_of(factor).size, factor, _MOST_DEPTH
+    refusal = None
+    while (found := _quantized(flow, atom, _MOST_DEPTH)) is None:
+        eqn = _definition(flow, atom, depth := depth - 1)
+        # The stored values are as many as the factor's elements, and scales are fewer.
+        sources = [own for own in eqn.invars if aval_of(own).size >= size] if eqn else []
+        if eqn is None or is_product(eqn) or not sources:
+            return None
+        atom = next((own for own in sources if _quantized(flow, own, _MOST_DEPTH)), sources[0])
+        refusal = Refusal(operation_name(eqn), "is no step of (values - zero_point) * scale")
+    if refusal is None and found.scale and dequantization_of(flow, factor) is None:
+        return Refusal("the scale", "does not divide them into blocks of one size")
+    return refusal
+
+
 def _definition(flow: Dataflow, atom: Atom, depth: int) -> JaxprEqn | None:
     eqn = flow.definitions.get(atom) if isinstance(atom, Var) and depth else None
     if eqn is None or not is_ordinary(eqn) or is_on_host(eqn) or not eqn.invars:
@@ -103,7 +123,7 @@ def _quantized(flow: Dataflow, atom: Atom, depth: int) -> Dequantization | None:
         return _moved(_quantized(flow, eqn.invars[0], depth - 1), lambda view: view.after(eqn))
 
     def spread(view: View) -> View:
-        return view.broadcast(aval.shape, range(len(view.shape)))
+        return replace(view, index=view.index.broadcast(aval.shape, range(len(view.shape))))
 
     for first, second in [eqn.invars, eqn.invars[::-1]][: 1 + (name == "mul")]:
         is_whole = aval_of(first).shape == aval.shape
@@ -129,7 +149,7 @@ def _moved(
         own = view and move(view)
         if view and own is None:
             return None
-        moved.append(own and view and View(own.array, own.shape, own.runs, view.casts))
+        moved.append(own and view and replace(own, casts=view.casts))
     values, zero_point, scale = moved
     assert values
     return Dequantization(values, zero_point, scale, found.divides)

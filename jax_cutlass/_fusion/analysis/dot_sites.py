@@ -1,7 +1,7 @@
 """Describes a dot, or an existing call of the primitive, as a place where a kernel can go."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
 from jax.extend.core import JaxprEqn, Var
@@ -38,9 +38,9 @@ class DotSite:
 
     @property
     def is_bare(self) -> bool:
-        """Whether it is one dense product with no epilogue, from which one can start."""
-        is_dense = not (self.spec.ragged or any(self.spec.scalings) or self.spec.quantizes)
-        return self.spec.is_plain and is_dense and self.outputs[0] in self.starts
+        """Whether it is one product with no groups and no epilogue, from which one can start."""
+        is_simple = not (self.spec.ragged or self.spec.quantizes)
+        return self.spec.is_plain and is_simple and self.outputs[0] in self.starts
 
     @property
     def factors(self) -> tuple[Input, ...]:
@@ -107,6 +107,12 @@ def _behind_moves(source: Input, element_maps: Mapping[Var, ElementMap]) -> Inpu
     return source
 
 
+def _layout(factor: Input) -> Hashable:
+    """Its type without the mesh, which an array gets only from its first operation."""
+    aval = aval_of(factor.atom)
+    return aval.shape, aval.dtype, aval.sharding.spec, aval.manual_axis_type
+
+
 def paired(first: DotSite, second: DotSite) -> DotSite | None:
     """One site for two dots that share a factor, if a kernel can compute both."""
     if first.is_ours or second.is_ours or first.spec != second.spec:
@@ -118,7 +124,7 @@ def paired(first: DotSite, second: DotSite) -> DotSite | None:
         return None
     for shared, other in [(0, 1)] + [(1, 0)] * (not grouping):
         a, b, b_too = first.inputs[shared], first.inputs[other], second.inputs[other]
-        if a.atom is second.inputs[shared].atom and aval_of(b.atom) == aval_of(b_too.atom):
+        if a.atom is second.inputs[shared].atom and _layout(b) == _layout(b_too):
             spec = replace(
                 first.spec,
                 a=labels_of(a.axes),

@@ -10,7 +10,6 @@ from jax_cutlass._base.compat.equations import (
     constrained_sharding,
     is_on_host,
     open_jaxpr,
-    was_differentiated,
 )
 from jax_cutlass._base.compat.extended_dtypes import stored_bytes
 from jax_cutlass._base.dtypes import EPILOGUE_DTYPES, is_float
@@ -46,18 +45,17 @@ def element_map_of(eqn: JaxprEqn) -> ElementMap | None:
     """How an epilogue would compute the equation's output. None unless `fuse` may move it there."""
     if len(eqn.outvars) != 1 or not is_ordinary(eqn) or is_on_host(eqn):
         return None
-    # A checkpoint policy looks for names while differentiating. Until then, they must stay.
-    if eqn.primitive.name == "name" and not was_differentiated(eqn):
+    # `without_names` leaves only those names that a checkpoint's policy may still look for.
+    if eqn.primitive.name == "name":
         return None
     if has_pending_sum(eqn) or (eqn.primitive.name == "reshard" and _communicates(eqn)):
         return None
     return element_map_for(eqn, eqn.outvars[0])
 
 
-def is_annotation(eqn: JaxprEqn, *, keeps_names: bool) -> bool:
-    """Whether it is a sharding constraint or a name, which a head may hold but no epilogue."""
-    is_name = eqn.primitive.name == "name" and not (keeps_names or was_differentiated(eqn))
-    if not (is_name or constrained_sharding(eqn)) or not is_ordinary(eqn) or is_on_host(eqn):
+def is_constraint(eqn: JaxprEqn) -> bool:
+    """Whether it is a sharding constraint, which a cross-entropy may hold but no epilogue."""
+    if not constrained_sharding(eqn) or not is_ordinary(eqn) or is_on_host(eqn):
         return False
     return aval_of(eqn.outvars[0]).dtype in EPILOGUE_DTYPES and not has_pending_sum(eqn)
 

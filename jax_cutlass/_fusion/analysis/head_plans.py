@@ -44,7 +44,7 @@ def head_plans(source: HeadProgram) -> Iterator[HeadPlan]:
 def _plan(source: HeadProgram, kind: type[Visits]) -> HeadPlan:
     head, statistics = source.head, source.statistics()
     product, *nodes = statistics.outputs
-    dtypes = (head.site.inputs[0].dtype, head.site.inputs[1].dtype)
+    dtypes = head.site.spec.factor_dtypes(head.site.inputs)
 
     def kept(reduction: Reduction) -> Labels:
         return head.frames.own_labels(labels_of(reduction.result_axes))

@@ -110,10 +110,10 @@ def head_program(flow: Dataflow, head: Head) -> HeadProgram:
         if r.reducer is MAXIMUM
     }
     has_two_axes = head.has_exponential and len(maxima) > 1
-    builder, (a, b) = Builder(), head.site.inputs
-    product = builder.add("product", (), accumulator_for(a.dtype, b.dtype), 0)
+    builder, dtypes = Builder(), head.site.spec.factor_dtypes(head.site.inputs)
+    product = builder.add("product", (), accumulator_for(*dtypes), 0)
     rounded = builder.convert(product, aval_of(head.product).dtype)
-    if rounds_as_written or aval_of(head.product).dtype not in {a.dtype, b.dtype} & set(HALVES):
+    if rounds_as_written or aval_of(head.product).dtype not in set(dtypes) & set(HALVES):
         outputs = add_as_written(builder, program, [rounded])
     else:
         # The backward pass of a softmax along both axes reads a rounded copy.

@@ -135,7 +135,7 @@ def reduction_of(frames: Frames, eqn: JaxprEqn, axes: Axes) -> Reduction:
 
 def _as_gradient(head: Head, site: DotSite, var: Var) -> Gradient:
     own, axes = head.site.inputs, head.axes[var]
-    if not site.is_bare:
+    if not site.is_bare or any(site.spec.scalings + head.site.spec.scalings):
         raise UnfusableError
     if set(labels_of(axes)) != set(head.site.spec.space):
         raise UnfusableError

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.compat.equations import awaits_policy, is_recomputation, open_jaxpr
+from jax_cutlass._base.compat.equations import is_recomputation, open_jaxpr
 from jax_cutlass._base.jaxprs import Atom, equations_in
 from jax_cutlass._base.traits import traits_of
 from jax_cutlass._fusion.analysis.places import Place, current_place
@@ -23,8 +23,6 @@ class Surroundings:
     slices: frozenset[Var] = frozenset()
     stacked: frozenset[int] = frozenset()
     place: Place = field(default_factory=Place)
-    # Whether a checkpoint around it has a policy, which may look for names.
-    has_policy: bool = False
 
     @classmethod
     def of_program(cls, jaxpr: Any) -> "Surroundings":
@@ -40,8 +38,7 @@ class Surroundings:
     def inside(self, eqn: JaxprEqn) -> "Surroundings":
         """For the bodies of a loop, a branch or a call."""
         if eqn.primitive.name != "scan":
-            has_policy = self.has_policy or awaits_policy(eqn)
-            return replace(self.in_a_call(), place=self.place.of(eqn), has_policy=has_policy)
+            return replace(self.in_a_call(), place=self.place.of(eqn))
         body = open_jaxpr(eqn.params["jaxpr"])
         inputs = zip(body.invars, eqn.invars, strict=True)
         outputs = enumerate(zip(body.outvars, eqn.outvars, strict=True))

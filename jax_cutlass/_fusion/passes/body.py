@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Var
 from jax_cutlass._base.jaxprs import Atom, variables
 from jax_cutlass._fusion.analysis.byproducts import with_byproducts
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, Facts
-from jax_cutlass._fusion.analysis.equations import is_annotation
+from jax_cutlass._fusion.analysis.equations import is_constraint
 from jax_cutlass._fusion.analysis.placements import with_parts_as_roots
 from jax_cutlass._fusion.analysis.surroundings import Surroundings
 from jax_cutlass._fusion.pricing.choice import Choice, choose_candidates
@@ -56,11 +56,9 @@ class Body:
 
     @functools.cached_property
     def head_flow(self) -> Dataflow:
-        """As `flow`, for heads, which go on through sharding constraints and names."""
-        # Where no `grad` is in sight, a checkpoint and its policy may still come between.
-        keeps_names = self.surroundings.has_policy or not self.policy.expects_gradient
-        annotations = [e for e in self.equations if is_annotation(e, keeps_names=keeps_names)]
-        return self._flow_through(annotations) if annotations else self.flow
+        """As `flow`, for heads, which go on through sharding constraints."""
+        constraints = list(filter(is_constraint, self.equations))
+        return self._flow_through(constraints) if constraints else self.flow
 
     def _flow_through(self, copies: Sequence[JaxprEqn]) -> Dataflow:
         """A pass that changes nothing leaves the next one the same flow."""

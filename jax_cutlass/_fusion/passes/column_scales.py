@@ -58,7 +58,7 @@ class _Labelled:
 
 def _proposals(flow: Dataflow) -> Iterator[Replacement]:
     for dot in (eqn for region in flow.regions for eqn in region.site.equations):
-        if dot.primitive is not lax.dot_general_p or is_sharded(dot):
+        if dot.primitive is not lax.dot_general_p:
             continue
         if any(aval_of(atom).dtype != BFLOAT16 for atom in dot.invars):
             continue

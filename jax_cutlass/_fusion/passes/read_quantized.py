@@ -19,19 +19,27 @@ from jax import lax
 from jax_cutlass._base.dtypes import QUANTISED, is_float
 from jax_cutlass._base.jaxprs import Atom, aval_of, trace_beside, variables
 from jax_cutlass._base.labels import drop_unit_axes, labels_of
-from jax_cutlass._fusion.analysis.dequantizations import Dequantization, dequantization_of
+from jax_cutlass._base.placement import divided_axes
+from jax_cutlass._base.refusal import Refusal
+from jax_cutlass._fusion.analysis.dequantizations import (
+    Dequantization,
+    dequantization_of,
+    refusal_of,
+)
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.places import with_gain
 from jax_cutlass._fusion.analysis.products import only_call
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.column_scales import gains_with_column_scales
-from jax_cutlass._fusion.passes.regrouping import is_sharded, is_too_long
+from jax_cutlass._fusion.passes.regrouping import is_too_long
 from jax_cutlass._fusion.passes.splice import Replacement, splice
 from jax_cutlass._fusion.pricing.dequantizing import gain_and_error
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.dots import Input, as_value_of
 from jax_cutlass._primitive.gemm_spec import Scaling
 from jax_cutlass._primitive.lowering.local_problem import local_problem
+
+WRITTEN_OUT = "XLA dequantises the weights on every call, and may write them out"
 
 
 def read_quantized(body: Body) -> Body:
@@ -41,11 +49,12 @@ def read_quantized(body: Body) -> Body:
         return body
     if not any(dtype is not None and dtype in QUANTISED for dtype in dtypes):
         return body
-    noted, replacements, baselines = {}, [], {}
+    noted, replacements, baselines, declined = {}, [], {}, dict(body.declined)
     with_epilogues = gains_with_column_scales(body)
     for site in (region.site for region in body.flow.regions):
         dot = site.equations[0]
-        if (found := _found(body, site)) is None:
+        if not isinstance(found := _found(body, site), list):
+            declined |= dict.fromkeys(site.outputs if found else (), f"{WRITTEN_OUT}: {found}")
             continue
         replacement = _replacement(site, found)
         traced = trace_beside(dot, replacement.function, replacement.inputs)
@@ -65,6 +74,7 @@ def read_quantized(body: Body) -> Body:
             # error a second time.
             seconds = local_problem(spec, avals).seconds(policy.device)
             baselines[site.outputs[0]] = seconds + max(bare_gain, error)
+    body = replace(body, declined=declined)
     if not replacements:
         return body
     new, renamed = splice(body.with_changed(noted), replacements)
@@ -75,9 +85,9 @@ def read_quantized(body: Body) -> Body:
     return replace(new, baselines={**new.baselines, **own}) if own else new
 
 
-def _found(body: Body, site: DotSite) -> list[Dequantization | None] | None:
-    """For each factor. None if no factor is quantised, or the halves of a pair differ."""
-    if site.is_ours or any(map(is_sharded, site.equations)) or is_too_long(site):
+def _found(body: Body, site: DotSite) -> list[Dequantization | None] | Refusal | None:
+    """Returns each factor's dequantisation, or None if there is nothing to read or to report."""
+    if site.is_ours or is_too_long(site):
         return None
     if not body.flow.reranked.isdisjoint(site.outputs):
         return None
@@ -85,13 +95,20 @@ def _found(body: Body, site: DotSite) -> list[Dequantization | None] | None:
         dequantization_of(body.flow, own.atom) if is_float(own.dtype) else None
         for own in site.factors
     ]
+    if not any(found):
+        return next(filter(None, (refusal_of(body.flow, own.atom) for own in site.factors)), None)
+    # The other factor may be sharded, as the rows of a batch are.
+    stored = [view.array for own in filter(None, found) for view in own.views]
+    stored += [source.atom for source, own in zip(site.factors, found, strict=True) if own]
+    if any(divided_axes(aval_of(atom)) for atom in stored):
+        return Refusal("an Explicit mesh axis", "divides them")
     # Float8 instructions keep fewer bits of a sum.
     if site.spec.is_precise and all(own and is_float(_dtypes(own)[0]) for own in found):
         return None
     formats = {
         own and (own.block, tuple(own.values.order), tuple(_dtypes(own))) for own in found[1:]
     }
-    return found if any(found) and len(formats) == 1 else None
+    return found if len(formats) == 1 else Refusal("the gate", "has halves in different formats")
 
 
 def _dtypes(own: Dequantization) -> list[Any]:

@@ -44,7 +44,9 @@ class Visit:
     width: Any
 
     def inputs(self, factors: Sequence[Any], values: Values) -> list[jax.Array]:
-        return self.with_padding([*factors, *(values[number] for number in self.reads)])
+        """`factors` ends with the scales of any quantised one, which is never padded."""
+        arrays = [*factors, *(values[number] for number in self.reads)]
+        return arrays if any(self.spec.scalings) else self.with_padding(arrays)
 
     def with_padding(self, arrays: Sequence[Any]) -> list[jax.Array]:
         """Pads the kernel's first inputs to its width."""

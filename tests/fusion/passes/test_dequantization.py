@@ -8,6 +8,7 @@ from jax import lax
 
 from jax_cutlass import QuantizedArray, explain, fuse
 from jax_cutlass._base.jaxprs import equations_in
+from tests.fusion.checks import check_fused, error
 from tests.fusion.pieces import fused
 from tests.kernels.harness import E4M3, assert_matches, integers
 
@@ -220,3 +221,26 @@ def test_the_highest_precision_is_not_multiplied_in_float8(precision, dtype):
     values, scales = jnp.ones((64, 256), "float8_e4m3fn"), jnp.ones((64, 2))
     (gemm,) = explain(fuse(product, take=lambda _: True), values, values, scales)
     assert gemm.operand_dtypes == (dtype, dtype)
+
+
+def cross_entropy(z):
+    logs = jax.nn.log_softmax(z.astype(F32) / 64)
+    return -jnp.take_along_axis(logs, jnp.arange(M)[:, None], -1).sum()
+
+
+@pytest.mark.parametrize("block", [(G, 1), (K, 1), (G, 16)])
+@pytest.mark.parametrize("head", [lambda z: z.argmax(-1), cross_entropy], ids=["argmax", "loss"])
+@pytest.mark.usefixtures("kernels", "always")
+def test_statistics_of_the_product(head, block):
+    def function(x, q, s):
+        return head(jnp.dot(x, q.astype(BF16) * repeated(s, *block), preferred_element_type=F32))
+
+    arguments = integers((M, K), "bfloat16", 2), Q, scales(K // block[0], N // block[1])
+    (gemm,) = explain(fuse(function), *arguments)
+    assert gemm.operand_dtypes[1] == "uint4"
+    assert {"reduce_argmax", "reduce_sum_exp"} & set(gemm.operations)
+    check_fused(function, *arguments, tolerance=1e-5)
+    if head is cross_entropy:
+        x, q, s = arguments
+        expected = jax.grad(function, (0, 2))(x.astype(F32), q, s.astype(F32))
+        assert error(jax.grad(fuse(function), (0, 2))(x, q, s), expected) < 1e-2

@@ -1,7 +1,7 @@
-"""A whole program in which products share quantisers, and the one that stands in for it.
+"""A rewritten program that is only for lowering, and the one that transformations get instead.
 
-No gradient passes through a quantiser, and the backward products need the factors from before it.
-So every transformation gets the program in which each call still `quantizes` for itself.
+Two rewrites are right only if no `grad` follows. No gradient passes through a quantiser that
+products share, and a checkpoint's policy looks for the names that would stop an epilogue.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,16 +17,12 @@ from jax_cutlass._base.compat.equations import (
     with_constants_as_inputs,
 )
 from jax_cutlass._base.compat.interpreters import StagedPrimitive
-from jax_cutlass._base.jaxprs import equations_in
-from jax_cutlass._primitive.float8.quantizer import quantize_p
 
-float8_program_p = StagedPrimitive("cutlass_float8_program")
+final_program_p = StagedPrimitive("cutlass_final_program")
 
 
 def standing_for(fast: Any, find_plain: Callable[[], Any]) -> Any:
     """A jaxpr that runs `fast`. The plain one takes its constants as the first inputs."""
-    if not any(eqn.primitive is quantize_p for eqn in equations_in(fast)):
-        return fast
 
     def plain(*inputs: Any) -> Sequence[jax.Array]:
         return jaxpr_as_fun(find_plain())(*inputs)
@@ -34,7 +30,7 @@ def standing_for(fast: Any, find_plain: Callable[[], Any]) -> Any:
     inner, outputs = open_jaxpr(fast), list(map(Var, fast.out_avals))
     params = {"jaxpr": with_constants_as_inputs(fast), "plain": plain}
     inputs = [*inner.constvars, *inner.invars]
-    call = new_jaxpr_eqn(inputs, outputs, float8_program_p, params, fast.effects)
+    call = new_jaxpr_eqn(inputs, outputs, final_program_p, params, fast.effects)
     return replace_equations(fast, [call], outputs)
 
 
@@ -42,8 +38,8 @@ def _lower(context: Any, *values: Any, jaxpr: Any, plain: Any) -> Any:
     return mlir.lower_fun(jaxpr_as_fun(jaxpr))(context, *values)
 
 
-float8_program_p.spelled_out = lambda *inputs, jaxpr, plain: plain(*inputs)
-float8_program_p.def_effectful_abstract_eval(
+final_program_p.spelled_out = lambda *inputs, jaxpr, plain: plain(*inputs)
+final_program_p.def_effectful_abstract_eval(
     lambda *_, jaxpr, plain: (jaxpr.out_avals, jaxpr.effects)
 )
-mlir.register_lowering(float8_program_p, _lower)
+mlir.register_lowering(final_program_p, _lower)

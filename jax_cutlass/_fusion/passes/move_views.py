@@ -1,0 +1,256 @@
+"""Turns the views of a product into views of its factors, so that an epilogue can continue.
+
+    gelu((x @ w + b).reshape(batch, length, n))    ->    gelu(x.reshape(batch, length, k) @ w + b)
+    g, u = split(x @ w, 2, axis=-1)                ->    g, u = x @ w[:, :n], x @ w[:, n:]
+
+A view is any chain of reshapes, transposes and slices. Each part of the product becomes a product
+of its own, so none is copied out for a consumer such as attention. Kernels read a range of a factor
+in place. Other parts, as of a split inside each head, are copied, which pays for many rows.
+
+Every element is the same sum as before and goes through the same operations, whatever its value.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from jax_cutlass._base.compat.equations import bind
+from jax_cutlass._base.index import Cut, Digit, Index, Piece, take
+from jax_cutlass._base.jaxprs import aval_of, is_ordinary, read, size_in_bytes, variables
+from jax_cutlass._base.labels import Axes, labels_of, own_axes, with_axes
+from jax_cutlass._base.placement import conform, divided_axes
+from jax_cutlass._base.traits import traits_of
+from jax_cutlass._epilogue.operations import is_elementwise
+from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
+from jax_cutlass._fusion.analysis.dot_sites import DotSite
+from jax_cutlass._fusion.analysis.equations import is_move
+from jax_cutlass._fusion.analysis.placements import reshapes_of
+from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._fusion.passes.regrouping import Regrouping, is_too_long, regroup_where_it_pays
+from jax_cutlass._fusion.passes.splice import Replacement
+from jax_cutlass._primitive.dots import input_axes, is_product
+
+_MOST_PARTS = 4
+
+# The pieces of a dot's labels that make up one axis of a new dot. A piece's axis is its label.
+Group = tuple[Piece, ...]
+
+
+def move_views(body: Body) -> Body:
+    def proposals(flow: Dataflow) -> Iterator[Regrouping]:
+        return filter(None, (_proposal(flow, region) for region in flow.regions))
+
+    return regroup_where_it_pays(body, proposals)
+
+
+def _proposal(flow: Dataflow, region: SiteRegion) -> Regrouping | None:
+    site = region.site
+    if site.is_ours or len(site.equations) > 1 or is_too_long(site):
+        return None
+    dot, *steps = chain = _chain(flow, region)
+    whole = chain[-1].outvars[0]
+    parts = _Finder(flow, site, steps).parts(whole, Index.of(aval_of(whole).shape))
+    if not parts or any(var in region.axes for var in parts):
+        return None
+    copied = [var for var, part in parts.items() if _is_copied_out(flow, var, part, whole)]
+    if not copied and not all(part.is_direct and _goes_on(flow, v) for v, part in parts.items()):
+        return None
+    own = {eqn.outvars[0] for eqn in chain}
+    read_by_chain = [source.atom for source in site.inputs] + [x for e in steps for x in e.invars]
+    inputs = list(dict.fromkeys(var for var in variables(read_by_chain) if var not in own))
+
+    def function(*arrays: jax.Array) -> list[jax.Array]:
+        values = dict(zip(inputs, arrays, strict=True))
+        return [part.computed(steps, values, aval_of(var)) for var, part in parts.items()]
+
+    saved = 2 * sum(map(size_in_bytes, copied))
+    return Regrouping(Replacement(dot, function, inputs, list(parts)), [dot], saved)
+
+
+def _chain(flow: Dataflow, region: SiteRegion) -> list[JaxprEqn]:
+    """Returns the dot, and the elementwise equations that follow it as its only consumers."""
+    chain = [region.site.equations[0]]
+    while (var := chain[-1].outvars[0]) not in flow.outputs and len(flow.users[var]) == 1:
+        (eqn,) = flow.users[var]
+        if (
+            not is_elementwise(eqn)
+            or eqn.outvars[0] not in region.axes
+            or eqn.params.get("sharding")
+        ):
+            break
+        chain.append(eqn)
+    return chain
+
+
+def _goes_on(flow: Dataflow, var: Var) -> bool:
+    """Whether elementwise work follows a value."""
+    maps = (flow.element_maps.get(result) for eqn in flow.users[var] for result in eqn.outvars[:1])
+    return any(not is_move(own) or _goes_on(flow, own.eqn.outvars[0]) for own in maps if own)
+
+
+def _is_copied_out(flow: Dataflow, var: Var, part: "_Part", whole: Var) -> bool:
+    """Whether XLA needs a part as an array of its own. Its dots would transpose it anyway."""
+    views, shape = reshapes_of(flow, var), aval_of(whole).shape
+    sizes = [math.prod(size for size, _ in part.cut.digits(axis)) for axis in range(len(shape))]
+    is_factor = any(is_product(eqn) for own in views for eqn in flow.users[own])
+    return tuple(sizes[1:]) != shape[1:] and not is_factor and not flow.roots.isdisjoint(views)
+
+
+@dataclass(frozen=True)
+class _Finder:
+    flow: Dataflow
+    site: DotSite
+    # The elementwise equations between the dot and its views.
+    steps: Sequence[JaxprEqn]
+
+    def parts(self, var: Var, index: Index) -> dict[Var, "_Part"]:
+        """The views to compute in place of a value: it, or later ones. Empty if there are none."""
+        flow, later = self.flow, dict[Var, _Part]()
+        for eqn, place, result in self._views_of(var):
+            moved = index.through(eqn, place)
+            if not isinstance(moved, Index) or not (found := self.parts(result, moved)):
+                return self._alone(var, index)
+            later |= found
+        pairs = itertools.combinations(later.values(), 2)
+        if not later or len(later) > _MOST_PARTS:
+            return self._alone(var, index)
+        if not all(one.cut.is_apart_from(other.cut) for one, other in pairs):
+            return self._alone(var, index)
+        (last, part), *_ = later.items()
+        is_cut = aval_of(last).size < aval_of(var).size
+        is_needed = is_cut or (part.is_direct and _goes_on(flow, last))
+        return later if is_needed else self._alone(var, index)
+
+    def _views_of(self, var: Var) -> list[tuple[JaxprEqn, int, Var]]:
+        """The results of a value's consumers, if all of those only take views of it."""
+        flow, users = self.flow, self.flow.users[var]
+        if var in flow.outputs or not all(
+            is_ordinary(eqn) and (traits_of(eqn).moves_axes or traits_of(eqn).cuts) for eqn in users
+        ):
+            return []
+        results = ((eqn, *pair) for eqn in users for pair in enumerate(eqn.outvars))
+        return [own for own in results if flow.users.get(own[2]) or own[2] in flow.outputs]
+
+    def _alone(self, var: Var, index: Index) -> dict[Var, "_Part"]:
+        product = aval_of(self.site.outputs[0])
+        if (cut := index.along_axes(product.shape)) is None:
+            return {}
+        by_label = (_pieces(cut, label) for label in labels_of(own_axes(product.shape)))
+        layouts = [tuple(filter(None, own)) for own in (cut.pieces, by_label)]
+        for groups in layouts[: 1 + (sum(layouts[0], ()) == sum(layouts[1], ()))]:
+            part = _Part(self.site, cut, groups, is_direct=groups == layouts[0])
+            operands = (aval_of(atom).shape for eqn in self.steps for atom in eqn.invars)
+            if part.suits_the_factors() and all(map(part.suits, filter(None, operands))):
+                return {var: part}
+        return {}
+
+
+def _pieces(cut: Cut, label: int) -> Group:
+    return tuple(Piece(label, digit) for digit in cut.digits(label))
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A view of a product, as a product of views of the factors."""
+
+    site: DotSite
+    cut: Cut
+    # The axes of the new product. If it is not direct, they are not the view's own, and a reshape
+    # follows at which an epilogue must end.
+    groups: tuple[Group, ...]
+    is_direct: bool
+
+    def _whole(self, label: int) -> Group:
+        return (Piece(label, Digit(self.site.sizes[label], 1)),)
+
+    def _of_label(self, label: int) -> Group:
+        return _pieces(self.cut, label) if label in self.site.spec.space else self._whole(label)
+
+    def _factor_groups(self, side: int) -> list[Group]:
+        """The axes of a new factor, in the order in which they lie in the old one."""
+        groups = {piece: group for group in self.groups for piece in group}
+        pieces = (
+            x for label in labels_of(self.site.inputs[side].axes) for x in self._of_label(label)
+        )
+        return list(dict.fromkeys(groups.get(piece, (piece,)) for piece in pieces))
+
+    @property
+    def _keeps_its_labels(self) -> bool:
+        return sorted(self.groups) == [_pieces(self.cut, label) for label in self.site.spec.space]
+
+    def suits_the_factors(self) -> bool:
+        """Whether each factor gets its axes without a transpose, and no other device's data."""
+        spec = self.site.spec
+        fixed = {*divided_axes(aval_of(self.site.outputs[0])), *(set(spec.a) & set(spec.b))}
+        if spec.ragged:
+            fixed |= set(spec.a) | {spec.ragged.groups}
+        if any(self._whole(label) not in self.groups for label in fixed.intersection(spec.space)):
+            return False
+        return (not spec.ragged or self._keeps_its_labels) and all(
+            sum(self._factor_groups(side), ()) == sum(map(self._of_label, labels), ())
+            for side, labels in enumerate((spec.a, spec.b))
+        )
+
+    def suits(self, shape: Sequence[int]) -> bool:
+        """Whether an operand of this shape varies along all or none of each new axis."""
+        return all(len({shape[piece.axis] == 1 for piece in group}) == 1 for group in self.groups)
+
+    def _view(self, array: jax.Array, axes: Axes, groups: Sequence[Group]) -> jax.Array:
+        """Gives a labelled array an axis for each group, of size 1 where it is constant."""
+        array = with_axes(array, axes, labels := labels_of(axes))
+        for axis, label in reversed(list(enumerate(labels))):
+            start = self.cut.starts[label] if label in self.site.spec.space else 0
+            array = take(array, axis, tuple(own.digit for own in self._of_label(label)), start)
+        pieces = sum(map(self._of_label, labels), ())
+        array = lax.transpose(
+            array, [pieces.index(x) for own in groups for x in own if x in pieces]
+        )
+        sizes = (math.prod(x.digit.size for x in own if x in pieces) for own in groups)
+        return lax.reshape(array, tuple(sizes))
+
+    def _product(self, values: dict[Var, Any]) -> jax.Array:
+        """Returns the new product, with its axes in the order of the groups."""
+        (dot,), sides = self.site.equations, list(map(self._factor_groups, (0, 1)))
+        factors = [
+            self._view(read(source.atom, values), source.axes, groups)
+            for source, groups in zip(self.site.inputs, sides, strict=False)
+        ]
+        if self._keeps_its_labels:
+            own = [tuple(group[0].axis for group in groups) for groups in (*sides, self.groups)]
+            rest = [read(source.atom, values) for source in self.site.inputs[2:]]
+            (product,) = bind(dot, [*map(with_axes, factors, own, input_axes(dot)), *rest])
+            return with_axes(product, self.site.starts[dot.outvars[0]], own[2])
+        shared = [group for group in sides[0] if group in sides[1]]
+        batch = [group for group in shared if group in self.groups]
+        summed = [group for group in shared if group not in batch]
+        numbers = tuple(tuple(tuple(map(x.index, own)) for x in sides) for own in (summed, batch))
+        order = batch + [group for groups in sides for group in groups if group not in shared]
+        if sharding := dot.params["out_sharding"]:
+            entries = aval_of(dot.outvars[0]).sharding.spec
+            own_entries = (
+                entries[g[0].axis] if g == self._whole(g[0].axis) else None for g in order
+            )
+            sharding = sharding.update(spec=jax.P(*own_entries))
+        params = dot.params | {"dimension_numbers": numbers, "out_sharding": sharding}
+        (product,) = bind(dot.replace(params=params), factors)
+        return lax.transpose(product, list(map(order.index, self.groups)))
+
+    def computed(self, steps: Sequence[JaxprEqn], values: dict[Var, Any], aval: Any) -> jax.Array:
+        """Runs the new product and the elementwise equations after it, for a view of this type."""
+        value, previous = self._product(values), self.site.outputs[0]
+
+        def argument(atom: Any) -> Any:
+            if atom is previous:
+                return value
+            array, shape = read(atom, values), aval_of(atom).shape
+            return self._view(array, own_axes(shape), self.groups) if shape else array
+
+        for eqn in steps:
+            (value,), previous = bind(eqn, list(map(argument, eqn.invars))), eqn.outvars[0]
+        return conform(lax.reshape(value, aval.shape), aval)
