@@ -1,5 +1,6 @@
 """The dtypes that kernels know, and their C++ names."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -48,6 +49,7 @@ def bits(dtype: DType) -> int:
     return 4 if dtype in NIBBLES else 8 * dtype.itemsize
 
 
+@functools.cache
 def is_float(dtype: DType) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 

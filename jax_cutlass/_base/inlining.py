@@ -8,7 +8,7 @@ from typing import Any
 from jax.extend.core import DropVar, JaxprEqn, Literal, Var
 
 from jax_cutlass._base.compat.equations import call_body, constants_of, open_jaxpr
-from jax_cutlass._base.jaxprs import Atom, needed_for
+from jax_cutlass._base.jaxprs import Atom, needed_for, variables
 
 
 class Inliner:
@@ -33,6 +33,8 @@ class Inliner:
         self._body_of, self._identity, self._keeps_lines = body_of, identity, keeps_lines
         self._names: dict[Var, Atom] = {}
         self._known: dict[Hashable, Var] = {}
+        # By primitive and variables, the place of the only such equation, or None for several.
+        self._alike: dict[Hashable, int | None] = {}
 
     def renamed(self, atoms: Iterable[Atom]) -> list[Atom]:
         """What stands for these variables of the outermost equations now."""
@@ -58,13 +60,24 @@ class Inliner:
             self._add(eqn, inner, nested if keeps_lines else outer)
         names.update(zip(call.outvars, _renamed(body.outvars, inner), strict=True))
 
+    def _key(self, eqn: JaxprEqn, inputs: Sequence[Atom]) -> Hashable:
+        """Most equations are alone with their primitive and variables, and need no identity."""
+        outline, place = (eqn.primitive, *variables(inputs)), len(self.equations)
+        if (first := self._alike.setdefault(outline, place)) == place:
+            return None
+        if first is not None:
+            self._alike[outline], earlier = None, self.equations[first]
+            if (key := self._identity(earlier, earlier.invars)) is not None:
+                self._known[key] = earlier.outvars[0]
+        return self._identity(eqn, inputs)
+
     def _add(self, eqn: JaxprEqn, names: dict[Var, Atom], source: Any) -> None:
         if (body := self._body_of(eqn)) is not None:
             call = eqn.replace(source_info=source)
             self._add_call(call, body, names, keeps_lines=self._keeps_lines)
             return
         inputs = _renamed(eqn.invars, names)
-        key = self._identity(eqn, inputs)
+        key = self._key(eqn, inputs)
         if key in self._known:
             names[eqn.outvars[0]] = self._known[key]
             return

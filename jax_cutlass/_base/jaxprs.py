@@ -74,8 +74,8 @@ def aval_of(atom: Any) -> Any:
 
 def is_ordinary(eqn: JaxprEqn) -> bool:
     """Whether it has no effects and only handles arrays, so that it may be moved or repeated."""
-    atoms = (*eqn.invars, *eqn.outvars)
-    return not eqn.effects and all(type(atom.aval) is ShapedArray for atom in atoms)
+    kinds = {type(atom.aval) for atom in (*eqn.invars, *eqn.outvars)}
+    return not eqn.effects and kinds <= {ShapedArray}
 
 
 def size_in_bytes(atom: Any) -> int:

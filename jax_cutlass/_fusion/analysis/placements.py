@@ -20,6 +20,7 @@ from jax_cutlass._fusion.analysis.assemblies import (
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._kernels.problem import TERM_STEP_BYTES, VECTOR_BITS
+from jax_cutlass._kernels.tiling import UnfitError
 from jax_cutlass._primitive.dots import Input
 from jax_cutlass._primitive.lowering.in_place import MisplacedError, fold_pieces
 from jax_cutlass._primitive.pieces import Call, Shape, Window
@@ -47,7 +48,7 @@ def fits(call: Call[Atom]) -> bool:
     (own,), read, written = numbered([call])
     try:
         fold_pieces(own, list(map(aval_of, read)), list(map(aval_of, written)))
-    except (MisplacedError, ValueError):
+    except (MisplacedError, UnfitError):
         return False
     return True
 

@@ -55,26 +55,19 @@ class _Lines(NamedTuple):
     sharers: int
 
 
+@functools.lru_cache(maxsize=256)
 def _lines(
-    tensor: Tensor,
-    tiling: Tiling,
-    rows: int,
-    loaded: int,
-    blocks: int,
-    count: int,
-    costs: HopperCosts,
+    problem: Problem, side: int, rows: int, loaded: int, cluster: tuple[int, int], device: Device
 ) -> _Lines:
-    """For a factor whose tile has `rows` rows, for which TMA loads `loaded`.
-
-    A cluster has `blocks` blocks along those rows. There are `count` such factors: two for a pair.
-    """
-    sharers = math.prod(tiling.cluster) // blocks
+    """For A (side 0) or all the Bs (side 1). A tile has `rows` rows, and TMA loads `loaded`."""
+    tensor, costs = problem.factors[side], device.profile.hopper
+    count, blocks, sharers = problem.products if side else 1, cluster[side], cluster[1 - side]
     covered = round_up(tensor.rows, rows * blocks)
     inside = tensor.rows / covered
     start = 0 if tma.needs_copy(tensor) else tensor.leading_dimension * tensor.dtype.itemsize
     weight = count * loaded / rows
     if not tensor.rows_contiguous and not tma.needs_transposing(tensor):
-        weight *= 1 + costs.narrow_box * (64 / tma.box(tensor, tiling, loaded, 1)[0] - 1)
+        weight *= 1 + costs.narrow_box * (64 / tma.box_width(loaded) - 1)
         # Lines run along the rows here, so each tile starts where the last one ends.
         start = math.gcd(start, rows * tensor.dtype.itemsize * (tensor.rows > rows))
     crossed = straddling(math.gcd(start, LINE_BYTES), costs)
@@ -149,16 +142,8 @@ def cycles(work: Work, device: Device, memory: float) -> float:
     width, (rows, columns) = tiling.tile_n * problem.products, tiling.cluster
     height = tma.loaded_rows(problem, tiling.tile_m, columns)
     is_pingpong = tiling.warp_schedule == "pingpong"
-    a = _lines(problem.a, tiling, height, height, rows, 1, costs)
-    b = _lines(
-        problem.b[0],
-        tiling,
-        tiling.tile_n,
-        tiling.loaded_n,
-        columns,
-        problem.products,
-        costs,
-    )
+    a = _lines(problem, 0, height, height, tiling.cluster, device)
+    b = _lines(problem, 1, tiling.tile_n, tiling.loaded_n, tiling.cluster, device)
     slices, doublings = _slices(problem, tiling, costs), math.log2(rows * columns)
     requested = a.requested / a.sharers + b.requested / b.sharers
     asked = a.served / a.sharers + b.served / b.sharers

@@ -58,10 +58,10 @@ def divides(tensor: Tensor, rows: int, sharers: int) -> bool:
     """Whether this many blocks can load equal parts of a tile: whole boxes, or ranges of K."""
     if tensor.rows_contiguous or needs_transposing(tensor):
         return rows % (8 * sharers) == 0
-    return sharers != 3 or rows // _box_width(rows) % sharers == 0
+    return sharers != 3 or rows // box_width(rows) % sharers == 0
 
 
-def _box_width(rows: int) -> int:
+def box_width(rows: int) -> int:
     return next(width for width in (64, 32, 16) if rows % width == 0)
 
 
@@ -69,5 +69,5 @@ def box(tensor: Tensor, tiling: Tiling, rows: int, sharers: int) -> tuple[int, i
     """The (rows, columns) of the boxes that TmaLoadStream asks for."""
     if tensor.rows_contiguous:
         return rows // sharers, tiling.tile_k
-    width = _box_width(rows)
+    width = box_width(rows)
     return width, tiling.tile_k // (sharers if rows // width % sharers else 1)
