@@ -7,9 +7,8 @@ import pytest
 from jax_cutlass import cutlass_gemm
 from tests import emulator
 from tests.ffi.checking_driver import ACCEPTED, apart, driver_calls, recording_graphs, try_plan
-from tests.ffi.test_overlap import HOPPER, encoded, planned
-from tests.ffi.test_stored_plans import stored
-from tests.kernels import test_families
+from tests.ffi.plans import HOPPER, encoded, planned, stored
+from tests.kernels import families
 
 
 @pytest.fixture(scope="module")
@@ -67,18 +66,18 @@ def test_released_plans_take_misaligned_buffers(name):
 
 
 KERNELS = {
-    "tma": lambda: test_families.test_main_loop("pingpong"),
-    "transposed": lambda: test_families.test_main_loop("warp-int8"),
-    "split": lambda: test_families.test_main_loop("hopper-split"),
-    "thin": lambda: test_families.test_main_loop("thin"),
-    "hopper ports": lambda: test_families.test_ports("hopper"),
-    "warp ports": lambda: test_families.test_ports("warp"),
-    "mixed scales": lambda: test_families.test_weights_in_groups("mixed"),
-    "warp scales": lambda: test_families.test_weights_in_groups("warp"),
-    "copied scales": lambda: test_families.test_weights_in_groups("hopper"),
-    "float8 scales": lambda: test_families.test_float8_in_blocks(1024, (1, 2)),
-    "quantisers": test_families.test_quantizers,
-    "groups": lambda: test_families.test_groups("hopper"),
+    "tma": lambda: families.check_main_loop("pingpong"),
+    "transposed": lambda: families.check_main_loop("warp-int8"),
+    "split": lambda: families.check_main_loop("hopper-split"),
+    "thin": lambda: families.check_main_loop("thin"),
+    "hopper ports": lambda: families.check_ports("hopper"),
+    "warp ports": lambda: families.check_ports("warp"),
+    "mixed scales": lambda: families.check_weights_in_groups("mixed"),
+    "warp scales": lambda: families.check_weights_in_groups("warp"),
+    "copied scales": lambda: families.check_weights_in_groups("hopper"),
+    "float8 scales": lambda: families.check_float8_in_blocks(1024, (1, 2)),
+    "quantisers": families.check_quantizers,
+    "groups": lambda: families.check_groups("hopper"),
 }
 
 

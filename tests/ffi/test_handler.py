@@ -1,7 +1,6 @@
 """The custom call's handler and launcher, on the emulator's driver."""
 
 import struct
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -15,6 +14,7 @@ from jax_cutlass._kernels.parameter import Pointer, TensorMap
 from jax_cutlass._kernels.plan import Launch
 from jax_cutlass._kernels.source import Source
 from tests import emulator
+from tests.ffi.plans import with_checksum
 from tests.kernels.harness import Product, assert_matches, recording
 
 pytestmark = pytest.mark.usefixtures("emulator")
@@ -50,10 +50,6 @@ def call(steps, images):
 
 def refused(message):
     return pytest.raises(jax.errors.JaxRuntimeError, match=f"jax_cutlass: .*{message}")
-
-
-def with_checksum(body):
-    return struct.pack("<2q", plan.PLAN_VERSION, zlib.crc32(body)) + body
 
 
 def test_steps_run_in_order():

@@ -13,7 +13,7 @@ from jax_cutlass import GemmConfig, cutlass_gemm
 from jax_cutlass._kernels import plan
 from tests.emulator import emulating
 from tests.ffi.checking_driver import ACCEPTED, REFUSED, apart, driver_calls, try_plan
-from tests.ffi.test_handler import with_checksum
+from tests.ffi.plans import with_checksum
 
 
 @pytest.fixture(scope="module")

@@ -1,36 +1,12 @@
 """The handler refuses a result that would overwrite what a kernel has yet to read."""
 
-import struct
-from unittest import mock
-
-import jax
 import jax.numpy as jnp
 import pytest
 
 from jax_cutlass import GemmConfig, cutlass_gemm
 from jax_cutlass._kernels import plan
 from tests.ffi.checking_driver import ACCEPTED, REFUSED, Buffer, apart, try_plan
-from tests.ffi.test_handler import with_checksum
-from tests.lowered import lower_for_cuda
-
-SQUARE = jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)
-HOPPER, WARP = (GemmConfig(kernel=kernel, split_k=1) for kernel in ("hopper", "warp"))
-
-
-def planned(function, count):
-    """The launches and the buffers of a function of `count` square matrices."""
-    with mock.patch.object(plan, "encode", wraps=plan.encode) as encode:
-        lower_for_cuda(function, *[SQUARE] * count)
-    return encode.call_args.args[:2]
-
-
-def encoded(launches, needs, version, in_place=()):
-    steps, images = plan.encode(launches, needs, lambda source: b"kernel", in_place)
-    if version == 1:
-        # It had no count of in-place pairs after its buffers.
-        end = 24 + 16 * len(needs)
-        steps = struct.pack("<q", 1) + with_checksum(steps[16:end] + steps[end + 8 :])[8:]
-    return steps, images
+from tests.ffi.plans import HOPPER, WARP, encoded, planned
 
 
 def outcome(launches, needs, operands, over, *, shift=0, in_place=(), version=plan.PLAN_VERSION):

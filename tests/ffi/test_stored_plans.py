@@ -15,15 +15,10 @@ from jax_cutlass._runtime.devices import attached_device
 from jax_cutlass._runtime.target import CUDA_CALL_NAME
 from tests.compiled import needs_slice_fusion
 from tests.ffi.checking_driver import ACCEPTED, REFUSED, apart, try_plan
+from tests.ffi.plans import stored
 from tests.kernels.harness import Product, assert_matches, integers
-from tests.processes import ROOT
 
 every_version = pytest.mark.parametrize("name", [f"version_{v + 1}" for v in range(PLAN_VERSION)])
-
-
-def stored(name):
-    with np.load(ROOT / f"tests/stored/plans/{name}.npz") as file:
-        return file["plan"].tobytes(), file["images"].tobytes(), file["buffer_bytes"].tolist()
 
 
 def run(name, result, *operands, **options):

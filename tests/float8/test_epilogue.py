@@ -1,6 +1,5 @@
 """A product that quantises its own result gives what a quantiser after it would."""
 
-from dataclasses import replace
 from unittest import mock
 
 import jax
@@ -11,39 +10,11 @@ from jax.sharding import AxisType, NamedSharding
 
 from jax_cutlass import GemmConfig, cutlass_gemm, explain, fuse, ragged_dot
 from jax_cutlass._base.jaxprs import equations_in
-from jax_cutlass._epilogue.results import QUANTIZED_PARTS
 from jax_cutlass._fusion.passes import quantize_in_epilogues
 from jax_cutlass._fusion.pricing.float8 import gain_of_merging
-from jax_cutlass._primitive.core import gemm, gemm_p
-from jax_cutlass._primitive.float8.results import quantizing_afterwards
-from tests.float8.test_values import every_dot, normal
+from tests.float8.checks import check_parts, every_dot, normal
 from tests.fusion.checks import error, gelu_mlp, halves, swiglu_mlp, with_pullback
-from tests.kernels.harness import E4M3, assert_matches, integers, recording, run
-
-
-def check_parts(layer, *arguments):
-    """Keeps each result of the one call in `layer`, and adds its values and scales."""
-
-    def both(*arrays):
-        traced = jax.make_jaxpr(layer)(*arrays)
-        (call,) = (eqn for eqn in traced.jaxpr.eqns if eqn.primitive is gemm_p)
-        inputs = jax.core.eval_jaxpr(traced.jaxpr.replace(outvars=call.invars), [], *arrays)
-        spec = call.params["spec"]
-        parts = [
-            replace(own, quantized=part)
-            for part in (None, *QUANTIZED_PARTS)
-            for own in spec.results
-        ]
-        program = replace(spec.program, outputs=spec.program.outputs * 3)
-        spec = replace(spec, program=program, results=tuple(parts))
-        return gemm(spec, *inputs), quantizing_afterwards(*inputs, spec=spec)
-
-    with recording() as launches:
-        found, wanted = run(both, *arguments)
-    assert sum("BlockValuesResult" in launch.source.text for launch in launches) == 1
-    assert [x.dtype for x in found] == [x.dtype for x in wanted]
-    assert_matches(found, wanted)
-    return found
+from tests.kernels.harness import E4M3, integers, recording
 
 
 def tile(rows, columns, schedule="cooperative", cluster=(1, 1)):

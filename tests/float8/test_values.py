@@ -10,15 +10,9 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 from jax_cutlass import cutlass_gemm, explain, fuse, ragged_dot
+from tests.float8.checks import every_dot, normal
 from tests.fusion.checks import error, gelu_mlp, with_pullback
 from tests.kernels.harness import recording, run
-
-every_dot = functools.partial(fuse, float8=lambda _: True)
-
-
-def normal(*shapes, dtype=jnp.bfloat16):
-    generator = np.random.default_rng(0)
-    return [(generator.normal(size=shape) / 12).astype(dtype) for shape in shapes]
 
 
 def exact(function, *arguments):

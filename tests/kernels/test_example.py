@@ -1,17 +1,11 @@
 """examples/custom_functor.cu computes what it says."""
 
-from pathlib import Path
-
 import jax
 import numpy as np
 
 from jax_cutlass._kernels.parameter import Pointer
-from jax_cutlass._kernels.source import Source
+from tests.kernels.example import EXAMPLE
 from tests.kernels.harness import Product, assert_matches, integers, launch
-
-EXAMPLE = Source(
-    "dequantizing_gemm", (Path(__file__).parents[2] / "examples/custom_functor.cu").read_text()
-)
 
 
 def test_custom_functor():

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from jax_cutlass import ColumnMajor, ColumnMajorInterleaved, GemmConfig
 from jax_cutlass._runtime.devices import attached_device
+from tests.kernels.dtypes import PAIRS
 from tests.kernels.harness import LOOPS, TRANSPOSES, Product, check, integers
-from tests.kernels.test_dtypes import PAIRS
 
 
 @st.composite

@@ -15,7 +15,7 @@ import pytest
 from jax_cutlass import GemmConfig, cutlass_gemm
 from jax_cutlass._runtime import nvrtc, target
 from jax_cutlass._runtime.headers import INCLUDE_FOLDER
-from tests.kernels.test_compilation import FAMILIES, HOPPER, REALISTIC, factors, needs_nvrtc
+from tests.kernels.compilation import FAMILIES, HOPPER, REALISTIC, factors, needs_nvrtc
 
 pytestmark = needs_nvrtc
 _REGISTER = re.compile(r"%(?:r|rd|rs|f|fd|p)\d+")

@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 from jax_cutlass import QuantizedArray, cutlass_gemm, explain, fuse, quantize, ragged_dot
 from tests.compiled import compile_for_h100, needs_xla_for_gpus
+from tests.exports import UNCHECKED
 from tests.kernels.harness import E4M3, assert_matches, integers
-from tests.primitive.lowering.test_deployment import UNCHECKED
 from tests.primitive.meshes import make_mesh
 from tests.processes import ROOT
 from tests.quantized.formats import Format, exact

@@ -11,7 +11,7 @@ from jax_cutlass._kernels.source import Source
 from jax_cutlass._runtime import cache, nvrtc
 from jax_cutlass._runtime.storage import CACHE_VARIABLE
 from tests.emulator.compiler import ROOT
-from tests.kernels.test_compilation import needs_nvrtc
+from tests.kernels.compilation import needs_nvrtc
 
 pytestmark = needs_nvrtc
 SOURCE = Source("store", 'extern "C" __global__ void store(int* place) { *place = 1; }')

@@ -8,7 +8,7 @@ from jax import lax
 from jax_cutlass._base.compat.equations import is_recomputation
 from jax_cutlass._base.jaxprs import equations_in
 from tests.compiled import compile_for_h100, needs_slice_fusion, needs_xla_for_gpus
-from tests.fusion.passes.test_residuals import LARGE, WEIGHTS, X, gated, step
+from tests.fusion.passes.scanned_layers import LARGE, WEIGHTS, X, gated, step
 from tests.fusion.pieces import fused
 from tests.oracle import assert_close
 

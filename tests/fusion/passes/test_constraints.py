@@ -15,17 +15,11 @@ from jax.sharding import PartitionSpec as P
 from jax_cutlass import explain
 from jax_cutlass._primitive.lowering import custom_call
 from tests.fusion.checks import check_fused
-from tests.fusion.passes.test_statistics import (  # noqa: F401
-    ORDERS,
-    statistics_of,
-    take_all,
-    way,
-)
+from tests.fusion.passes.heads import ORDERS, statistics_of, take_all
 from tests.lowered import collectives
 from tests.oracle import arrays, assert_close, loss
 from tests.primitive.meshes import compile_on, make_mesh, place
 from tests.statistics import losses
-from tests.statistics.conftest import method  # noqa: F401
 
 BATCH, LENGTH, WIDTH, VOCABULARY = 4, 32, 8, 160
 LAYER = arrays((BATCH, LENGTH, WIDTH), (WIDTH, VOCABULARY))
@@ -82,7 +76,7 @@ FACTORS = {
 @pytest.mark.parametrize("order", list(ORDERS))
 @pytest.mark.every_jax
 @pytest.mark.sweep
-def test_each_device_gets_its_tokens_and_words(scalar, factors, order, way, emulator):  # noqa: F811
+def test_each_device_gets_its_tokens_and_words(scalar, factors, order, way, emulator):
     mesh = make_mesh(AxisType.Auto)
     with mock.patch.object(custom_call, "recipe_for", wraps=custom_call.recipe_for) as recipe_for:
         compiled, actual, expected = check_on(mesh, scalar, order, FACTORS[factors])

@@ -16,37 +16,23 @@ from jax_cutlass import explain, fuse
 from jax_cutlass._base.jaxprs import equations_in
 from jax_cutlass._fusion.passes import skip_filling
 from tests.compiled import compile_for_h100, needs_slice_fusion, needs_xla_for_gpus
-from tests.fusion.checks import check_fused, halves, ours
+from tests.fusion.checks import check_fused, ours
+from tests.fusion.passes.scanned_layers import (
+    DEPTH,
+    HIDDEN,
+    LARGE,
+    SHAPES,
+    TOKENS,
+    WEIGHTS,
+    WIDTH,
+    X,
+    gated,
+    normed,
+    stacked,
+    step,
+)
 from tests.oracle import arrays, assert_close, loss
 from tests.primitive.meshes import compile_on, make_mesh
-
-DEPTH, TOKENS, WIDTH, HIDDEN = 3, 8, 16, 40
-SHAPES = [(DEPTH, WIDTH, HIDDEN)] * 2 + [(DEPTH, HIDDEN, WIDTH)]
-X, *WEIGHTS = arrays((TOKENS, WIDTH), *SHAPES)
-
-
-def normed(x):
-    wide = x.astype(jnp.float32)
-    return (wide * lax.rsqrt((wide**2).mean(-1, keepdims=True) + 1e-5)).astype(x.dtype)
-
-
-def gated(activation):
-    def layer(x, gate, up, down):
-        h = normed(x)
-        return x + (activation(h @ gate) * (h @ up)) @ down
-
-    return layer
-
-
-def stacked(layer, **options):
-    def model(weights, x):
-        return loss(lax.scan(lambda x, own: (layer(x, *own), None), x, weights, **options)[0])
-
-    return model
-
-
-def step(layer, **options):
-    return jax.value_and_grad(stacked(layer, **options), (0, 1))
 
 
 def stacks(function, *arguments, shape=(DEPTH, TOKENS, HIDDEN)):
@@ -270,9 +256,6 @@ def test_libraries(model):
     function = jax.grad(lambda parameters, x: loss(apply(parameters, x)))
     check_fused(function, parameters, X, tolerance=2e-3)
     assert len(stacks(fuse(function), parameters, X)) == 2
-
-
-LARGE = halves((8, 1024, 4096), (8, 1024, 4096), (8, 4096, 1024)), *halves((8192, 1024))
 
 
 def test_a_backward_kernel_also_writes_the_hidden_values_again():

@@ -12,24 +12,13 @@ from jax_cutlass import dot_general, explain, fuse
 from jax_cutlass._fusion.pricing import choice
 from tests.compiled import compile_for_h100, needs_xla_for_gpus
 from tests.fusion.checks import check_fused, halves, ours
+from tests.fusion.passes.heads import ORDERS, statistics_of, take_all
 from tests.kernels.harness import integers
 from tests.oracle import arrays, assert_close, in_float64, loss
 from tests.statistics import losses
-from tests.statistics.conftest import method  # noqa: F401
 
-take_all = functools.partial(fuse, take=lambda gemm: True)
-ORDERS = {
-    "fuse of grad": lambda f: take_all(jax.value_and_grad(f)),
-    "grad of fuse": lambda f: jax.value_and_grad(take_all(f)),
-}
 LABELS = losses.labels_for(12, 21)
 LAYER = arrays((12, 16), (16, 21), (21,))
-
-
-@pytest.fixture
-def way(method, cost_model):  # noqa: F811
-    cost_model.assume("softmax", storing_seconds=-1 if method == "stored" else 1)
-    return method
 
 
 @pytest.fixture
@@ -218,11 +207,6 @@ def test_bfloat16(logits, order, way):
 
 def mean_loss(x, w, labels):
     return losses.with_integer_labels((x @ w).astype(jnp.float32), labels).mean()
-
-
-def statistics_of(function, *arguments):
-    operations = {name for gemm in explain(function, *arguments) for name in gemm.operations}
-    return operations & {"reduce_sum_exp", "exp_difference", "reduce_argmax", "reduce_argmin"}
 
 
 def agrees(function, *arguments, tolerance=2e-3):

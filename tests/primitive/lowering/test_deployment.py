@@ -14,15 +14,12 @@ from jax_cutlass import GemmConfig, cutlass_gemm
 from jax_cutlass._runtime.devices import attached_device
 from jax_cutlass._runtime.target import CUDA_CALL_NAME
 from tests import emulator
+from tests.exports import UNCHECKED
 from tests.lowered import lower_for_cuda
 from tests.oracle import arrays, assert_close, in_float64, plain_gemm, with_gradients
 from tests.processes import call_in_fresh_process
 
 SHAPES = [(16, 32), (32, 24), (24,)]
-UNCHECKED = [
-    jax.export.DisabledSafetyCheck.custom_call(name)
-    for name in (CUDA_CALL_NAME, emulator.CALL_NAME)
-]
 
 
 def inputs():

@@ -15,7 +15,7 @@ from jax_cutlass._primitive.lowering import misaligned_slices
 from jax_cutlass._runtime.devices import attached_device
 from jax_cutlass._runtime.target import CUDA_CALL_NAME
 from tests.compiled import compile_for_h100, needs_slice_fusion, needs_xla_for_gpus
-from tests.ffi.test_stored_plans import stored
+from tests.ffi.plans import stored
 from tests.kernels.harness import Product, assert_matches, integers
 from tests.oracle import plain_gemm
 
