@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -31,16 +32,19 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def last_is_fastest(kernels, monkeypatch):
-    """Three candidates really run, but the clock is ours."""
+def third_is_fastest(kernels, monkeypatch):
+    """The candidates really run, but the clock is ours."""
+
+    def seconds(trial, programs):
+        return [{0: 3.0, 1: 2.0, 2: 1.0}.get(place, 4.0) for place in range(len(programs))]
+
     if attached_device() is None:
         monkeypatch.setattr(_autotune, "attached_device", lambda: H100)
         monkeypatch.setenv("JAX_CUTLASS_ARCH", "sm_90")
-    monkeypatch.setattr(_autotune, "_CANDIDATES", 3)
-    monkeypatch.setattr(Trial, "seconds", lambda _, programs: [3.0, 2.0, 1.0][: len(programs)])
+    monkeypatch.setattr(Trial, "seconds", seconds)
 
 
-def test_the_winner_is_stored_and_used(last_is_fastest, folder, capsys):
+def test_the_winner_is_stored_and_used(third_is_fastest, folder, capsys):
     before = chosen()
     (tuned,) = autotune(lambda *a: (layer(*a), layer(*a)), X, W, BIAS)
     assert (tuned.shape, tuned.seconds, tuned.default_seconds) == ((72, 48, 64), 1.0, 3.0)
@@ -53,8 +57,9 @@ def test_the_winner_is_stored_and_used(last_is_fastest, folder, capsys):
     np.testing.assert_array_equal(layer(X, W, BIAS).astype(np.float32), 65)
 
 
-def test_a_wrong_candidate_cannot_win(last_is_fastest, monkeypatch):
-    errors, results = iter([0, 0, 1]), Trial.results
+def test_a_wrong_candidate_cannot_win(third_is_fastest, monkeypatch):
+    """Only the first two candidates are right."""
+    errors, results = itertools.chain([0, 0], itertools.repeat(1)), Trial.results
     monkeypatch.setattr(Trial, "results", lambda *a: [results(*a)[0] + next(errors)])
     with pytest.warns(UserWarning, match="whose result differs"):
         (tuned,) = autotune(layer, X, W, BIAS)
