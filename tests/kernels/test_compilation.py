@@ -1,12 +1,14 @@
 """NVRTC compiles every kernel family for every GPU, and default kernels come out well."""
 
 import ctypes
+import functools
 import re
 from unittest import mock
 
 import jax
 import pytest
 
+from jax_cutlass import GemmConfig
 from jax_cutlass._kernels.device import KNOWN_DEVICES
 from jax_cutlass._runtime import nvrtc, target
 from jax_cutlass._runtime.devices import ARCH_VARIABLE
@@ -56,19 +58,31 @@ def test_the_example_compiles():
     assert EXAMPLE.kernel_name in nvrtc.compile_source(EXAMPLE, "sm_80").log
 
 
+def assert_none_spills_or_serialises(kernels):
+    for kernel in kernels:
+        in_local_memory = re.findall(r"(\d+) bytes (?:stack frame|spill)", kernel.log)
+        assert set(in_local_memory) == {"0"}, kernel.log
+        assert not re.search("Performance Loss|serialized|setmaxnreg", kernel.log), kernel.log
+
+
 @pytest.mark.parametrize(
     ("architecture", "name"),
     [("sm_90", name) for name in REALISTIC]
     + [("sm_80", "gelu"), ("sm_86", "gated"), ("sm_121", "residual"), ("sm_80", "float64-nt")]
-    + [(a, "float8") for a in ("sm_89", "sm_100", "sm_120")]
-    + [(a, "float32") for a in ("sm_100", "sm_120")],
+    + [("sm_89", "float8"), ("sm_120", "float8"), ("sm_120", "float32")],
 )
 @pytest.mark.sweep
 def test_default_kernels_neither_spill_nor_serialise(architecture, name):
-    for kernel in compiled_for(architecture, *REALISTIC[name]):
-        in_local_memory = re.findall(r"(\d+) bytes (?:stack frame|spill)", kernel.log)
-        assert set(in_local_memory) == {"0"}, kernel.log
-        assert not re.search("Performance Loss|serialized|setmaxnreg", kernel.log), kernel.log
+    assert_none_spills_or_serialises(compiled_for(architecture, *REALISTIC[name]))
+
+
+@pytest.mark.parametrize(("name", "loop"), [("float8", "warp"), ("float32", "simt")])
+@pytest.mark.sweep
+def test_kernels_for_sm_100_neither_spill_nor_serialise(name, loop):
+    """Products this large go to XLA there, unless a config asks for our kernel."""
+    gemm, *arguments = REALISTIC[name]
+    on_our_kernel = functools.partial(gemm, config=GemmConfig(kernel=loop))
+    assert_none_spills_or_serialises(compiled_for("sm_100", on_our_kernel, *arguments))
 
 
 def test_nvrtc_that_something_else_loaded_first():
