@@ -98,7 +98,9 @@ MASK = np.arange(40) % 2 > 0
 LIMITS = {
     "the lowest": lambda z: jnp.where(MASK, z, jnp.finfo(z.dtype).min),
     "added by NumPy": lambda z: z + np.where(MASK, 0, jnp.finfo(z.dtype).min).astype(z.dtype),
-    "a share, in a jit": jax.jit(lambda z: jnp.where(MASK, z, -0.999 * jnp.finfo(z.dtype).max)),
+    "a share, in a jit": jax.jit(
+        lambda z: jnp.where(MASK, z, -0.999 * float(jnp.finfo(z.dtype).max))
+    ),
     "just below one": lambda z: jnp.clip(z, 0, 1 - jnp.finfo(z.dtype).eps),
     "the least": lambda z: jnp.maximum(-z, jnp.finfo(z.dtype).tiny),
     "reduced": lambda z: jnp.where(MASK, z, jnp.finfo(z.dtype).max).max(-1),
