@@ -16,10 +16,10 @@ from benchmarks.epilogues import ROWS
 from benchmarks.row import key
 from examples import gpt2_model
 from jax_cutlass import fuse
-from jax_cutlass._fusion.analysis.products import problems_in
 from jax_cutlass._kernels.device import H100
 from jax_cutlass._kernels.heuristic import choose
 from jax_cutlass._kernels.planning import recipe_for
+from jax_cutlass._report.products import problems_in
 from jax_cutlass._runtime.cache import cubin_for
 from jax_cutlass._runtime.devices import ARCH_VARIABLE
 from jax_cutlass._runtime.storage import CACHE_VARIABLE

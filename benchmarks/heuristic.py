@@ -10,9 +10,9 @@ import jax
 from benchmarks import timing
 from benchmarks.products import product
 from benchmarks.row import Row, key
-from jax_cutlass._fusion.analysis.products import problems_in
 from jax_cutlass._kernels.config import config_of
 from jax_cutlass._kernels.heuristic import ranked
+from jax_cutlass._report.products import problems_in
 from jax_cutlass._runtime.devices import attached_device
 
 

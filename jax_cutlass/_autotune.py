@@ -7,14 +7,14 @@ from typing import Any
 
 import jax
 
-from jax_cutlass._fusion.analysis.products import problems_in
-from jax_cutlass._fusion.tracing import trace
+from jax_cutlass._calls.tracing import trace
 from jax_cutlass._kernels import heuristic
 from jax_cutlass._kernels.config import GemmConfig, config_of
 from jax_cutlass._kernels.device import TOO_OLD, Device
 from jax_cutlass._kernels.planning import estimated_seconds
 from jax_cutlass._primitive.lowering.local_problem import LocalProblem
 from jax_cutlass._primitive.trial import Trial, agree
+from jax_cutlass._report.products import problems_in
 from jax_cutlass._runtime import tuning
 from jax_cutlass._runtime.devices import attached_device, target_device
 

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_cutlass._base.compat.equations import bind
 from jax_cutlass._base.jaxprs import read
 from jax_cutlass._primitive.dots import as_value_of, gemm_on_inputs, label_dot
-from jax_cutlass._primitive.reasons import LeftToXlaError, with_reason
+from jax_cutlass._primitive.notes import LeftToXla, LeftToXlaError, with_note
 
 
 def dot_general(
@@ -46,7 +46,7 @@ def dot_general(
             try:
                 dot = label_dot(eqn)
             except LeftToXlaError as error:
-                results = bind(with_reason(eqn, str(error)), arguments)
+                results = bind(with_note(eqn, LeftToXla(str(error))), arguments)
             else:
                 (product,) = gemm_on_inputs(dot.spec, dot.inputs, arguments)
                 results = [as_value_of(eqn.outvars[0], product, dot.product_axes)]

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from jax_cutlass._fusion.report import Report, report_on
-from jax_cutlass._fusion.tracing import trace
+from jax_cutlass._calls.tracing import trace
+from jax_cutlass._report.table import Report, report_on
 
 
 def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from jax_cutlass._base.compat.jitted import is_jitted, jitted_again, runs_eagerly
+from jax_cutlass._calls.tracing import as_pytree, call_transformed
 from jax_cutlass._fusion.pipeline import policy_for, rewrite_program
 from jax_cutlass._fusion.pricing.policy import Take
-from jax_cutlass._fusion.tracing import as_pytree, call_transformed
 
 P = ParamSpec("P")
 T = TypeVar("T")

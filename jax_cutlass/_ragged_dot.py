@@ -31,7 +31,7 @@ from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._primitive.core import product_type
 from jax_cutlass._primitive.entry import enter
 from jax_cutlass._primitive.gemm_spec import GemmSpec, Ragged
-from jax_cutlass._primitive.reasons import scope_name
+from jax_cutlass._primitive.notes import LeftToXla, scope_for
 from jax_cutlass._primitive.sharding.assignment import axes_by_label
 
 _M, _N, _K, _GROUPS = range(4)
@@ -96,7 +96,7 @@ def ragged_dot(
         if not is_drop_in:
             raise
         rest = (precision, preferred_element_type, group_offset, out_sharding)
-        with jax.named_scope(scope_name(str(error).partition(". ")[0].rstrip("."))):
+        with jax.named_scope(scope_for(LeftToXla(str(error).partition(". ")[0].rstrip(".")))):
             return lax.ragged_dot(multiplied[0], multiplied[1], sizes, *rest, **options)
 
     # The rows keep their label even if there is one, as it may lie beyond the last group.
@@ -224,7 +224,7 @@ def _as_tables(per_group: Any, epilogue: Any, groups: int, n: int) -> tuple[list
 def _with_grouped(
     program: Program, bare: GemmSpec, grouped: Sequence[Any], accumulator: DType, has_bias: bool
 ) -> Program:
-    """Makes these arrays the first operands. It was traced with the tables as further products."""
+    """Makes these arrays the first operands. It was traced with the tables as extra products."""
 
     def rewrite(builder: Builder, node: Node) -> int | None:
         if node.operation == "operand":

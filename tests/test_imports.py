@@ -10,7 +10,16 @@ import jax_cutlass
 from jax_cutlass._runtime.headers import INCLUDE_FOLDER
 
 # Each may import only itself and those before it. The public modules come last.
-LAYERS = ["_base", "_epilogue", "_kernels", "_runtime", "_primitive", "_fusion"]
+LAYERS = [
+    "_base",
+    "_epilogue",
+    "_kernels",
+    "_runtime",
+    "_primitive",
+    "_report",
+    "_calls",
+    "_fusion",
+]
 FUSION_LAYERS = ["analysis", "pricing", "passes"]
 
 
@@ -66,9 +75,9 @@ def test_nothing_imports_the_root():
     ]
 
 
-def test_only_three_public_functions_import_fusion():
+def test_only_fuse_imports_fusion():
     outside = {name for name in importers("jax_cutlass._fusion") if not name.startswith("_fusion")}
-    assert outside <= {"_fuse", "_explain", "_autotune"}
+    assert outside == {"_fuse"}
 
 
 def test_only_compat_imports_undocumented_jax():

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_cutlass import GemmConfig, cutlass_gemm
-from jax_cutlass._fusion.analysis.products import problems_in
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.problem import Problem
+from jax_cutlass._report.products import problems_in
 
 
 class Operands(NamedTuple):

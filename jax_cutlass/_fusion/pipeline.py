@@ -22,9 +22,7 @@ from jax_cutlass._base.compat.equations import (
 from jax_cutlass._base.dtypes import allowing
 from jax_cutlass._base.jaxprs import dtypes_in, equations_in, with_body
 from jax_cutlass._fusion.analysis.float8_exceptions import with_exceptions_noted
-from jax_cutlass._fusion.analysis.places import current_place
-from jax_cutlass._fusion.analysis.products import quantizes
-from jax_cutlass._fusion.analysis.surroundings import Surroundings
+from jax_cutlass._fusion.analysis.outer_program import OuterProgram
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.choose_float8 import choose_float8
 from jax_cutlass._fusion.passes.choose_residuals import choose_residuals
@@ -53,6 +51,8 @@ from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.final_program import standing_for
 from jax_cutlass._primitive.float8.quantizer import quantize_p
 from jax_cutlass._primitive.lowering.together import expect_together
+from jax_cutlass._report.places import current_place
+from jax_cutlass._report.products import quantizes
 from jax_cutlass._runtime.devices import target_device
 from jax_cutlass._runtime.xla_flags import uses_triton_gemms
 
@@ -91,8 +91,10 @@ def policy_for(
 ) -> Policy:
     """With only a CPU, it is an H100's, so that the rewrite can be tested anywhere."""
     device = target_device() or (H100 if jax.default_backend() == "cpu" else None)
-    usable = device if device and device.has_kernels else None
-    return Policy(usable, take, uses_triton_gemms(), expects_gradient, float8)
+    if device is None or not device.has_kernels:
+        return Policy(H100, is_tuned=False)
+    is_tuned = device.capability == H100.capability
+    return Policy(device, is_tuned, take, uses_triton_gemms(), expects_gradient, float8)
 
 
 def rewrite_program(jaxpr: Any, policy: Policy) -> Any:
@@ -138,29 +140,29 @@ def _rewrite_equations(jaxpr: Any, policy: Policy) -> Any:
 
 def _rewrite_whole(jaxpr: Any, policy: Policy) -> Any:
     with allowing(dtypes_in(jaxpr)):
-        rewritten = _rewrite(jaxpr, policy, Surroundings.of_program(jaxpr))
+        rewritten = _rewrite(jaxpr, policy, OuterProgram.of_program(jaxpr))
     expect_together(equations_in(rewritten))
     return rewritten
 
 
-def _rewrite(jaxpr: Any, policy: Policy, surroundings: Surroundings) -> Any:
+def _rewrite(jaxpr: Any, policy: Policy, outer: OuterProgram) -> Any:
     if not any(map(is_product, equations_in(jaxpr))):
         return jaxpr
-    if not policy.reads_records:
+    if policy.take is None and not callable(policy.float8):
         # Only records have scopes. Without them, layers that share a jaxpr share its rewrite.
-        surroundings = replace(surroundings, place=replace(surroundings.place, scopes=()))
+        outer = replace(outer, place=replace(outer.place, scopes=()))
     known = _REWRITTEN.setdefault(jaxpr, {})
-    if (policy, surroundings) not in known:
+    if (policy, outer) not in known:
         inner = open_jaxpr(jaxpr)
-        body = Body(inner.eqns, inner.outvars, surroundings, policy, constants_of(jaxpr))
+        body = Body(inner.eqns, inner.outvars, outer, policy, constants_of(jaxpr))
         for run_pass in _passes():
             body = run_pass(body)
-        known[policy, surroundings] = with_body(jaxpr, body.equations, body.outputs)
-    return known[policy, surroundings]
+        known[policy, outer] = with_body(jaxpr, body.equations, body.outputs)
+    return known[policy, outer]
 
 
 def _widen_custom_losses(body: Body) -> Body:
-    inside = body.surroundings.in_a_call()
+    inside = body.outer.in_a_call()
 
     def rewrite(jaxpr: Any) -> Any:
         return _rewrite(without_names(jaxpr, is_differentiated=False), body.policy, inside)
@@ -172,7 +174,7 @@ def _rewrite_nested(body: Body) -> Body:
     """Gives the body of each loop, branch and remaining call a run of the passes of its own."""
 
     def rewritten(eqn: JaxprEqn) -> JaxprEqn:
-        surroundings = body.surroundings.inside(eqn)
-        return map_bodies(eqn, lambda jaxpr: _rewrite(jaxpr, body.policy, surroundings))
+        outer = body.outer.inside(eqn)
+        return map_bodies(eqn, lambda jaxpr: _rewrite(jaxpr, body.policy, outer))
 
     return body.with_equations([e if is_on_host(e) else rewritten(e) for e in body.equations])

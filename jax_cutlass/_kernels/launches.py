@@ -95,7 +95,7 @@ def gemm_launch(work: Work, outline: Outline, device: Device) -> Launch:
     for index, box in boxes.items():
         tensor_map, tensors[index] = _mapped(problem, tensors[index], box)
         maps.append(tensor_map)
-    for term in problem.further:
+    for term in problem.later_terms:
         maps += [_mapped(problem, *pair)[0] for pair in zip(term, outline.boxes, strict=True)]
 
     grid = work.grid
@@ -107,7 +107,7 @@ def gemm_launch(work: Work, outline: Outline, device: Device) -> Launch:
         **(work.scheduler[2] if work.scheduler else {}),
         "reciprocals": reciprocals(grid.unit_rows, grid.unit_columns, band_rows),
     }
-    if problem.further:
+    if problem.later_terms:
         scheduler["term_starts"] = problem.term_starts
     parameter = gemm_parameter(
         (problem.m, problem.n, problem.k),

@@ -218,9 +218,9 @@ class Problem:
     # Whether float32 operands may be rounded to TF32.
     allows_tf32: bool
     groups: Groups | None = None
-    # In a sum of products, which has no batch: A and the Bs of each further term. They lie as the
+    # In a sum of products, which has no batch: A and the Bs of each later term. They lie as the
     # first do. Each term but the last counts in K as a whole number of TERM_STEP_BYTES.
-    further: tuple[tuple[Factor, ...], ...] = ()
+    later_terms: tuple[tuple[Factor, ...], ...] = ()
 
     def __hash__(self) -> int:
         return self._hash
@@ -240,7 +240,7 @@ class Problem:
 
     @functools.cached_property
     def factor_bytes(self) -> float:
-        factors = sum(self.further, self.factors)
+        factors = sum(self.later_terms, self.factors)
         return sum(each.bytes(self.batch) for factor in factors for each in factor.tensors)
 
     @functools.cached_property
@@ -315,13 +315,13 @@ class Problem:
 
     @property
     def term_starts(self) -> tuple[int, ...]:
-        """Where along K each further term starts."""
+        """Where along K each later term starts."""
         step = TERM_STEP_BYTES // self.a.dtype.itemsize
-        earlier = (self.factors, *self.further)[:-1]
+        earlier = (self.factors, *self.later_terms)[:-1]
         return tuple(accumulate(round_up(term[0].columns, step) for term in earlier))
 
-    def with_further(self, terms: Sequence[Sequence[Factor]]) -> "Problem":
-        summed = replace(self, further=tuple(map(tuple, terms)))
+    def with_later_terms(self, terms: Sequence[Sequence[Factor]]) -> "Problem":
+        summed = replace(self, later_terms=tuple(map(tuple, terms)))
         return replace(summed, k=summed.term_starts[-1] + terms[-1][0].columns) if terms else self
 
     @functools.cached_property
@@ -336,7 +336,7 @@ class Problem:
             n=self.m,
             a=self.b[0],
             b=(self.a,),
-            further=tuple(term[::-1] for term in self.further),
+            later_terms=tuple(term[::-1] for term in self.later_terms),
             operands=tuple(operand.transposed() for operand in self.operands),
             results=tuple(result.transposed() for result in self.results),
         )

@@ -86,15 +86,15 @@ def gemm_source(work: Work, outline: Outline, parameter: Parameter) -> Source:
     all_ports = ports.ports_for(problem, tiling)
     headers = ["core/approximate", "core/math", "epilogue/epilogue", *outline.headers]
     headers += [f"epilogue/{port.header}" for port in all_ports]
-    maps = (1 + len(problem.further)) * len(outline.boxes) + sum(
+    maps = (1 + len(problem.later_terms)) * len(outline.boxes) + sum(
         port.uses_tma for port in all_ports
     )
     arguments = [desc_type(problem.factors, len(all_ports)), str(maps)]
     header, scheduler, _ = work.scheduler or ("gemm/tile_scheduler", "SchedulerParams", None)
     headers.append(header)
     scheduler = f"WithReciprocals<{scheduler}>"
-    if problem.further:
-        scheduler = f"WithFurtherTerms<{scheduler}, {len(problem.further)}>"
+    if problem.later_terms:
+        scheduler = f"WithFurtherTerms<{scheduler}, {len(problem.later_terms)}>"
     arguments.append(scheduler)
 
     operands = ", ".join(map(str, all_ports[: len(problem.operands)]))

@@ -36,9 +36,9 @@ def in_own_dtypes(rule: Callable[..., T]) -> Callable[..., T]:
 def gemm(spec: GemmSpec, *inputs: Any) -> Sequence[jax.Array]:
     """Binds the primitive. In `shard_map`, the results vary over the axes that any input does."""
     varying = varying_axes(map(jax.typeof, inputs))
-    summed, count = list(map(fully_summed, inputs)), 1 + spec.products
-    factors = [varying_over(factor, varying) for factor in summed[:count]]
-    return gemm_p.bind(*factors, *summed[count:], spec=spec)
+    values, group_sizes, scales, operands = spec.named(list(map(fully_summed, inputs)))
+    factors = [varying_over(factor, varying) for factor in values]
+    return gemm_p.bind(*factors, *group_sizes, *scales, *operands, spec=spec)
 
 
 def abstract_results(*avals: ShapedArray, spec: GemmSpec) -> list[ShapedArray]:

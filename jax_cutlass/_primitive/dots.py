@@ -20,7 +20,7 @@ from jax_cutlass._epilogue.results import Result
 from jax_cutlass._primitive.core import gemm, gemm_p
 from jax_cutlass._primitive.gemm_spec import GemmSpec, Ragged
 from jax_cutlass._primitive.lowering.folding import LONGEST_AXIS
-from jax_cutlass._primitive.reasons import LeftToXlaError
+from jax_cutlass._primitive.notes import LeftToXlaError
 from jax_cutlass._primitive.sharding.assignment import axes_by_label, has_mixed_axes
 
 MIXED_MESH = "its mesh has Auto axes beside Manual or Explicit ones"
@@ -35,6 +35,12 @@ class Input:
     atom: Atom
     axes: Axes
     dtype: DType
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape that the primitive gets, which has no axes without a label."""
+        pairs = zip(aval_of(self.atom).shape, self.axes, strict=True)
+        return tuple(size for size, label in pairs if label is not None)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from jax_cutlass._base.blocks import block_counts
 from jax_cutlass._base.dtypes import E4M3, FLOAT16, FLOAT32, DType, accumulator_for, product_dtype
@@ -61,14 +61,31 @@ class Scaling:
         return tuple(dict(self.blocks).get(label, 1) for label in labels)
 
 
+class Inputs(NamedTuple, Generic[T]):
+    """A call's inputs, in the order in which the primitive takes them."""
+
+    # A and each B, as they are stored.
+    values: Sequence[T]
+    # A ragged product has one array of them, and any other has none.
+    group_sizes: Sequence[T]
+    # The scale and any zero point of each quantised factor.
+    scales: Sequence[T]
+    # What only the epilogue reads.
+    operands: Sequence[T]
+
+    @property
+    def of_products(self) -> tuple[T, ...]:
+        """The inputs of the same call without its epilogue."""
+        return (*self.values, *self.group_sizes, *self.scales)
+
+
 @dataclass(frozen=True, repr=False)
 class GemmSpec:
     """Describes `gemm(a, *b, *operands)` with labels, so that no rule has to move data.
 
     For `gelu(x @ w + bias)`, `a` is (0, 2), `b` is (2, 1) and `operands` is ((1,),). `space` holds
     the labels that the epilogue runs over, here (0, 1). Any other label of A is also B's, and is
-    summed over. Between the Bs and the operands come a ragged product's group sizes, and then the
-    scale and zero point of each quantised factor.
+    summed over. `named` tells the inputs apart.
     """
 
     a: Labels
@@ -85,7 +102,7 @@ class GemmSpec:
     ragged: Ragged | None = None
     # Operands that nothing reads afterwards, so that results may take their memory. If one is read
     # after all, XLA copies it.
-    spent: tuple[int, ...] = ()
+    donated: tuple[int, ...] = ()
     # Labels that we have padded, each with the size that the user knows. Only records read this.
     unpadded: tuple[tuple[int, int], ...] = ()
     # Of A, and of each B.
@@ -113,13 +130,9 @@ class GemmSpec:
         return tuple(i for i in range(1 + self.products) for _ in range(counts[i > 0]))
 
     @property
-    def first_scale(self) -> int:
-        return 1 + self.products + (self.ragged is not None)
-
-    @property
-    def first_operand(self) -> int:
-        """The position of the first operand of the epilogue among the inputs."""
-        return self.first_scale + len(self.scale_owners)
+    def places(self) -> Inputs[int]:
+        """The position of each input."""
+        return self.named(range(len(self.inputs)))
 
     @property
     def contracted(self) -> Labels:
@@ -128,7 +141,7 @@ class GemmSpec:
     @property
     def product_labels(self) -> Labels:
         """The labels of `space` that the products have. `vmap` of an operand alone adds others."""
-        own = sum(self.inputs[: self.first_operand], ())
+        own = sum(self.named(self.inputs).of_products, ())
         return tuple(label for label in self.space if label in own)
 
     @property
@@ -149,20 +162,25 @@ class GemmSpec:
         bare = casts(self.program.nodes[0].dtype, self.result_dtypes)
         return self.program == bare and result.reducer is None and not result.interleave
 
-    def parts(self, inputs: Sequence[T]) -> tuple[T, Sequence[T], Sequence[T]]:
-        """Picks A, the Bs and the operands out of anything that is in the order of the inputs."""
-        return inputs[0], inputs[1 : 1 + self.products], inputs[self.first_operand :]
-
-    def grouping(self, inputs: Sequence[T]) -> Sequence[T]:
-        """The group sizes, if there are any."""
-        return inputs[1 + self.products : self.first_scale]
+    def named(self, inputs: Sequence[T]) -> Inputs[T]:
+        """Gives names to anything that is in the order of the inputs."""
+        first_size = 1 + self.products
+        first_scale = first_size + (self.ragged is not None)
+        first_operand = first_scale + len(self.scale_owners)
+        return Inputs(
+            inputs[:first_size],
+            inputs[first_size:first_scale],
+            inputs[first_scale:first_operand],
+            inputs[first_operand:],
+        )
 
     def factors(self, inputs: Sequence[T]) -> list[tuple[T, ...]]:
-        """A and each B, each followed by any scale and zero point."""
-        scales = list(zip(self.scale_owners, inputs[self.first_scale :], strict=False))
+        """Returns A and each B, each followed by any scale and zero point."""
+        named = self.named(inputs)
+        scales = list(zip(self.scale_owners, named.scales, strict=False))
         return [
             (values, *(scale for owner, scale in scales if owner == place))
-            for place, values in enumerate(inputs[: 1 + self.products])
+            for place, values in enumerate(named.values)
         ]
 
     def on_factors(
@@ -186,18 +204,17 @@ class GemmSpec:
 
     def block_of(self, place: int) -> tuple[int, ...]:
         """Along each axis of an input, how many of its label's indices share an element."""
-        if not self.first_scale <= place < self.first_operand:
+        if place not in (scales := self.places.scales):
             return (1,) * len(self.inputs[place])
-        scaling = self.scalings[self.scale_owners[place - self.first_scale] > 0]
+        scaling = self.scalings[self.scale_owners[scales.index(place)] > 0]
         assert scaling
         return scaling.block(self.inputs[place])
 
     def sizes(self, shapes: Sequence[Sequence[Any]]) -> dict[int, Any]:
-        pairs = list(zip(self.inputs, shapes, strict=True))
-        del pairs[self.first_scale : self.first_operand]
+        named = self.named(list(zip(self.inputs, shapes, strict=True)))
         return {
             label: size
-            for labels, shape in pairs
+            for labels, shape in (*named.values, *named.group_sizes, *named.operands)
             for label, size in zip(labels, shape, strict=True)
         }
 
@@ -216,7 +233,7 @@ class GemmSpec:
             program=casts(accumulator_for(*operand_dtypes), dtypes),
             results=(Result(self.product_labels),) * len(dtypes),
             operands=(),
-            spent=(),
+            donated=(),
             products=len(dtypes),
         )
 
@@ -251,7 +268,7 @@ class GemmSpec:
     def without_buffer_hints(self) -> "GemmSpec":
         """For a call whose operands and results are about to get more readers."""
         results = tuple(replace(result, is_stacked=False) for result in self.results)
-        return replace(self, spent=(), results=results)
+        return replace(self, donated=(), results=results)
 
     def without_rules(self) -> "GemmSpec":
         return replace(self, program=self.program.without_rules())

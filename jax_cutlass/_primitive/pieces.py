@@ -62,20 +62,22 @@ class Call(Generic[T]):
 
     spec: GemmSpec
     inputs: tuple[Window[T], ...]
-    # A and the Bs of each further term, whose products are added to the first's.
-    further: tuple[tuple[Window[T], ...], ...] = ()
+    # A and the Bs of each later term, whose products are added to the first's.
+    later_terms: tuple[tuple[Window[T], ...], ...] = ()
     results: tuple[Window[T], ...] = ()
 
     @property
     def read(self) -> tuple[Window[T], ...]:
-        return sum(self.further, self.inputs)
+        return sum(self.later_terms, self.inputs)
 
     def renamed(self, read: Callable[[T], U], written: Callable[[T], U]) -> "Call[U]":
         def windows(own: Sequence[Window[T]], name: Callable[[T], U]) -> tuple[Window[U], ...]:
             return tuple(window.into(name(window.array)) for window in own)
 
-        further = tuple(windows(term, read) for term in self.further)
-        return Call(self.spec, windows(self.inputs, read), further, windows(self.results, written))
+        later_terms = tuple(windows(term, read) for term in self.later_terms)
+        return Call(
+            self.spec, windows(self.inputs, read), later_terms, windows(self.results, written)
+        )
 
 
 def spelled_out(
@@ -95,8 +97,8 @@ def spelled_out(
 
 
 def _results(call: Call[int], arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """Each further term is a call of its own, whose rounded results the next call adds."""
-    spec, *terms = call.spec, *([w.of(arrays[w.array]) for w in own] for own in call.further)
+    """Each later term is a call of its own, whose rounded results the next call adds."""
+    spec, *terms = call.spec, *([w.of(arrays[w.array]) for w in own] for own in call.later_terms)
     inputs = [window.of(arrays[window.array]) for window in call.inputs]
     dtypes = inputs[0].dtype, inputs[1].dtype
     bare = spec.bare(dtypes, [spec.rounded_dtype(dtypes)] * spec.products)

@@ -22,4 +22,4 @@ def dequantized(spec: GemmSpec, inputs: Sequence[Any]) -> tuple[GemmSpec, list[A
     if not any(spec.scalings):
         return spec, list(inputs)
     factors = [(dense_factor(spec, i, *own),) for i, own in enumerate(spec.factors(inputs))]
-    return spec.on_factors(factors, spec.grouping(inputs), spec.parts(inputs)[2])
+    return spec.on_factors(factors, spec.named(inputs).group_sizes, spec.named(inputs).operands)

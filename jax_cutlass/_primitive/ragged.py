@@ -81,8 +81,8 @@ def by_row(
             placed = spec_for(labels[index], assign_space(spec, avals))
             sharding = jax.NamedSharding(mesh_of(avals), placed)
             look_up = jax.sharding.auto_axes(look_up, axes=axes, out_sharding=sharding)
-        place = spec.first_operand + index
-        values[place] = look_up(*spec.grouping(inputs), inputs[place])
+        place = spec.places.operands[index]
+        values[place] = look_up(*spec.named(inputs).group_sizes, inputs[place])
     return replace(spec, operands=tuple(labels)), values
 
 

@@ -100,7 +100,7 @@ def reference(*inputs: jax.Array, spec: GemmSpec, widens: bool = False) -> list[
     `widens` casts A and B to the accumulator's dtype. The CPU needs that, and no value changes.
     """
     spec, arrays = by_row(*dequantized(spec, inputs))
-    a, matrices, operands = spec.parts(arrays)
-    products = [product(spec, a, b, *spec.grouping(arrays), widens=widens) for b in matrices]
+    (a, *matrices), group_sizes, _, operands = spec.named(arrays)
+    products = [product(spec, a, b, *group_sizes, widens=widens) for b in matrices]
     sizes = spec.sizes([array.shape for array in arrays])
     return apply_epilogue(spec.without_rules(), sizes, products, operands)

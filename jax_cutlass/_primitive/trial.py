@@ -36,13 +36,13 @@ class Trial:
         if spec.ragged:
             sizes = spec.sizes([aval.shape for aval in avals])
             even = sizes[spec.ragged.rows] // sizes[spec.ragged.groups]
-            inputs[1 + spec.products] = jnp.full_like(inputs[1 + spec.products], max(1, even))
+            (place,) = spec.places.group_sizes
+            inputs[place] = jnp.full_like(inputs[place], max(1, even))
         self._sets = [list(map(jnp.copy, inputs)) for _ in range(count)]
         # Sums of -1, 0 and 1 are exact in any order, so every kernel's epilogue sees one product.
-        factors = 1 + spec.products
-        signs = [jnp.sign(array.astype(jnp.float32)).astype(array.dtype) for array in inputs]
-        exact = signs[:factors] + inputs[factors:]
-        exact[spec.first_scale : spec.first_operand] = signs[spec.first_scale : spec.first_operand]
+        exact = list(inputs)
+        for place in (*spec.places.values, *spec.places.scales):
+            exact[place] = jnp.sign(inputs[place].astype(jnp.float32)).astype(inputs[place].dtype)
         self._exact = [exact] * count
 
     def compile(self, tiling: Tiling) -> Callable[..., Any]:

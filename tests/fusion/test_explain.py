@@ -9,10 +9,10 @@ import pytest
 from jax import lax
 
 from jax_cutlass import GemmConfig, cutlass_gemm, explain, fuse
-from jax_cutlass._fusion import report
-from jax_cutlass._fusion.analysis.products import problems_in
+from jax_cutlass._calls.tracing import trace
 from jax_cutlass._fusion.pricing import choice
-from jax_cutlass._fusion.tracing import trace
+from jax_cutlass._report import table as report
+from jax_cutlass._report.products import problems_in
 from tests.fusion.checks import halves
 from tests.lowered import lower_for_cuda
 

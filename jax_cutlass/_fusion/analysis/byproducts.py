@@ -48,7 +48,7 @@ def _byproducts(flow: Dataflow) -> Iterator[tuple[SiteRegion, Var, Axes]]:
             and region.site.shares_context(flow.definitions[var])
             and not any(eqn in users for eqn in region.site.equations)
         )
-        if (place := next(places, None)) and var not in flow.tested:
+        if (place := next(places, None)) and var not in flow.compared:
             yield place
 
 

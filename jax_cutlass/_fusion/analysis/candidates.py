@@ -8,7 +8,8 @@ import jax
 from jax.extend.core import Var
 
 from jax_cutlass._base.dtypes import HALVES, computed_as, is_narrow_float, product_dtype
-from jax_cutlass._base.jaxprs import aval_of, is_ordinary, trace_beside, variables
+from jax_cutlass._base.graphs import reach
+from jax_cutlass._base.jaxprs import aval_of, variables
 from jax_cutlass._base.labels import Axes, labels_of
 from jax_cutlass._epilogue.front_end import Reduction, Wanted, translate
 from jax_cutlass._epilogue.program import Builder, Program, keep
@@ -17,8 +18,14 @@ from jax_cutlass._epilogue.scalarize import ElementMap
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.equations import may_round
+from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.analysis.residency import Residency
-from jax_cutlass._fusion.analysis.rounding import add_as_written, add_unrounded, shows_two_numbers
+from jax_cutlass._fusion.analysis.rounding import (
+    add_as_written,
+    add_unrounded,
+    rounds_as_written,
+    shows_two_numbers,
+)
 from jax_cutlass._primitive.dots import Input, as_value_of, gemm_on_inputs
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 
@@ -48,8 +55,9 @@ class Candidate:
         results = gemm_on_inputs(self.spec, self.inputs, arrays)
         return [as_value_of(out.var, results[out.result], out.axes) for out in self.outputs]
 
-    def traced(self) -> Any:
-        return trace_beside(self.site.equations[0], self.call, [s.atom for s in self.inputs])
+    def replacement(self, gain: float | None = None) -> Replacement:
+        inputs, outputs = [x.atom for x in self.inputs], [x.var for x in self.outputs]
+        return Replacement(self.site.equations[0], self.call, inputs, outputs, gain)
 
 
 def bare_candidate(site: DotSite) -> Candidate:
@@ -104,13 +112,8 @@ def epilogue_of(
 
     halves = {var: own for var, own in element_maps.items() if aval_of(var).dtype in HALVES}
     intermediates = frozenset(var for var, own in halves.items() if own and may_round(own))
-    rounds_as_written = (
-        flow.surroundings.recomputes
-        or any(
-            var in halves or var in region.axes for var in flow.tested.intersection(element_maps)
-        )
-        or shows_two_numbers(program, program.outputs[: len(stored)])
-    )
+    computed = (var for var in element_maps if var in halves or var in region.axes)
+    is_shared = shows_two_numbers(program, program.outputs[: len(stored)])
     return Epilogue(
         region,
         tuple(stored),
@@ -118,7 +121,7 @@ def epilogue_of(
         program,
         tuple(Input(atom, axes, aval_of(atom).dtype) for atom, axes in translation.operands),
         intermediates.difference(stored),
-        rounds_as_written,
+        rounds_as_written(flow, computed, is_shared=is_shared),
     )
 
 
@@ -172,18 +175,15 @@ def _before_rounding(builder: Builder, number: int, site: DotSite) -> int:
 def agreeing_on_rounding(flow: Dataflow, candidates: Sequence[Candidate]) -> list[Candidate]:
     """Makes a kernel round as written if XLA, or a kernel that does so, computes its values too."""
     defining = {output.var: candidate for candidate in candidates for output in candidate.outputs}
-    pending = list(flow.outputs)
-    pending += [v for eqn in flow.equations if not is_ordinary(eqn) for v in variables(eqn.invars)]
-    needed: set[Var] = set()
-    while pending:
-        if (var := pending.pop()) not in needed and var in flow.definitions:
-            needed.add(var)
-            candidate = defining.get(var)
-            pending += variables(
-                [s.atom for s in candidate.inputs] if candidate else flow.definitions[var].invars
-            )
 
-    rounded = needed - defining.keys()
+    def sources(var: Var) -> list[Var]:
+        if var in defining:
+            return variables(source.atom for source in defining[var].inputs)
+        return flow.sources(var)
+
+    effects = (eqn for eqn in flow.equations if not flow.facts[eqn].is_ordinary)
+    roots = [*flow.outputs, *(var for eqn in effects for var in variables(eqn.invars))]
+    rounded = reach(roots, sources) - defining.keys()
     epilogues = {
         i: candidate.epilogue for i, candidate in enumerate(candidates) if candidate.epilogue
     }

@@ -37,9 +37,9 @@ from jax_cutlass._fusion.analysis.equations import (
     needed_in_memory,
     picks_or_tests,
 )
-from jax_cutlass._fusion.analysis.surroundings import Surroundings
+from jax_cutlass._fusion.analysis.outer_program import OuterProgram
 from jax_cutlass._primitive.dots import Input, is_product
-from jax_cutlass._primitive.reasons import LeftToXlaError
+from jax_cutlass._primitive.notes import LeftToXlaError
 
 _BEFORE_ANY_SITE = -1
 
@@ -94,12 +94,12 @@ class Dataflow:
         self,
         equations: Sequence[JaxprEqn],
         outputs: Sequence[Atom],
-        surroundings: Surroundings,
+        outer: OuterProgram,
         facts: Facts,
         copies: Iterable[JaxprEqn] = (),
     ) -> None:
         """`copies` count as elementwise work that returns its input."""
-        self.surroundings = surroundings
+        self.outer = outer
         self.equations, self.facts = equations, facts
         self.outputs = set(variables(outputs))
         self.definitions = {var: eqn for eqn in equations for var in eqn.outvars}
@@ -123,7 +123,7 @@ class Dataflow:
         self.roots = set(self.outputs)
         self._find_users()
         # The floats that both passes of a checkpoint rank.
-        self.reranked = self.leading_to(_is_ranking) if surroundings.reranks else set()
+        self.reranked = self.leading_to(_is_ranking) if outer.reranks else set()
 
         self._find_regions()
         if pairs := list(self._pairs()):
@@ -136,26 +136,33 @@ class Dataflow:
         return differentiable(self.equations, self.outputs)
 
     @functools.cached_property
-    def tested(self) -> set[Var]:
+    def compared(self) -> set[Var]:
         """The floats that lead to a comparison or the like."""
         return self.leading_to(is_test)
 
     @functools.cached_property
-    def fragile(self) -> set[Var]:
+    def rounding_sensitive(self) -> set[Var]:
         """The floats that lead to a comparison, a maximum or the like."""
         return self.leading_to(picks_or_tests)
 
     @functools.cached_property
     def must_round_alike(self) -> set[Var]:
         """What a checkpoint may compute twice, and must come to the same choices from."""
-        if not self.surroundings.recomputes:
+        if not self.outer.recomputes:
             return set()
-        return self.fragile | self.reranked
+        return self.rounding_sensitive | self.reranked
 
     def inputs(self, eqn: JaxprEqn) -> list[Var]:
         """What an equation reads. For a site, that is its factors from before any transposes."""
         site = self._sites.get(eqn)
         return variables(own.atom for own in site.inputs) if site else self.facts[eqn].variables
+
+    def sources(self, var: Var) -> list[Var]:
+        """Returns the variables that the equation which defines this one reads, if there is one."""
+        return self.facts[self.definitions[var]].variables if var in self.definitions else []
+
+    def has_one_reader(self, atom: Atom) -> bool:
+        return isinstance(atom, Var) and atom not in self.outputs and len(self.users[atom]) == 1
 
     def site_of(self, eqn: JaxprEqn) -> DotSite | None:
         return self._sites.get(eqn)

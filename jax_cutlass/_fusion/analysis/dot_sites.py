@@ -1,5 +1,6 @@
 """Describes a dot, or an existing call of the primitive, as a place where a kernel can go."""
 
+import functools
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from jax_cutlass._fusion.analysis.equations import is_move
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import Input, check_runs_on_kernels, label_dot
 from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.lowering.folding import LONGEST_AXIS
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,22 +45,22 @@ class DotSite:
         return self.spec.is_plain and is_simple and self.outputs[0] in self.starts
 
     @property
+    def is_too_long(self) -> bool:
+        """Whether it has so many rows or so long a sum that it might fit no kernel."""
+        return any(aval_of(source.atom).size > LONGEST_AXIS for source in self.inputs)
+
+    @property
     def factors(self) -> tuple[Input, ...]:
         """Those of a dot or a pair that XLA would run. Our own call has none to price."""
-        return () if self.is_ours else self.inputs[: 1 + self.spec.products]
+        return () if self.is_ours else tuple(self.spec.named(self.inputs).values)
 
     def shares_context(self, eqn: JaxprEqn) -> bool:
         """Whether an equation keeps its `compute_on` and its XLA metadata in this site's kernel."""
         return bool(eqn.ctx == self.equations[0].ctx)
 
-    @property
+    @functools.cached_property
     def sizes(self) -> dict[int, int]:
-        return {
-            label: size
-            for source in (*self.inputs[: self.spec.first_scale], *self.spec.parts(self.inputs)[2])
-            for label, size in zip(source.axes, aval_of(source.atom).shape, strict=True)
-            if label is not None
-        }
+        return self.spec.sizes([source.shape for source in self.inputs])
 
     @property
     def elements(self) -> int:

@@ -53,7 +53,7 @@ def preparation(
         eqn = flow.definitions.get(var)
         if eqn is None or residency.is_result(var) or (var is not root and residency.holds(var)):
             widths[var] = bits(aval_of(var).dtype)
-            is_sliced |= var in flow.surroundings.slices
+            is_sliced |= var in flow.outer.slices
         elif eqn.primitive.name in _SLICES:
             pending += variables(eqn.invars[:1])
             is_copied = True
@@ -72,7 +72,7 @@ def narrow_factors(flow: Dataflow, residency: Residency, site: DotSite) -> tuple
 
     The main loop then widens them itself, and the cast is never written.
     """
-    a, matrices, _ = site.spec.parts(site.inputs)
+    a, *matrices = site.spec.named(site.inputs).values
     if site.is_ours or a.dtype not in HALVES or matrices[0].dtype != a.dtype:
         return None
 

@@ -2,43 +2,43 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn
 
 from jax_cutlass._base.compat.equations import map_bodies, open_jaxpr, replace_equations
+from jax_cutlass._base.graphs import reach
 from jax_cutlass._fusion.analysis.one_hots import one_hot_products
 from jax_cutlass._fusion.analysis.optimizers import products_of_optimizers
-from jax_cutlass._fusion.analysis.places import with_float8_reason
 from jax_cutlass._fusion.analysis.rankings import ranked_products
 from jax_cutlass._fusion.analysis.softmaxes import products_around_softmaxes
 from jax_cutlass._fusion.analysis.whole_program import Path, Step, WholeProgram, size_of
+from jax_cutlass._primitive.notes import NotInFloat8, with_note
 
 AROUND_A_SOFTMAX = "it leads to a softmax or comes from one"
 RANKED = "it leads to a choice such as top_k, sort or argmax, or is the gradient of one that does"
 ONE_HOT = "it picks rows with a one-hot factor, or is the gradient of one that does"
 IN_THE_OPTIMIZER = "it works on finished gradients, as an optimizer does"
-EXCEPTIONS = (AROUND_A_SOFTMAX, RANKED, ONE_HOT, IN_THE_OPTIMIZER)
 
 
 def with_exceptions_noted(jaxpr: Any) -> Any:
-    """Gives each such product the first of `EXCEPTIONS` that applies to it."""
+    """Gives each such product a note with the first reason that applies to it."""
     program = WholeProgram(jaxpr)
-    found = (
-        products_around_softmaxes(program),
-        _with_gradients(program, ranked_products(program)),
-        _with_gradients(program, one_hot_products(program)),
-        products_of_optimizers(program),
-    )
-    reasons: dict[tuple[Path, JaxprEqn], str] = {}
-    for reason, steps in zip(EXCEPTIONS, found, strict=True):
+    found = {
+        AROUND_A_SOFTMAX: products_around_softmaxes(program),
+        RANKED: _with_gradients(program, ranked_products(program)),
+        ONE_HOT: _with_gradients(program, one_hot_products(program)),
+        IN_THE_OPTIMIZER: products_of_optimizers(program),
+    }
+    notes: dict[tuple[Path, JaxprEqn], NotInFloat8] = {}
+    for reason, steps in found.items():
         for step in steps:
-            reasons.setdefault((step.path, step.eqn), reason)
-    return _noted(jaxpr, reasons)
+            notes.setdefault((step.path, step.eqn), NotInFloat8(reason, is_exception=True))
+    return _noted(jaxpr, notes)
 
 
-def _with_gradients(program: WholeProgram, products: Sequence[Step]) -> set[Step]:
+def _with_gradients(program: WholeProgram, products: Sequence[Step]) -> Iterable[Step]:
     """Adds the gradients of these products, their recomputations and their duplicates.
 
     The three products of a layer work on arrays of the same three sizes, and each shares a factor
@@ -55,20 +55,15 @@ def _with_gradients(program: WholeProgram, products: Sequence[Step]) -> set[Step
     for step in program.products if products else ():
         for key in keys(step) if step.is_backward else keys(step)[:1]:
             relatives[key].append(step)
-    found, pending = set(), list(products)
-    while pending:
-        if (step := pending.pop()) not in found:
-            found.add(step)
-            pending += (other for key in keys(step) for other in relatives.pop(key, ()))
-    return found
+    return reach(products, lambda step: [x for key in keys(step) for x in relatives.pop(key, ())])
 
 
-def _noted(jaxpr: Any, reasons: Mapping[tuple[Path, JaxprEqn], str]) -> Any:
-    # For each call or loop: the reasons of all the products inside it.
-    inside: dict[Path, list[tuple[Path, JaxprEqn, str]]] = defaultdict(list)
-    for (path, eqn), reason in reasons.items():
+def _noted(jaxpr: Any, notes: Mapping[tuple[Path, JaxprEqn], NotInFloat8]) -> Any:
+    # For each call or loop: the notes of all the products inside it.
+    inside: dict[Path, list[tuple[Path, JaxprEqn, NotInFloat8]]] = defaultdict(list)
+    for (path, eqn), note in notes.items():
         for length in range(len(path) + 1):
-            inside[path[:length]].append((path[length:], eqn, reason))
+            inside[path[:length]].append((path[length:], eqn, note))
     # Layers that shared a body still do.
     known: dict[Hashable, Any] = {}
 
@@ -84,7 +79,7 @@ def _noted(jaxpr: Any, reasons: Mapping[tuple[Path, JaxprEqn], str]) -> Any:
         mapped = map_bodies(eqn, functools.partial(noted_body, path=(*path, eqn)))
         if mapped is eqn and (*path, eqn) in inside:
             # A call that `fuse` does not enter has one note for all its products.
-            return with_float8_reason(eqn, inside[*path, eqn][0][2])
-        return with_float8_reason(eqn, reasons[path, eqn]) if (path, eqn) in reasons else mapped
+            return with_note(eqn, inside[*path, eqn][0][2])
+        return with_note(eqn, notes[path, eqn]) if (path, eqn) in notes else mapped
 
     return noted_body(jaxpr, ())

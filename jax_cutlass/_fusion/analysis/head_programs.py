@@ -26,7 +26,7 @@ from jax_cutlass._fusion.analysis.constraints import Constraints, constraints_of
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.frames import CHANGES, Frames, Step
 from jax_cutlass._fusion.analysis.heads import Head, reduction_of
-from jax_cutlass._fusion.analysis.rounding import add_as_written, add_unrounded
+from jax_cutlass._fusion.analysis.rounding import add_as_written, add_unrounded, rounds_as_written
 
 
 @dataclass(frozen=True)
@@ -96,13 +96,14 @@ def head_program(flow: Dataflow, head: Head) -> HeadProgram:
     if len(program.nodes) > MAX_OPERATIONS:
         raise UnfusableError
 
-    # Every reader of a value must see the same number, and positions must have JAX's ties.
-    rounds_as_written = (
-        head.escaping
+    # Positions must have JAX's ties, and the program reads the result of a 16-bit reduction.
+    is_shared = (
+        bool(head.escaping)
         or head.has_positions
-        or not flow.tested.isdisjoint(reader.computed)
-        or (flow.surroundings.recomputes and not head.gradients)
         or any(aval_of(r.source).dtype in HALVES and r.source not in late for r in head.reductions)
+    )
+    as_written = rounds_as_written(
+        flow, reader.computed, is_shared=is_shared, may_be_repeated=not head.gradients
     )
     maxima = {
         frozenset(head.frames.own_labels(tuple(r.reduced_labels)))
@@ -113,7 +114,7 @@ def head_program(flow: Dataflow, head: Head) -> HeadProgram:
     builder, dtypes = Builder(), head.site.spec.factor_dtypes(head.site.inputs)
     product = builder.add("product", (), accumulator_for(*dtypes), 0)
     rounded = builder.convert(product, aval_of(head.product).dtype)
-    if rounds_as_written or aval_of(head.product).dtype not in set(dtypes) & set(HALVES):
+    if as_written or aval_of(head.product).dtype not in set(dtypes) & set(HALVES):
         outputs = add_as_written(builder, program, [rounded])
     else:
         # The backward pass of a softmax along both axes reads a rounded copy.

@@ -61,17 +61,12 @@ def has_one_device(atoms: Sequence[Atom]) -> bool:
 
 def reading_in_place(flow: Dataflow, site: DotSite) -> Call[Atom]:
     """The site's own call, with as many of its inputs read in place as a kernel can."""
-    call = Call(site.spec, tuple(Window(x.atom, _shape(x)) for x in site.inputs))
+    call = Call(site.spec, tuple(Window(x.atom, x.shape) for x in site.inputs))
     call = next(filter(fits, _with_terms(flow, site, call)), call)
     for index, plain in enumerate(call.read):
         if plain.axis is None and (window := _range_of(flow, plain)):
             call = next(filter(fits, [_reading(call, index, window)]), call)
     return call
-
-
-def _shape(source: Input) -> Shape:
-    pairs = zip(aval_of(source.atom).shape, source.axes, strict=True)
-    return tuple(size for size, label in pairs if label is not None)
 
 
 def _range_of(flow: Dataflow, plain: Window[Atom]) -> Window[Atom] | None:
@@ -84,13 +79,15 @@ def _range_of(flow: Dataflow, plain: Window[Atom]) -> Window[Atom] | None:
 
 def _reading(call: Call[Atom], index: int, window: Window[Atom]) -> Call[Atom]:
     windows = iter([*call.read[:index], window, *call.read[index + 1 :]])
-    inputs, *further = (tuple(next(windows) for _ in own) for own in (call.inputs, *call.further))
-    return replace(call, inputs=inputs, further=tuple(further))
+    inputs, *later_terms = (
+        tuple(next(windows) for _ in own) for own in (call.inputs, *call.later_terms)
+    )
+    return replace(call, inputs=inputs, later_terms=tuple(later_terms))
 
 
 def _with_terms(flow: Dataflow, site: DotSite, call: Call[Atom]) -> Iterator[Call[Atom]]:
     """The call as a sum, in each way that a concatenation along K divides it."""
-    factors = site.inputs[: 1 + site.spec.products]
+    factors = site.spec.named(site.inputs).values
     if any(factor.dtype != aval_of(factor.atom).dtype for factor in factors):
         return
     divisions = [_division(flow, site, factor) for factor in factors]
@@ -107,8 +104,10 @@ def _with_terms(flow: Dataflow, site: DotSite, call: Call[Atom]) -> Iterator[Cal
                 )
                 for factor, found in zip(factors, divisions, strict=True)
             ]
-            first, *further = zip(*columns, strict=True)
-            yield replace(call, inputs=first + call.inputs[len(first) :], further=tuple(further))
+            first, *later_terms = zip(*columns, strict=True)
+            yield replace(
+                call, inputs=first + call.inputs[len(first) :], later_terms=tuple(later_terms)
+            )
 
 
 def _division(flow: Dataflow, site: DotSite, factor: Input) -> tuple[int, Shape, Any] | None:
@@ -128,9 +127,7 @@ def _parts(factor: Input, label: int, sizes: Shape, parts: Sequence[Atom]) -> li
     """A window on each of the parts, or without any, on each range of the whole factor."""
     labels = labels_of(factor.axes)
     shapes = [
-        tuple(
-            size if own == label else old for own, old in zip(labels, _shape(factor), strict=True)
-        )
+        tuple(size if own == label else old for own, old in zip(labels, factor.shape, strict=True))
         for size in sizes
     ]
     if parts:

@@ -20,7 +20,7 @@ from jax_cutlass._epilogue.front_end import Region, Wanted, translate
 from jax_cutlass._epilogue.program import Builder, Program
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.equations import is_move, may_round
-from jax_cutlass._fusion.analysis.rounding import add_as_written, add_unrounded
+from jax_cutlass._fusion.analysis.rounding import add_as_written, add_unrounded, rounds_as_written
 from jax_cutlass._kernels.quantizing import MOST_OUTPUTS
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.float8.quantizer import Matrices, as_it_is
@@ -118,7 +118,9 @@ class _Cone:
         """Whether a value that could be computed had better come from memory."""
         if not self._has_other_users(var):
             return False
-        is_compared = var in self._flow.fragile and may_round(self._flow.element_maps[var])
+        is_compared = var in self._flow.rounding_sensitive and may_round(
+            self._flow.element_maps[var]
+        )
         is_smaller = size_in_bytes(var) < sum(map(size_in_bytes, leaves))
         return var in self._factors or is_compared or is_smaller
 
@@ -151,9 +153,8 @@ class _Cone:
         )
         builder, program = Builder(), translation.program.without_rules()
         rounded = (var for var, own in translation.visited.items() if own and may_round(own))
-        # Every reader of a value must see the same number.
-        is_shared = flow.surroundings.recomputes or any(map(self._has_other_users, rounded))
-        if is_shared or not flow.fragile.isdisjoint(translation.visited):
+        is_shared = any(map(self._has_other_users, rounded))
+        if rounds_as_written(flow, translation.visited, is_shared=is_shared):
             outputs = add_as_written(builder, program, [])
         else:
             outputs = add_unrounded(builder, program, [], program.outputs)

@@ -13,19 +13,18 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary, variables
+from jax_cutlass._base.jaxprs import Atom, aval_of, variables
 from jax_cutlass._base.labels import Labels
 from jax_cutlass._base.placement import varying_axes
 from jax_cutlass._epilogue.program import Builder, keep, with_operands
 from jax_cutlass._epilogue.results import QUANTIZED_PARTS, Result
 from jax_cutlass._fusion.analysis.assemblies import Definitions, behind_reshapes
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.placements import has_one_device
 from jax_cutlass._kernels.problem import BLOCK
 from jax_cutlass._primitive.core import gemm, gemm_p
 from jax_cutlass._primitive.float8.quantizer import Quantizer, quantize_p
 from jax_cutlass._primitive.gemm_spec import GemmSpec
-
-_BEFORE_ANY_CALL = -1
 
 
 @dataclass(frozen=True)
@@ -50,19 +49,18 @@ class Merger:
         return [lax.reshape(result, aval_of(var).shape) for result, var in pairs]
 
 
-def mergers_in(equations: Sequence[JaxprEqn], readers: Mapping[Var, int]) -> Iterator[Merger]:
-    definitions = {var: eqn for eqn in equations for var in eqn.outvars}
-    stages = _stages(equations)
-    for eqn in filter(_has_only_blocks_of_rows, equations):
-        stage = stages[eqn.outvars[0]]
-        if stage == _BEFORE_ANY_CALL or not _runs_beside(call := equations[stage], eqn):
+def mergers_in(flow: Dataflow, readers: Mapping[Var, int]) -> Iterator[Merger]:
+    definitions = flow.definitions
+    for eqn in filter(_has_only_blocks_of_rows, flow.equations):
+        stage = flow.stage(eqn.outvars[0])
+        if stage < 0 or not _runs_beside(call := flow.regions[stage].site.equations[0], eqn):
             continue
         places: dict[Atom, int] = {var: place for place, var in enumerate(call.outvars)}
-        late = [var for var in variables(eqn.invars) if stages.get(var) == stage]
+        late = [var for var in variables(eqn.invars) if flow.stage(var) == stage]
         if all(behind_reshapes(definitions, var) in places for var in late):
             results = {var: places[behind_reshapes(definitions, var)] for var in late}
-            spent = {results[var] for var in late if _is_read_once(var, definitions, readers)}
-            if merger := _merger(call, eqn, results, spent):
+            consumed = {results[var] for var in late if _is_read_once(var, definitions, readers)}
+            if merger := _merger(call, eqn, results, consumed):
                 yield merger
 
 
@@ -73,20 +71,6 @@ def _has_only_blocks_of_rows(eqn: JaxprEqn) -> bool:
     is_padded = aval_of(eqn.outvars[0]).size > max(aval_of(atom).size for atom in eqn.invars)
     copies = eqn.params["quantizer"].copies
     return not is_padded and all(copy.has_blocks and not copy.is_transposed for copy in copies)
-
-
-def _stages(equations: Sequence[JaxprEqn]) -> dict[Var, int]:
-    """The place of the last call or effect that each value waits for.
-
-    Calls may be given any values of earlier stages, and no cycle results.
-    """
-    stages: dict[Var, int] = {}
-    for place, eqn in enumerate(equations):
-        earlier = (stages.get(var, _BEFORE_ANY_CALL) for var in variables(eqn.invars))
-        starts = eqn.primitive is gemm_p or not is_ordinary(eqn)
-        stage = place if starts else max(earlier, default=_BEFORE_ANY_CALL)
-        stages.update(dict.fromkeys(eqn.outvars, stage))
-    return stages
 
 
 def _runs_beside(call: JaxprEqn, quantizer: JaxprEqn) -> bool:
@@ -108,9 +92,12 @@ def _sizes(call: JaxprEqn) -> dict[int, int]:
 
 
 def _merger(
-    call: JaxprEqn, eqn: JaxprEqn, results: Mapping[Var, int], spent: set[int]
+    call: JaxprEqn, eqn: JaxprEqn, results: Mapping[Var, int], consumed: set[int]
 ) -> Merger | None:
-    """`results` numbers the quantiser's operands among the call's. Only it reads those `spent`."""
+    """`results` places the quantiser's operands among the call's results.
+
+    Nothing else reads the results in `consumed`, so the merged call does not write them.
+    """
     spec: GemmSpec = call.params["spec"]
     quantizer: Quantizer = eqn.params["quantizer"]
     labels, sizes = spec.results[min(results.values())].labels, _sizes(call)
@@ -137,7 +124,7 @@ def _merger(
     factors = builder.inline(quantizer.program, with_operands(numbers))
 
     stores = list(zip(call.outvars, outputs, spec.results, strict=True))
-    stores = [store for place, store in enumerate(stores) if place not in spent]
+    stores = [store for place, store in enumerate(stores) if place not in consumed]
     written = iter(eqn.outvars)
     stores += [
         (next(written), factors[copy.output], Result(labels, ends_narrow=True, quantized=part))

@@ -128,7 +128,7 @@ class Residency:
         if len(arrays) > _MOST_ARRAYS or depth > _MOST_DEPTH:
             return None
         # A guard in XLA and the code that it guards here could round it differently.
-        if var in self._flow.tested and may_round(element_map):
+        if var in self._flow.compared and may_round(element_map):
             return None
         # If XLA would first have to write inputs as large as this value, it writes the value.
         width = sum(aval_of(array).dtype.itemsize for array in arrays)

@@ -5,12 +5,26 @@ float32 until it stores them, but only if nothing can get a rounded copy of one.
 *as written*: the product, and then the result of every operation.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import jax.numpy as jnp
+from jax.extend.core import Var
 
 from jax_cutlass._base.dtypes import FLOAT32, HALVES, is_float
 from jax_cutlass._epilogue.program import Builder, Node, Program
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
+
+
+def rounds_as_written(
+    flow: Dataflow, computed: Iterable[Var], *, is_shared: bool, may_be_repeated: bool = True
+) -> bool:
+    """Whether a kernel that computes these values must make every rounding.
+
+    `is_shared` says that something outside the kernel reads or computes one of them too. So does a
+    checkpoint's other pass, unless the kernel holds both passes and so is not repeated.
+    """
+    is_repeated = flow.outer.recomputes and may_be_repeated
+    return is_shared or is_repeated or not flow.compared.isdisjoint(computed)
 
 
 def shows_two_numbers(program: Program, stored: Collection[int]) -> bool:

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.dtypes import NIBBLES
+from jax_cutlass._base.graphs import cheapest_cut
 from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
 from jax_cutlass._base.traits import traits_of
 from jax_cutlass._fusion.analysis.assemblies import behind_reshapes
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.equations import may_round, picks_or_tests
-from jax_cutlass._fusion.analysis.min_cut import cheapest_cut
 
 # Besides cuts, these only move elements, and take no index that could reach another device.
 _MOVING = frozenset(["concatenate", "pad", "reshape", "rev"])
@@ -39,8 +39,8 @@ def cheapest_saving(
 
     `prices` has the bytes of each value that costs less than its size, as it is in memory anyway.
     """
-    fragile = flow.leading_to(picks_or_tests, tested)
-    repeatable = {eqn for eqn in flow.equations if _is_repeatable(flow, eqn, fragile)}
+    rounding_sensitive = flow.leading_to(picks_or_tests, tested)
+    repeatable = {eqn for eqn in flow.equations if _is_repeatable(flow, eqn, rounding_sensitive)}
     needed = _needed(flow, repeatable, wanted, ())
     inputs: dict[Var, list[Var]] = {}
     for var in needed:
@@ -59,7 +59,7 @@ def cheapest_saving(
     return Saving(cut, [eqn for eqn in flow.equations if eqn in repeated], saved)
 
 
-def _is_repeatable(flow: Dataflow, eqn: JaxprEqn, fragile: Collection[Var]) -> bool:
+def _is_repeatable(flow: Dataflow, eqn: JaxprEqn, rounding_sensitive: Collection[Var]) -> bool:
     if not eqn.outvars or (element_map := flow.element_maps.get(eqn.outvars[0])) is None:
         atoms = (*eqn.invars, *eqn.outvars)
         is_local = len({frozenset(aval_of(atom).sharding.spec) - {None} for atom in atoms}) == 1
@@ -67,7 +67,7 @@ def _is_repeatable(flow: Dataflow, eqn: JaxprEqn, fragile: Collection[Var]) -> b
         is_cut = traits_of(eqn).cuts and not _is_in_a_region(flow, eqn.invars[0])
         is_moved = is_cut or eqn.primitive.name in _MOVING
         return is_local and (is_moved or _widens_nibbles(eqn))
-    return not (eqn.outvars[0] in fragile and may_round(element_map))
+    return not (eqn.outvars[0] in rounding_sensitive and may_round(element_map))
 
 
 def _widens_nibbles(eqn: JaxprEqn) -> bool:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from jax.extend.core import Var
 
+from jax_cutlass._base.graphs import cheapest_cut
 from jax_cutlass._base.jaxprs import aval_of, variables
 from jax_cutlass._epilogue.front_end import Reduction
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.analysis.equations import is_move, may_round, widens
-from jax_cutlass._fusion.analysis.min_cut import cheapest_cut
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,9 @@ def _selection(flow: Dataflow, region: SiteRegion, reductions: list[Reduction]) 
         twice = _sources(inputs, [*chosen, *reduced], ()) & _sources(inputs, wanted, chosen)
         # A guard in one kernel and the code that it guards in another must read one array.
         tested = [
-            v for v in values if v in twice and v in flow.tested and may_round(flow.element_maps[v])
+            v
+            for v in values
+            if v in twice and v in flow.compared and may_round(flow.element_maps[v])
         ]
         if not tested:
             return Selection([var for var in values if var in chosen], reductions, bool(wanted))

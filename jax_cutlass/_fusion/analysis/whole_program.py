@@ -52,7 +52,7 @@ class Step:
     def factors(self) -> list[Value]:
         """The A and the Bs of a product."""
         spec = self.eqn.params.get("spec")
-        return self.values(self.eqn.invars[: 2 if spec is None else 1 + spec.products])
+        return self.values(spec.named(self.eqn.invars).values if spec else self.eqn.invars[:2])
 
 
 class WholeProgram:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,8 +12,8 @@ from jax_cutlass._base.jaxprs import Atom, variables
 from jax_cutlass._fusion.analysis.byproducts import with_byproducts
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, Facts
 from jax_cutlass._fusion.analysis.equations import is_constraint
+from jax_cutlass._fusion.analysis.outer_program import OuterProgram
 from jax_cutlass._fusion.analysis.placements import with_parts_as_roots
-from jax_cutlass._fusion.analysis.surroundings import Surroundings
 from jax_cutlass._fusion.pricing.choice import Choice, choose_candidates
 from jax_cutlass._fusion.pricing.policy import Policy
 
@@ -24,7 +24,7 @@ class Body:
 
     equations: Sequence[JaxprEqn]
     outputs: Sequence[Atom]
-    surroundings: Surroundings
+    outer: OuterProgram
     policy: Policy
     # The arrays that the jaxpr closes over.
     constants: dict[Var, Any] = field(default_factory=dict)
@@ -32,6 +32,8 @@ class Body:
     baselines: Mapping[Var, float] = field(default_factory=dict)
     # For the product of each head that was found and not taken: why not.
     declined: Mapping[Var, str] = field(default_factory=dict)
+    # Gives the present names of variables from before the last `splice`.
+    renamed: Callable[[Iterable[Atom]], list[Atom]] = list
     # All the bodies that passes make of one jaxpr share these two.
     facts: Facts = field(default_factory=Facts, repr=False)
     last_flow: dict[Hashable, Dataflow] = field(default_factory=dict, repr=False)
@@ -66,12 +68,12 @@ class Body:
         key = (
             *self.equations,
             *variables(self.outputs),
-            self.surroundings,
+            self.outer,
             in_place,
             tuple(copies),
         )
         if (flow := self.last_flow.get(key)) is None:
-            flow = Dataflow(self.equations, self.outputs, self.surroundings, self.facts, copies)
+            flow = Dataflow(self.equations, self.outputs, self.outer, self.facts, copies)
             flow = with_byproducts(flow)
             self.last_flow.clear()
             self.last_flow[key] = flow = with_parts_as_roots(flow) if in_place else flow
@@ -81,3 +83,8 @@ class Body:
     def choices(self) -> list[Choice]:
         """For each of `flow.regions`."""
         return choose_candidates(self.flow, self.policy, self.baselines)
+
+    def choice_for(self, spliced: Var) -> Choice:
+        """Returns the choice for the last product behind an output of the last `splice`."""
+        (var,) = variables(self.renamed([spliced]))
+        return self.choices[self.flow.stage(var)]

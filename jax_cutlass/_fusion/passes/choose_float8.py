@@ -7,75 +7,54 @@
 
 from dataclasses import replace
 
-from jax_cutlass._fusion.analysis.candidates import Candidate, bare_candidate
+from jax_cutlass._fusion.analysis.candidates import bare_candidate
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
-from jax_cutlass._fusion.analysis.float8_exceptions import EXCEPTIONS
-from jax_cutlass._fusion.analysis.places import Place, with_float8_reason, with_gain
-from jax_cutlass._fusion.analysis.products import only_call
+from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._fusion.passes.regrouping import is_too_long
-from jax_cutlass._fusion.passes.splice import Replacement, splice
-from jax_cutlass._fusion.pricing import choice
+from jax_cutlass._fusion.passes.splice import splice
+from jax_cutlass._fusion.pricing.choice import RERANKED, TOO_LONG
 from jax_cutlass._fusion.pricing.float8 import gain_and_error
 from jax_cutlass._fusion.pricing.gain import aval_as_read
 from jax_cutlass._primitive.float8.products import why_not_in_float8
+from jax_cutlass._primitive.notes import NotInFloat8, note_on, with_note
+from jax_cutlass._report.products import only_call
 
 PRECISE = "it asks for a precision"
 NO_GAIN = "quantising is expected to cost what float8 would save"
-DECLINED = "float8 returned False"
 
 
 def choose_float8(body: Body) -> Body:
-    if body.policy.float8 is False or body.policy.device is None:
+    if body.policy.float8 is False:
         return body
-    noted = {eqn: with_float8_reason(eqn, reason) for eqn, reason in body.flow.refusals.items()}
-    replacements = []
+    reasons, replacements = dict(body.flow.refusals), []
     for site in (region.site for region in body.flow.regions if not region.site.spec.quantizes):
-        candidate = replace(bare_candidate(site), spec=replace(site.spec, quantizes=True))
-        reason, gain = _decide(body, site, candidate)
-        if reason is not None:
-            noted |= {eqn: with_float8_reason(eqn, reason) for eqn in site.equations}
-            continue
-        dot, place = site.equations[0], body.surroundings.place
-        noted[dot] = dot if gain is None else with_gain(dot, gain, place)
-        inputs = [source.atom for source in site.inputs]
-        replacements.append(Replacement(noted[dot], candidate.call, inputs, site.outputs))
-    return splice(body.with_changed(noted), replacements)[0]
-
-
-def _decide(body: Body, site: DotSite, candidate: Candidate) -> tuple[str | None, float | None]:
-    """Why it is not to be in float8, or else None and the gain."""
-    policy, place, dot = body.policy, body.surroundings.place, site.equations[0]
-    if reason := _obstacle(body, site):
-        return reason, None
-    reason = _exception(site)
-    if reason and not callable(policy.float8):
-        return reason, None
-
-    traced, gain = candidate.traced(), None
-    if policy.is_tuned:
-        gain, error = gain_and_error(body.flow, site, only_call(traced), policy)
-        reason = reason or (None if gain > error else NO_GAIN)
-    else:
-        reason = reason or choice.NOT_TUNED
-    if callable(policy.float8):
-        answer = policy.ask(dot, traced, gain, place, "float8")
-        reason = reason if answer is None else None if answer else DECLINED
-    if not reason and policy.take and not site.is_ours:
-        reason = choice.DECLINED if policy.ask(dot, traced, gain, place) is False else None
-    return reason, gain
+        if isinstance(outcome := _obstacle(body, site) or _decided(body, site), str):
+            reasons |= dict.fromkeys(site.equations, outcome)
+        else:
+            replacements.append(outcome)
+    noted = {eqn: with_note(eqn, NotInFloat8(reason)) for eqn, reason in reasons.items()}
+    return splice(body.with_changed(noted), replacements)
 
 
 def _obstacle(body: Body, site: DotSite) -> str | None:
-    """What no answer of the user's overrides."""
+    """Returns any reason against float8 that the user cannot override."""
     if not body.flow.reranked.isdisjoint(site.outputs):
-        return choice.RERANKED
-    if is_too_long(site):
-        return choice.TOO_LONG
+        return RERANKED
+    if site.is_too_long:
+        return TOO_LONG
     return why_not_in_float8(site.spec, list(map(aval_as_read, site.inputs)))
 
 
-def _exception(site: DotSite) -> str | None:
-    noted = {Place().of(eqn).float8_reason for eqn in site.equations}
-    found = (reason for reason in EXCEPTIONS if reason in noted)
-    return next(found, PRECISE if site.spec.is_precise else None)
+def _decided(body: Body, site: DotSite) -> Replacement | str:
+    """Returns the site's call in float8, or the reason why it keeps its dtypes."""
+    notes = (note_on(eqn, NotInFloat8) for eqn in site.equations)
+    exceptions = (note.reason for note in notes if note and note.is_exception)
+    objection, policy = next(exceptions, PRECISE if site.spec.is_precise else None), body.policy
+    if objection and not callable(policy.float8):
+        return objection
+    offer = replace(bare_candidate(site), spec=replace(site.spec, quantizes=True)).replacement()
+    if policy.is_tuned:
+        gain, error = gain_and_error(body.flow, site, only_call(offer.jaxpr), policy)
+        offer = replace(offer, gain=gain)
+        objection = objection or (None if gain > error else NO_GAIN)
+    return policy.decide_float8(offer, objection, body.outer.place) or offer

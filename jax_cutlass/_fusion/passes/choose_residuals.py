@@ -22,6 +22,7 @@ from jax_cutlass._base.jaxprs import (
     variables,
 )
 from jax_cutlass._base.loops import Loop
+from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.analysis.savings import Saving, cheapest_saving
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.loop_pairs import (
@@ -31,7 +32,7 @@ from jax_cutlass._fusion.passes.loop_pairs import (
     rewrite_pairs,
     scan_like,
 )
-from jax_cutlass._fusion.passes.splice import Replacement, splice
+from jax_cutlass._fusion.passes.splice import splice
 
 
 def choose_residuals(body: Body) -> Body:
@@ -61,7 +62,9 @@ def _with_less_saved(body: Body, forward: Loop, backward: Loop) -> Body | None:
             prices[var] = 0
         elif var not in forward.slices:
             prices[var] = size_in_bytes(var) // forward.length
-    tested = variables(atom for var, atom in residuals.items() if var in second.flow.fragile)
+    tested = variables(
+        atom for var, atom in residuals.items() if var in second.flow.rounding_sensitive
+    )
     saving = cheapest_saving(first.flow, variables(residuals.values()), tested, prices)
     if saving.saved_bytes <= 0:
         return None
@@ -80,8 +83,8 @@ def _with_less_saved(body: Body, forward: Loop, backward: Loop) -> Body | None:
         Replacement(forward.eqn, saver, forward.eqn.invars, [*carry, *kept, *stacks]),
         _restoring(backward, second, residuals, saving, arrays),
     ]
-    rewritten = splice(body, replacements)[0]
-    return replace(rewritten, surroundings=replace(body.surroundings, recomputes=True))
+    rewritten = splice(body, replacements)
+    return replace(rewritten, outer=replace(body.outer, recomputes=True))
 
 
 def _restoring(

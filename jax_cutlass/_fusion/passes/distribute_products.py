@@ -41,10 +41,10 @@ from jax_cutlass._fusion.analysis.placements import (
     reshapes_of,
     written_by_one_kernel,
 )
+from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.ranges import cut_range, join_ranges
-from jax_cutlass._fusion.passes.regrouping import Regrouping, is_too_long, regroup_where_it_pays
-from jax_cutlass._fusion.passes.splice import Replacement
+from jax_cutlass._fusion.passes.regrouping import Regrouping, regroup_where_it_pays
 from jax_cutlass._primitive.dots import input_axes
 from jax_cutlass._primitive.pieces import Shape
 
@@ -123,7 +123,7 @@ def _rewrite(flow: Dataflow, assembly: Assembly, eqn: JaxprEqn, view: Var) -> Re
         return None
     side = int(site.inputs[1].atom is view)
     label, other = site.inputs[side].axes[ranges.axis], site.inputs[1 - side]
-    if label is None or other.atom is view or is_too_long(site):
+    if label is None or other.atom is view or site.is_too_long:
         return None
     if label in site.spec.contracted:
         return _dot_over_parts(flow, site, side, assembly, ranges)

@@ -15,7 +15,7 @@ from jax_cutlass._epilogue.front_end import Reduction
 from jax_cutlass._epilogue.statistics import Finish, Values
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.heads import Gradient
-from jax_cutlass._fusion.passes.splice import Replacement
+from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.pricing.heads import HeadOffer
 from jax_cutlass._primitive.dots import Input, as_value_of
 from jax_cutlass._primitive.sharding.assignment import axes_by_label, spec_for, under_auto_axes

@@ -27,10 +27,10 @@ from jax_cutlass._base.labels import (
     with_axes,
 )
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.analysis.sums import ADDITIONS, Sum, Term, sums_in
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._fusion.passes.regrouping import Regrouping, is_too_long, regroup_where_it_pays
-from jax_cutlass._fusion.passes.splice import Replacement
+from jax_cutlass._fusion.passes.regrouping import Regrouping, regroup_where_it_pays
 from jax_cutlass._fusion.passes.term_guards import (
     scaled_blocks,
     sign_blocks,
@@ -63,7 +63,7 @@ def _terms(sums: Sequence[Sum]) -> list[Term]:
 
 def _may_join(flow: Dataflow, own: Sum) -> bool:
     sites = (flow.site_of(term.dot) for term in _terms([own]))
-    is_huge = any(site and is_too_long(site) for site in sites)
+    is_huge = any(site and site.is_too_long for site in sites)
     return not is_huge and own.result not in flow.must_round_alike
 
 

@@ -55,8 +55,8 @@ def _pairs(loops: Sequence[Loop]) -> Iterator[tuple[Loop, Loop]]:
 
 
 def body_of(body: Body, loop: Loop) -> Body:
-    surroundings = body.surroundings.inside(loop.eqn)
-    return inline_calls(Body(loop.jaxpr.eqns, loop.jaxpr.outvars, surroundings, body.policy))
+    outer = body.outer.inside(loop.eqn)
+    return inline_calls(Body(loop.jaxpr.eqns, loop.jaxpr.outvars, outer, body.policy))
 
 
 def results_of(body: Body, values: Values, outputs: Sequence[Atom]) -> list[Any]:

@@ -21,9 +21,10 @@ from jax_cutlass._base.compat.equations import bind
 from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32
 from jax_cutlass._base.jaxprs import Atom, aval_of
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.equations import is_sharded
+from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._fusion.passes.regrouping import is_sharded
-from jax_cutlass._fusion.passes.splice import Replacement, splice
+from jax_cutlass._fusion.passes.splice import splice
 
 # How many times smaller than the scaled array each product must be.
 _LEAST_RATIO = 4
@@ -33,7 +34,7 @@ _GREATEST_SCALE = 256
 
 def move_scalars(body: Body) -> Body:
     replacements = list(_replacements(body.flow)) if body.policy.is_tuned else []
-    return splice(body, replacements)[0] if replacements else body
+    return splice(body, replacements)
 
 
 def _replacements(flow: Dataflow) -> Iterator[Replacement]:

@@ -31,9 +31,9 @@ from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.equations import is_move
 from jax_cutlass._fusion.analysis.placements import reshapes_of
+from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._fusion.passes.regrouping import Regrouping, is_too_long, regroup_where_it_pays
-from jax_cutlass._fusion.passes.splice import Replacement
+from jax_cutlass._fusion.passes.regrouping import Regrouping, regroup_where_it_pays
 from jax_cutlass._primitive.dots import input_axes, is_product
 
 _MOST_PARTS = 4
@@ -51,7 +51,7 @@ def move_views(body: Body) -> Body:
 
 def _proposal(flow: Dataflow, region: SiteRegion) -> Regrouping | None:
     site = region.site
-    if site.is_ours or len(site.equations) > 1 or is_too_long(site):
+    if site.is_ours or len(site.equations) > 1 or site.is_too_long:
         return None
     dot, *steps = chain = _chain(flow, region)
     whole = chain[-1].outvars[0]

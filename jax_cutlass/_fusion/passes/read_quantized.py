@@ -17,7 +17,7 @@ import jax
 from jax import lax
 
 from jax_cutlass._base.dtypes import QUANTISED, is_float
-from jax_cutlass._base.jaxprs import Atom, aval_of, trace_beside, variables
+from jax_cutlass._base.jaxprs import Atom, aval_of, variables
 from jax_cutlass._base.labels import drop_unit_axes, labels_of
 from jax_cutlass._base.placement import divided_axes
 from jax_cutlass._base.refusal import Refusal
@@ -27,17 +27,17 @@ from jax_cutlass._fusion.analysis.dequantizations import (
     refusal_of,
 )
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
-from jax_cutlass._fusion.analysis.places import with_gain
-from jax_cutlass._fusion.analysis.products import only_call
+from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.column_scales import gains_with_column_scales
-from jax_cutlass._fusion.passes.regrouping import is_too_long
-from jax_cutlass._fusion.passes.splice import Replacement, splice
+from jax_cutlass._fusion.passes.splice import splice
+from jax_cutlass._fusion.pricing.choice import NO_GAIN
 from jax_cutlass._fusion.pricing.dequantizing import gain_and_error
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.dots import Input, as_value_of
 from jax_cutlass._primitive.gemm_spec import Scaling
 from jax_cutlass._primitive.lowering.local_problem import local_problem
+from jax_cutlass._report.products import only_call
 
 WRITTEN_OUT = "XLA dequantises the weights on every call, and may write them out"
 
@@ -45,49 +45,38 @@ WRITTEN_OUT = "XLA dequantises the weights on every call, and may write them out
 def read_quantized(body: Body) -> Body:
     policy = body.policy
     dtypes = (getattr(atom.aval, "dtype", None) for eqn in body.equations for atom in eqn.invars)
-    if policy.device is None or not (policy.is_tuned or policy.take):
+    if not policy.may_take_dots or not any(x is not None and x in QUANTISED for x in dtypes):
         return body
-    if not any(dtype is not None and dtype in QUANTISED for dtype in dtypes):
-        return body
-    noted, replacements, baselines, declined = {}, [], {}, dict(body.declined)
+    replacements, baselines, declined = [], {}, dict(body.declined)
     with_epilogues = gains_with_column_scales(body)
     for site in (region.site for region in body.flow.regions):
-        dot = site.equations[0]
         if not isinstance(found := _found(body, site), list):
             declined |= dict.fromkeys(site.outputs if found else (), f"{WRITTEN_OUT}: {found}")
             continue
-        replacement = _replacement(site, found)
-        traced = trace_beside(dot, replacement.function, replacement.inputs)
-        call = only_call(traced)
+        offer = _replacement(site, found)
+        call = only_call(offer.jaxpr)
         spec, avals = call.params["spec"], list(map(aval_of, call.invars))
         bare_gain, error = gain_and_error(body.flow, site, found, (spec, avals), policy)
         gains = [with_epilogues[eqn] for eqn in site.equations if eqn in with_epilogues]
-        gain, pays = max(gains, default=bare_gain), bool(gains) or bare_gain > error
-        estimate, place = gain if policy.is_tuned else None, body.surroundings.place
-        answer = policy.ask(dot, traced, estimate, place) if policy.take else None
-        if not ((policy.is_tuned and pays) if answer is None else answer):
+        offer = replace(offer, gain=max(gains, default=bare_gain))
+        objection = None if gains or bare_gain > error else NO_GAIN
+        if policy.decide([offer], objection, body.outer.place):
             continue
-        noted[dot] = with_gain(dot, gain, place) if policy.is_tuned else dot
-        replacements.append(replace(replacement, anchor=noted[dot]))
+        replacements.append(offer)
         if gains:
             # The dot and its epilogue pay together, so the epilogue need not clear the cost model's
             # error a second time.
             seconds = local_problem(spec, avals).seconds(policy.device)
             baselines[site.outputs[0]] = seconds + max(bare_gain, error)
-    body = replace(body, declined=declined)
-    if not replacements:
-        return body
-    new, renamed = splice(body.with_changed(noted), replacements)
-    calls = (new.flow.regions[new.flow.stage(var)].site for var in variables(renamed(baselines)))
-    own = {
-        call.outputs[0]: seconds for call, seconds in zip(calls, baselines.values(), strict=True)
-    }
-    return replace(new, baselines={**new.baselines, **own}) if own else new
+    new = splice(replace(body, declined=declined), replacements)
+    stages = map(new.flow.stage, variables(new.renamed(baselines)))
+    products = (new.flow.regions[stage].site.outputs[0] for stage in stages)
+    return replace(new, baselines=dict(zip(products, baselines.values(), strict=True)))
 
 
 def _found(body: Body, site: DotSite) -> list[Dequantization | None] | Refusal | None:
     """Returns each factor's dequantisation, or None if there is nothing to read or to report."""
-    if site.is_ours or is_too_long(site):
+    if site.is_ours or site.is_too_long:
         return None
     if not body.flow.reranked.isdisjoint(site.outputs):
         return None
@@ -118,7 +107,7 @@ def _dtypes(own: Dequantization) -> list[Any]:
 
 
 def _replacement(site: DotSite, found: Sequence[Dequantization | None]) -> Replacement:
-    sources = [*site.factors, *site.spec.grouping(site.inputs)]
+    sources = [*site.factors, *site.spec.named(site.inputs).group_sizes]
     pairs = list(zip(sources, [*found, None], strict=False))
     atoms: list[list[Atom]] = [
         [view.array for view in own.views] if own else [source.atom] for source, own in pairs

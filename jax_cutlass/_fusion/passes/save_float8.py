@@ -19,9 +19,10 @@ from jax_cutlass._base.jaxprs import (
     with_nested,
 )
 from jax_cutlass._base.loops import Loop
+from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.loop_pairs import Values, results_of, rewrite_pairs, scan_like
-from jax_cutlass._fusion.passes.splice import Replacement, splice
+from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.float8.quantizer import quantize_p
 
@@ -51,7 +52,7 @@ def _with_float8_saved(body: Body, forward: Loop, backward: Loop) -> Body | None
         return None
 
     def inside(loop: Loop, equations: Sequence[JaxprEqn]) -> Body:
-        return Body(equations, loop.jaxpr.outvars, body.surroundings, body.policy)
+        return Body(equations, loop.jaxpr.outvars, body.outer, body.policy)
 
     first = inside(forward, forward.jaxpr.eqns)
     second = inside(backward, [eqn for eqn in backward.jaxpr.eqns if eqn not in moved])
@@ -78,7 +79,7 @@ def _with_float8_saved(body: Body, forward: Loop, backward: Loop) -> Body | None
         Replacement(forward.eqn, saver, forward.eqn.invars, [*kept, *stacks]),
         Replacement(backward.eqn, reader, list(inputs.values()), backward.eqn.outvars),
     ]
-    return splice(body, replacements)[0]
+    return splice(body, replacements)
 
 
 def _of_it_alone(jaxpr: Any, var: Var) -> tuple[list[JaxprEqn], list[Var]]:

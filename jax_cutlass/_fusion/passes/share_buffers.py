@@ -15,7 +15,7 @@ from jax_cutlass._primitive.core import gemm_p
 
 
 def share_buffers(body: Body) -> Body:
-    equations, outputs, stacked = body.equations, body.outputs, body.surroundings.stacked
+    equations, outputs, stacked = body.equations, body.outputs, body.outer.stacked
     readers = body.count_readers()
     saved = {var for eqn in equations if eqn.primitive is gemm_p for var in eqn.outvars}
     only_stacked = {var for var in variables(outputs[i] for i in stacked) if readers[var] == 1}
@@ -25,9 +25,9 @@ def share_buffers(body: Body) -> Body:
 
     def marked(eqn: JaxprEqn) -> JaxprEqn:
         spec = eqn.params["spec"]
-        spent = tuple(
+        donated = tuple(
             index
-            for index, atom in enumerate(spec.parts(eqn.invars)[2])
+            for index, atom in enumerate(spec.named(eqn.invars).operands)
             if isinstance(atom, Var) and atom in saved and readers[atom] == 1
         )
         results = tuple(
@@ -35,7 +35,7 @@ def share_buffers(body: Body) -> Body:
             for result, var in zip(spec.results, eqn.outvars, strict=True)
         )
         return eqn.replace(
-            params=eqn.params | {"spec": replace(spec, spent=spent, results=results)}
+            params=eqn.params | {"spec": replace(spec, donated=donated, results=results)}
         )
 
     return body.with_equations([marked(e) if e.primitive is gemm_p else e for e in equations])

@@ -19,10 +19,10 @@ from jax_cutlass._base.jaxprs import Atom, aval_of, trace_beside
 from jax_cutlass._base.labels import drop_unit_axes, labels_of
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.equations import is_move
-from jax_cutlass._fusion.analysis.products import quantizes
 from jax_cutlass._fusion.analysis.prologues import Prologue, axes_of, prologues_of
+from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._fusion.passes.splice import Replacement, splice
+from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._primitive.float8.products import (
     Form,
     Layout,
@@ -33,6 +33,7 @@ from jax_cutlass._primitive.float8.products import (
     why_not_in_float8,
 )
 from jax_cutlass._primitive.float8.quantizer import Quantizer
+from jax_cutlass._report.products import quantizes
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,6 @@ def share_quantizers(body: Body) -> Body:
         alike[need.form.layout, key].append(need)
 
     copies: dict[_Need, Sequence[Var]] = {}
-    before: dict[JaxprEqn, list[JaxprEqn]] = defaultdict(list)
     replacements = []
     for (layout, _), group in alike.items():
         factors = list(dict.fromkeys(need.factor for need in group))
@@ -65,12 +65,10 @@ def share_quantizers(body: Body) -> Body:
         for prologue in prologues if layout.is_in_order else map(Prologue.reading, factors):
             own = [need for need in group if need.factor in prologue.factors]
             replacements.append(_quantizer(first_reader[own[0]], layout, prologue, own))
-            before[first_reader[own[0]]].append(replacements[-1].anchor)
             outputs = replacements[-1].outputs
             copies |= {need: outputs[2 * i : 2 * i + 2] for i, need in enumerate(own)}
     replacements += [_product(call, [copies[need] for need in needs[call]]) for call in calls]
-    equations = [own for eqn in body.equations for own in (*before.get(eqn, ()), eqn)]
-    return splice(body.with_equations(equations), replacements)[0]
+    return splice(body, replacements)
 
 
 def _may_share(eqn: JaxprEqn) -> bool:
@@ -80,7 +78,7 @@ def _may_share(eqn: JaxprEqn) -> bool:
     if not quantizes(eqn):
         return False
     spec = eqn.params["spec"]
-    factors = eqn.invars[: 1 + spec.products]
+    factors = spec.named(eqn.invars).values
     is_usual = all(isinstance(atom, Var) and 1 not in aval_of(atom).shape for atom in factors)
     return is_usual and not why_not_in_float8(spec, list(map(aval_of, eqn.invars)))
 
@@ -123,7 +121,7 @@ def _quantizer(
 
     inputs: list[Atom] = [atom for atom, _ in sources]
     outputs = list(map(Var, trace_beside(reader, function, inputs).out_avals))
-    return Replacement(reader.replace(outvars=outputs), function, inputs, outputs)
+    return Replacement(reader, function, inputs, outputs)
 
 
 def _product(call: JaxprEqn, factors: Sequence[Sequence[Var]]) -> Replacement:

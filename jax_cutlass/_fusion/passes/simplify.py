@@ -8,8 +8,6 @@ No value changes. XLA too runs a dot as elementwise work if neither factor is re
 """
 
 import functools
-from collections.abc import Callable
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -19,51 +17,34 @@ from jax.extend.core import JaxprEqn, Var
 from jax_cutlass._base.compat.equations import constrained_sharding
 from jax_cutlass._base.dtypes import FLOAT32, HALVES
 from jax_cutlass._base.index import Index
-from jax_cutlass._base.inlining import Inliner
-from jax_cutlass._base.jaxprs import aval_of, is_ordinary, trace_beside, variables
-from jax_cutlass._base.labels import labels_of, own_axes, spread, with_axes
+from jax_cutlass._base.jaxprs import aval_of, is_ordinary, variables
+from jax_cutlass._base.labels import Axes, labels_of, own_axes, spread, with_axes
 from jax_cutlass._base.placement import broadcast_alike, conform, divided_axes, has_pending_sum
 from jax_cutlass._base.traits import traits_of
-from jax_cutlass._fusion.analysis.equations import element_map_of
+from jax_cutlass._fusion.analysis.equations import element_map_of, keeps_size
+from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._fusion.passes.inline_calls import inline_calls
+from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._primitive.dots import as_value_of, input_axes
 from jax_cutlass._primitive.sharding.assignment import auto_size
-
-# An equation with the inputs that its new form reads, and that form.
-Simpler = tuple[JaxprEqn, Callable[..., jax.Array]]
 
 
 def simplify(body: Body) -> Body:
     # A result's constraint stops no epilogue, and names the sharding that the caller gets.
-    results, moves, found = set(variables(body.outputs)), dict[Var, JaxprEqn](), {}
+    results, moves, found = set(variables(body.outputs)), dict[Var, JaxprEqn](), []
     for eqn in body.equations:
         if len(eqn.outvars) != 1 or not is_ordinary(eqn):
             continue
         if eqn.primitive is lax.dot_general_p:
-            found[eqn] = _without_a_product(eqn, moves)
+            found.append(_without_a_product(eqn, moves))
         elif eqn.outvars[0] in results:
             continue
         elif _is_idle_constraint(eqn):
-            found[eqn] = eqn, lambda array: array
-        elif (
-            traits_of(eqn).moves_axes
-            and aval_of(eqn.invars[0]).size == aval_of(eqn.outvars[0]).size
-        ):
+            found.append(Replacement(eqn, lambda array: [array], eqn.invars, eqn.outvars))
+        elif traits_of(eqn).moves_axes and keeps_size(eqn):
             moves[eqn.outvars[0]] = eqn
-            found[eqn] = _as_one_transpose(eqn, moves)
-    if not any(found.values()):
-        return body
-
-    inliner = Inliner(lambda _: None, keeps_lines=True)
-    for eqn in body.equations:
-        if simpler := found.get(eqn):
-            inliner.add_call(simpler[0], trace_beside(eqn, simpler[1], simpler[0].invars))
-        else:
-            inliner.add(eqn)
-    outputs = inliner.renamed(body.outputs)
-    # Equations that read a value and its copy are now repeats.
-    return inline_calls(replace(body, equations=inliner.equations, outputs=outputs))
+            found.append(_as_one_transpose(eqn, moves))
+    return splice(body, list(filter(None, found)))
 
 
 def _is_idle_constraint(eqn: JaxprEqn) -> bool:
@@ -73,7 +54,7 @@ def _is_idle_constraint(eqn: JaxprEqn) -> bool:
     return bool(aval_of(eqn.invars[0]).sharding.mesh == sharding.mesh.abstract_mesh)
 
 
-def _as_one_transpose(last: JaxprEqn, moves: dict[Var, JaxprEqn]) -> Simpler | None:
+def _as_one_transpose(last: JaxprEqn, moves: dict[Var, JaxprEqn]) -> Replacement | None:
     """For a chain of moves that regroups axes, and then ends with the axes that it began with."""
     chain, aval = [last], aval_of(last.outvars[0])
     while isinstance(source := chain[0].invars[0], Var) and source in moves:
@@ -92,19 +73,16 @@ def _as_one_transpose(last: JaxprEqn, moves: dict[Var, JaxprEqn]) -> Simpler | N
             index = moved
         if set(filter(None, index.digits)) == set(filter(None, whole.digits)):
             axes = tuple(whole.digits.index(own) if own else None for own in index.digits)
-            return last.replace(invars=chain[0].invars[:1]), functools.partial(
-                _transposed, axes, aval
-            )
+            function = functools.partial(_transposed, axes, aval)
+            return Replacement(last, function, chain[0].invars[:1], last.outvars)
     return None
 
 
-def _transposed(
-    axes: tuple[int | None, ...], aval: jax.core.ShapedArray, x: jax.Array
-) -> jax.Array:
-    return conform(with_axes(x, own_axes(x.shape), axes), aval)
+def _transposed(axes: Axes, aval: jax.core.ShapedArray, array: jax.Array) -> list[jax.Array]:
+    return [conform(with_axes(array, own_axes(array.shape), axes), aval)]
 
 
-def _without_a_product(dot: JaxprEqn, moves: dict[Var, JaxprEqn]) -> Simpler | None:
+def _without_a_product(dot: JaxprEqn, moves: dict[Var, JaxprEqn]) -> Replacement | None:
     """For a dot in which one factor scales the other, or both have the same axes."""
     (var,), axes = dot.outvars, input_axes(dot)
     avals = [aval_of(atom) for atom in (*dot.invars, var)]
@@ -124,7 +102,7 @@ def _without_a_product(dot: JaxprEqn, moves: dict[Var, JaxprEqn]) -> Simpler | N
     space = tuple(dict.fromkeys(label for side in sides for label in labels_of(axes[side])))
     is_alike = len({aval.dtype for aval in avals}) == 1
 
-    def function(*factors: jax.Array) -> jax.Array:
+    def function(*factors: jax.Array) -> list[jax.Array]:
         a, b = (
             spread(with_axes(array, own, labels_of(own)), labels_of(own), space).astype(
                 avals[2].dtype if is_alike and not summed else FLOAT32
@@ -135,6 +113,6 @@ def _without_a_product(dot: JaxprEqn, moves: dict[Var, JaxprEqn]) -> Simpler | N
         if summed:
             terms = jnp.sum(terms, [i for i, label in enumerate(space) if label not in kept])
         left = tuple(label for label in space if label in kept)
-        return as_value_of(var, spread(terms, left, labels_of(kept)), kept)
+        return [as_value_of(var, spread(terms, left, labels_of(kept)), kept)]
 
-    return dot, function
+    return Replacement(dot, function, dot.invars, dot.outvars)

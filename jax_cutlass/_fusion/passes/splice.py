@@ -3,56 +3,52 @@
 import graphlib
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-import jax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Primitive, Var
 
-from jax_cutlass._base.jaxprs import Atom, needed_for, trace_beside
+from jax_cutlass._base.jaxprs import needed_for
 from jax_cutlass._fusion.analysis.dataflow import Facts
+from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.inline_calls import plain_call_inliner
+from jax_cutlass._report.places import with_gain
+
+# An equation of this primitive stands for a replacement until its place is known.
+_STAND_IN = Primitive("replacement")
 
 
-@dataclass(frozen=True)
-class Replacement:
-    """Makes `function` of `inputs` the definition of `outputs`."""
+def splice(body: Body, replacements: Sequence[Replacement]) -> Body:
+    """Makes all these edits at once. Raises a CycleError if they would wait for one another.
 
-    # The product that goes. The new equations take its source line, and its place if they can.
-    anchor: JaxprEqn
-    function: Callable[..., Sequence[jax.Array]]
-    inputs: Sequence[Atom]
-    outputs: Sequence[Var]
-
-
-def splice(
-    body: Body, replacements: Sequence[Replacement]
-) -> tuple[Body, Callable[[Iterable[Atom]], list[Atom]]]:
-    """The new body, and a function from the old body's variables to the new one's."""
-    # An equation with a replacement's inputs and outputs stands for it until its place is known.
-    stand_ins = {
-        new.anchor: new.anchor.replace(invars=list(new.inputs), outvars=list(new.outputs))
-        for new in replacements
-    }
-    functions = {
-        stand_ins[new.anchor]: trace_beside(new.anchor, new.function, new.inputs)
-        for new in replacements
-    }
+    An equation goes if one of its results is redefined, or if nothing needs it any more.
+    """
+    if not replacements:
+        return body
+    stand_ins: dict[JaxprEqn, list[JaxprEqn]] = defaultdict(list)
+    jaxprs = {}
+    for new in replacements:
+        has_gain = new.gain is not None and body.policy.is_tuned
+        anchor = with_gain(new.anchor, new.gain or 0, body.outer.place) if has_gain else new.anchor
+        stand_in = anchor.replace(
+            primitive=_STAND_IN, params={}, invars=list(new.inputs), outvars=list(new.outputs)
+        )
+        stand_ins[new.anchor].append(stand_in)
+        jaxprs[stand_in] = new.jaxpr
     redefined = {var for new in replacements for var in new.outputs}
-    remaining = [
-        stand_ins.get(eqn, eqn)
-        for eqn in body.equations
-        if eqn in stand_ins or redefined.isdisjoint(eqn.outvars)
-    ]
+    remaining: list[JaxprEqn] = []
+    for eqn in body.equations:
+        remaining += stand_ins.get(eqn, ())
+        remaining += [eqn] * redefined.isdisjoint(eqn.outvars)
     inliner = plain_call_inliner()
     for eqn in needed_for(body.outputs, list(_in_order(remaining, body.facts))):
-        if eqn in functions:
-            inliner.add_call(eqn, functions[eqn])
+        if eqn in jaxprs:
+            inliner.add_call(eqn, jaxprs[eqn])
         else:
             inliner.add(eqn)
     outputs = inliner.renamed(body.outputs)
-    return replace(body, equations=inliner.equations, outputs=outputs), inliner.renamed
+    return replace(body, equations=inliner.equations, outputs=outputs, renamed=inliner.renamed)
 
 
 def _in_order(equations: Sequence[JaxprEqn], facts: Facts) -> Iterator[JaxprEqn]:

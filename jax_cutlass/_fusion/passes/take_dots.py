@@ -6,45 +6,36 @@ The kernel also stores `u` here if the backward pass needs it. Every other dot g
 it stays, for `explain` to show.
 """
 
-from jax.extend.core import JaxprEqn
-
 from jax_cutlass._fusion.analysis.candidates import agreeing_on_rounding
-from jax_cutlass._fusion.analysis.places import with_gain
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._fusion.passes.splice import Replacement, splice
-from jax_cutlass._fusion.pricing.choice import NO_GAIN, NOTHING_TO_FUSE
+from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._primitive.core import gemm_p
-from jax_cutlass._primitive.reasons import with_reason
+from jax_cutlass._primitive.notes import LeftToXla, with_note
+from jax_cutlass._report.places import with_gain
 
 
 def take_dots(body: Body) -> Body:
-    flow, place = body.flow, body.surroundings.place
-    noted = {eqn: _with_reason(eqn, reason) for eqn, reason in flow.refusals.items()}
+    flow, place = body.flow, body.outer.place
+    reasons, gains, taken = dict(flow.refusals), {}, []
     for region, choice in zip(flow.regions, body.choices, strict=True):
-        for eqn in region.site.equations:
-            reason = choice.reason
-            if reason.startswith((NOTHING_TO_FUSE, NO_GAIN)):
-                # What ends a region, such as a gather, was no obstacle to a head.
-                reason = body.declined.get(eqn.outvars[0], reason)
-            noted[eqn] = eqn if choice.candidate else _with_reason(eqn, reason)
-            if choice.estimate is not None and (choice.candidate or not region.site.is_ours):
-                # An earlier pass may have made this call, for a gain that no baseline includes.
-                is_apart = region.site.is_ours and eqn.outvars[0] not in body.baselines
-                earlier = place.of(eqn).gain if is_apart else None
-                noted[eqn] = with_gain(noted[eqn], choice.estimate + (earlier or 0), place)
+        site, dot = region.site, region.site.equations[0]
+        if choice.candidate:
+            taken.append(choice.candidate)
+            # An earlier pass may have made this call, for a gain that no baseline includes.
+            is_apart = site.is_ours and dot.outvars[0] not in body.baselines
+            earlier = place.of(dot).gain if is_apart else None
+            gains[dot] = None if choice.estimate is None else choice.estimate + (earlier or 0)
+        elif not site.is_ours:
+            for eqn in site.equations:
+                # A pass that looked beyond the region knows better why nothing was gained.
+                declined = body.declined.get(eqn.outvars[0]) if choice.lacks_gain else None
+                reasons[eqn], gains[eqn] = declined or choice.reason, choice.estimate
+    noted = {}
+    for eqn, reason in reasons.items():
+        new = eqn if eqn.primitive is gemm_p else with_note(eqn, LeftToXla(reason))
+        noted[eqn] = new if (gain := gains.get(eqn)) is None else with_gain(new, gain, place)
     replacements = [
-        Replacement(
-            noted[candidate.site.equations[0]],
-            candidate.call,
-            [source.atom for source in candidate.inputs],
-            [output.var for output in candidate.outputs],
-        )
-        for candidate in agreeing_on_rounding(
-            flow, [choice.candidate for choice in body.choices if choice.candidate]
-        )
+        candidate.replacement(gains[candidate.site.equations[0]])
+        for candidate in agreeing_on_rounding(flow, taken)
     ]
-    return splice(body.with_changed(noted), replacements)[0]
-
-
-def _with_reason(eqn: JaxprEqn, reason: str) -> JaxprEqn:
-    return eqn if eqn.primitive is gemm_p else with_reason(eqn, reason)
+    return splice(body.with_changed(noted), replacements)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.inlining import FlatJaxpr
-from jax_cutlass._base.jaxprs import aval_of, size_in_bytes, trace_beside, variables
+from jax_cutlass._base.jaxprs import aval_of, size_in_bytes, variables
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.picks import may_be_respelled, with_dense_picks
 from jax_cutlass._epilogue.reducers import reducer_for
@@ -20,14 +20,14 @@ from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.head_plans import head_plans
 from jax_cutlass._fusion.analysis.head_programs import head_program
 from jax_cutlass._fusion.analysis.heads import Head, head_of
-from jax_cutlass._fusion.analysis.places import with_gain
+from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.head_replacements import replacements_for
 from jax_cutlass._fusion.passes.inline_calls import inline_calls
-from jax_cutlass._fusion.passes.splice import Replacement, splice
-from jax_cutlass._fusion.pricing.choice import DECLINED, MORE_MEMORY, NO_GAIN
-from jax_cutlass._fusion.pricing.heads import HeadOffer, best_offer
+from jax_cutlass._fusion.passes.splice import splice
+from jax_cutlass._fusion.pricing.choice import MORE_MEMORY, NO_GAIN
+from jax_cutlass._fusion.pricing.heads import best_offer
 
 
 def take_statistics(body: Body) -> Body:
@@ -36,46 +36,40 @@ def take_statistics(body: Body) -> Body:
     A head that shares values with one that is taken waits for a further round.
     """
     policy = body.policy
-    if policy.device is None or not (policy.is_tuned or policy.take):
+    if not policy.may_take_dots:
         return body
     products = _promising_products(body.head_flow)
     # `take` is asked about a head only once, even if its round is repeated.
-    answers: dict[Var, list[bool | None]] = {}
+    verdicts: dict[Var, str | None] = {}
     while heads := _heads(body.head_flow, products):
         dense, scattered = _respelled(body, heads)
-        decisions = _decide(dense, heads, scattered, answers)
+        decisions = _decide(dense, heads, scattered, verdicts)
         body = replace(body, declined={**body.declined, **decisions.declined})
         products = [*decisions.taken, *decisions.deferred]
         # A head that stays with XLA keeps its gathers and scatters, so the round starts again.
         if not decisions.taken or scattered.keys() - products:
             continue
         try:
-            body = _with_heads_taken(replace(dense, declined=body.declined), decisions.taken)
+            replacements = [new for each in decisions.taken.values() for new in each]
+            body = splice(replace(dense, declined=body.declined), replacements)
             products = decisions.deferred
         except graphlib.CycleError as error:
             # A cotangent needs one of its own sums.
             cycle = {var for eqn in error.args[1] for var in eqn.outvars}
-            stuck = (p for p, own in decisions.taken.items() if not cycle.isdisjoint(own.outputs))
+            stuck = (
+                product
+                for product, replacements in decisions.taken.items()
+                if any(cycle.intersection(new.outputs) for new in replacements)
+            )
             products.remove([*stuck][-1])
     return body
-
-
-@dataclass(frozen=True)
-class _TakenHead:
-    gain: float
-    # The first replaces the head's own product.
-    replacements: list[Replacement]
-
-    @property
-    def outputs(self) -> list[Var]:
-        return [var for new in self.replacements for var in new.outputs]
 
 
 @dataclass(frozen=True)
 class _Decisions:
     """The outcome of one round, by each head's product."""
 
-    taken: dict[Var, _TakenHead]
+    taken: dict[Var, list[Replacement]]
     declined: dict[Var, str]
     deferred: list[Var]
 
@@ -151,7 +145,7 @@ def _decide(
     body: Body,
     heads: Sequence[Head],
     scattered: dict[Var, float],
-    answers: dict[Var, list[bool | None]],
+    verdicts: dict[Var, str | None],
 ) -> _Decisions:
     flow, policy, decisions = body.head_flow, body.policy, _Decisions({}, {}, [])
     residency, claimed = Residency(flow), set[Var]()
@@ -172,49 +166,17 @@ def _decide(
         saved_bytes = scattered.get(product, 0)
         if not plans or not (offer := best_offer(flow, residency, plans, saved_bytes, policy)):
             continue
-        reason = MORE_MEMORY if offer.gain > offer.error else NO_GAIN
-        if not (policy.take or offer.pays):
-            decisions.declined[product] = reason
+        objection = None if offer.pays else MORE_MEMORY if offer.gain > offer.error else NO_GAIN
+        if objection and not policy.take:
+            decisions.declined[product] = objection
             continue
-        replacements = replacements_for(flow, offer)
-        if product not in answers:
-            answers[product] = _answers(body, offer, replacements)
-        own = answers[product]
-        if False in own or not (any(own) or (policy.is_tuned and offer.pays)):
-            decisions.declined[product] = DECLINED if False in own else reason
+        forward, *others = replacements_for(flow, offer)
+        replacements = [replace(forward, gain=offer.gain), *others]
+        if product not in verdicts:
+            verdicts[product] = policy.decide(replacements, objection, body.outer.place)
+        if reason := verdicts[product]:
+            decisions.declined[product] = reason
         else:
-            decisions.taken[product] = _TakenHead(offer.gain, replacements)
+            decisions.taken[product] = replacements
             claimed |= values
     return decisions
-
-
-def _with_heads_taken(body: Body, taken: dict[Var, _TakenHead]) -> Body:
-    noted, replacements = {}, []
-    for head in taken.values():
-        forward, *others = head.replacements
-        if body.policy.is_tuned:
-            noted[forward.anchor] = with_gain(forward.anchor, head.gain, body.surroundings.place)
-            forward = replace(forward, anchor=noted[forward.anchor])
-        replacements += [forward, *others]
-    return splice(body.with_changed(noted), replacements)[0]
-
-
-def _answers(body: Body, offer: HeadOffer, replacements: list[Replacement]) -> list[bool | None]:
-    """`take` is asked about each of the head's dots, and they are taken together or not at all."""
-    policy, head = body.policy, offer.plan.source.head
-    sites = [head.site, *(gradient.site for gradient in head.gradients)]
-    gains = {
-        site.equations[0]: offer.gain if site is head.site else None
-        for site in sites
-        if not site.is_ours
-    }
-    return [
-        policy.ask(
-            new.anchor,
-            trace_beside(new.anchor, new.function, new.inputs),
-            gains[new.anchor] if policy.is_tuned else None,
-            body.surroundings.place,
-        )
-        for new in replacements
-        if policy.take and new.anchor in gains
-    ]

@@ -21,8 +21,9 @@ from jax_cutlass._fusion.analysis.placements import (
     numbered,
     reading_in_place,
 )
+from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._fusion.passes.splice import Replacement, splice
+from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.pieces import Call, Window, pieces_p
 
@@ -45,7 +46,7 @@ def use_pieces(body: Body) -> Body:
     groups = {eqn: [eqn] for eqn in calls}
     readers = body.count_readers()
     # A kernel that takes the parts as terms of its K needs each as an array of its own.
-    terms = (window.array for call in calls.values() if call.further for window in call.read)
+    terms = (window.array for call in calls.values() if call.later_terms for window in call.read)
     readers.update(variables(behind_reshapes(flow.definitions, atom) for atom in terms))
     for assembly in assemblies_in(flow):
         if writers := _writing(flow, assembly, calls, readers):
@@ -57,11 +58,11 @@ def use_pieces(body: Body) -> Body:
         for first, group in groups.items()
         if any(map(_has_pieces, own := [calls[eqn] for eqn in group]))
     ]
-    return splice(body, replacements)[0] if replacements else body
+    return splice(body, replacements)
 
 
 def _has_pieces(call: Call[Atom]) -> bool:
-    return bool(call.further) or any(w.axis is not None for w in (*call.read, *call.results))
+    return bool(call.later_terms) or any(w.axis is not None for w in (*call.read, *call.results))
 
 
 def _writing(

@@ -35,10 +35,11 @@ from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.reducers import SUM_EXP
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.heads import Head, head_of
+from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._fusion.passes.splice import Replacement, splice
+from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._primitive.core import gemm_p
-from jax_cutlass._primitive.reasons import reason_of
+from jax_cutlass._primitive.notes import reason_of
 
 # Runs all the passes over a jaxpr.
 Rewrite = Callable[[Any], Any]
@@ -57,7 +58,7 @@ def widen_custom_losses(body: Body, rewrite: Rewrite) -> Body:
         specs = (eqn.params["spec"] for eqn in equations_in(primal) if eqn.primitive is gemm_p)
         if any(result.reducer is SUM_EXP for spec in specs for result in spec.results):
             function = _behind_stop_gradients(segment, _widened(segment, primal, rewrite))
-            body = splice(body, [Replacement(anchor, function, segment.inputs, segment.outputs)])[0]
+            body = splice(body, [Replacement(anchor, function, segment.inputs, segment.outputs)])
         elif reason := next(filter(None, map(reason_of, equations_in(primal))), None):
             body = body.with_declined(product, reason)
     return body

@@ -25,7 +25,7 @@ from jax_cutlass._fusion.pricing import xla
 from jax_cutlass._fusion.pricing.absorption import Absorption, is_merged
 from jax_cutlass._fusion.pricing.gain import Appraiser
 from jax_cutlass._fusion.pricing.memory import copy_limit
-from jax_cutlass._fusion.pricing.policy import Policy
+from jax_cutlass._fusion.pricing.policy import NOT_TUNED, Policy
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.tiling import UnfitError
 from jax_cutlass._primitive.lowering.folding import summed_outside
@@ -36,8 +36,6 @@ MORE_MEMORY = "padded copies of odd-sized factors would raise the peak memory"
 SMALL_SHARE = "the gain is too small a share of XLA's other work to be certain"
 TOO_LARGE = "its epilogue is beyond a kernel's limits"
 SHARDED_SUM = "K is sharded, so nothing can be fused before the sum"
-NOT_TUNED = "fuse is tuned only for sm_90"
-DECLINED = "take returned False"
 RERANKED = "a checkpoint ranks its values again, and must get the same order"
 TOO_LONG = "it is too large for our kernels"
 
@@ -55,6 +53,8 @@ class Choice:
     estimate: float | None = None
     # The factors that the candidate needs padded.
     padded: Sequence[Var] = ()
+    # Whether the reason is only that the region had nothing to gain.
+    lacks_gain: bool = False
 
     @property
     def gain(self) -> float:
@@ -65,7 +65,7 @@ def choose_candidates(
     flow: Dataflow, policy: Policy, baselines: Mapping[Var, float]
 ) -> list[Choice]:
     """One for each region. They go in order, as a kernel can read what earlier ones have stored."""
-    if policy.device is None or not (policy.is_tuned or policy.take):
+    if not policy.may_take_dots:
         return [Choice(None, NOT_TUNED, ())] * len(flow.regions)
     choose = functools.partial(_choose_in_order, flow, policy, baselines)
     residency, choices = choose(_Veto())
@@ -91,7 +91,6 @@ class _Veto:
 def _choose_in_order(
     flow: Dataflow, policy: Policy, baselines: Mapping[Var, float], veto: _Veto
 ) -> tuple[Residency, list[Choice]]:
-    assert policy.device is not None
     residency, choices = Residency(flow), []
     for stage, region in enumerate(flow.regions):
         shares = [baselines[var] for var in region.site.outputs if var in baselines]
@@ -120,7 +119,6 @@ def _choose(
     baseline: float | None,
 ) -> Choice:
     site = region.site
-    assert policy.device is not None
     try:
         appraiser = policy.appraise(flow, residency, region)
     except UnfitError as error:
@@ -134,31 +132,21 @@ def _choose(
 
     search = functools.partial(_best_offer, flow, residency, region, appraiser, policy.device)
     offer = search(at_any_cost=False)
-    pays = policy.is_tuned and _pays(offer, appraiser)
-    reason = offer.reason if policy.is_tuned else NOT_TUNED
-    padded = appraiser.padded_factors(offer.candidate) if pays and offer.candidate else []
+    objection = None if policy.is_tuned and _pays(offer, appraiser) else offer.reason
+    padded = appraiser.padded_factors(offer.candidate) if offer.candidate and not objection else []
     if sum(map(size_in_bytes, padded)) > veto.most_padded:
-        pays, reason = False, MORE_MEMORY
-    if pays and veto.everything:
-        pays, reason = False, SMALL_SHARE
-    asks = policy.take is not None and not site.is_ours
-    if asks and not pays:
+        objection = MORE_MEMORY
+    objection = objection or (SMALL_SHARE if veto.everything else None)
+    if objection and policy.take and not site.is_ours:
         offer = search(at_any_cost=True)
-    estimate = offer.gain if policy.is_tuned else None
-    answer = None
-    if asks and offer.candidate:
-        answer = policy.ask(
-            site.equations[0], offer.candidate.traced(), estimate, flow.surroundings.place
-        )
-
-    if offer.candidate and (pays if answer is None else answer):
-        stored = [output.var for output in offer.candidate.outputs]
-        return Choice(offer.candidate, "", stored, estimate, padded)
-    if answer is False:
-        reason = DECLINED
-    elif reason in (NOTHING_TO_FUSE, NO_GAIN) and (operation := obstacle(flow, region)):
+    estimate, candidate = offer.gain if policy.is_tuned else None, offer.candidate
+    offers = [candidate.replacement(estimate)] if candidate else []
+    if (reason := policy.decide(offers, objection, flow.outer.place)) is None:
+        return Choice(candidate, "", offers[0].outputs, estimate, padded)
+    lacks_gain = reason in (NOTHING_TO_FUSE, NO_GAIN)
+    if lacks_gain and (operation := obstacle(flow, region)):
         reason = f"{reason}; fusion stops at {operation}"
-    return Choice(None, reason, kept, estimate)
+    return Choice(None, reason, kept, estimate, lacks_gain=lacks_gain)
 
 
 @dataclass(frozen=True)

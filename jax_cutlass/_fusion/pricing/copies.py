@@ -42,7 +42,7 @@ def transposed_sizes(local: LocalProblem, inputs: Sequence[Input], costs: XlaCos
 
 def sliced_bytes(flow: Dataflow, inputs: Sequence[Input]) -> int:
     """Of the inputs that a `scan` slices from its stacks."""
-    sliced = flow.surroundings.slices.intersection(variables(source.atom for source in inputs))
+    sliced = flow.outer.slices.intersection(variables(source.atom for source in inputs))
     return sum(map(size_in_bytes, sliced))
 
 

@@ -27,8 +27,7 @@ def gain_and_error(
 ) -> tuple[float, float]:
     """In seconds. `found` is for each of the site's factors, and `call` would replace it."""
     device = policy.device
-    assert device is not None
-    inputs = [*site.inputs[:2], *site.spec.grouping(site.inputs)]
+    inputs = [*site.inputs[:2], *site.spec.named(site.inputs).group_sizes]
     bare = site.spec.bare(site.spec.factor_dtypes(inputs), site.spec.result_dtypes[:1])
     dense = problem_of(bare, inputs)
     dot = xla.Dot(

@@ -8,7 +8,6 @@ from jax_cutlass._base.jaxprs import aval_of, size_in_bytes
 from jax_cutlass._epilogue.errors import EpilogueError, check_limits
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
-from jax_cutlass._fusion.analysis.products import as_multiplied, launched_problem
 from jax_cutlass._fusion.analysis.quantized_results import Merger
 from jax_cutlass._fusion.pricing import xla
 from jax_cutlass._fusion.pricing.gain import aval_as_read, problem_of
@@ -20,8 +19,9 @@ from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.float8.products import forms_of
 from jax_cutlass._primitive.lowering.custom_call import is_final
 from jax_cutlass._primitive.lowering.local_problem import LocalProblem, local_problem
+from jax_cutlass._primitive.notes import LeftToXlaError
 from jax_cutlass._primitive.ragged import pooled_labels
-from jax_cutlass._primitive.reasons import LeftToXlaError
+from jax_cutlass._report.products import as_multiplied, launched_problem
 
 
 def gain_and_error(
@@ -29,7 +29,6 @@ def gain_and_error(
 ) -> tuple[float, float]:
     """In seconds, over our own kernel on the factors as they are. `call` would replace the site."""
     device = policy.device
-    assert device is not None
     avals = list(map(aval_as_read, site.inputs))
     plain, narrow = problem_of(site.spec, site.inputs), launched_problem(as_multiplied(call))
     before, after = plain.seconds(device), narrow.seconds(device)
@@ -52,7 +51,6 @@ def gain_and_error(
 def gain_of_merging(merger: Merger, policy: Policy) -> float:
     """In seconds, of quantising in the epilogue. It is 0 if no kernel can."""
     device, spec, quantizer = policy.device, merger.spec, merger.quantizer
-    assert device is not None
     # A config that the user has given may be for a tile that holds no whole blocks.
     if spec.config != GemmConfig() or pooled_labels(spec):
         return 0

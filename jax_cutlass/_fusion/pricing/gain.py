@@ -103,7 +103,7 @@ class Appraiser:
         if not site.is_ours:
             spec, inputs = (
                 spec.bare((inputs[0].dtype, inputs[1].dtype), spec.result_dtypes[:1]),
-                (*inputs[:2], *spec.grouping(inputs)),
+                (*inputs[:2], *spec.named(inputs).group_sizes),
             )
         # The existing kernel, or one bare product.
         self.plain = problem_of(spec, inputs)

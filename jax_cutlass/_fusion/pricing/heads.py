@@ -54,7 +54,6 @@ def best_offer(
     `scattered` is the bytes of the zeros into which XLA would scatter the gradients of picks.
     """
     head, device = plans[0].source.head, policy.device
-    assert device is not None
     stage, costs = flow.stage(head.product), device.profile.softmax
     residency.advance_to(stage)
     try:

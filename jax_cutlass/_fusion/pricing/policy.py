@@ -1,27 +1,37 @@
-"""Who decides whether a dot is taken: the user's `take`, and then the cost model."""
+"""Makes every decision whether a kernel takes the place of a dot.
 
-from collections.abc import Callable
+The user's `take` has the first word. If it returns None, the dot stays on any GPU that the cost
+model is not tuned for. On the others, the cost model decides.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from jax.extend.core import JaxprEqn
 
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
-from jax_cutlass._fusion.analysis.places import Place, rounded_gain, users_line
-from jax_cutlass._fusion.analysis.products import as_multiplied, only_call
-from jax_cutlass._fusion.analysis.records import Gemm, describe
+from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._fusion.pricing.gain import Appraiser
-from jax_cutlass._kernels.device import H100, Device
+from jax_cutlass._kernels.device import Device
+from jax_cutlass._primitive.core import gemm_p
+from jax_cutlass._primitive.dots import is_product
+from jax_cutlass._report.places import Place, rounded_gain, users_line
+from jax_cutlass._report.products import as_multiplied, only_call
+from jax_cutlass._report.records import Gemm, describe
 
 Take = Callable[[Gemm], bool | None]
+
+NOT_TUNED = "fuse is tuned only for sm_90"
+DECLINED = "take returned False"
+FLOAT8_DECLINED = "float8 returned False"
 
 
 @dataclass(frozen=True)
 class Policy:
-    # None on an accelerator that our kernels do not run on.
-    device: Device | None
+    device: Device
+    # Whether our estimates fit the device.
+    is_tuned: bool = True
     take: Take | None = None
     # Whether XLA may run a dot through Triton, and not only through cuBLASLt.
     has_triton: bool = True
@@ -37,35 +47,51 @@ class Policy:
         return hash((self.device, functions, self.has_triton, self.expects_gradient))
 
     @property
-    def is_tuned(self) -> bool:
-        """Whether our estimates fit the device. Elsewhere, only `take` can take a dot."""
-        return self.device is not None and self.device.capability == H100.capability
+    def may_take_dots(self) -> bool:
+        return self.is_tuned or self.take is not None
 
     @property
     def works_in_place(self) -> bool:
         """Whether kernels will get pieces of arrays uncopied, which a later `grad` undoes."""
         return self.is_tuned and not self.expects_gradient
 
-    @property
-    def reads_records(self) -> bool:
-        return self.take is not None or callable(self.float8)
-
     def appraise(self, flow: Dataflow, residency: Residency, region: SiteRegion) -> Appraiser:
         """Raises UnfitError if the region's product is too large for a kernel."""
-        assert self.device is not None
         return self.appraiser(flow, residency, region, self.device, self.has_triton)
 
-    def ask(
-        self, dot: JaxprEqn, jaxpr: Any, gain: float | None, around: Place, whom: str = "take"
-    ) -> bool | None:
-        """The answer of `take` or `float8`, about the one kernel in a jaxpr that replaces a dot."""
-        assert self.device is not None
-        gemm = describe(as_multiplied(only_call(jaxpr)), self.device)
+    def decide(
+        self, offers: Sequence[Replacement], objection: str | None, around: Place
+    ) -> str | None:
+        """Returns why the offers are refused, or None if all of them are taken.
+
+        `objection` is the cost model's reason to refuse them, if it has one.
+        """
+        answers = [self._ask("take", offer, around) for offer in offers]
+        if False in answers:
+            return DECLINED
+        return None if any(answers) else objection if self.is_tuned else NOT_TUNED
+
+    def decide_float8(self, offer: Replacement, objection: str | None, around: Place) -> str | None:
+        """Works as `decide` does, but `float8` has the first word, and `take` can only refuse."""
+        answer = self._ask("float8", offer, around)
+        if answer is False:
+            return FLOAT8_DECLINED
+        if answer is None and (objection or not self.is_tuned):
+            return objection or NOT_TUNED
+        return DECLINED if self._ask("take", offer, around) is False else None
+
+    def _ask(self, whom: str, offer: Replacement, around: Place) -> bool | None:
+        """Shows the user's `take` or `float8` the record of the one kernel in an offer."""
+        function, dot = getattr(self, whom), offer.anchor
+        is_already_ours = whom == "take" and dot.primitive is gemm_p
+        if not callable(function) or not is_product(dot) or is_already_ours:
+            return None
+        gemm = describe(as_multiplied(only_call(offer.jaxpr)), self.device)
         if gemm.config is None:
             return None
-        gain = None if gain is None else rounded_gain(gain)
+        gain = rounded_gain(offer.gain) if self.is_tuned and offer.gain is not None else None
         gemm = replace(gemm, source=users_line([dot]), scope=around.of(dot).path, gain=gain)
-        answer = getattr(self, whom)(gemm)
+        answer = function(gemm)
         if answer is not None and not isinstance(answer, bool | np.bool_):
             raise TypeError(f"{whom} returned {answer!r}, but must return True, False or None.")
         return answer if answer is None else bool(answer)

@@ -19,7 +19,7 @@ class Family(ABC):
     name: ClassVar[str]
     # Whether to consider it only if no earlier family can run the problem.
     is_last_resort: ClassVar[bool] = False
-    # Whether its K can run on through a problem's further terms.
+    # Whether its K can run on through a problem's later terms.
     sums_terms: ClassVar[bool] = False
     # Whether its warps can hold whole blocks of a quantised result.
     quantizes_results: ClassVar[bool] = False
@@ -35,7 +35,7 @@ class Family(ABC):
 
     def can_run(self, problem: Problem) -> bool:
         """Whether it has the features that only `fuse` asks for."""
-        lacks_terms = bool(problem.further) and not self.sums_terms
+        lacks_terms = bool(problem.later_terms) and not self.sums_terms
         return not (lacks_terms or (problem.quantizes_results and not self.quantizes_results))
 
     def may_gain_by_swapping(self, problem: Problem) -> bool:

@@ -127,7 +127,7 @@ def _first_half(problem: Problem, splits: int, first_buffer: int = 0) -> Problem
         batch=(splits, *problem.batch),
         a=shared(problem.a),
         b=tuple(map(shared, problem.b)),
-        further=tuple(tuple(map(shared, own)) for own in problem.further),
+        later_terms=tuple(tuple(map(shared, own)) for own in problem.later_terms),
         operands=(),
         results=tuple(map(per_split, partials)),
         program=casts(problem.accumulator, [problem.accumulator] * problem.products),
@@ -141,7 +141,7 @@ def _second_half(problem: Problem, splits: int, first_buffer: int) -> tuple[Work
     warps = 1 if problem.m * problem.n * math.prod(problem.batch) <= 1 << 18 else 4
     tiling = Tiling("sum", 16, 16 * warps, in_flight, 0, WarpTile(16, 16), 16)
     unread = Factor.of(replace(problem.a, dtype=problem.a.nominal_dtype))
-    work = Work.of(replace(problem, k=splits, a=unread, b=partials, further=()), tiling)
+    work = Work.of(replace(problem, k=splits, a=unread, b=partials, later_terms=()), tiling)
     mainloop = (
         f"PartialSumMainloop<{CPP_NAMES[problem.accumulator]}, {problem.products}, "
         f"GemmShape<16, {tiling.tile_n}, {in_flight}>, {warps}>"

@@ -77,7 +77,7 @@ def forms_of(spec: GemmSpec, avals: Sequence[Any]) -> list[Form]:
     blocked = int(may_swap and 2 * avals[0].size <= avals[1].size)
     summed = tuple(label for label in spec.inputs[blocked] if label in spec.contracted)
     shared = {*spec.a} & {*spec.b} | {spec.ragged.groups if spec.ragged else None}
-    places = range(1 + spec.products)
+    places = spec.places.values
     sharded = [axes_by_label(spec.inputs[i], avals[i].sharding.spec) for i in places]
     if not _keeps_k_in_step(spec, avals, sharded):
         sharded = [{x: own[x] for x in own if x not in summed} for own in sharded]

@@ -46,9 +46,9 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: GemmSpec) -> list[jax.
     sizes = spec.sizes([array.shape for array in inputs])
     if outer := summed_outside(spec, sizes):
         bare = spec.partial_sums(spec.factor_dtypes(inputs), outer)
-        parts = run_kernels(target, *inputs[: spec.first_operand], spec=bare)
+        parts = run_kernels(target, *spec.named(inputs).of_products, spec=bare)
         products = [part.sum(range(len(outer)), part.dtype) for part in parts]
-        return apply_epilogue(spec, sizes, products, spec.parts(inputs)[2])
+        return apply_epilogue(spec, sizes, products, spec.named(inputs).operands)
 
     inputs, spec = tuple(pool(spec, inputs)), pooled_spec(spec)
     folded = fold_axes(spec.with_companions()[0], inputs)
@@ -59,13 +59,13 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: GemmSpec) -> list[jax.
 
 def as_buffers(spec: GemmSpec, folded: Folded, inputs: Sequence[jax.Array]) -> list[jax.Array]:
     inputs = list(inputs)
-    for place, finer in enumerate(folded.scale_blocks, start=spec.first_scale):
+    for place, finer in zip(spec.places.scales, folded.scale_blocks, strict=True):
         shape = [folded.sizes[label] for label in spec.inputs[place]]
         inputs[place] = refined(inputs[place], shape, spec.block_of(place), finer)
     buffers = list(map(_in_order, inputs, spec.inputs, folded.input_orders))
     for index in grouped_operands(spec):
         assert spec.ragged
-        buffer = spec.first_operand + index
+        buffer = spec.places.operands[index]
         order = folded.input_orders[buffer]
         array = unspread(inputs[buffer], spec.inputs[buffer], order)
         buffers[buffer] = with_zero_group(spec.ragged, array, order)
@@ -108,7 +108,7 @@ def launch(
 
     # Vectors and scalars are read an element at a time.
     loose = {tensor.buffer for tensor in problem.operands if not tensor.is_dense}
-    loose.update(range(1 + spec.products, spec.first_operand))
+    loose.update(spec.places.group_sizes, spec.places.scales)
     arrays: list[Any] = [*buffers, *shapes]
     needs = [
         (
@@ -153,7 +153,7 @@ def _aliases(spec: GemmSpec, problem: Problem, tiling: Tiling, arrays: list[Any]
     if tiling.split_k > 1 or problem.groups:
         return {}
     aliases: dict[int, int] = {}
-    for operand in (problem.operands[index] for index in spec.spent):
+    for operand in (problem.operands[index] for index in spec.donated):
         if not ports.operand_port(operand, tiling).uses_tma:
             continue
         assert operand.buffer is not None

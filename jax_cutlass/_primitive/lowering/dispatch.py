@@ -78,7 +78,7 @@ def _lower(target: Target | None, context: Any, values: Sequence[Any], spec: Gem
 def _lower_pieces(target: Target | None, context: Any, values: Sequence[Any], **params: Any) -> Any:
     """Only one device's kernels work in place, and only `hopper` has sums of products."""
     devices = _device_count(context)
-    has_sums = any(call.further for call in params["calls"])
+    has_sums = any(call.later_terms for call in params["calls"])
     function = pieces_p.spelled_out
     if target and devices == 1 and (target.device.has_wgmma or not has_sums):
         compile_together(target, (params["calls"], params["types"]), context.avals_in)

@@ -264,7 +264,7 @@ def fold_axes(spec: GemmSpec, avals: Sequence[Any]) -> Folded:
             dense=False,
             extra_group=along_m,
         )
-        for buffer, order in enumerate(operand_orders, start=spec.first_operand)
+        for buffer, order in zip(spec.places.operands, operand_orders, strict=True)
     ]
     operands += [
         state.tensor(None, INT32, state.real((label,)), groups, groups.m, groups.n, dense=False)

@@ -39,28 +39,28 @@ def fold_pieces(
     if pooled_labels(spec) or summed_outside(spec, spec.sizes([aval.shape for aval in own])):
         raise MisplacedError
     # A user's config may be for a main loop that has no sums.
-    is_pinned = bool(call.further) and spec.config != GemmConfig()
-    if is_pinned or any(window.axis is not None for window in spec.grouping(call.inputs)):
+    is_pinned = bool(call.later_terms) and spec.config != GemmConfig()
+    if is_pinned or any(window.axis is not None for window in spec.named(call.inputs).group_sizes):
         raise MisplacedError
-    folded, count = fold_axes(spec, own), 1 + spec.products
+    folded, count = fold_axes(spec, own), len(spec.places.values)
     problem = folded.problem
 
     def as_read(folded: Folded, tensor: AnyTensor, first: int = 0) -> AnyTensor:
         if (index := tensor.buffer) is None:
             return tensor
         window = call.read[first + index]
-        is_regrouped = index - spec.first_operand in grouped_operands(spec)
+        is_regrouped = any(spec.places.operands[i] == index for i in grouped_operands(spec))
         is_copied = is_regrouped or not is_in_order(spec.inputs[index], folded.input_orders[index])
         if is_copied and (window.axis is not None or first):
             raise MisplacedError
         return _placed(tensor, first + index, window, avals[window.array].shape, problem.batch)
 
-    further = []
-    for number, term in enumerate(call.further):
+    later_terms = []
+    for number, term in enumerate(call.later_terms):
         other = fold_axes(spec, [*types_of(term, avals), *own[count:]])
         _check_term(problem, other.problem)
         first = len(call.inputs) + number * count
-        further.append([as_read(other, factor, first) for factor in other.problem.factors])
+        later_terms.append([as_read(other, factor, first) for factor in other.problem.factors])
 
     results = _results(call, folded, types, len(call.read) + updated)
     placed = replace(
@@ -70,7 +70,7 @@ def fold_pieces(
         operands=tuple(as_read(folded, operand) for operand in problem.operands),
         results=tuple(results),
     )
-    return replace(folded, problem=placed.with_further(further))
+    return replace(folded, problem=placed.with_later_terms(later_terms))
 
 
 def _results(

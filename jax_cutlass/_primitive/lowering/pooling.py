@@ -54,7 +54,7 @@ def pool(spec: GemmSpec, inputs: Sequence[Any]) -> list[Any]:
         total = math.prod(array.shape[len(outer) : len(rows)])
         return array.reshape(*array.shape[: len(outer)], total, *array.shape[len(rows) :])
 
-    (sizes,) = spec.grouping(inputs)
+    (a, *matrices), (sizes,), _, operands = spec.named(inputs)
     groups = jnp.broadcast_to(owners(ragged, sizes, rows, length), [extents[x] for x in rows])
     order = jnp.argsort(merged(groups), stable=True)
 
@@ -68,7 +68,6 @@ def pool(spec: GemmSpec, inputs: Sequence[Any]) -> list[Any]:
     labels = (*outer, *pooled, ragged.groups)
     clipped = expanded(sizes_within(ragged, sizes, 0, length, length), ragged.sizes, labels)
     totals = clipped.sum(range(len(outer), len(labels) - 1), keepdims=True, dtype=jnp.int32)
-    a, matrices, operands = spec.parts(inputs)
     return [
         sorted_rows(a, spec.a, new.a),
         *(sorted_rows(b, spec.b, new.b) for b in matrices),

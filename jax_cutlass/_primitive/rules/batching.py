@@ -40,7 +40,7 @@ def _batch(
         return labels if axis is None else (*labels[:axis], new, *labels[axis:])
 
     labels = list(map(inserted, spec.inputs, axes))
-    a, (b, *_), operands = spec.parts(labels)
+    (a, b, *_), group_sizes, _, operands = spec.named(labels)
     partition = spec.partition
     if partition is not None and axis_data.explicit_mesh_axis:
         partition += ((new, tuple(axis_data.explicit_mesh_axis)),)
@@ -52,7 +52,7 @@ def _batch(
         space=(new, *spec.space),
         results=tuple(replace(result, labels=(new, *result.labels)) for result in spec.results),
         partition=partition,
-        ragged=spec.ragged and replace(spec.ragged, sizes=spec.grouping(labels)[0]),
+        ragged=spec.ragged and replace(spec.ragged, sizes=group_sizes[0]),
     )
     return gemm(batched, *inputs), [0] * len(spec.results)
 
@@ -77,7 +77,7 @@ def _batch_half_of_pair(
     places = range(len(inputs))
     factors = spec.factors(places)
     bare, own = spec.bare(dtypes, [accumulator]).on_factors(
-        (factors[0], factors[shared]), spec.grouping(places)
+        (factors[0], factors[shared]), spec.named(places).group_sizes
     )
     (product,), (axis,) = _batch(
         axis_data, [inputs[i] for i in own], [axes[i] for i in own], spec=bare

@@ -24,7 +24,7 @@ def only_results(
     # An operand that alone has a label also gives its size.
     sized = {
         label
-        for labels in (*spec.inputs[: spec.first_operand], *(spec.operands[i] for i in operands))
+        for labels in (*spec.named(spec.inputs).of_products, *(spec.operands[i] for i in operands))
         for label in labels
     }
     operands = [
@@ -42,15 +42,15 @@ def only_results(
         program=program.rewritten(renumber),
         products=len(products),
         operands=tuple(spec.operands[index] for index in operands),
-        spent=tuple(new for new, old in enumerate(operands) if old in spec.spent),
+        donated=tuple(new for new, old in enumerate(operands) if old in spec.donated),
         results=tuple(spec.results[index] for index in kept),
     )
     places = range(len(avals))
     a, *matrices = spec.factors(places)
     return pruned.on_factors(
         [a, *(matrices[index] for index in products)],
-        spec.grouping(places),
-        [spec.first_operand + index for index in operands],
+        spec.named(places).group_sizes,
+        [spec.places.operands[index] for index in operands],
     )
 
 

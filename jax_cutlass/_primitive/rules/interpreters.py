@@ -16,9 +16,9 @@ from jax_cutlass._primitive.sharding.assignment import partitioned_by_xla
 def _spelled_out(*inputs: Any, spec: GemmSpec) -> Sequence[jax.Array]:
     def function(*inputs: Any) -> list[jax.Array]:
         dense, arrays = by_row(*dequantized(spec, inputs))
-        a, matrices, operands = dense.parts(arrays)
+        (a, *matrices), group_sizes, _, operands = dense.named(arrays)
         widens = jax.default_backend() == "cpu"
-        products = [product(dense, a, b, *spec.grouping(arrays), widens=widens) for b in matrices]
+        products = [product(dense, a, b, *group_sizes, widens=widens) for b in matrices]
         sizes = spec.sizes([array.shape for array in inputs])
         return apply_epilogue(dense, sizes, products, operands, pins_extrema=False)
 

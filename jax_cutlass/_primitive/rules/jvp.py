@@ -52,7 +52,7 @@ def _zero_like(value: Any) -> ad.Zero:
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: GemmSpec) -> tuple[Any, Any]:
     spec = spec.without_buffer_hints()
-    factors, operand_dots = spec.factors(primals), spec.parts(tangents)[2]
+    factors, operand_dots = spec.factors(primals), spec.named(tangents).operands
     dtypes = spec.factor_dtypes(list(map(jax.typeof, primals)))
     a_dot, *matrix_dots = dots = [
         _factor_tangent(spec, place, *own)
@@ -66,7 +66,9 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: GemmSpec) -> 
         if any(spec.scalings):
             # A copy of the weights is far smaller than the float32 logits that it saves.
             dense, arrays = dequantized(spec, primals)
-            return _jvp(arrays, [*dots, *spec.grouping(tangents), *operand_dots], spec=dense)
+            return _jvp(
+                arrays, [*dots, *spec.named(tangents).group_sizes, *operand_dots], spec=dense
+            )
         with contextlib.suppress(UnfusableError):
             given = {place: dot for place, dot in enumerate(tangents) if not _is_zero(dot)}
             results, live = softmax_jvp(spec, primals, given)
@@ -77,7 +79,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, spec: GemmSpec) -> 
         for index, (b, b_dot) in enumerate(zip(matrices, matrix_dots, strict=True)):
             pairs = [((a_dot,), b)] * (not _is_zero(a_dot))
             pairs += [(a, (b_dot,))] * (not _is_zero(b_dot))
-            calls = (bare.on_factors(pair, spec.grouping(primals)) for pair in pairs)
+            calls = (bare.on_factors(pair, spec.named(primals).group_sizes) for pair in pairs)
             if terms := [gemm(own, *inputs)[0] for own, inputs in calls]:
                 found["product", index] = sum(terms[1:], terms[0])
         return found
@@ -137,7 +139,7 @@ def _by_row_tangent(
         partition=tuple(assign_space(spec, list(map(jax.typeof, primals))).items()) or None,
         ragged=spec.ragged,
     )
-    return gemm(repeat, ones, dot.astype(carrier), *spec.grouping(primals))[0]
+    return gemm(repeat, ones, dot.astype(carrier), *spec.named(primals).group_sizes)[0]
 
 
 def _carrier_dtype(spec: GemmSpec, dtypes: tuple[DType, DType]) -> DType:
@@ -245,7 +247,7 @@ def _from_slopes(
         operands=(*spec.operands, *[spec.space] * len(saved), *labels),
         results=tuple(spec.results[index] for index in live),
     )
-    inputs = [*spec.parts(primals)[2], *arrays, *moving.values()]
+    inputs = [*spec.named(primals).operands, *arrays, *moving.values()]
     result_dots = dict(zip(live, _in_xla(spec, primals, linear)(inputs), strict=True))
     return results, [
         _typed_as(result_dots[i], result) if i in result_dots else _zero_like(result)
@@ -307,7 +309,7 @@ def _from_products(
         program=spec.program.rewritten(as_operand),
         operands=(*spec.operands, *[spec.space] * spec.products),
     )
-    inputs = [*spec.parts(primals)[2], *products]
+    inputs = [*spec.named(primals).operands, *products]
     places = [index + (first if kind == "product" else 0) for kind, index in moving]
 
     def epilogue(*values: Any) -> list[jax.Array]:

@@ -28,7 +28,11 @@ def _transpose(cotangents: Sequence[Any], *inputs: Any, spec: GemmSpec) -> list[
     quantized = (array for own in spec.factors(inputs) if len(own) > 1 for array in own)
     if not spec.is_plain or any(map(ad.is_undefined_primal, quantized)):
         return _transpose_linear_epilogue(cotangents, inputs, spec)
-    (cotangent,), (a, b), grouping = cotangents, spec.factors(inputs), spec.grouping(inputs)
+    (cotangent,), (a, b), grouping = (
+        cotangents,
+        spec.factors(inputs),
+        spec.named(inputs).group_sizes,
+    )
     if isinstance(cotangent, ad.Zero):
         return [None] * len(inputs)
 
@@ -100,10 +104,10 @@ def _transpose_linear_epilogue(
         known = dict(zip(unknown, values, strict=True))
         dense, arrays = by_row(spec, [known.get(i, v) for i, v in enumerate(inputs)])
         a, *matrices = spec.factors(arrays)
-        calls = (bare.on_factors((a, b), spec.grouping(arrays)) for b in matrices)
+        calls = (bare.on_factors((a, b), spec.named(arrays).group_sizes) for b in matrices)
         products = [gemm(own, *factors)[0] for own, factors in calls]
         return apply_epilogue(
-            dense, sizes, products, spec.parts(arrays)[2], space_sharding(spec, avals)
+            dense, sizes, products, spec.named(arrays).operands, space_sharding(spec, avals)
         )
 
     # A linear function's derivative is the same everywhere, and its value here is dead code.

@@ -84,9 +84,10 @@ class DeviceSplit:
             }
             return spec_for(labels, divided)
 
+        named = spec.named(spec.inputs)
         return (
-            *(spec_for(labels, self.factors) for labels in spec.inputs[: spec.first_scale]),
-            *map(of_scale, range(spec.first_scale, spec.first_operand)),
+            *(spec_for(labels, self.factors) for labels in (*named.values, *named.group_sizes)),
+            *map(of_scale, spec.places.scales),
             *(spec_for(labels, self.space) for labels in self.spec.operands),
         )
 
@@ -100,7 +101,7 @@ def run_shard(split: DeviceSplit, run: Run, *inputs: jax.Array) -> list[jax.Arra
     spec, companions = replace(split.spec, partition=None).with_companions()
     sizes = spec.sizes([array.shape for array in inputs])
     spec, scales = _local_scales(spec, inputs, split, sizes)
-    a, matrices, operands = spec.parts(inputs)
+    (a, *matrices), _, _, operands = spec.named(inputs)
     main = [a, *matrices, *_local_grouping(spec, inputs, split.factors, sizes), *scales]
     if split.contracted:
         bare = spec.partial_sums(spec.factor_dtypes(inputs))
@@ -109,7 +110,7 @@ def run_shard(split: DeviceSplit, run: Run, *inputs: jax.Array) -> list[jax.Arra
         if spec.ragged and grouped_operands(spec):
             factors = [a, *matrices, *_local_grouping(spec, inputs, split.space, sizes), *scales]
             spec, arrays = by_row(spec, [*factors, *operands], sizes[spec.ragged.rows])
-            operands = spec.parts(arrays)[2]
+            operands = spec.named(arrays).operands
         spec, starts = _with_global_indices(spec, split.space, sizes)
         results: Sequence[jax.Array] = apply_epilogue(spec, sizes, products, [*operands, *starts])
     else:
@@ -158,7 +159,7 @@ def _local_scales(
         for own in spec.scalings
     )
     local, scales = replace(spec, scalings=(a, b)), []
-    for place in range(spec.first_scale, spec.first_operand):
+    for place in spec.places.scales:
         array, block = inputs[place], spec.block_of(place)
         for axis, label in enumerate(spec.inputs[place]):
             if label in split.uneven and block[axis] > 1:
@@ -175,7 +176,7 @@ def _local_grouping(
     spec: GemmSpec, inputs: Sequence[jax.Array], assignment: Assignment, sizes: dict[int, int]
 ) -> Sequence[jax.Array]:
     """The sizes of the groups' parts among this device's rows."""
-    grouping = spec.grouping(inputs)
+    grouping = spec.named(inputs).group_sizes
     if spec.ragged is None or not (axes := assignment.get(spec.ragged.rows)):
         return grouping
     rows = sizes[spec.ragged.rows]

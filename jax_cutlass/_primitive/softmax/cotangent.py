@@ -108,7 +108,7 @@ class Cotangent:
             operands=tuple(own for _, own in operands),
             config=inherited(self.bare.config),
             partition=tuple(axes_by_label(labels, aval.sharding.spec).items()),
-            spent=() if onto is None else (len(operands) - 1,),
+            donated=() if onto is None else (len(operands) - 1,),
         )
         (gradient,) = gemm(spec, left, right, *(array for array, _ in operands))
         return conform(cropped(gradient, aval.shape), aval)

@@ -75,7 +75,7 @@ class StoredProduct(Visits):
             operands=(*spec.operands, spec.space),
             # On an H200 this is 6% faster than the model's choice, at 16384 x 16384.
             config=InheritedConfig(schedule="pingpong", cluster=(1, 1)),
-            spent=() if self._request in self.statistics.requests else (number,),
+            donated=() if self._request in self.statistics.requests else (number,),
         )
         zeros = [jnp.zeros([sizes[label] for label in own], self._dtype) for own in (a, b)]
         return list(gemm(outer, *zeros, *inputs[2:], values[self._product]))

@@ -7,8 +7,8 @@ import pytest
 from jax import lax
 
 from jax_cutlass import fuse
-from jax_cutlass._fusion.analysis.products import problems_in
-from jax_cutlass._fusion.tracing import trace
+from jax_cutlass._calls.tracing import trace
+from jax_cutlass._report.products import problems_in
 from tests.fusion.checks import check_fused, error, gelu_mlp, ours, swiglu_mlp, with_pullback
 from tests.oracle import arrays, assert_close, in_float64
 

@@ -6,8 +6,8 @@ import pytest
 
 from jax_cutlass import fuse
 from jax_cutlass._base.compat.equations import open_jaxpr
+from jax_cutlass._fusion.analysis.outer_program import OuterProgram
 from jax_cutlass._fusion.analysis.residency import Residency
-from jax_cutlass._fusion.analysis.surroundings import Surroundings
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.inline_calls import inline_calls
 from jax_cutlass._fusion.pricing.absorption import Absorption, is_merged
@@ -39,7 +39,7 @@ FOLLOWERS = {
 
 def flow_of(function, *arguments):
     jaxpr = open_jaxpr(jax.make_jaxpr(function)(*arguments))
-    return inline_calls(Body(jaxpr.eqns, jaxpr.outvars, Surroundings(), Policy(H100))).flow
+    return inline_calls(Body(jaxpr.eqns, jaxpr.outvars, OuterProgram(), Policy(H100))).flow
 
 
 @needs_xla_for_gpus

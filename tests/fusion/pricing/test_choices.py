@@ -8,8 +8,8 @@ from jax.sharding import AxisType
 
 from jax_cutlass import explain, fuse
 from jax_cutlass._base.compat.lowering import PASSES_SLICES_IN_PLACE
+from jax_cutlass._base.graphs import cheapest_cut
 from jax_cutlass._base.jaxprs import equations_in
-from jax_cutlass._fusion.analysis.min_cut import cheapest_cut
 from jax_cutlass._fusion.pricing import choice
 from tests.compiled import compile_for_h100, needs_xla_for_gpus
 from tests.fusion.checks import gelu_mlp, halves, ours, swiglu_mlp, with_pullback

@@ -82,11 +82,11 @@ class Hopper(Family):
         copy = copies.readable_by_tma
         if scales.needs_dequantizing(problem):
             problem, copy = scales.with_widening_as_scales(problem), copies.dequantized
-        (a, *b), *further = (
+        (a, *b), *later_terms = (
             tuple(copy(factor, problem.batch, recipe) for factor in term)
-            for term in (problem.factors, *problem.further)
+            for term in (problem.factors, *problem.later_terms)
         )
-        return replace(problem, a=a, b=tuple(b), further=tuple(further))
+        return replace(problem, a=a, b=tuple(b), later_terms=tuple(later_terms))
 
     def copying_cycles(self, problem: Problem, device: Device) -> float:
         factors = scales.with_widening_as_scales(problem).factors

@@ -17,8 +17,8 @@ from jax_cutlass._primitive.lowering.local_problem import (
     local_problem,
     problem_in_place,
 )
+from jax_cutlass._primitive.notes import LeftToXlaError
 from jax_cutlass._primitive.pieces import Call, Window, pieces_p
-from jax_cutlass._primitive.reasons import LeftToXlaError
 
 
 def nested_products(jaxpr: Any) -> Iterator[tuple[JaxprEqn, ...]]:

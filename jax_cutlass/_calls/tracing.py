@@ -14,8 +14,8 @@ from jax_cutlass._base.compat.equations import make_jaxpr_strictly
 from jax_cutlass._base.compat.interpreters import add_missing_rules
 from jax_cutlass._base.compat.jitted import runs_eagerly
 from jax_cutlass._base.compat.sources import is_being_differentiated
-from jax_cutlass._fusion.buffers import results_apart, with_donations_apart
-from jax_cutlass._fusion.closures import explaining_closures, with_closures_explained
+from jax_cutlass._calls.buffers import results_apart, with_donations_apart
+from jax_cutlass._calls.closures import explaining_closures, with_closures_explained
 
 _NNX_TAG = "jax_cutlass"
 

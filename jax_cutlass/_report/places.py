@@ -11,12 +11,10 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from jax_cutlass._base.compat.sources import frames_in, scopes_in, transposes_in
-from jax_cutlass._primitive.reasons import is_reason
+from jax_cutlass._primitive.notes import Gain, NoteScope, NotInFloat8, last_note, with_note
 
 # A line in one of these would tell users nothing: every dense layer has the same.
 _LIBRARIES = ("jax", "jax_cutlass", "flax", "equinox", "haiku", "keras", "optax")
-_GAIN = "jax_cutlass_gain="
-_NOT_FLOAT8 = "jax_cutlass_not_float8="
 
 
 @dataclass(frozen=True)
@@ -36,23 +34,17 @@ class Place:
 
     @property
     def path(self) -> str:
-        notes = (_GAIN, _NOT_FLOAT8)
-        return "/".join(s for s in self.scopes if not (is_reason(s) or s.startswith(notes)))
+        return "/".join(scope for scope in self.scopes if not isinstance(scope, NoteScope))
 
     @property
     def float8_reason(self) -> str | None:
-        """What `with_float8_reason` last left here."""
-        found = [scope for scope in self.scopes if scope.startswith(_NOT_FLOAT8)]
-        return found[-1].removeprefix(_NOT_FLOAT8) if found else None
+        note = last_note(self.scopes, NotInFloat8)
+        return note.reason if note else None
 
     @property
     def gain(self) -> float | None:
-        """What `with_gain` left here. A later `grad` copies that to dots which it is not about."""
-        for scope in reversed(self.scopes):
-            if scope.startswith(_GAIN):
-                seconds, transposes = scope.removeprefix(_GAIN).split(",")
-                return float(seconds) if int(transposes) == self.transposes else None
-        return None
+        note = last_note(self.scopes, Gain)
+        return note.seconds if note and note.transposes == self.transposes else None
 
 
 def current_place() -> Place:
@@ -60,19 +52,7 @@ def current_place() -> Place:
 
 
 def with_gain(eqn: JaxprEqn, seconds: float, around: Place) -> JaxprEqn:
-    """Leaves an estimate in the name stack, which outlives transformations and changes no code."""
-    return _with_scope(eqn, f"{_GAIN}{rounded_gain(seconds)},{around.of(eqn).transposes}")
-
-
-def with_float8_reason(eqn: JaxprEqn, reason: str) -> JaxprEqn:
-    return (
-        eqn if Place().of(eqn).float8_reason == reason else _with_scope(eqn, _NOT_FLOAT8 + reason)
-    )
-
-
-def _with_scope(eqn: JaxprEqn, scope: str) -> JaxprEqn:
-    source = eqn.source_info
-    return eqn.replace(source_info=source.replace(name_stack=source.name_stack.extend(scope)))
+    return with_note(eqn, Gain(rounded_gain(seconds), around.of(eqn).transposes))
 
 
 def rounded_gain(seconds: float) -> float:

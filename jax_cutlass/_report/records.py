@@ -10,14 +10,14 @@ from jax.extend.core import JaxprEqn
 from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._base.labels import Labels, labels_of
 from jax_cutlass._epilogue.program import Program
-from jax_cutlass._fusion.analysis.products import launched_problem
 from jax_cutlass._kernels.config import GemmConfig, config_of
 from jax_cutlass._kernels.device import TOO_OLD, Device
 from jax_cutlass._kernels.outpaced import OUTPACED
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import input_axes
 from jax_cutlass._primitive.gemm_spec import GemmSpec
-from jax_cutlass._primitive.reasons import LeftToXlaError, reason_of
+from jax_cutlass._primitive.notes import LeftToXlaError, reason_of
+from jax_cutlass._report.products import launched_problem
 from jax_cutlass._runtime.tuning import select
 
 _NOT_UNDER_FUSE = "it is not under fuse"
@@ -101,7 +101,7 @@ def describe(eqn: JaxprEqn, device: Device) -> Gemm:
     plain = _plain(eqn, local.spec.a, local.spec.b, space, sizes, spec.products)
     return replace(
         plain,
-        k=plain.k + sum(term[0].columns for term in local.folded.problem.further),
+        k=plain.k + sum(term[0].columns for term in local.folded.problem.later_terms),
         groups=groups,
         config=config_of(tiling),
         tiling=str(tiling),

@@ -10,10 +10,10 @@ from typing import Any, overload
 
 from jax.extend.core import JaxprEqn
 
-from jax_cutlass._fusion.analysis.places import Place, users_line
-from jax_cutlass._fusion.analysis.products import nested_products
-from jax_cutlass._fusion.analysis.records import Gemm, describe
 from jax_cutlass._kernels.device import H100, Device
+from jax_cutlass._report.places import Place, users_line
+from jax_cutlass._report.products import nested_products
+from jax_cutlass._report.records import Gemm, describe
 from jax_cutlass._runtime.devices import target_device
 
 _SHORT_NAMES = {

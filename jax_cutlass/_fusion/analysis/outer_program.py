@@ -8,12 +8,12 @@ from jax.extend.core import JaxprEqn, Var
 from jax_cutlass._base.compat.equations import is_recomputation, open_jaxpr
 from jax_cutlass._base.jaxprs import Atom, equations_in
 from jax_cutlass._base.traits import traits_of
-from jax_cutlass._fusion.analysis.places import Place, current_place
 from jax_cutlass._primitive.rules.jvp import saves_only_inputs
+from jax_cutlass._report.places import Place, current_place
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class OuterProgram:
     # Whether a checkpoint anywhere in the program computes forward values again, and whether it
     # also sorts some of them again or picks their largest.
     recomputes: bool = False
@@ -25,17 +25,17 @@ class Surroundings:
     place: Place = field(default_factory=Place)
 
     @classmethod
-    def of_program(cls, jaxpr: Any) -> "Surroundings":
+    def of_program(cls, jaxpr: Any) -> "OuterProgram":
         bodies = [
             eqn.params["jaxpr"] for eqn in equations_in(jaxpr) if _is_users_recomputation(eqn)
         ]
         reranks = any(traits_of(eqn).ranks for body in bodies for eqn in equations_in(body))
         return cls(recomputes=bool(bodies), reranks=reranks, place=current_place())
 
-    def in_a_call(self) -> "Surroundings":
+    def in_a_call(self) -> "OuterProgram":
         return replace(self, slices=frozenset(), stacked=frozenset())
 
-    def inside(self, eqn: JaxprEqn) -> "Surroundings":
+    def inside(self, eqn: JaxprEqn) -> "OuterProgram":
         """For the bodies of a loop, a branch or a call."""
         if eqn.primitive.name != "scan":
             return replace(self.in_a_call(), place=self.place.of(eqn))

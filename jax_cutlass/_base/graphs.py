@@ -1,8 +1,8 @@
-"""The cheapest values to store, so that others can be recomputed from them: a minimum cut."""
+"""Searches in directed graphs: what a node reaches, and a minimum cut."""
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, KeysView, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T", bound=Hashable)
@@ -11,10 +11,20 @@ _SOURCE: Hashable = "source"
 _SINK: Hashable = "sink"
 
 
+def reach(starts: Iterable[T], successors: Callable[[T], Iterable[T]]) -> KeysView[T]:
+    """Returns the starts and all that they lead to, in an order that is the same on every run."""
+    found, pending = dict[T, None](), list(starts)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found[node] = None
+            pending += successors(node)
+    return found.keys()
+
+
 def cheapest_cut(
     inputs: Mapping[T, Sequence[T]], prices: Mapping[T, int], wanted: Iterable[T]
 ) -> list[T]:
-    """Values that lie on every path to a wanted value from one without inputs.
+    """Returns the cheapest values to store, so that the wanted ones can be recomputed from them.
 
     Of the cuts with the least total price, this is the latest, which leaves least to recompute.
     """

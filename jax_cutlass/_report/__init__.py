@@ -1,0 +1,1 @@
+"""Finds and describes the products in any program, for `explain`, `autotune` and `take`."""
