@@ -2,7 +2,6 @@
 
 import csv
 import dataclasses
-import json
 import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -128,9 +127,8 @@ _COLUMNS = (
 
 def write(path: Path, device: Device, times: Times) -> None:
     """The first line is the card, as JSON. The rest is CSV, with a line for each measurement."""
-    card = {field.name: getattr(device, field.name) for field in dataclasses.fields(Device)}
     with path.open("w", newline="") as file:
-        file.write(json.dumps({name: card[name] for name in card if name != "fitted"}) + "\n")
+        file.write(device.to_json() + "\n")
         csv.writer(file, lineterminator="\n").writerows([_COLUMNS, *_lines(times)])
 
 
@@ -156,4 +154,4 @@ def read(path: Path) -> tuple[Device, Times]:
         if line["cluster"]:
             fields["cluster"] = tuple(map(int, line["cluster"].split("x")))
         times.setdefault(sample, {})[GemmConfig(**fields)] = float(line["microseconds"]) / 1e6
-    return Device(**json.loads(card)), times
+    return Device.from_json(card), times

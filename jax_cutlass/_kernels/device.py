@@ -1,7 +1,8 @@
 """What the kernels need to know of a GPU, and those facts for common ones."""
 
 import functools
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
 
 from jax_cutlass._kernels.profiles import profile_for
 from jax_cutlass._kernels.profiles.profile import Profile
@@ -27,6 +28,16 @@ class Device:
     def __hash__(self) -> int:
         """Many caches have a device in their keys, and a process has few devices."""
         return hash((self.name, self.fitted))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Device":
+        fields = json.loads(text)
+        cluster_counts = tuple(map(tuple, fields.pop("cluster_counts", ())))
+        return cls(**fields, cluster_counts=cluster_counts)
+
+    def to_json(self) -> str:
+        """Returns the card's facts on one line. A fitted profile has a file of its own."""
+        return json.dumps({name: value for name, value in asdict(self).items() if name != "fitted"})
 
     @functools.cached_property
     def profile(self) -> Profile:

@@ -1,7 +1,6 @@
 """Finds out which GPU the kernels are for."""
 
 import functools
-import json
 import os
 import re
 from dataclasses import replace
@@ -28,13 +27,12 @@ def target_device() -> Device | None:
     own = _own_device()
     if own is None or not is_one_of_several():
         return own
-    return _from_json(agreed(f"GPU of {own.architecture}", lambda: json.dumps(vars(own)).encode()))
+    return _agreed_device(agreed(f"GPU of {own.architecture}", lambda: own.to_json().encode()))
 
 
 @functools.cache
-def _from_json(text: bytes) -> Device:
-    fields = json.loads(text)
-    return Device(**fields | {"cluster_counts": tuple(map(tuple, fields["cluster_counts"]))})
+def _agreed_device(text: bytes) -> Device:
+    return Device.from_json(text)
 
 
 def _own_device() -> Device | None:
