@@ -80,7 +80,9 @@ class _Capture:
                 if each.reducer.selects and atom is each.result and labels_of(axes) == labels:
                     self._statistics.extremes[number] = Extreme(node, each.reducer)
             with self._phases.refusing_late(each.source):
-                finish = self._statistics.reduction(node, each.reducer, labels)
+                finish = self._statistics.reduction(
+                    node, each.reducer, labels, has_tangent=each.result in reached
+                )
             self._finishes[each.result] = (finish, each.result_axes)
 
         requested = [node for node, _ in self._statistics.requests]

@@ -22,6 +22,8 @@ Over = Callable[["ValueReducer", jax.Array], jax.Array]
 
 # What a part reports as its position if none of its elements beats the identity.
 _NOWHERE = np.int32(np.iinfo(np.int32).max)
+# The exponential of this, and of anything lower, is 0 even in float64.
+LEAST_EXPONENT = -1000
 
 
 class Reducer(ABC):
@@ -39,7 +41,7 @@ class Reducer(ABC):
     locates: ClassVar[bool] = False
     # Partial results can be merged only with those of these other reductions. Each is of the same
     # elements or, given a position, of that argument of a `weighted` node.
-    companions: "tuple[tuple[ValueReducer, int | None], ...]" = ()
+    companions: "tuple[tuple[Reducer, int | None], ...]" = ()
     # Whether it measures its elements from `shift_for` their maximum, which is its first companion.
     shifts: ClassVar[bool] = False
     # For each element, in units of what a sum costs.
@@ -153,6 +155,36 @@ class _SumOfExponentials(Reducer):
         return over(SUM, parts * jnp.exp(maxima - shift_for(over(MAXIMUM, maxima))))
 
 
+SUM_EXP = _SumOfExponentials()
+
+
+class _SumOfMoments(Reducer):
+    """The sum of `exp(d) * d`, where `d = x - shift_for(max(x))`, as an entropy needs.
+
+    An x of minus infinity adds 0. No term is positive, so merging parts cancels nothing.
+    """
+
+    name = "sum_moment"
+    cpp_name = "SumOfMoments"
+    companions = ((MAXIMUM, None), (SUM_EXP, None))
+    shifts = True
+    # It shares the exponentials of its companion.
+    cost = 2
+
+    def identity(self, dtype: DType) -> Any:
+        return -np.inf
+
+    def reduce(self, array: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+        maximum = lax.stop_gradient(array).max(axes, keepdims=True)
+        differences = jnp.maximum(array - shift_for(maximum), LEAST_EXPONENT)
+        return (jnp.exp(differences) * differences).sum(axes)
+
+    def merge(self, parts: jax.Array, companions: Sequence[jax.Array], over: Over) -> jax.Array:
+        maxima, sums = companions
+        distances = jnp.maximum(maxima - shift_for(over(MAXIMUM, maxima)), LEAST_EXPONENT)
+        return over(SUM, (parts + sums * distances) * jnp.exp(distances))
+
+
 class _SumOfDifferences(Reducer):
     """The sum of `weight * (x - shift_for(max(x)))`, where a weight of 0 leaves its x out.
 
@@ -210,12 +242,13 @@ class _Position(Reducer):
         return jnp.where(first_nan != _NOWHERE, first_nan, jnp.where(first != _NOWHERE, first, 0))
 
 
-SUM_EXP, SUM_DIFFERENCE = _SumOfExponentials(), _SumOfDifferences()
+SUM_MOMENT, SUM_DIFFERENCE = _SumOfMoments(), _SumOfDifferences()
 REDUCERS: tuple[Reducer, ...] = (
     SUM,
     MAXIMUM,
     MINIMUM,
     SUM_EXP,
+    SUM_MOMENT,
     SUM_DIFFERENCE,
     _Position(MAXIMUM),
     _Position(MINIMUM),

@@ -25,7 +25,15 @@ from jax_cutlass._epilogue.evaluate import evaluate
 from jax_cutlass._epilogue.extremes import Extreme, extreme_of
 from jax_cutlass._epilogue.masks import are_equal, is_masked_by, where_open
 from jax_cutlass._epilogue.program import Program
-from jax_cutlass._epilogue.reducers import MAXIMUM, MINIMUM, SUM, SUM_DIFFERENCE, SUM_EXP, Reducer
+from jax_cutlass._epilogue.reducers import (
+    MAXIMUM,
+    MINIMUM,
+    SUM,
+    SUM_DIFFERENCE,
+    SUM_EXP,
+    SUM_MOMENT,
+    Reducer,
+)
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.terms import Term, terms_of
 
@@ -117,9 +125,19 @@ class Statistics(Algebra):
         return self.builder.masked(maximum, self.builder.add("is_finite", (maximum,), BOOL))
 
     def reduction(
-        self, number: int, reducer: Reducer, labels: Labels, *, is_in_bfloat16: bool = False
+        self,
+        number: int,
+        reducer: Reducer,
+        labels: Labels,
+        *,
+        is_in_bfloat16: bool = False,
+        has_tangent: bool = True,
     ) -> Finish:
-        """Reduces any node down to these labels. `is_in_bfloat16` is as for `terms_of`."""
+        """Reduces any node down to these labels.
+
+        `is_in_bfloat16` is as for `terms_of`. `has_tangent` says whether a gradient can reach the
+        result.
+        """
         reduced = frozenset(self.space).difference(labels)
         if (late := self.late_labels(number)) is None:
             # A diagonal's picks along rows and along columns are one result of the kernel.
@@ -138,7 +156,7 @@ class Statistics(Algebra):
                 raise UnfusableError
             total = self.builder.constant(0, computed_as(self.builder.nodes[number].dtype))
             for term in terms_of(self, number, over, is_in_bfloat16=is_in_bfloat16):
-                total = self.builder.apply("add", total, self._sum(term, over))
+                total = self.builder.apply("add", total, self._sum(term, over, has_tangent))
         except UnfusableError:
             self.requests = before
             raise
@@ -192,13 +210,15 @@ class Statistics(Algebra):
         nearest = builder.apply("clamp", first, column.position, last)
         return builder.add("eq", (column.position, nearest), BOOL)
 
-    def _sum(self, term: Term, over: frozenset[int]) -> int:
+    def _sum(self, term: Term, over: frozenset[int], has_tangent: bool) -> int:
         """The sum of a term along its rows, with the term's scale applied afterwards."""
         builder = self.builder
         if term.exponent is None and term.row_gate is not None and not self.is_late(term.row_gate):
             # A closed row may hold infinities, which must not reach a weight's derivative.
             term = replace(term, gate=builder.both(term.gate, term.row_gate), row_gate=None)
-        if term.exponent is not None:
+        if term.exponent is not None and term.base is not None:
+            total = self._sum_of_moments(term, over, has_tangent)
+        elif term.exponent is not None:
             total = self._sum_of_exponentials(term, over)
         elif term.base is not None:
             total = self._sum_of_differences(self._without_overflow(term, over), over)
@@ -249,19 +269,26 @@ class Statistics(Algebra):
 
     def _zero_in_closed_rows(self, term: Term, is_open: int | None) -> Term:
         """Masks the inputs and not the result, so that a derivative meets no NaN either."""
-        scale, *offsets = (self.builder.masked(own, is_open) for own in (term.scale, *term.offsets))
-        return replace(term, scale=scale, offsets=tuple(offsets))
+        masked = functools.partial(self.builder.masked, mask=is_open)
+        base_offset = None if term.base_offset is None else masked(term.base_offset)
+        offsets = tuple(map(masked, term.offsets))
+        return replace(term, scale=masked(term.scale), offsets=offsets, base_offset=base_offset)
 
     def is_beyond(self, term: Term, reducer: Reducer, gate: int | None) -> bool:
         """Whether the term subtracts at least the maximum of its elements, where a gate holds.
 
-        With MINIMUM, it is whether it subtracts at most their minimum.
+        With MINIMUM, it is whether it subtracts at most their minimum. A term that has both an
+        exponential and a difference must do so in each.
         """
-        builder, elements = self.builder, term.exponent if term.base is None else term.base
-        found = extreme_of(builder, term.offsets[0], self.extremes) if term.offsets else None
-        if elements is None or found is None or not found.is_negated:
-            return False
-        return found.reducer is reducer and are_equal(builder, found.elements, elements, gate)
+
+        def holds(elements: int, offset: int | None) -> bool:
+            found = None if offset is None else extreme_of(self.builder, offset, self.extremes)
+            if found is None or not found.is_negated or found.reducer is not reducer:
+                return False
+            return are_equal(self.builder, found.elements, elements, gate)
+
+        parts = [(term.exponent, next(iter(term.offsets), None)), (term.base, term.base_offset)]
+        return all(holds(elements, offset) for elements, offset in parts if elements is not None)
 
     def _plain_sum(self, term: Term, over: frozenset[int]) -> int:
         builder, count = self.builder, self._count(over)
@@ -281,20 +308,45 @@ class Statistics(Algebra):
         sentinel of 1e9 would take the digits of all the other elements, even with a weight of 0.
         """
         builder = self.builder
-        assert term.base is not None
+        assert term.base is not None and term.base_offset is not None
         base, negate = term.base, functools.partial(builder.apply, "neg")
         if self.is_beyond(term, MINIMUM, term.gate):
-            base, offsets = negate(base), tuple(map(negate, term.offsets))
-            term = replace(term, scale=negate(term.scale), offsets=offsets)
+            base, offset = negate(base), negate(term.base_offset)
+            term = replace(term, scale=negate(term.scale), base_offset=offset)
         elif not self.is_beyond(term, MAXIMUM, term.gate):
             raise UnfusableError
         term = self._zero_in_closed_rows(term, self.is_open(term.gate, over, None))
         value = self.without_closed(base, term.gate)
         weight = builder.masked(term.factor, term.gate)
         total = self.statistic(builder.apply("weighted", value, weight), SUM_DIFFERENCE, over)
-        distance = builder.apply("add", self.shift_for(self.maximum(value, over)), *term.offsets)
+        distance = self._distance(term, self.maximum(value, over))
         rest = builder.apply("mul", self.statistic(weight, SUM, over), distance)
         return builder.apply("mul", term.scale, builder.apply("add", total, rest))
+
+    def _distance(self, term: Term, maximum: int) -> int:
+        """The term's difference at the element that has this maximum."""
+        assert term.base_offset is not None
+        return self.builder.apply("add", self.shift_for(maximum), term.base_offset)
+
+    def _sum_of_moments(self, term: Term, over: frozenset[int], has_tangent: bool) -> int:
+        """With d = z - max, exp(z - s) * (z - t) is exp(max - s) * exp(d) * (d + (max - t)).
+
+        Both s and t must be at least the maximum. Then d and max - t have one sign, so their sums
+        do not cancel, and a term that vanishes beside the maximum vanishes as written too. Any
+        common offset of the row is gone before the first multiplication.
+        """
+        builder = self.builder
+        assert term.exponent is not None
+        if builder.constant_value(term.factor) != 1 or not self.is_beyond(term, MAXIMUM, term.gate):
+            raise UnfusableError
+        exponent = self.without_closed(term.exponent, term.gate)
+        maximum, is_open = self.maximum(exponent, over), self.is_open(term.gate, over, exponent)
+        distance = self._distance(self._zero_in_closed_rows(term, is_open), maximum)
+        rest = builder.apply("mul", self.statistic(exponent, SUM_EXP, over), distance)
+        # With a tangent, the cotangent is no multiple of the exponentials, which costs a product.
+        elements = exponent if has_tangent else builder.apply("stop_gradient", exponent)
+        total = builder.apply("add", self.statistic(elements, SUM_MOMENT, over), rest)
+        return builder.apply("mul", total, self.unshifting(term, maximum, is_open))
 
     def _sum_of_exponentials(self, term: Term, over: frozenset[int]) -> int:
         """The sum of exp(z - t) is that of exp(z - shift), times exp(shift - t).

@@ -2,6 +2,7 @@
 
     onehot * (z - max - log_sum)    ->    1 * onehot * (z - max)  +  -log_sum * onehot
     g * exp(z - max)                ->    g * exp(-max) * exp(z)
+    exp(z - t) * (z - max - log)    ->    exp(z - t) * (z - max)  +  -log * exp(z - t)
 
 Each identity here must hold in floating point, for masked rows, zero weights, infinities and
 sentinels such as 1e9 too. Its precondition stands beside it. Where the program as written gives NaN
@@ -23,7 +24,7 @@ from jax_cutlass._base.dtypes import (
 )
 from jax_cutlass._epilogue.algebra import Algebra
 from jax_cutlass._epilogue.errors import UnfusableError
-from jax_cutlass._epilogue.masks import can_hold
+from jax_cutlass._epilogue.masks import are_equal, can_hold
 from jax_cutlass._epilogue.program import Node
 
 _MOST_TERMS = 16
@@ -32,10 +33,11 @@ _MOST_DEPTH = 128
 
 @dataclass(frozen=True)
 class Term:
-    """`scale * factor * exp(exponent + offsets[0] + ...)` where both gates hold, and 0 elsewhere.
+    """`scale * factor * exp(exponent + offsets[0] + ...) * (base + base_offset)`, or 0.
 
-    With a `base` in place of an exponent, it is `scale * factor * (base + offsets[0])`.
-    `scale`, `offsets` and `row_gate` are nodes that are constant along a row. The others are early.
+    It is 0 where either gate does not hold. It may lack the exponential, the difference or both.
+    The scale, the offsets and `row_gate` are nodes that are constant along a row. The others are
+    early.
     """
 
     scale: int
@@ -45,6 +47,7 @@ class Term:
     gate: int | None = None
     row_gate: int | None = None
     base: int | None = None
+    base_offset: int | None = None
     # Whether the program rounds it to bfloat16, and the term leaves that to whoever stores it.
     is_rounded: bool = False
 
@@ -164,7 +167,7 @@ class _Expansion:
 
     def _difference(self, value: int, shift: int, operation: str) -> Term:
         base = self._builder.convert(value, self._dtype)
-        return Term(self._one, self._one, offsets=(self._signed(shift, operation),), base=base)
+        return Term(self._one, self._one, base=base, base_offset=self._signed(shift, operation))
 
     def _sum(self, left: Sequence[Term], right: Sequence[Term]) -> list[Term]:
         """The sum of a + b over a row is that of a plus that of b, if they cannot cancel.
@@ -191,16 +194,30 @@ class _Expansion:
         return replace(term, scale=self._builder.apply(operation, term.scale, value))
 
     def _product(self, one: Term, other: Term) -> Term:
-        """One must be only a masked scale. Multiplied out, (z - mean)^2 would cancel badly."""
-        if not self._is_scale(one):
+        """One must be a masked scale, or a difference whose base is the other's exponent.
+
+        Multiplied out, any other product, such as (z - mean)^2, could cancel badly. These two are
+        only regrouped, and an exponential times its own exponent is summed as one term.
+        """
+        if not (self._is_scale(one) or self._is_exponent_of(one, other)):
             one, other = other, one
-        if not self._is_scale(one):
+        if self._is_exponent_of(one, other):
+            other = replace(other, base=one.base, base_offset=one.base_offset)
+        elif not self._is_scale(one):
             raise UnfusableError
         gates = (gate for gate in (one.gate, one.row_gate) if gate is not None)
         return functools.reduce(self._gated, gates, self._scaled("mul", other, one.scale))
 
     def _is_scale(self, term: Term) -> bool:
         return term.is_plain and term.factor == self._one
+
+    def _is_exponent_of(self, difference: Term, exponential: Term) -> bool:
+        if difference.base is None or exponential.exponent is None:
+            return False
+        is_bare = difference.factor == self._one and not difference.is_rounded
+        is_first_power = difference.exponent is None and exponential.base is None
+        is_same = are_equal(self._builder, difference.base, exponential.exponent, None)
+        return is_bare and is_first_power and is_same
 
     def _negated(self, terms: Sequence[Term]) -> list[Term]:
         return [replace(term, scale=self._builder.apply("neg", term.scale)) for term in terms]

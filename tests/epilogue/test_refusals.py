@@ -24,7 +24,7 @@ running_total.defjvps(lambda dot, result, x: dot)
 UNFUSABLE = [
     ("softmax", lambda z: jax.nn.softmax(z)),
     ("reduce_max", lambda z: jax.nn.log_softmax(z)),
-    ("reduce_max", lambda z: (jax.nn.softmax(z) * jax.nn.log_softmax(z)).sum(-1)),
+    ("reduce_max", lambda z: (jax.nn.log_softmax(z) ** 2).sum(-1)),
     ("reduce_sum", lambda z: ((z - z.mean()) * (z - z.mean())).sum()),
     ("reduce_sum", lambda z: z - z.mean()),
     ("reduce_sum", lambda z: z.var(-1)),

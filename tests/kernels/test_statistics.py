@@ -145,3 +145,20 @@ def test_a_weighted_sum_along_an_axis_that_is_not_the_kernels():
     a, b = integers((40, 2, 16), "float32"), integers((16, 24), "float32")
     actual = run(lambda a, b: cutlass_gemm(a, b, epilogue=smoothed), a, b)
     assert_close(actual, in_float64(smoothed, a @ b), 1e-6)
+
+
+def entropies(z):
+    logs = {axis: jax.nn.log_softmax(z, axis) for axis in (-1, -2)}
+    return [-(jnp.exp(own) * own).sum(axis) for axis, own in logs.items()]
+
+
+@pytest.mark.parametrize("name", list(CONFIGS))
+def test_entropies_of_large_values_do_not_cancel(name):
+    product = product_for(name)
+
+    def function(a, b):
+        return cutlass_gemm(
+            a, b, epilogue=lambda z: entropies(z + np.float32(2**22)), config=CONFIGS[name]
+        )
+
+    assert_close(run(function, *product.stored()), in_float64(entropies, *product.exact()), 2e-6)

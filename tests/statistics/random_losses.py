@@ -69,6 +69,11 @@ def focal(z, data):
     return -(data.one_hot * (1 - jnp.exp(logs)) ** 2 * logs).sum(-1)
 
 
+def entropy(z, where=None):
+    logs = jax.nn.log_softmax(z)
+    return -(jnp.exp(logs) * logs).sum(-1, where=where)
+
+
 def distances_from_the_nearest(z, data):
     distances = jnp.where(data.allowed, z, 1e9)
     nearest = lax.stop_gradient(distances.min(-1, keepdims=True))
@@ -113,6 +118,10 @@ STATISTICS = {
         -(data.counts[:, None] * jax.nn.log_softmax(z)).sum(-1)
     ),
     "focal": focal,
+    "an entropy": lambda z, data: entropy(z),
+    "an entropy, where": lambda z, data: entropy(z, data.allowed),
+    "an entropy as a metric": lambda z, data: lax.stop_gradient(entropy(z)),
+    "an entropy, by softmax": lambda z, data: -(jax.nn.softmax(z) * (z - total(z))).sum(-1),
     "z-loss": lambda z, data: total(z)[:, 0] ** 2,
     "the likeliest word": lambda z, data: 1 / jnp.exp(z - peak(z)).sum(-1),
     "a colder softmax": lambda z, data: jnp.exp((z - peak(z)) / 3).sum(-1),
@@ -133,6 +142,7 @@ STATISTICS = {
     "a mean of the allowed": mean_of_the_allowed,
 }
 USUAL = ["integer labels", "integer labels, where", "one-hot", "focal", "z-loss", "smoothed, where"]
+ENTROPIES = [name for name in STATISTICS if "entropy" in name]
 
 AFTER = {
     "all rows": lambda losses, data: losses,
@@ -158,8 +168,11 @@ class Loss:
     w: np.ndarray
 
 
-def draw(seed, *, both_axes=False):
-    """The products are exact in every dtype, so that plain JAX and a kernel start alike."""
+def draw(seed, *, both_axes=False, beside=()):
+    """The products are exact in every dtype, so that plain JAX and a kernel start alike.
+
+    One of the statistics `beside` is always among those drawn.
+    """
     generator = np.random.default_rng(seed)
 
     def choose(options, count=None):
@@ -175,6 +188,7 @@ def draw(seed, *, both_axes=False):
     # One of the usual losses makes a head, to which the other statistic may or may not belong.
     statistics = choose(USUAL, generator.integers(2)) + choose(STATISTICS, 1)
     statistics = choose(USUAL, 1) if generator.random() < 0.25 else statistics
+    statistics += choose(beside, 1) if beside else []
     has_positions = generator.random() < 0.3
     after = choose(AFTER)
     product = choose(["bfloat16", "float16"] if both_axes else PRODUCTS)

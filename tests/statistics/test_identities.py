@@ -13,7 +13,7 @@ from tests.fusion.checks import error
 from tests.kernels.harness import integers
 from tests.oracle import assert_close, in_float64
 from tests.statistics import losses
-from tests.statistics.random_losses import rounding_its_cotangent
+from tests.statistics.random_losses import entropy, rounding_its_cotangent
 
 ROWS, WORDS = 40, 200
 X, W = integers((ROWS, 32), jnp.bfloat16), integers((32, WORDS), jnp.bfloat16, 1)
@@ -64,6 +64,24 @@ def test_a_row_that_is_all_masked(way, kernels):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(exact))
     assert_close(jax.jit(way(loss))(X, W), exact)
     assert "reduce_sum_difference" in operations(way(loss), X, W)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("is_metric", [False, True])
+def test_an_entropy_beside_a_cross_entropy(is_metric, way, method, kernels):
+    """The offset would cancel all the digits of `logsumexp(z) - (softmax(z) * z).sum(-1)`."""
+
+    def loss(z):
+        z = jnp.where(ALLOWED | (np.arange(WORDS) == LABELS[:, None]), z / 8 + 2**20, -1e9)
+        rows = lax.stop_gradient(entropy(z)) if is_metric else entropy(z)
+        return (losses.taken(z, LABELS) - rows / 2).mean(), rows
+
+    actual, exact = jax.jit(way(loss))(X, W), in_float64(step(lambda x, w: loss(x @ w)), X, W)
+    assert_close(actual[0], exact[0], 2e-6)
+    assert_close(actual[1], exact[1])
+    gemms = explain(way(loss), X, W)
+    assert "reduce_sum_moment" in gemms[0].operations
+    assert len(gemms) == (3 if is_metric and method == "stored" else 4)
 
 
 @pytest.mark.parametrize("sign", [1, -1])

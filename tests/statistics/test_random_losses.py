@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_cutlass import explain, fuse
-from tests.statistics.random_losses import draw
+from tests.statistics.random_losses import ENTROPIES, draw
 
 METHODS = ["recomputation", "stored exponentials", "stored product"]
 
@@ -68,6 +68,13 @@ def check(loss, order):
 @pytest.mark.sweep
 def test_a_random_loss(seed, order, gradient_method):
     check(draw(seed, both_axes=gradient_method == "stored product"), order)
+
+
+@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("order", list(ORDERS))
+@pytest.mark.sweep
+def test_a_random_loss_with_an_entropy(seed, order, gradient_method):
+    check(draw(seed, both_axes=gradient_method == "stored product", beside=ENTROPIES), order)
 
 
 @pytest.mark.parametrize("order", list(ORDERS))

@@ -65,7 +65,12 @@ def _plan(source: HeadProgram, kind: type[Visits]) -> HeadPlan:
             continue
         picks += [reduction] * (is_sum and any(statistics.only_columns(node)))
         try:
-            finishes[reduction] = statistics.reduction(node, reduction.reducer, kept(reduction))
+            finishes[reduction] = statistics.reduction(
+                node,
+                reduction.reducer,
+                kept(reduction),
+                has_tangent=reduction.result in source.differentiable,
+            )
         except UnfusableError:
             pending[reduction] = node
     has_softmax = any(result.reducer is SUM_EXP for _, result in statistics.requests)

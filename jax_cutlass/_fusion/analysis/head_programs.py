@@ -56,6 +56,8 @@ class HeadProgram:
     operands: Sequence[Operand]
     # The values that depend on one of the head's reductions.
     late: set[Var]
+    # The values that a gradient can reach.
+    differentiable: set[Var]
     # The head's own, and then sums of values such as a pick's gradient, which need no product.
     reductions: Sequence[Reduction]
     constraints: Constraints
@@ -124,6 +126,7 @@ def head_program(flow: Dataflow, head: Head) -> HeadProgram:
         builder.finish(outputs).rewritten(_for_both_visits),
         reader.operands,
         late,
+        flow.differentiable,
         head.reductions + others,
         constraints_of(head, reader.large_equations()),
         {

@@ -15,7 +15,14 @@ from jax_cutlass._epilogue.differentiate import Differentiator
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.extremes import Extreme
 from jax_cutlass._epilogue.program import Builder, Program, keep
-from jax_cutlass._epilogue.reducers import MAXIMUM, SUM, SUM_EXP, shift_for
+from jax_cutlass._epilogue.reducers import (
+    LEAST_EXPONENT,
+    MAXIMUM,
+    SUM,
+    SUM_EXP,
+    SUM_MOMENT,
+    shift_for,
+)
 from jax_cutlass._epilogue.statistics import Finish, Statistics, Values
 from jax_cutlass._kernels.device import H100
 from jax_cutlass._primitive.core import gemm
@@ -128,13 +135,22 @@ class Derivative:
         wide = max(
             computed_as(self._spec.output_dtypes[index]), computed_as(self._dtype), key=_size
         )
-        if self._spec.results[index].reducer is SUM_EXP:
-            builder, exponent = self._differentiator.builder, self._differentiator.outputs[index]
-            power = builder.apply("exp_difference", exponent, self._shift(builder, index))
-            number = builder.apply(
-                "mul", builder.convert(number, builder.nodes[power].dtype), power
-            )
+        if self._spec.results[index].reducer in (SUM_EXP, SUM_MOMENT):
+            builder, own = self._differentiator.builder, self._reducer_slope(index)
+            number = builder.apply("mul", builder.convert(number, builder.nodes[own].dtype), own)
         return self._differentiator.times(slope, number, wide)
+
+    def _reducer_slope(self, index: int) -> int:
+        """The derivative of exp(d) or of exp(d) * d, where d is an element less its shift."""
+        builder, element = self._differentiator.builder, self._differentiator.outputs[index]
+        shift, dtype = self._shift(builder, index), builder.nodes[element].dtype
+        power = builder.apply("exp_difference", element, shift)
+        if self._spec.results[index].reducer is SUM_EXP:
+            return power
+        difference = builder.apply("sub", element, shift)
+        bounded = builder.apply("max", difference, builder.constant(LEAST_EXPONENT, dtype))
+        factor = builder.apply("add", bounded, builder.constant(1, dtype))
+        return builder.apply("mul", power, factor)
 
     def _sum(self, terms: Sequence[int | None]) -> int:
         builder = self._differentiator.builder

@@ -239,7 +239,7 @@ def _fits_the_shift(statistics: Statistics, term: Term, exponent: int) -> bool:
     the shift. That is right only if the program itself subtracts the maximum.
     """
     builder = statistics.builder
-    if term.exponent is None:
+    if term.exponent is None or term.base is not None:
         return False
     is_gated = exponent == statistics.without_closed(term.exponent, term.gate)
     if is_gated and builder.constant_value(term.factor) == 1:

@@ -106,6 +106,15 @@ JC_DEVICE T shift_for(T maximum) {
   return math::is_finite(maximum) ? maximum : T(0);
 }
 
+template <class T>
+JC_DEVICE T exponential(T x) {
+  if constexpr (kSame<T, float>) {
+    return approximate::exp2(1.44269504f * x);
+  } else {
+    return exp(x);
+  }
+}
+
 // The sum of exp(value - shift).
 template <class T>
 struct SumOfExponentials {
@@ -136,15 +145,6 @@ struct SumOfExponentials {
   }
 
   static JC_DEVICE T stored(State state) { return state.other; }
-
- private:
-  static JC_DEVICE T exponential(T x) {
-    if constexpr (kSame<T, float>) {
-      return approximate::exp2(1.44269504f * x);
-    } else {
-      return exp(x);
-    }
-  }
 };
 
 template <class T>
@@ -205,6 +205,50 @@ struct SumOfDifferences {
  private:
   static JC_DEVICE T sum_from(State state, T shift) {
     return state.sum + state.weight * (shift_for(state.maximum) - shift);
+  }
+};
+
+// The sum of exp(value - shift) * (value - shift), as an entropy needs. Its weights are the terms
+// of SumOfExponentials, written alike so that the two ports share their instructions.
+template <class T>
+struct SumOfMoments {
+  using Value = T;
+  using State = Differences<T>;
+
+  static JC_DEVICE State identity() { return {Maximum<T>::identity(), 0, 0}; }
+
+  template <int Count>
+  static JC_DEVICE State absorb(State state, const Run<T, Count>& run, bool is_first = false) {
+    const T maximum = Maximum<T>::absorb(state.maximum, run, is_first);
+    const T shift = shift_for(maximum);
+    state = is_first ? State{maximum, 0, 0} : measured_from(state, maximum);
+#pragma unroll
+    for (int index = 0; index < Count; ++index) {
+      const T difference = run.values[index] - shift;
+      const T weight = exponential(difference);
+      state.weight = run.inside[index] ? state.weight + weight : state.weight;
+      state.sum = run.inside[index] ? state.sum + weight * bounded(difference) : state.sum;
+    }
+    return state;
+  }
+
+  static JC_DEVICE State combine(State a, State b) {
+    const T maximum = math::maximum(a.maximum, b.maximum);
+    a = measured_from(a, maximum);
+    b = measured_from(b, maximum);
+    return {maximum, a.weight + b.weight, a.sum + b.sum};
+  }
+
+  static JC_DEVICE T stored(State state) { return state.sum; }
+
+ private:
+  // The exponential of anything lower is 0, and must not meet an infinity.
+  static JC_DEVICE T bounded(T difference) { return math::maximum(difference, T(-1000)); }
+
+  static JC_DEVICE State measured_from(State state, T maximum) {
+    const T distance = state.maximum - shift_for(maximum);
+    const T scale = exponential(distance);
+    return {maximum, state.weight * scale, (state.sum + state.weight * bounded(distance)) * scale};
   }
 };
 
