@@ -23,6 +23,10 @@ U = TypeVar("U")
 Shape = tuple[int, ...]
 
 
+class MisplacedError(Exception):
+    """No kernel can use some piece as it lies."""
+
+
 @dataclass(frozen=True)
 class Window(Generic[T]):
     """An array, or a range along one of its axes, reshaped to `shape`."""

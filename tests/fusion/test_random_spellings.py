@@ -95,8 +95,7 @@ def test_moves_that_change_nothing(seed, order, always):
         with set_xla_metadata(**metadata):
             return (jax.jit(step) if has_jit else step)(*arguments)
 
-    # Under Explicit axes, the two products of a gate's input gradient are not joined.
-    kinds = [None, AxisType.Auto] + [AxisType.Explicit] * ((program, order) != (gate, "training"))
+    kinds = [None, AxisType.Auto, AxisType.Explicit]
     with contextlib.ExitStack() as stack:
         if kind := rng.choice(kinds):
             stack.enter_context(jax.set_mesh(make_mesh(kind, shape=(1, 1))))

@@ -160,6 +160,10 @@ def test_int4_weights_with_k_over_one_device():
 INT8 = [*halves((8, 4096)), jax.ShapeDtypeStruct((4096, 14336), np.int8), *halves((14336,))]
 ON_ROWS = {
     "a gate": (lambda x, w: gate(*jnp.split(x @ w, 2, -1)), LAYER),
+    "a LoRA sum": (
+        lambda x, w, a, b: x @ w + (x @ a) @ b,
+        halves((16384, 1024), (1024, 4096), (1024, 16), (16, 4096)),
+    ),
     "int4": (decode, INT4),
     "int8": (lambda x, values, scales: x @ (values.astype(x.dtype) * scales), INT8),
 }

@@ -3,23 +3,46 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
+import jax
+from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from jax_cutlass._base.index import Digit, Index, take
 from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._primitive.pieces import Shape, Window
 
 Definitions = Mapping[Var, JaxprEqn]
 
 
 class Ranges(NamedTuple):
-    """Counts of elements, in the units of one axis."""
+    """Says how parts divide one axis of an array.
+
+    An axis of `H * 3 * K` that holds q, k and v for one head after another has H repeats of three
+    ranges of K. Each part then has `H * K` along it.
+    """
 
     axis: int
     counts: list[int]
-    # How often they repeat along it: once for each head, say, if the heads share the axis.
     repeats: int
+
+    def cut(self, array: jax.Array, axis: int) -> Iterator[jax.Array]:
+        """Yields the parts of another array, which is divided in the same way along this axis."""
+        for start, count in zip(accumulate(self.counts, initial=0), self.counts, strict=False):
+            digits = (Digit(self.repeats, sum(self.counts)), Digit(count, 1))[self.repeats == 1 :]
+            yield lax.collapse(take(array, axis, digits, start), axis, axis + len(digits))
+
+    def join(self, parts: Sequence[jax.Array], axis: int) -> jax.Array:
+        """Undoes `cut`."""
+        if self.repeats == 1:
+            return lax.concatenate(parts, axis)
+        divided = [
+            x.reshape(*x.shape[:axis], self.repeats, -1, *x.shape[axis + 1 :]) for x in parts
+        ]
+        return lax.collapse(lax.concatenate(divided, axis + 1), axis, axis + 2)
 
 
 @dataclass(frozen=True)
@@ -31,12 +54,16 @@ class Assembly:
     parts: Sequence[Atom]
 
     def along(self, shape: Shape) -> Ranges | None:
-        """For the whole in another shape: the axis that the parts divide, and their sizes."""
+        """Returns how the parts divide the whole, once that has another shape."""
         whole = aval_of(self.whole)
         pitch = math.prod(whole.shape[self.axis :])
-        return ranges_along(
-            shape, pitch, [aval_of(x).size * pitch // whole.size for x in self.parts]
-        )
+        lengths = [aval_of(part).size * pitch // whole.size for part in self.parts]
+        for axis in reversed(range(len(shape))):
+            inner = math.prod(shape[axis + 1 :])
+            repeats, rest = divmod(shape[axis] * inner, pitch)
+            if not rest and not any(length % inner for length in (pitch, *lengths)):
+                return Ranges(axis, [length // inner for length in lengths], repeats)
+        return None
 
     @property
     def windows(self) -> Iterator[Window[Atom]]:
@@ -44,16 +71,6 @@ class Assembly:
         for aval in map(aval_of, self.parts):
             yield Window(self.whole, aval.shape, self.axis, start)
             start += aval.size * whole.shape[self.axis] // whole.size
-
-
-def ranges_along(shape: Shape, pitch: int, lengths: Sequence[int]) -> Ranges | None:
-    """For lengths within a pattern that starts again every `pitch` elements."""
-    for axis in reversed(range(len(shape))):
-        inner = math.prod(shape[axis + 1 :])
-        repeats, rest = divmod(shape[axis] * inner, pitch)
-        if not rest and not any(length % inner for length in (pitch, *lengths)):
-            return Ranges(axis, [length // inner for length in lengths], repeats)
-    return None
 
 
 def is_reshape(eqn: JaxprEqn) -> bool:
@@ -71,20 +88,22 @@ def behind_reshapes(definitions: Definitions, atom: Atom) -> Atom:
 
 
 def window_of(definitions: Definitions, atom: Atom, shape: Shape) -> Window[Atom] | None:
-    """None unless it is a range along one axis of another array."""
+    """Returns None unless the value is a range along one axis of another array."""
     part = behind_reshapes(definitions, atom)
-    if not isinstance(part, Var) or (eqn := definitions.get(part)) is None or not is_ordinary(eqn):
+    eqn = definitions.get(part) if isinstance(part, Var) else None
+    if eqn is None or not traits_of(eqn).cuts or not is_ordinary(eqn):
         return None
-    name, params, index = eqn.primitive.name, eqn.params, eqn.outvars.index(part)
-    if name in ("split", "unstack"):
-        start = sum(params["sizes"][:index]) if name == "split" else index
-        return Window(eqn.invars[0], shape, int(params["axis"]), int(start))
-    if name != "slice" or max(params["strides"] or [1]) > 1:
+    if not isinstance(aval_of(eqn.invars[0]).size, int):
         return None
-    sizes = zip(aval_of(part).shape, aval_of(eqn.invars[0]).shape, strict=True)
-    match [axis for axis, (own, whole) in enumerate(sizes) if own != whole]:
-        case [axis]:
-            return Window(eqn.invars[0], shape, axis, int(params["start_indices"][axis]))
+    whole = aval_of(eqn.invars[0]).shape
+    index = Index.of(whole).through(eqn, [var is part for var in eqn.outvars].index(True))
+    if not isinstance(index, Index) or (cut := index.along_axes(whole)) is None:
+        return None
+    match [
+        axis for axis, size in enumerate(whole) if size > 1 and cut.digits(axis) != ((size, 1),)
+    ]:
+        case [axis] if all(digit.stride == 1 for digit in cut.digits(axis)):
+            return Window(eqn.invars[0], shape, axis, cut.starts[axis])
     return None
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from jax.extend.core import Var
 
+from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import aval_of, variables
 from jax_cutlass._base.labels import Axes, own_axes
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
@@ -77,16 +78,11 @@ def _arrays_read(flow: Dataflow, region: SiteRegion) -> dict[Axes, set[Var]]:
 
 def _arrays_behind(flow: Dataflow, var: Var) -> set[Var]:
     """Where a walk back through the elementwise work of a value's own shape ends."""
-    found, seen, pending = set(), {var}, [var]
-    while pending:
-        own = pending.pop()
-        is_held = own is not var and own in flow.roots
-        if is_held or (sources := _aligned_inputs(flow, own)) is None:
-            found.add(own)
-        else:
-            pending += set(sources) - seen
-            seen.update(sources)
-    return found
+
+    def sources(value: Var) -> list[Var] | None:
+        return None if value is not var and value in flow.roots else _aligned_inputs(flow, value)
+
+    return {value for value in reach([var], lambda x: sources(x) or ()) if sources(value) is None}
 
 
 def _aligned_inputs(flow: Dataflow, var: Var) -> list[Var] | None:

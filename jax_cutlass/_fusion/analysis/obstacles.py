@@ -3,6 +3,7 @@
 from jax.extend.core import Var
 
 from jax_cutlass._base.compat.sources import operation_name
+from jax_cutlass._base.graphs import reach
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 from jax_cutlass._primitive.dots import is_product
 
@@ -30,11 +31,10 @@ def obstacle(flow: Dataflow, region: SiteRegion) -> str | None:
 def _reduction_behind(flow: Dataflow, region: SiteRegion, values: list[Var]) -> str | None:
     """One of the region's reductions that these values are computed from."""
     names = {each.result: each.eqn.primitive.name for each in region.reductions}
-    stage, pending, seen = flow.stage(region.site.outputs[0]), list(values), set(region.axes)
-    while pending:
-        if (var := pending.pop()) in names:
-            return names[var]
-        if var not in seen and flow.stage(var) == stage:
-            seen.add(var)
-            pending += flow.inputs(flow.definitions[var])
-    return None
+    stage = flow.stage(region.site.outputs[0])
+
+    def sources(var: Var) -> list[Var]:
+        is_end = var in names or var in region.axes or flow.stage(var) != stage
+        return [] if is_end else flow.sources(var)
+
+    return next((names[var] for var in reach(values, sources) if var in names), None)

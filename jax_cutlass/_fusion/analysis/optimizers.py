@@ -5,7 +5,7 @@ An error there goes straight into the update, and iterations such as Newton-Schu
 
 from jax.core import ShapedArray
 
-from jax_cutlass._fusion.analysis.whole_program import Step, Value, WholeProgram, reach
+from jax_cutlass._fusion.analysis.whole_program import Step, Value, WholeProgram, reachable
 
 
 def products_of_optimizers(program: WholeProgram) -> list[Step]:
@@ -36,7 +36,7 @@ def products_of_optimizers(program: WholeProgram) -> list[Step]:
         references = [value for value in step.inputs if type(value[1].aval) is not ShapedArray]
         for value in step.inputs:
             later[value] += [*step.outputs, *references]
-    updates = reach(gradients, later)
+    updates = reachable(gradients, later)
     updated = {step.outputs[0] for step in sums if not updates.isdisjoint(step.inputs)}
 
     def is_updated(factor: Value) -> bool:
@@ -44,7 +44,7 @@ def products_of_optimizers(program: WholeProgram) -> list[Step]:
 
     products = (step for step in program.products if not step.is_differentiated)
     found = [step for step in products if all(map(is_updated, step.factors))]
-    updates |= reach((value for step in found for value in step.outputs), later)
+    updates |= reachable((value for step in found for value in step.outputs), later)
     return [
         step
         for step in program.products

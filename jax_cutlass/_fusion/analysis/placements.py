@@ -8,6 +8,7 @@ from typing import Any
 
 from jax.extend.core import Var
 
+from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
 from jax_cutlass._base.labels import labels_of
 from jax_cutlass._fusion.analysis.assemblies import (
@@ -22,8 +23,8 @@ from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._kernels.problem import TERM_STEP_BYTES, VECTOR_BITS
 from jax_cutlass._kernels.tiling import UnfitError
 from jax_cutlass._primitive.dots import Input
-from jax_cutlass._primitive.lowering.in_place import MisplacedError, fold_pieces
-from jax_cutlass._primitive.pieces import Call, Shape, Window
+from jax_cutlass._primitive.lowering.local_problem import problem_in_place
+from jax_cutlass._primitive.pieces import Call, MisplacedError, Shape, Window
 from jax_cutlass._primitive.sharding.assignment import auto_size
 
 MOST_TERMS = 4
@@ -47,7 +48,7 @@ def numbered(calls: Sequence[Call[Atom]]) -> tuple[list[Call[int]], list[Atom], 
 def fits(call: Call[Atom]) -> bool:
     (own,), read, written = numbered([call])
     try:
-        fold_pieces(own, list(map(aval_of, read)), list(map(aval_of, written)))
+        problem_in_place(own, list(map(aval_of, read)), list(map(aval_of, written)))
     except (MisplacedError, UnfitError):
         return False
     return True
@@ -56,7 +57,13 @@ def fits(call: Call[Atom]) -> bool:
 def has_one_device(atoms: Sequence[Atom]) -> bool:
     """Whether each is known to lie on one device, or to be its part inside `shard_map`."""
     meshes = {aval_of(atom).sharding.mesh for atom in atoms}
-    return not any(mesh.explicit_axes or auto_size(mesh) > 1 for mesh in meshes)
+    sizes = (mesh.shape[name] for mesh in meshes for name in mesh.explicit_axes)
+    return has_known_shards(atoms) and all(size == 1 for size in sizes)
+
+
+def has_known_shards(atoms: Sequence[Atom]) -> bool:
+    """Whether no Auto axis may divide them, which XLA would decide only after tracing."""
+    return all(auto_size(aval_of(atom).sharding.mesh) == 1 for atom in atoms)
 
 
 def reading_in_place(flow: Dataflow, site: DotSite) -> Call[Atom]:
@@ -140,15 +147,14 @@ def _parts(factor: Input, label: int, sizes: Shape, parts: Sequence[Atom]) -> li
 
 def reshapes_of(flow: Dataflow, var: Var) -> list[Var]:
     """The value, and every reshape of it."""
-    found = [var]
-    for own in found:
-        found += [eqn.outvars[0] for eqn in flow.users.get(own, ()) if is_reshape(eqn)]
-    return found
+    return list(
+        reach([var], lambda x: [e.outvars[0] for e in flow.users.get(x, ()) if is_reshape(e)])
+    )
 
 
 def copied_factors(flow: Dataflow, site: DotSite, *, works_in_place: bool) -> list[Atom]:
     """The slices and concatenations that its kernel cannot read in place."""
-    is_possible = works_in_place and has_one_device(site.outputs)
+    is_possible = works_in_place and has_known_shards(site.outputs)
     read = reading_in_place(flow, site).read if is_possible else None
     definitions = flow.definitions
     return [

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.dtypes import BFLOAT16, EPILOGUE_DTYPES
+from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
 from jax_cutlass._base.labels import Axes, labels_of
 from jax_cutlass._base.traits import traits_of
@@ -72,12 +73,8 @@ class _Cone:
     ) -> None:
         self._flow, self._factors, self._readers = flow, factors, readers
         self._size = aval_of(factors[0]).size
-        self._inside: set[Var] = set()
-        pending = list(factors)
-        while pending:
-            if (var := pending.pop()) not in self._inside and self._can_compute(var):
-                self._inside.add(var)
-                pending += self._sources(var)
+        found = reach(factors, lambda var: self._sources(var) if self._can_compute(var) else ())
+        self._inside = set(filter(self._can_compute, found))
         self._places = {var: place for place, var in enumerate(flow.definitions)}
         # The arrays of that size which the quantiser would read for each value.
         self.leaves: dict[Var, frozenset[Var]] = {var: frozenset([var]) for var in factors}
@@ -153,7 +150,9 @@ class _Cone:
         )
         builder, program = Builder(), translation.program.without_rules()
         rounded = (var for var, own in translation.visited.items() if own and may_round(own))
-        is_shared = any(map(self._has_other_users, rounded))
+        # A maximum or a minimum may guard what follows it, as a comparison may.
+        is_guarded = not flow.rounding_sensitive.isdisjoint(translation.visited)
+        is_shared = is_guarded or any(map(self._has_other_users, rounded))
         if rounds_as_written(flow, translation.visited, is_shared=is_shared):
             outputs = add_as_written(builder, program, [])
         else:

@@ -77,7 +77,9 @@ def _runs_beside(call: JaxprEqn, quantizer: JaxprEqn) -> bool:
     if call.primitive is not gemm_p or call.params["spec"].quantizes or call.ctx != quantizer.ctx:
         return False
     ours, theirs = (varying_axes(map(aval_of, eqn.outvars)) for eqn in (call, quantizer))
-    return ours == theirs and has_one_device([*call.outvars, *quantizer.invars])
+    atoms = [*call.outvars, *quantizer.invars]
+    is_explicit = any(aval_of(atom).sharding.mesh.explicit_axes for atom in atoms)
+    return ours == theirs and has_one_device(atoms) and not is_explicit
 
 
 def _is_read_once(var: Var, definitions: Definitions, readers: Mapping[Var, int]) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.operations import COMPARISONS
 from jax_cutlass._fusion.analysis.equations import holds_floats
-from jax_cutlass._fusion.analysis.whole_program import Step, Value, WholeProgram, reach, size_of
+from jax_cutlass._fusion.analysis.whole_program import Step, Value, WholeProgram, reachable, size_of
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import is_product
 
@@ -37,7 +37,7 @@ def ranked_products(program: WholeProgram) -> list[Step]:
                 unreduced[result] += [source] * (
                     not step.name.startswith("reduce_") or _rounds(step)
                 )
-    scores = reach(reach(_ranked_values(program), earlier), unreduced)
+    scores = reachable(reachable(_ranked_values(program), earlier), unreduced)
     return [step for step in program.products if _locates(step) or scores & {*step.outputs}]
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.dtypes import NIBBLES
-from jax_cutlass._base.graphs import cheapest_cut
+from jax_cutlass._base.graphs import cheapest_cut, reach
 from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
 from jax_cutlass._base.traits import traits_of
 from jax_cutlass._fusion.analysis.assemblies import behind_reshapes
@@ -84,9 +84,14 @@ def _needed(
     flow: Dataflow, repeatable: Collection[JaxprEqn], wanted: Sequence[Var], given: Collection[Var]
 ) -> list[Var]:
     """The wanted values, and all those behind them up to a source or a given one, in order."""
-    found = dict.fromkeys(wanted)
-    for eqn in reversed(flow.equations):
-        if eqn in repeatable and any(var in found and var not in given for var in eqn.outvars):
-            found |= dict.fromkeys(variables(eqn.invars))
+
+    def sources(var: Var) -> list[Var]:
+        return (
+            flow.sources(var)
+            if var not in given and flow.definitions.get(var) in repeatable
+            else []
+        )
+
+    found = reach(wanted, sources)
     defined = [var for eqn in flow.equations for var in eqn.outvars if var in found]
     return [var for var in found if var not in flow.definitions] + defined

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from jax.extend.core import Var
 
-from jax_cutlass._base.graphs import cheapest_cut
+from jax_cutlass._base.graphs import cheapest_cut, reach
 from jax_cutlass._base.jaxprs import aval_of, variables
 from jax_cutlass._epilogue.front_end import Reduction
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
@@ -82,10 +82,7 @@ def _sources(
     inputs: Mapping[Var, Sequence[Var]], results: Iterable[Var], given: Container[Var]
 ) -> set[Var]:
     """What must be computed to get these results from the values `given`."""
-    found = set(results)
-    for var in reversed(list(inputs)):
-        if var in found and var not in given:
-            found.update(inputs[var])
+    found = reach(results, lambda var: () if var in given else inputs[var])
     return {var for var in found if var not in given}
 
 

@@ -13,19 +13,21 @@ from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.operations import is_elementwise
 from jax_cutlass._fusion.analysis.equations import holds_floats
-from jax_cutlass._fusion.analysis.whole_program import Step, Value, WholeProgram, reach
+from jax_cutlass._fusion.analysis.whole_program import Step, Value, WholeProgram, reachable
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import is_product
 
 
 def products_around_softmaxes(program: WholeProgram) -> list[Step]:
     graph = _Graph(program)
-    summed = [x for x in graph.exponentials if not graph.sums.isdisjoint(reach([x], graph.plain))]
-    shifted = graph.maxima & reach(graph.exponentials, graph.earlier)
+    summed = [
+        x for x in graph.exponentials if not graph.sums.isdisjoint(reachable([x], graph.plain))
+    ]
+    shifted = graph.maxima & reachable(graph.exponentials, graph.earlier)
     # A backward pass may compute `exp(z - logsumexp)` afresh, with no sum of its own.
-    shifted |= {x for x in reach(graph.differences, graph.plain) if x in graph.exponents}
-    after = reach(reach([*summed, *shifted, *graph.fused], graph.earlier), graph.later)
-    before = reach(after, graph.earlier)
+    shifted |= {x for x in reachable(graph.differences, graph.plain) if x in graph.exponents}
+    after = reachable(reachable([*summed, *shifted, *graph.fused], graph.earlier), graph.later)
+    before = reachable(after, graph.earlier)
     return [
         step
         for step in program.products

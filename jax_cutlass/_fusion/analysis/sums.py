@@ -4,19 +4,21 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jax_cutlass._base.dtypes import FLOAT16, FLOAT32, HALVES, DType
+from jax_cutlass._base.dtypes import FLOAT16, FLOAT32, HALVES
 from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary, variables
 from jax_cutlass._base.labels import Axes, Labels, labels_of, own_axes
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dot_sites import site_of
 from jax_cutlass._fusion.analysis.equations import is_move, widens
-from jax_cutlass._fusion.analysis.placements import MOST_TERMS, has_one_device
+from jax_cutlass._fusion.analysis.placements import MOST_TERMS, has_known_shards
 from jax_cutlass._kernels.problem import TERM_STEP_BYTES
 from jax_cutlass._primitive.dots import Input, is_product
+from jax_cutlass._primitive.sharding.assignment import axes_by_label, mesh_axes
 
 ADDITIONS = {"add": 1, "add_any": 1, "sub": -1}
 # Factors that are ready further apart, counted in products, would have to wait in memory.
@@ -67,7 +69,7 @@ def sums_in(flow: Dataflow) -> Iterator[Sum]:
 
     inner: set[JaxprEqn] = set()
     for eqn in reversed(flow.equations):
-        if eqn in inner or not _is_addition(eqn) or not has_one_device(eqn.outvars):
+        if eqn in inner or not _is_addition(eqn) or not has_known_shards(eqn.outvars):
             continue
         addends = list(_addends(flow, eqn, inner))
         result = eqn.outvars[0]
@@ -147,7 +149,7 @@ def _term(flow: Dataflow, result: Var, atom: Atom, sign: int) -> Term | None:
         scalars = [place for place, own in enumerate(eqn.invars) if not aval_of(own).shape]
         if eqn.primitive is lax.dot_general_p and flow.site_of(eqn):
             term = _labelled(flow, eqn, axes, sign, tuple(scales))
-            return term if term and _can_scale(term, aval_of(result).dtype) else None
+            return term if term and _can_join(term, aval_of(result)) else None
         if element_map is None:
             break
         atom = eqn.invars[0]
@@ -185,16 +187,26 @@ def _labelled(
     return term if min(rows) < min(columns) else replace(term, factors=(b, a))
 
 
-def _can_scale(term: Term, dtype: DType) -> bool:
-    """Scales move to a factor, which must not round them more coarsely than the sum would.
+def _can_join(term: Term, total: Any) -> bool:
+    """Whether the factors can take the term's scales, and need no collective that the dot does not.
 
-    In float16, both factors could underflow under a scale that their product survives.
+    A factor must not round a scale more coarsely than the sum would. In float16, both factors could
+    underflow under a scale that their product survives.
     """
+    wanted = axes_by_label(own_axes(total.shape), total.sharding.spec)
+    a, b = (axes_by_label(x.axes, aval_of(x.atom).sharding.spec) for x in term.factors)
+    for given, other in [(a, b), (b, a)]:
+        for label, axes in given.items():
+            # The dot gathers a K that is sharded as the other factor's rows are.
+            is_gathered = label in term.summed and label not in other
+            is_gathered = is_gathered and set(axes) <= set(mesh_axes(other))
+            if axes != wanted.get(label) and not is_gathered and total.sharding.mesh.size > 1:
+                return False
     own = term.factors[0].dtype
     is_exact = all(
         isinstance(atom, Literal) and abs(math.frexp(atom.val)[0]) == 0.5 for atom, _ in term.scales
     )
-    return not term.scales or (own != FLOAT16 and (own == dtype or is_exact))
+    return not term.scales or (own != FLOAT16 and (own == total.dtype or is_exact))
 
 
 def _groups(terms: Sequence[Term], depths: dict[Var, int]) -> list[list[Term]]:

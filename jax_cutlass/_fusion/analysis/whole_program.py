@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import open_jaxpr, was_differentiated
 from jax_cutlass._base.compat.sources import transposes_in
+from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import Atom, aval_of, bodies_of, needed_for, variables
 from jax_cutlass._base.traits import traits_of
 from jax_cutlass._primitive.dots import is_product
@@ -139,10 +140,5 @@ def size_of(value: Value) -> int:
     return size if isinstance(size, int) else 0
 
 
-def reach(starts: Iterable[Value], edges: Edges) -> set[Value]:
-    found, pending = set(), list(starts)
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            pending += edges.get(value, ())
-    return found
+def reachable(starts: Iterable[Value], edges: Edges) -> set[Value]:
+    return set(reach(starts, lambda value: edges.get(value, ())))

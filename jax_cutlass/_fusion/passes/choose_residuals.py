@@ -6,33 +6,19 @@
 `grad` saves every intermediate of an activation or a norm, and each costs a stack.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from jax.extend.core import Var
 
 from jax_cutlass._base.compat.equations import is_recomputation
-from jax_cutlass._base.jaxprs import (
-    Atom,
-    read,
-    run,
-    size_in_bytes,
-    trace_beside,
-    variables,
-)
+from jax_cutlass._base.jaxprs import Atom, read, run, size_in_bytes, variables
 from jax_cutlass._base.loops import Loop
-from jax_cutlass._fusion.analysis.replacement import Replacement
-from jax_cutlass._fusion.analysis.savings import Saving, cheapest_saving
+from jax_cutlass._fusion.analysis.replacement import Values
+from jax_cutlass._fusion.analysis.savings import cheapest_saving
+from jax_cutlass._fusion.passes import loop_pairs
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._fusion.passes.loop_pairs import (
-    Values,
-    body_of,
-    results_of,
-    rewrite_pairs,
-    scan_like,
-)
-from jax_cutlass._fusion.passes.splice import splice
+from jax_cutlass._fusion.passes.loop_pairs import body_of, results_of, rewrite_pairs
 
 
 def choose_residuals(body: Body) -> Body:
@@ -41,7 +27,7 @@ def choose_residuals(body: Body) -> Body:
 
 def _with_less_saved(body: Body, forward: Loop, backward: Loop) -> Body | None:
     first, second = body_of(body, forward), body_of(body, backward)
-    stacked = dict(list(zip(forward.eqn.outvars, first.outputs, strict=True))[forward.carried :])
+    stacked = loop_pairs.stacked_values(forward, first.outputs)
     # What a checkpoint reads is its policy's to decide.
     pinned = {v for e in backward.jaxpr.eqns if is_recomputation(e) for v in variables(e.invars)}
     given = backward.given
@@ -71,42 +57,20 @@ def _with_less_saved(body: Body, forward: Loop, backward: Loop) -> Body | None:
 
     arrays = forward.given | {v: stack for stack, v in kept.items() if isinstance(v, Var)}
     new = [var for var in saving.cut if var not in arrays]
-    carry = forward.eqn.outvars[: forward.carried]
     outputs = [*first.outputs[: forward.carried], *kept.values(), *new]
-    saver = scan_like(
-        forward, forward.jaxpr.invars, lambda values: results_of(first, values, outputs)
-    )
-    avals = trace_beside(forward.eqn, saver, forward.eqn.invars).out_avals
-    stacks = [Var(aval) for aval in avals[len(avals) - len(new) :]]
-    arrays |= dict(zip(new, stacks, strict=True))
-    replacements = [
-        Replacement(forward.eqn, saver, forward.eqn.invars, [*carry, *kept, *stacks]),
-        _restoring(backward, second, residuals, saving, arrays),
-    ]
-    rewritten = splice(body, replacements)
-    return replace(rewritten, outer=replace(body.outer, recomputes=True))
-
-
-def _restoring(
-    loop: Loop,
-    body: Body,
-    residuals: Mapping[Var, Atom],
-    saving: Saving,
-    arrays: Mapping[Var, Atom],
-) -> Replacement:
-    """The backward loop, which starts each turn by computing `residuals` from the saving's cut."""
     # The two loops may have one body, so their variables must not meet.
     names = {var: Var(var.aval) for var in saving.cut}
-    inputs = dict(zip(loop.jaxpr.invars, loop.eqn.invars, strict=True))
-    inputs |= {name: arrays[var] for var, name in names.items()}
-    inputs = {var: array for var, array in inputs.items() if var not in residuals}
 
-    def turn(values: Values) -> list[Any]:
+    def restoring(values: Values) -> list[Any]:
         restored = {var: values[name] for var, name in names.items()}
         run(saving.equations, restored)
         values |= {var: read(atom, restored) for var, atom in residuals.items()}
-        return results_of(body, values, body.outputs)
+        return results_of(second, values, second.outputs)
 
-    return Replacement(
-        loop.eqn, scan_like(loop, list(inputs), turn), list(inputs.values()), loop.eqn.outvars
+    turns = (lambda values: results_of(first, values, outputs)), restoring
+    changes: dict[Var, Atom | None] = dict.fromkeys(residuals)
+    changes |= {name: arrays[var] for var, name in names.items() if var in arrays}
+    rewritten = loop_pairs.with_other_stacks(
+        body, (forward, backward), turns, list(kept), changes, [names[var] for var in new]
     )
+    return replace(rewritten, outer=replace(body.outer, recomputes=True))

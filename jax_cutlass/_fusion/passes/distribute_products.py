@@ -13,9 +13,8 @@ of a result is a sum of the same products as before, in one float32 accumulator.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax import lax
@@ -41,14 +40,11 @@ from jax_cutlass._fusion.analysis.placements import (
     reshapes_of,
     written_by_one_kernel,
 )
-from jax_cutlass._fusion.analysis.replacement import Replacement
+from jax_cutlass._fusion.analysis.replacement import Replacement, Values
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._fusion.passes.ranges import cut_range, join_ranges
 from jax_cutlass._fusion.passes.regrouping import Regrouping, regroup_where_it_pays
 from jax_cutlass._primitive.dots import input_axes
 from jax_cutlass._primitive.pieces import Shape
-
-Values = dict[Var, Any]
 
 
 class Rewrite(NamedTuple):
@@ -87,18 +83,17 @@ def _distributing(flow: Dataflow, assembly: Assembly) -> Regrouping | None:
             return None
         rewrites[eqn] = rewrite
     dots = [eqn for eqn in rewrites if flow.site_of(eqn)]
-    inputs = list(dict.fromkeys(variables(x for own in rewrites.values() for x in own.inputs)))
+    inputs = variables(atom for rewrite in rewrites.values() for atom in rewrite.inputs)
     outputs = [own.output for own in rewrites.values()]
     if not dots or not dependent_on(outputs, flow.equations).isdisjoint(inputs):
         return None
 
-    def function(*arrays: jax.Array) -> list[jax.Array]:
-        values = dict(zip(inputs, arrays, strict=True))
+    def function(values: Values) -> list[jax.Array]:
         return [own.result(values) for own in rewrites.values()]
 
     saved = 2 * sum(map(size_in_bytes, copied))
     added = [2 * own.copied_bytes for own in rewrites.values() if own.copied_bytes]
-    return Regrouping(Replacement(dots[0], function, inputs, outputs), dots, saved, added)
+    return Regrouping(Replacement.on_values(dots[0], function, inputs, outputs), dots, saved, added)
 
 
 def _is_in_memory(flow: Dataflow, part: Atom) -> bool:
@@ -135,7 +130,7 @@ def _sum_of_each_part(eqn: JaxprEqn, assembly: Assembly, shape: Shape, ranges: R
 
     def result(values: Values) -> jax.Array:
         sums = [_summed(eqn, part) for part in _parts(assembly, shape, ranges, values)]
-        return join_ranges(sums, place, ranges.repeats)
+        return ranges.join(sums, place)
 
     return Rewrite(eqn.outvars[0], assembly.parts, result)
 
@@ -184,8 +179,8 @@ def _dot_of_each_part(
     return Rewrite(
         output,
         [*assembly.parts, eqn.invars[1 - side]],
-        lambda values: join_ranges(
-            [product(values, part) for part in parts(values)], order.index(label), ranges.repeats
+        lambda values: ranges.join(
+            [product(values, part) for part in parts(values)], order.index(label)
         ),
         size_in_bytes(output) if is_copied else 0,
     )
@@ -205,8 +200,6 @@ def _part_after_part(
     if set(free[0]) & set(free[1]) or orders[side] != labels[side]:
         return None
     axis = other.axes.index(own.axes[ranges.axis])
-    starts = itertools.accumulate(ranges.counts, initial=0)
-    spans = list(zip(starts, ranges.counts, strict=False))
 
     def joined(parts: Iterable[jax.Array], side: int) -> jax.Array:
         place = places[side]
@@ -215,9 +208,8 @@ def _part_after_part(
         return lax.concatenate(flat, place)
 
     def result(values: Values) -> jax.Array:
-        cut = (cut_range(read(other.atom, values), axis, ranges.repeats, *span) for span in spans)
         factors = [joined(_parts(assembly, aval_of(own.atom).shape, ranges, values), side)]
-        factors.insert(1 - side, joined(cut, 1 - side))
+        factors.insert(1 - side, joined(ranges.cut(read(other.atom, values), axis), 1 - side))
         numbers = tuple((place,) for place in places), ((), ())
         params = dot.params | {"dimension_numbers": numbers, "out_sharding": None}
         (product,) = bind(dot.replace(params=params), factors)

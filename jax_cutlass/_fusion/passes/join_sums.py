@@ -27,7 +27,7 @@ from jax_cutlass._base.labels import (
     with_axes,
 )
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
-from jax_cutlass._fusion.analysis.replacement import Replacement
+from jax_cutlass._fusion.analysis.replacement import Replacement, Values
 from jax_cutlass._fusion.analysis.sums import ADDITIONS, Sum, Term, sums_in
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.regrouping import Regrouping, regroup_where_it_pays
@@ -39,7 +39,6 @@ from jax_cutlass._fusion.passes.term_guards import (
 from jax_cutlass._kernels.problem import VECTOR_BITS
 from jax_cutlass._primitive.dots import as_value_of
 
-Values = dict[Var, Any]
 # The parts of A and of B, for the dot of each term.
 Factors = dict[JaxprEqn, list[jax.Array]]
 
@@ -106,17 +105,14 @@ def _is_gate(flow: Dataflow, first: Sum, second: Sum) -> bool:
 
 def _joining(sums: Sequence[Sum]) -> Regrouping:
     """For one sum, or for the two of a gate, which then share their first factor."""
-    inputs, aval = _inputs(sums), aval_of(sums[0].result)
-    joints = [_Joint(groups) for groups in zip(*(own.groups for own in sums), strict=True)]
+    aval = aval_of(sums[0].result)
+    joints = [_Joint(groups, aval) for groups in zip(*(own.groups for own in sums), strict=True)]
     # Addends change places, so a partial sum may be larger than any of the program's.
     has_partial_sums = len(joints) > 1 or any(own.others for own in sums)
     dtype = FLOAT32 if aval.dtype == FLOAT16 and has_partial_sums else aval.dtype
 
-    def function(*arrays: jax.Array) -> list[jax.Array]:
-        values = dict(zip(inputs, arrays, strict=True))
-        products = zip(
-            *(joint.products(values, aval.shape, dtype) for joint in joints), strict=True
-        )
+    def function(values: Values) -> list[jax.Array]:
+        products = zip(*(joint.products(values, dtype) for joint in joints), strict=True)
         results = []
         for own, (total, *rest) in zip(sums, products, strict=True):
             others = [(read(atom, values), sign) for atom, sign in own.others]
@@ -132,7 +128,9 @@ def _joining(sums: Sequence[Sum]) -> Regrouping:
     residuals = sum(any(aval_of(x).size == aval.size for x, _ in own.others) for own in sums)
     saved = size_in_bytes(sums[0].result) * (len(dots) - len(sums) * len(joints) + 3 * residuals)
     added = [traffic for joint in joints for traffic in joint.passes()]
-    replacement = Replacement(dots[0], function, inputs, [own.result for own in sums])
+    replacement = Replacement.on_values(
+        dots[0], function, _inputs(sums), [own.result for own in sums]
+    )
     return Regrouping(replacement, dots, saved, added)
 
 
@@ -141,6 +139,8 @@ class _Joint:
     """The terms of one product, or of two that share A. All factors lie as the first term's do."""
 
     groups: Sequence[Sequence[Term]]
+    # The type of the sum.
+    aval: Any
 
     @property
     def _lead(self) -> Term:
@@ -196,6 +196,9 @@ class _Joint:
         """With one axis for K, and with the sign. `-(a @ b) = a @ -b` holds for any numbers."""
         source = term.factors[side]
         array = with_axes(read(source.atom, values), source.axes, self._order(term, side))
+        if (sharding := self.aval.sharding).mesh.explicit_axes:
+            entries = map(dict(enumerate(sharding.spec)).get, self._order(term, side))
+            array = jax.sharding.reshard(array, sharding.update(spec=jax.P(*entries)))
         array = lax.neg(array) if term.sign < 0 and self._scaled_side(term) == side else array
         count = len(term.summed)
         if self._has_k_last(side):
@@ -242,7 +245,7 @@ class _Joint:
             parts.append(self._concatenated(rest, side))
         return lax.concatenate(parts, axis)
 
-    def products(self, values: Values, shape: Sequence[int], dtype: DType) -> list[jax.Array]:
+    def products(self, values: Values, dtype: DType) -> list[jax.Array]:
         factors = {term.dot: self._factors(values, term) for own in self.groups for term in own}
         a, lead = self._joined(factors, self.groups[0], 0), self._lead
         results = []
@@ -250,5 +253,7 @@ class _Joint:
         for group in self.groups:
             b = self._joined(factors, group, 1)
             product = lax.dot_general(a, b, numbers, lead.dot.params["precision"], dtype)
-            results.append(with_axes(product, lead.free(0) + lead.free(1), own_axes(shape)))
+            results.append(
+                with_axes(product, lead.free(0) + lead.free(1), own_axes(self.aval.shape))
+            )
         return results

@@ -1,6 +1,6 @@
 """Finds each forward `scan` with its backward one, and builds new loops in their place."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,14 +14,15 @@ from jax_cutlass._base.jaxprs import (
     needed_for,
     read,
     run,
+    trace_beside,
     variables,
     with_nested,
 )
 from jax_cutlass._base.loops import Loop
+from jax_cutlass._fusion.analysis.replacement import Replacement, Values
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.inline_calls import inline_calls
-
-Values = dict[Var, Any]
+from jax_cutlass._fusion.passes.splice import splice
 
 
 def rewrite_pairs(body: Body, rewrite: Callable[[Body, Loop, Loop], Body | None]) -> Body:
@@ -64,7 +65,41 @@ def results_of(body: Body, values: Values, outputs: Sequence[Atom]) -> list[Any]
     return [read(atom, values) for atom in outputs]
 
 
-def scan_like(
+def stacked_values(loop: Loop, outputs: Sequence[Atom]) -> dict[Var, Atom]:
+    """Returns, for each stack that a loop makes, the output of its body that goes there."""
+    return dict(list(zip(loop.eqn.outvars, outputs, strict=True))[loop.carried :])
+
+
+def with_other_stacks(
+    body: Body,
+    loops: tuple[Loop, Loop],
+    turns: tuple[Callable[[Values], list[Any]], Callable[[Values], list[Any]]],
+    kept: Sequence[Var],
+    changes: Mapping[Var, Atom | None],
+    new: Sequence[Var],
+) -> Body:
+    """Replaces a forward loop and its backward one by loops that run these turns.
+
+    The forward turn returns the carry, the values for the stacks in `kept`, and then the values
+    that the backward turn finds under `new`. `changes` gives the backward loop's other inputs that
+    are added, each with its array, and those that are dropped, with None.
+    """
+    forward, backward = loops
+    saver = _scan_like(forward, forward.jaxpr.invars, turns[0])
+    avals = trace_beside(forward.eqn, saver, forward.eqn.invars).out_avals
+    stacks = [Var(aval) for aval in avals[len(avals) - len(new) :]]
+    given = zip([*backward.jaxpr.invars, *new], [*backward.eqn.invars, *stacks], strict=True)
+    inputs = {var: array for var, array in {**dict(given), **changes}.items() if array is not None}
+    outputs = [*forward.eqn.outvars[: forward.carried], *kept, *stacks]
+    reader = _scan_like(backward, list(inputs), turns[1])
+    replacements = [
+        Replacement(forward.eqn, saver, forward.eqn.invars, outputs),
+        Replacement(backward.eqn, reader, list(inputs.values()), backward.eqn.outvars),
+    ]
+    return splice(body, replacements)
+
+
+def _scan_like(
     loop: Loop, inputs: Sequence[Var], turn: Callable[[Values], list[Any]]
 ) -> Callable[..., list[jax.Array]]:
     """A loop like this one, as a function of an array or a stack for each of `inputs`."""

@@ -31,7 +31,7 @@ from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.equations import is_move
 from jax_cutlass._fusion.analysis.placements import reshapes_of
-from jax_cutlass._fusion.analysis.replacement import Replacement
+from jax_cutlass._fusion.analysis.replacement import Replacement, Values
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.regrouping import Regrouping, regroup_where_it_pays
 from jax_cutlass._primitive.dots import input_axes, is_product
@@ -63,14 +63,13 @@ def _proposal(flow: Dataflow, region: SiteRegion) -> Regrouping | None:
         return None
     own = {eqn.outvars[0] for eqn in chain}
     read_by_chain = [source.atom for source in site.inputs] + [x for e in steps for x in e.invars]
-    inputs = list(dict.fromkeys(var for var in variables(read_by_chain) if var not in own))
+    inputs = [var for var in variables(read_by_chain) if var not in own]
 
-    def function(*arrays: jax.Array) -> list[jax.Array]:
-        values = dict(zip(inputs, arrays, strict=True))
+    def function(values: Values) -> list[jax.Array]:
         return [part.computed(steps, values, aval_of(var)) for var, part in parts.items()]
 
     saved = 2 * sum(map(size_in_bytes, copied))
-    return Regrouping(Replacement(dot, function, inputs, list(parts)), [dot], saved)
+    return Regrouping(Replacement.on_values(dot, function, inputs, list(parts)), [dot], saved)
 
 
 def _chain(flow: Dataflow, region: SiteRegion) -> list[JaxprEqn]:
@@ -214,7 +213,7 @@ class _Part:
         sizes = (math.prod(x.digit.size for x in own if x in pieces) for own in groups)
         return lax.reshape(array, tuple(sizes))
 
-    def _product(self, values: dict[Var, Any]) -> jax.Array:
+    def _product(self, values: Values) -> jax.Array:
         """Returns the new product, with its axes in the order of the groups."""
         (dot,), sides = self.site.equations, list(map(self._factor_groups, (0, 1)))
         factors = [
@@ -241,7 +240,7 @@ class _Part:
         (product,) = bind(dot.replace(params=params), factors)
         return lax.transpose(product, list(map(order.index, self.groups)))
 
-    def computed(self, steps: Sequence[JaxprEqn], values: dict[Var, Any], aval: Any) -> jax.Array:
+    def computed(self, steps: Sequence[JaxprEqn], values: Values, aval: Any) -> jax.Array:
         """Runs the new product and the elementwise equations after it, for a view of this type."""
         value, previous = self._product(values), self.site.outputs[0]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.graphs import reach
-from jax_cutlass._base.jaxprs import variables
+from jax_cutlass._base.jaxprs import aval_of, variables
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
@@ -16,6 +16,7 @@ from jax_cutlass._fusion.pricing.choice import replaceable_seconds
 from jax_cutlass._fusion.pricing.gain import bare_seconds
 from jax_cutlass._fusion.pricing.xla import memory_seconds, pass_seconds
 from jax_cutlass._primitive.dots import is_product
+from jax_cutlass._primitive.sharding.local_pieces import shard_of
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def regroup_where_it_pays(body: Body, propose: Callable[[Dataflow], Iterable[Reg
         baselines = dict(body.baselines)
         for proposal, work in zip(proposals, made, strict=True):
             total = sum(map(seconds.__getitem__, proposal.dots))
-            total += memory_seconds(proposal.saved_bytes, device)
+            total += memory_seconds(proposal.saved_bytes * _share(proposal.replacement), device)
             total -= sum(pass_seconds(traffic, device) for traffic in proposal.added_passes)
             baselines |= {var: total * own / sum(work.values()) for var, own in work.items()}
         trial = replace(trial, baselines=baselines)
@@ -61,6 +62,12 @@ def regroup_where_it_pays(body: Body, propose: Callable[[Dataflow], Iterable[Reg
             return trial
         proposals = paying
     return body
+
+
+def _share(new: Replacement) -> float:
+    """Returns the share of a replacement's results that one device holds."""
+    aval = aval_of(new.outputs[0])
+    return float(shard_of(aval).size / aval.size)
 
 
 def _dots_made(trial: Body, new: Replacement) -> dict[Var, float]:

@@ -4,25 +4,15 @@ scan: save x                           ->    scan: save quantize(x)
 scan: read x; gemm(quantize(x), dy)    ->    scan: read q; gemm(q, dy)
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.jaxprs import (
-    is_ordinary,
-    read,
-    run,
-    size_in_bytes,
-    trace_beside,
-    variables,
-    with_nested,
-)
+from jax_cutlass._base.jaxprs import is_ordinary, read, run, size_in_bytes, variables, with_nested
 from jax_cutlass._base.loops import Loop
-from jax_cutlass._fusion.analysis.replacement import Replacement
+from jax_cutlass._fusion.analysis.replacement import Values
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._fusion.passes.loop_pairs import Values, results_of, rewrite_pairs, scan_like
-from jax_cutlass._fusion.passes.splice import splice
+from jax_cutlass._fusion.passes.loop_pairs import rewrite_pairs, stacked_values, with_other_stacks
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.float8.quantizer import quantize_p
 
@@ -32,9 +22,7 @@ def save_float8(body: Body) -> Body:
 
 
 def _with_float8_saved(body: Body, forward: Loop, backward: Loop) -> Body | None:
-    stacked = dict(
-        list(zip(forward.eqn.outvars, forward.jaxpr.outvars, strict=True))[forward.carried :]
-    )
+    stacked = stacked_values(forward, forward.jaxpr.outvars)
     readers, given = body.count_readers(), backward.given
     moved: list[JaxprEqn] = []
     saved: list[Var] = []
@@ -50,36 +38,21 @@ def _with_float8_saved(body: Body, forward: Loop, backward: Loop) -> Body | None
                 moved, saved, dropped[var] = moved + equations, saved + results, stack
     if not dropped:
         return None
-
-    def inside(loop: Loop, equations: Sequence[JaxprEqn]) -> Body:
-        return Body(equations, loop.jaxpr.outvars, body.outer, body.policy)
-
-    first = inside(forward, forward.jaxpr.eqns)
-    second = inside(backward, [eqn for eqn in backward.jaxpr.eqns if eqn not in moved])
-    outputs = dict(zip(forward.eqn.outvars, first.outputs, strict=True))
-    kept = {stack: value for stack, value in outputs.items() if stack not in dropped.values()}
+    kept = {stack: value for stack, value in stacked.items() if stack not in dropped.values()}
+    outputs = [*forward.jaxpr.outvars[: forward.carried], *kept.values()]
 
     def saving(values: Values) -> list[Any]:
-        results = results_of(first, values, first.outputs)
-        own = {var: read(stacked[stack], values) for var, stack in dropped.items()}
-        run(moved, own)
-        pairs = zip(outputs, results, strict=True)
-        return [*(result for stack, result in pairs if stack in kept), *map(own.get, saved)]
+        run(forward.jaxpr.eqns, values)
+        quantized = {var: read(stacked[stack], values) for var, stack in dropped.items()}
+        run(moved, quantized)
+        return [*(read(atom, values) for atom in outputs), *map(quantized.get, saved)]
 
-    saver = scan_like(forward, forward.jaxpr.invars, saving)
-    stacks = list(
-        map(Var, trace_beside(forward.eqn, saver, forward.eqn.invars).out_avals[len(kept) :])
-    )
-    inputs = dict(
-        zip([*backward.jaxpr.invars, *saved], [*backward.eqn.invars, *stacks], strict=True)
-    )
-    inputs = {var: array for var, array in inputs.items() if var not in dropped}
-    reader = scan_like(backward, list(inputs), lambda own: results_of(second, own, second.outputs))
-    replacements = [
-        Replacement(forward.eqn, saver, forward.eqn.invars, [*kept, *stacks]),
-        Replacement(backward.eqn, reader, list(inputs.values()), backward.eqn.outvars),
-    ]
-    return splice(body, replacements)
+    def reading(values: Values) -> list[Any]:
+        run((eqn for eqn in backward.jaxpr.eqns if eqn not in moved), values)
+        return [read(atom, values) for atom in backward.jaxpr.outvars]
+
+    loops, changes = (forward, backward), dict.fromkeys(dropped)
+    return with_other_stacks(body, loops, (saving, reading), list(kept), changes, saved)
 
 
 def _of_it_alone(jaxpr: Any, var: Var) -> tuple[list[JaxprEqn], list[Var]]:

@@ -17,7 +17,7 @@ from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.placements import (
     assemblies_in,
     fits,
-    has_one_device,
+    has_known_shards,
     numbered,
     reading_in_place,
 )
@@ -40,7 +40,7 @@ def use_pieces(body: Body) -> Body:
             results=tuple(Window(var, aval_of(var).shape) for var in eqn.outvars),
         )
         for eqn in flow.equations
-        if eqn.primitive is gemm_p and (site := flow.site_of(eqn)) and has_one_device(eqn.outvars)
+        if eqn.primitive is gemm_p and (site := flow.site_of(eqn)) and has_known_shards(eqn.outvars)
         if not site.spec.quantizes
     }
     groups = {eqn: [eqn] for eqn in calls}

@@ -32,7 +32,10 @@ from jax_cutlass._primitive.sharding.assignment import (
     partitioned_by_xla,
 )
 from jax_cutlass._primitive.sharding.auto_axes import lower_auto
-from jax_cutlass._primitive.sharding.explicit_axes import over_explicit_axes
+from jax_cutlass._primitive.sharding.explicit_axes import (
+    over_explicit_axes,
+    pieces_over_explicit_axes,
+)
 from jax_cutlass._runtime.target import Target, cuda_target
 
 
@@ -76,13 +79,15 @@ def _lower(target: Target | None, context: Any, values: Sequence[Any], spec: Gem
 
 
 def _lower_pieces(target: Target | None, context: Any, values: Sequence[Any], **params: Any) -> Any:
-    """Only one device's kernels work in place, and only `hopper` has sums of products."""
-    devices = _device_count(context)
+    """Kernels cannot work in place over Auto axes, and only `hopper` has sums of products."""
+    devices, mesh = _device_count(context), mesh_of(context.avals_in)
     has_sums = any(call.later_terms for call in params["calls"])
     function = pieces_p.spelled_out
-    if target and devices == 1 and (target.device.has_wgmma or not has_sums):
+    is_explicit = mesh.explicit_axes and not has_mixed_axes(context.avals_in)
+    if target and (devices == 1 or is_explicit) and (target.device.has_wgmma or not has_sums):
         compile_together(target, (params["calls"], params["types"]), context.avals_in)
         function = functools.partial(run_in_place, target)
+        function = functools.partial(pieces_over_explicit_axes, mesh) if is_explicit else function
     with allowing(node.dtype for call in params["calls"] for node in call.spec.program.nodes):
         return mlir.lower_fun(functools.partial(function, **params))(context, *values)
 

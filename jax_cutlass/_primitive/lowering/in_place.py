@@ -13,13 +13,9 @@ from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._kernels.problem import VECTOR_BITS, AnyTensor, Partials, Problem, Tensor
 from jax_cutlass._primitive.lowering.custom_call import as_buffers, is_final, launch
 from jax_cutlass._primitive.lowering.folding import Folded, fold_axes, summed_outside
-from jax_cutlass._primitive.pieces import Call, Window
+from jax_cutlass._primitive.pieces import Call, MisplacedError, Window
 from jax_cutlass._primitive.ragged import grouped_operands, pooled_labels
 from jax_cutlass._runtime.target import Target
-
-
-class MisplacedError(Exception):
-    """No kernel can use some piece as it lies."""
 
 
 def types_of(windows: Sequence[Window[int]], avals: Sequence[Any]) -> list[Any]:

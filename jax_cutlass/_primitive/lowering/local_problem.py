@@ -19,6 +19,7 @@ from jax_cutlass._primitive.lowering.pooling import pool, pooled_spec
 from jax_cutlass._primitive.pieces import Call
 from jax_cutlass._primitive.ragged import pooled_labels
 from jax_cutlass._primitive.sharding.assignment import mesh_of
+from jax_cutlass._primitive.sharding.local_pieces import local_call, shard_of
 from jax_cutlass._primitive.sharding.per_device import DeviceSplit
 
 
@@ -65,6 +66,10 @@ def local_problem(spec: GemmSpec, avals: Sequence[Any]) -> LocalProblem:
 
 def problem_in_place(call: Call[int], avals: Sequence[Any], types: Sequence[Any]) -> LocalProblem:
     """For a call on pieces of arrays that have these types. Raises MisplacedError."""
+    if mesh_of(avals).explicit_axes:
+        local = local_call(call, avals, types)
+        call, avals = local.call, list(map(shard_of, local.avals))
+        types = list(map(shard_of, types))
     return LocalProblem(
         call.spec, types_of(call.inputs, avals), fold_pieces(call, avals, types), False
     )

@@ -1,14 +1,30 @@
 """Explicit mesh axes: the inputs' types say how the call is sharded, and `shard_map` divides it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 
-from jax_cutlass._primitive.core import gemm
+from jax_cutlass._primitive.core import abstract_results, gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.pieces import Call, Window, pieces_p
+from jax_cutlass._primitive.sharding.local_pieces import local_call, shard_of
 from jax_cutlass._primitive.sharding.per_device import DeviceSplit, run_shard
+
+
+def _on_each_device(
+    mesh: Any, function: Callable[..., Any], inputs: Sequence[Any], in_specs: Any, out_specs: Any
+) -> Sequence[jax.Array]:
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(
+            function,
+            in_specs=in_specs,
+            out_specs=out_specs,
+            axis_names=frozenset(mesh.explicit_axes),
+            check_vma=False,
+        )(*jax.sharding.reshard(inputs, in_specs))
 
 
 def over_explicit_axes(mesh: Any, *inputs: jax.Array, spec: GemmSpec) -> Sequence[jax.Array]:
@@ -16,11 +32,55 @@ def over_explicit_axes(mesh: Any, *inputs: jax.Array, spec: GemmSpec) -> Sequenc
         return gemm(spec, *shards)
 
     split = DeviceSplit.of(spec, list(map(jax.typeof, inputs)))
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.shard_map(
-            functools.partial(run_shard, split, run),
-            in_specs=split.input_specs,
-            out_specs=split.result_specs,
-            axis_names=frozenset(mesh.explicit_axes),
-            check_vma=False,
-        )(*jax.sharding.reshard(inputs, split.input_specs))
+    function = functools.partial(run_shard, split, run)
+    return _on_each_device(mesh, function, inputs, split.input_specs, split.result_specs)
+
+
+def pieces_over_explicit_axes(
+    mesh: Any, *arrays: jax.Array, calls: Sequence[Call[int]], types: Sequence[Any]
+) -> Sequence[jax.Array]:
+    """Raises MisplacedError if the devices cannot work in place."""
+    local_types, out_specs = tuple(map(shard_of, types)), [aval.sharding.spec for aval in types]
+    if len(calls) > 1:
+        # Calls share a result only on a mesh of one device.
+        bound = functools.partial(pieces_p.bind, calls=calls, types=local_types)
+        return _on_each_device(mesh, bound, arrays, (jax.P(),) * len(arrays), out_specs)
+    local = local_call(calls[0], list(map(jax.typeof, arrays)), types)
+
+    def function(*shards: jax.Array) -> list[jax.Array]:
+        run = functools.partial(_run_in_place, local.call, shards, local_types)
+        results = run_shard(local.split, run, *(w.of(shards[w.array]) for w in local.call.inputs))
+        written = dict(zip((window.array for window in local.call.results), results, strict=True))
+        return [written[place] for place in range(len(types))]
+
+    read = tuple(arrays[window.array] for window in calls[0].read)
+    in_specs = tuple(aval.sharding.spec for aval in local.avals)
+    return _on_each_device(mesh, function, read, in_specs, out_specs)
+
+
+def _run_in_place(
+    call: Call[int],
+    shards: Sequence[jax.Array],
+    types: Sequence[Any],
+    *inputs: jax.Array,
+    spec: GemmSpec,
+) -> list[jax.Array]:
+    """Returns the whole array that holds each result.
+
+    `spec` may have more operands and results than the call, for indices and reductions that span
+    devices. Only those operands are taken from `inputs`.
+    """
+
+    def windows(arrays: Sequence[Any], first: int) -> tuple[Window[int], ...]:
+        return tuple(Window(first + i, array.shape) for i, array in enumerate(arrays))
+
+    operands = inputs[len(call.inputs) :]
+    companions = abstract_results(*map(jax.typeof, inputs), spec=spec)[len(call.results) :]
+    call = replace(
+        call,
+        spec=spec,
+        inputs=call.inputs + windows(operands, len(shards)),
+        results=call.results + windows(companions, len(types)),
+    )
+    written = pieces_p.bind(*shards, *operands, calls=(call,), types=(*types, *companions))
+    return [written[window.array] for window in call.results]

@@ -8,13 +8,14 @@ from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from jax_cutlass import GemmConfig, explain, fuse
+from jax_cutlass import GemmConfig, cutlass_gemm, explain, fuse
 from jax_cutlass._primitive.lowering import custom_call
 from jax_cutlass._runtime.tuning import select
 from tests.compiled import compile_for_h100, needs_xla_for_gpus
 from tests.fusion.checks import check_fused, error, halves, ours, with_pullback
 from tests.fusion.pieces import check_exactly, copied, data, fused, sizes
-from tests.oracle import arrays
+from tests.kernels.harness import recording
+from tests.oracle import arrays, assert_close
 from tests.primitive.meshes import compile_on, make_mesh
 
 M, N, K = 72, 88, 128
@@ -176,6 +177,49 @@ def test_sharded_tokens(emulator, kind):
     arguments = data(*lora_shapes(16))
     _, result = compile_on(make_mesh(kind), fused(lora), arguments, [P("data"), P(), P(), P()])
     np.testing.assert_array_equal(result, jax.jit(lora)(*arguments))
+
+
+def with_indices_and_reductions(x, w, a, b):
+    weights = jnp.arange(w.shape[1]) % 3 + jnp.arange(M)[:, None] % 5
+    z = (x @ w + x @ a @ b).astype(np.float32) * weights
+    return z.sum(0), z.max(-1)
+
+
+def with_positions(x, w, a, b):
+    """Devices merge positions by their maxima, which are further results of each kernel."""
+    b = jax.sharding.reshard(b, jax.typeof(w).sharding) if jax.typeof(w).sharding.mesh.size else b
+    factors = jnp.concatenate([x, x @ a], 1), jnp.concatenate([w, b])
+    return cutlass_gemm(*factors, epilogue=lambda z: z.argmax(-1))
+
+
+ON_EXPLICIT_AXES = {
+    "rows": [P("data"), P(), P(), P()],
+    "columns": [P(), P(None, "model"), P(), P(None, "model")],
+    "both, with a whole adapter": [P("data"), P(None, "model"), P(), P()],
+    "fully sharded weights": [P("data"), P("data"), P(), P()],
+}
+
+
+@pytest.mark.parametrize("layout", ON_EXPLICIT_AXES)
+@pytest.mark.parametrize("function", [lora, with_indices_and_reductions, with_positions])
+@pytest.mark.every_jax
+def test_each_device_joins_its_terms(emulator, function, layout):
+    arguments, mesh = data(*lora_shapes(16, n=96)), make_mesh(AxisType.Explicit, shape=(2, 2))
+    with recording() as launches:
+        _, result = compile_on(mesh, fused(function), arguments, ON_EXPLICIT_AXES[layout])
+    assert uses_terms(launches)
+    jax.tree.map(np.testing.assert_array_equal, result, jax.jit(function)(*arguments))
+
+
+def test_gradients_with_rows_over_an_explicit_axis(emulator):
+    def gradient(x, w, a, b):
+        return jax.grad(lambda x: (jax.nn.relu(x @ w) * (x @ -w) + x @ a @ b).sum())(x)
+
+    arguments, mesh = data(*lora_shapes(16, n=K)), make_mesh(AxisType.Explicit, shape=(2, 1))
+    with recording() as launches:
+        _, result = compile_on(mesh, fused(gradient), arguments, ON_EXPLICIT_AXES["rows"])
+    assert uses_terms(launches)
+    assert_close(result, jax.jit(gradient)(*arguments))
 
 
 def test_inside_shard_map(emulator):

@@ -1,0 +1,88 @@
+"""Says what one device does of a call on pieces of arrays, under Explicit mesh axes.
+
+Each device can work in place where the rows of a batch are sharded, or the columns of the weights.
+Inputs are resharded as for any other call, but whole, before a window is cut from them.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax.core import ShapedArray
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_cutlass._base.placement import divided_axes
+from jax_cutlass._primitive.pieces import Call, MisplacedError, Shape, Window
+from jax_cutlass._primitive.sharding.assignment import mesh_axes, mesh_of
+from jax_cutlass._primitive.sharding.per_device import DeviceSplit
+
+
+def shard_of(aval: Any) -> ShapedArray:
+    """Returns the shape and dtype of one device's part of an array."""
+    sizes, entries = aval.sharding.mesh.shape, aval.sharding.spec.partitions
+    counts = (math.prod(sizes[name] for name in jax.tree.leaves(entry)) for entry in entries)
+    return ShapedArray(tuple(n // d for n, d in zip(aval.shape, counts, strict=True)), aval.dtype)
+
+
+def _axes_of(window: Window[int], aval: Any) -> list[int]:
+    """Returns the array's axis for each of the window's.
+
+    Raises MisplacedError if the window regroups axes, as their shards would then not correspond.
+    """
+    shape = window.range_shape(aval.shape)
+    axes = [axis for axis, size in enumerate(shape) if size != 1]
+    if tuple(shape[axis] for axis in axes) != window.shape:
+        raise MisplacedError
+    return axes
+
+
+def _type_of(window: Window[int], aval: Any) -> Any:
+    entries = [aval.sharding.spec[i] for i in _axes_of(window, aval)] if divided_axes(aval) else []
+    return aval.update(shape=window.shape, sharding=aval.sharding.update(spec=jax.P(*entries)))
+
+
+def _placed(window: Window[int], aval: Any, sharding: NamedSharding) -> tuple[Shape, Any]:
+    """Returns the shape of a window's shard, and its array's type once it is sharded to match."""
+    part = ShapedArray(window.shape, aval.dtype, sharding=sharding)
+    axes = _axes_of(window, aval) if divided_axes(part) else []
+    entries = {axis: sharding.spec[i] for i, axis in enumerate(axes) if i in divided_axes(part)}
+    if window.axis in entries:
+        raise MisplacedError
+    whole = sharding.update(spec=jax.P(*map(entries.get, range(aval.ndim))))
+    return shard_of(part).shape, ShapedArray(aval.shape, aval.dtype, sharding=whole)
+
+
+@dataclass(frozen=True)
+class LocalCall:
+    split: DeviceSplit
+    # The call on one device's shards. Each window that it reads has an array of its own.
+    call: Call[int]
+    # The types of those arrays, sharded as the devices need them.
+    avals: Sequence[Any]
+
+
+def local_call(call: Call[int], avals: Sequence[Any], types: Sequence[Any]) -> LocalCall:
+    """Raises MisplacedError if K is sharded, or if a window cuts an axis that is."""
+    inputs = [_type_of(window, avals[window.array]) for window in call.inputs]
+    split, mesh = DeviceSplit.of(call.spec, inputs), mesh_of(avals)
+    if any(mesh.shape[name] > 1 for name in mesh_axes(split.contracted)):
+        raise MisplacedError
+    arrays: list[Any] = []
+
+    def read(window: Window[int], spec: PartitionSpec) -> Window[int]:
+        shape, aval = _placed(window, avals[window.array], NamedSharding(mesh, spec))
+        arrays.append(aval)
+        return replace(window, array=len(arrays) - 1, shape=shape)
+
+    def written(window: Window[int], spec: PartitionSpec) -> Window[int]:
+        shape, _ = _placed(window, types[window.array], NamedSharding(mesh, spec))
+        return replace(window, shape=shape)
+
+    first, *later = (
+        tuple(map(read, x, split.input_specs)) for x in (call.inputs, *call.later_terms)
+    )
+    results = tuple(map(written, call.results, split.result_specs))
+    local = Call(call.spec, first, tuple(later), results)
+    return LocalCall(replace(split, contracted={}), local, arrays)
