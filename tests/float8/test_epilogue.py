@@ -1,7 +1,5 @@
 """A product that quantises its own result gives what a quantiser after it would."""
 
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +8,6 @@ from jax.sharding import AxisType, NamedSharding
 
 from jax_cutlass import GemmConfig, cutlass_gemm, explain, fuse, ragged_dot
 from jax_cutlass._base.jaxprs import equations_in
-from jax_cutlass._fusion.passes import quantize_in_epilogues
-from jax_cutlass._fusion.pricing.float8 import gain_of_merging
 from tests.float8.checks import check_parts, every_dot, normal
 from tests.fusion.checks import error, gelu_mlp, halves, swiglu_mlp, with_pullback
 from tests.kernels.harness import E4M3, integers, recording
@@ -122,15 +118,15 @@ PROGRAMS = {
 }
 
 
-def check_program(function, count, **options):
+def check_program(cost_model, function, count, **options):
     """With every quantiser in an epilogue that can take it, and with none."""
     x, *weights = normal((2, 48, 72), (72, 256), (72, 256), (256, 72))
     results = []
-    for wanted, gain in [(count, lambda *x: abs(gain_of_merging(*x))), (0, lambda *_: 0)]:
-        with mock.patch.object(quantize_in_epilogues, "gain_of_merging", gain):
-            fused = every_dot(lambda *arrays: function(*arrays))
-            assert sum(count_quantized(fused, x, *weights)) == wanted
-            results.append(jax.tree.leaves(jax.jit(fused, **options)(12 * x, *weights)))
+    for wanted, share in [(count, -1), (0, 1e9)]:
+        cost_model.assume("xla", quantizing_error=share)
+        fused = every_dot(lambda *arrays: function(*arrays))
+        assert sum(count_quantized(fused, x, *weights)) == wanted
+        results.append(jax.tree.leaves(jax.jit(fused, **options)(12 * x, *weights)))
     # The order of a sum may differ, and tip a few roundings.
     assert max(map(error, *results)) < 0.003
 
@@ -138,23 +134,23 @@ def check_program(function, count, **options):
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.sweep
-def test_programs_give_the_same(name):
-    check_program(*PROGRAMS[name])
+def test_programs_give_the_same(name, cost_model):
+    check_program(cost_model, *PROGRAMS[name])
 
 
 @pytest.mark.every_jax
-def test_on_a_cpu():
-    check_program(frozen, 3)
+def test_on_a_cpu(cost_model):
+    check_program(cost_model, frozen, 3)
 
 
-def test_on_two_devices(emulator):
+def test_on_two_devices(emulator, cost_model):
     mesh = jax.make_mesh((2,), ("d",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
     specs = {"in_specs": (jax.P("d"), *[jax.P()] * 3), "out_specs": jax.P("d")}
     with recording() as launches:
-        check_program(jax.shard_map(swiglu_mlp, mesh=mesh, **specs), 1)
+        check_program(cost_model, jax.shard_map(swiglu_mlp, mesh=mesh, **specs), 1)
     assert any("BlockValuesResult" in launch.source.text for launch in launches)
     # Only the lowering learns that XLA divides this one.
-    check_program(swiglu_mlp, 1, out_shardings=NamedSharding(mesh, jax.P("d")))
+    check_program(cost_model, swiglu_mlp, 1, out_shardings=NamedSharding(mesh, jax.P("d")))
 
 
 def test_inference_at_a_real_size():

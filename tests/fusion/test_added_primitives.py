@@ -9,7 +9,6 @@ from jax.experimental import checkify, jet, sparse
 
 from jax_cutlass import fuse
 from jax_cutlass._base.jaxprs import equations_in
-from jax_cutlass._fusion.passes import skip_filling
 from tests.oracle import arrays, assert_close
 
 pytestmark = [pytest.mark.usefixtures("always"), pytest.mark.every_jax]
@@ -18,9 +17,9 @@ LABELS = np.arange(32)
 
 
 @pytest.fixture(autouse=True)
-def as_at_real_sizes(monkeypatch, cost_model):
+def as_at_real_sizes(cost_model):
     cost_model.fill_the_gpu()
-    monkeypatch.setattr(skip_filling, "LEAST_BYTES", 0)
+    cost_model.assume("xla", least_filled_bytes=0)
     cost_model.assume("softmax", least_work_to_store=0)
     cost_model.assume("softmax", storing_seconds=-1)
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import importlib
 from pathlib import Path
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,6 @@ import pytest
 
 from examples.gpt2_model import Config, loss, random_parameters
 from jax_cutlass import explain, fuse
-from jax_cutlass._fusion.passes import take_statistics
 from tests.fusion.checks import error
 
 SMALL = Config(vocabulary=51, context=16, width=32, heads=2, layers=1)
@@ -60,15 +58,3 @@ def test_at_full_size_each_gelu_and_the_odd_vocabulary_are_ours():
     assert gelus == [("bfloat16", "bfloat16")] * 2 + [("bfloat16", "float32")] * 2
     odd = [gemm.kernel for gemm in report if config.vocabulary in (gemm.m, gemm.n, gemm.k)]
     assert odd == ["hopper"] * 3
-
-
-@pytest.mark.every_jax
-def test_only_the_output_layer_is_analysed_again(monkeypatch):
-    """Once for each layer would make tracing quadratic in the depth."""
-    respell = mock.Mock(wraps=take_statistics.with_dense_picks)
-    monkeypatch.setattr(take_statistics, "with_dense_picks", respell)
-    config = Config(layers=2, vocabulary=64, context=16, width=32, heads=2)
-    shapes = jax.eval_shape(functools.partial(random_parameters, config), jax.random.key(0))
-    tokens = jax.ShapeDtypeStruct((2, 16), jnp.int32)
-    explain(fuse(jax.value_and_grad(functools.partial(loss, config))), shapes, tokens, tokens)
-    assert respell.call_count == 1

@@ -11,6 +11,7 @@ import pytest
 
 from jax_cutlass import explain, fuse
 from jax_cutlass._kernels.heuristic import choose
+from tests.fusion.checks import halves
 from tests.oracle import arrays, assert_close
 
 
@@ -55,6 +56,32 @@ def test_every_further_layer_adds_the_same_work(layer_loss, columns):
     # The first trace fills the caches.
     _, few, more, most = (calls_to_trace(fused, shapes(n, columns)) for n in (3, 3, 6, 12))
     assert (most - more) / 6 < 1.1 * (more - few) / 3
+
+
+def adapted_gate(x, gate, up, down, a, b):
+    return x + (jax.nn.silu(x @ gate + (x @ a) @ b) * (x @ up + (x @ -a) @ b)) @ down
+
+
+def packed(x, gate, up, down, a, b):
+    first, second = jnp.split(x @ up, 2, -1)
+    return x + jnp.concatenate([jnp.sort(first), jnp.sort(second)], -1) @ down
+
+
+@pytest.mark.parametrize(
+    ("layer", "options"), [(adapted_gate, {}), (packed, {}), (adapted_gate, {"float8": True})]
+)
+def test_every_further_layer_adds_the_same_work_in_each_rewrite(layer, options):
+    def loss(weights, x):
+        for each in weights:
+            x = layer(x, *each)
+        return x.astype(jnp.float32).mean()
+
+    x, *weights = halves(
+        (16384, 1024), (1024, 4096), (1024, 4096), (4096, 1024), (1024, 16), (16, 4096)
+    )
+    fused = fuse(jax.value_and_grad(loss), **options)
+    _, few, more, most = (calls_to_trace(fused, ([weights] * n, x)) for n in (3, 3, 6, 12))
+    assert (most - more) / 6 < 1.05 * (more - few) / 3
 
 
 def test_equal_layers_are_priced_once():

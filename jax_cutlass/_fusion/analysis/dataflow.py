@@ -8,12 +8,13 @@ only values of earlier stages, so no choice of epilogues can make a cycle.
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import (
     Atom,
     aval_of,
@@ -32,13 +33,12 @@ from jax_cutlass._fusion.analysis.dot_sites import DotSite, paired, site_of
 from jax_cutlass._fusion.analysis.equations import (
     element_map_of,
     holds_floats,
-    is_move,
     is_test,
     needed_in_memory,
     picks_or_tests,
 )
 from jax_cutlass._fusion.analysis.outer_program import OuterProgram
-from jax_cutlass._primitive.dots import Input, is_product
+from jax_cutlass._primitive.dots import Input, LabelledDot, is_product, label_dot
 from jax_cutlass._primitive.notes import LeftToXlaError
 
 _BEFORE_ANY_SITE = -1
@@ -67,20 +67,17 @@ class Facts(dict[JaxprEqn, EquationFacts]):
     """A pass changes few equations, so the flows before and after it share the others' facts."""
 
     def __init__(self) -> None:
-        self._sites: dict[Hashable, DotSite] = {}
+        self._dots: dict[Hashable, LabelledDot] = {}
 
-    def site_of(self, eqn: JaxprEqn, element_maps: Mapping[Var, ElementMap]) -> DotSite:
+    def label_dot(self, eqn: JaxprEqn) -> LabelledDot:
         """Labels equal dots only once. Raises LeftToXlaError if no kernel can run the product."""
-        producers = filter(None, map(element_maps.get, self[eqn].variables))
-        if eqn.primitive is not lax.dot_general_p or any(map(is_move, producers)):
-            return site_of(eqn, element_maps)
-        avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-        key = (eqn.ctx, *eqn.params.items(), *avals)
-        if (site := self._sites.get(key)) is None:
-            self._sites[key] = site = site_of(eqn, element_maps)
-        pairs = zip(eqn.invars, site.inputs, strict=True)
-        inputs = tuple(Input(atom, own.axes, own.dtype) for atom, own in pairs)
-        return DotSite((eqn,), site.spec, inputs, {eqn.outvars[0]: site.starts[site.outputs[0]]})
+        if eqn.primitive is not lax.dot_general_p:
+            return label_dot(eqn)
+        key = (eqn.ctx, *eqn.params.items(), *(x.aval for x in (*eqn.invars, *eqn.outvars)))
+        dot = self._dots.get(key) or self._dots.setdefault(key, label_dot(eqn))
+        pairs = zip(eqn.invars, dot.inputs, strict=True)
+        inputs = tuple(Input(atom, source.axes, source.dtype) for atom, source in pairs)
+        return LabelledDot(dot.spec, inputs, dot.product_axes)
 
     def __missing__(self, eqn: JaxprEqn) -> EquationFacts:
         self[eqn] = facts = EquationFacts(eqn)
@@ -114,7 +111,7 @@ class Dataflow:
         self._sites: dict[JaxprEqn, DotSite] = {}
         for eqn in (eqn for eqn in equations if facts[eqn].is_product):
             try:
-                self._sites[eqn] = facts.site_of(eqn, self.element_maps)
+                self._sites[eqn] = site_of(eqn, self.element_maps, facts.label_dot)
             except LeftToXlaError as error:
                 self.refusals[eqn] = str(error)
 
@@ -161,8 +158,26 @@ class Dataflow:
         """Returns the variables that the equation which defines this one reads, if there is one."""
         return self.facts[self.definitions[var]].variables if var in self.definitions else []
 
-    def has_one_reader(self, atom: Atom) -> bool:
-        return isinstance(atom, Var) and atom not in self.outputs and len(self.users[atom]) == 1
+    @functools.cached_property
+    def places(self) -> dict[Var, int]:
+        """The order in which the values are defined."""
+        return {var: place for place, var in enumerate(self.definitions)}
+
+    def needs_any(self, values: Iterable[Var], others: Collection[Var]) -> bool:
+        """Whether any value is computed from one of the others. It looks no further back."""
+        first = min(map(self.places.__getitem__, others))
+        found = reach(values, lambda x: self.sources(x) if self.places.get(x, -1) > first else ())
+        return not found.isdisjoint(others)
+
+    def region_with(self, atom: Atom) -> SiteRegion | None:
+        """Returns the region that has grown to hold a value, if one has."""
+        stage = self.stage(atom) if isinstance(atom, Var) else _BEFORE_ANY_SITE
+        is_held = stage != _BEFORE_ANY_SITE and atom in self.regions[stage].axes
+        return self.regions[stage] if is_held else None
+
+    def is_read_once(self, atom: Atom) -> bool:
+        users = self.users[atom] if isinstance(atom, Var) and atom not in self.outputs else ()
+        return len(users) == 1 and sum(other is atom for other in users[0].invars) <= 1
 
     def site_of(self, eqn: JaxprEqn) -> DotSite | None:
         return self._sites.get(eqn)
@@ -250,7 +265,7 @@ class Dataflow:
                 for value in second.axes
                 if value in self.element_maps
                 for var in self.inputs(self.definitions[value])
-                if self.stage(var) != _BEFORE_ANY_SITE and var in self.regions[self.stage(var)].axes
+                if self.region_with(var)
             }
             ready = max(map(self.stage, self.inputs(second.site.equations[0])), default=-1)
             for earlier in sorted(met - taken - {stage}, reverse=True):

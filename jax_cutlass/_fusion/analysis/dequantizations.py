@@ -24,6 +24,7 @@ from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.views import View
 from jax_cutlass._primitive.dots import is_product
 
+# Bounds the search before each dot. A dequantisation with its reshapes takes about half as many.
 _MOST_DEPTH = 24
 _FLOATS = (FLOAT32, *HALVES)
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 
 from jax.extend.core import JaxprEqn, Var
@@ -14,7 +14,7 @@ from jax_cutlass._epilogue.program import casts
 from jax_cutlass._epilogue.scalarize import ElementMap
 from jax_cutlass._fusion.analysis.equations import is_move
 from jax_cutlass._primitive.core import gemm_p
-from jax_cutlass._primitive.dots import Input, check_runs_on_kernels, label_dot
+from jax_cutlass._primitive.dots import Input, LabelledDot, check_runs_on_kernels
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.lowering.folding import LONGEST_AXIS
 
@@ -68,7 +68,9 @@ class DotSite:
         return math.prod(sizes[label] for label in self.spec.space)
 
 
-def site_of(eqn: JaxprEqn, element_maps: Mapping[Var, ElementMap]) -> DotSite:
+def site_of(
+    eqn: JaxprEqn, element_maps: Mapping[Var, ElementMap], label: Callable[[JaxprEqn], LabelledDot]
+) -> DotSite:
     """Raises LeftToXlaError if no kernel can run the product.
 
     A kernel reads a factor in any order of axes, so the site's inputs precede any transposes.
@@ -76,9 +78,10 @@ def site_of(eqn: JaxprEqn, element_maps: Mapping[Var, ElementMap]) -> DotSite:
     if eqn.primitive is gemm_p:
         check_runs_on_kernels(eqn)
         return _call_site(eqn)
-    dot = label_dot(eqn)
+    dot = label(eqn)
     a, b = (_behind_moves(source, element_maps) for source in dot.inputs[:2])
-    spec = replace(dot.spec, a=labels_of(a.axes), b=labels_of(b.axes))
+    is_moved = (a.axes, b.axes) != (dot.inputs[0].axes, dot.inputs[1].axes)
+    spec = replace(dot.spec, a=labels_of(a.axes), b=labels_of(b.axes)) if is_moved else dot.spec
     return DotSite((eqn,), spec, (a, b, *dot.inputs[2:]), {eqn.outvars[0]: dot.product_axes})
 
 

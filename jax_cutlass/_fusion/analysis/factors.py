@@ -18,6 +18,7 @@ from jax_cutlass._primitive.dots import Input
 
 _SLICES = frozenset(["slice", "dynamic_slice"])
 _DONE_WHILE_LOADING = frozenset(["convert_element_type", "add", "sub", "mul", "div"])
+# Bounds the search before each dot. Casts and scales of weights take far fewer.
 _MOST_EQUATIONS = 16
 
 

@@ -27,7 +27,10 @@ from jax_cutlass._primitive.lowering.local_problem import problem_in_place
 from jax_cutlass._primitive.pieces import Call, MisplacedError, Shape, Window
 from jax_cutlass._primitive.sharding.assignment import auto_size
 
+# Each term takes tensor maps among the kernel's parameters, and a branch in its loads.
 MOST_TERMS = 4
+# Each term but the last is rounded up to whole steps of K. That may add this share to the work.
+_MOST_WASTE = 1 / 32
 # A slice of one entry from a longer first axis is an index into a stack, which XLA does not copy.
 _LONGEST_PACKED_AXIS = 4
 
@@ -102,7 +105,7 @@ def _with_terms(flow: Dataflow, site: DotSite, call: Call[Atom]) -> Iterator[Cal
         k = math.prod(site.sizes[own] for own in site.spec.contracted)
         step = TERM_STEP_BYTES // factors[0].dtype.itemsize
         lengths = [k * size // sum(sizes) for size in sizes]
-        is_dense = sum(-length % step for length in lengths[:-1]) <= k / 32
+        is_dense = sum(-length % step for length in lengths[:-1]) <= _MOST_WASTE * k
         is_aligned = not any(own * factors[0].dtype.itemsize * 8 % VECTOR_BITS for own in lengths)
         if len(sizes) <= MOST_TERMS and is_dense and is_aligned:
             columns = [
@@ -192,9 +195,9 @@ def with_parts_as_roots(flow: Dataflow) -> Dataflow:
 
     def is_transposed_product(part: Atom) -> bool:
         eqn = flow.definitions.get(part) if isinstance(part, Var) else None
-        if eqn is None or eqn.primitive.name != "transpose":
-            return False
-        return any(eqn.invars[0] is var for region in flow.regions for var in region.site.outputs)
+        source = eqn.invars[0] if eqn and eqn.primitive.name == "transpose" else part
+        region = flow.region_with(source) if source is not part else None
+        return bool(region and source in region.site.outputs)
 
     for assembly in list(assemblies_in(flow)):
         parts = [behind_reshapes(flow.definitions, part) for part in assembly.parts]

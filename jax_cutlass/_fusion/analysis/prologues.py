@@ -75,7 +75,6 @@ class _Cone:
         self._size = aval_of(factors[0]).size
         found = reach(factors, lambda var: self._sources(var) if self._can_compute(var) else ())
         self._inside = set(filter(self._can_compute, found))
-        self._places = {var: place for place, var in enumerate(flow.definitions)}
         # The arrays of that size which the quantiser would read for each value.
         self.leaves: dict[Var, frozenset[Var]] = {var: frozenset([var]) for var in factors}
         for var in sorted(self._inside, key=self.rank):
@@ -83,7 +82,7 @@ class _Cone:
             self.leaves[var] = frozenset([var]) if self._is_read(var, leaves) else leaves
 
     def rank(self, var: Var) -> tuple[int, int]:
-        return self._flow.stage(var), self._places.get(var, -1)
+        return self._flow.stage(var), self._flow.places.get(var, -1)
 
     def _sources(self, var: Var) -> list[Var]:
         inputs = variables(self._flow.definitions[var].invars)

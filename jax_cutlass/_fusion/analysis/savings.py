@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.dtypes import NIBBLES
 from jax_cutlass._base.graphs import cheapest_cut, reach
-from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
+from jax_cutlass._base.jaxprs import aval_of, size_in_bytes, variables
 from jax_cutlass._base.traits import traits_of
 from jax_cutlass._fusion.analysis.assemblies import behind_reshapes
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
@@ -19,7 +19,7 @@ from jax_cutlass._fusion.analysis.equations import may_round, picks_or_tests
 
 # Besides cuts, these only move elements, and take no index that could reach another device.
 _MOVING = frozenset(["concatenate", "pad", "reshape", "rev"])
-# A stack also costs a launch to fill it and one to read it, which is as long as so many bytes take.
+# Each stack is priced this much above its size, so that of two equal cuts the one with fewer wins.
 _STACK_BYTES = 64
 
 
@@ -64,7 +64,9 @@ def _is_repeatable(flow: Dataflow, eqn: JaxprEqn, rounding_sensitive: Collection
         atoms = (*eqn.invars, *eqn.outvars)
         is_local = len({frozenset(aval_of(atom).sharding.spec) - {None} for atom in atoms}) == 1
         # A kernel writes the parts of a product apart, and so does not have the whole to save.
-        is_cut = traits_of(eqn).cuts and not _is_in_a_region(flow, eqn.invars[0])
+        is_cut = traits_of(eqn).cuts and not flow.region_with(
+            behind_reshapes(flow.definitions, eqn.invars[0])
+        )
         is_moved = is_cut or eqn.primitive.name in _MOVING
         return is_local and (is_moved or _widens_nibbles(eqn))
     return not (eqn.outvars[0] in rounding_sensitive and may_round(element_map))
@@ -73,11 +75,6 @@ def _is_repeatable(flow: Dataflow, eqn: JaxprEqn, rounding_sensitive: Collection
 def _widens_nibbles(eqn: JaxprEqn) -> bool:
     """No epilogue reads 4 bits, so such a cast does not count as elementwise."""
     return eqn.primitive.name == "convert_element_type" and aval_of(eqn.invars[0]).dtype in NIBBLES
-
-
-def _is_in_a_region(flow: Dataflow, atom: Atom) -> bool:
-    var = behind_reshapes(flow.definitions, atom)
-    return isinstance(var, Var) and any(var in region.axes for region in flow.regions)
 
 
 def _needed(

@@ -17,7 +17,7 @@ from jax_cutlass._fusion.analysis.dot_sites import site_of
 from jax_cutlass._fusion.analysis.equations import is_move, widens
 from jax_cutlass._fusion.analysis.placements import MOST_TERMS, has_known_shards
 from jax_cutlass._kernels.problem import TERM_STEP_BYTES
-from jax_cutlass._primitive.dots import Input, is_product
+from jax_cutlass._primitive.dots import Input
 from jax_cutlass._primitive.sharding.assignment import axes_by_label, mesh_axes
 
 ADDITIONS = {"add": 1, "add_any": 1, "sub": -1}
@@ -52,7 +52,7 @@ class Term:
         return tuple(x for x in labels_of(self.factors[side].axes) if x not in self.summed)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sum:
     result: Var
     # Each has two terms or more, and the first is the longest.
@@ -64,8 +64,9 @@ class Sum:
 def sums_in(flow: Dataflow) -> Iterator[Sum]:
     depths: dict[Var, int] = defaultdict(int)
     for eqn in flow.equations:
-        depth = max(map(depths.__getitem__, variables(eqn.invars)), default=0)
-        depths |= dict.fromkeys(eqn.outvars, depth + is_product(eqn))
+        facts = flow.facts[eqn]
+        depth = max(map(depths.__getitem__, facts.variables), default=0)
+        depths |= dict.fromkeys(eqn.outvars, depth + facts.is_product)
 
     inner: set[JaxprEqn] = set()
     for eqn in reversed(flow.equations):
@@ -91,11 +92,8 @@ def _is_addition(eqn: JaxprEqn) -> bool:
 
 
 def _private_definition(flow: Dataflow, atom: Atom, context: JaxprEqn) -> JaxprEqn | None:
-    if not isinstance(atom, Var) or atom in flow.outputs or len(flow.users[atom]) != 1:
-        return None
-    eqn = flow.definitions.get(atom)
-    is_read_once = sum(other is atom for other in flow.users[atom][0].invars) == 1
-    return eqn if eqn and is_read_once and eqn.ctx == context.ctx else None
+    eqn = flow.definitions.get(atom) if isinstance(atom, Var) else None
+    return eqn if eqn and eqn.ctx == context.ctx and flow.is_read_once(atom) else None
 
 
 def _addends(
@@ -169,7 +167,7 @@ def _labelled(
     flow: Dataflow, dot: JaxprEqn, axes: Axes, sign: int, scales: tuple[tuple[Atom, int], ...]
 ) -> Term | None:
     """`axes` are the product's."""
-    site = site_of(dot, flow.element_maps)
+    site = site_of(dot, flow.element_maps, flow.facts.label_dot)
     first = 1 + max(labels_of(axes), default=0)
     names = dict(enumerate(axes)) | {x: first + i for i, x in enumerate(site.spec.contracted)}
     a, b = (

@@ -58,7 +58,7 @@ def _scaled_afterwards(flow: Dataflow, dot: JaxprEqn, side: int) -> Replacement 
         return None
     blocks = dict(zip(axes, found.block, strict=True))
     varying = [label for label in labels_of(axes) if blocks[label] != WHOLE]
-    if not flow.has_one_reader(factor) or any(x >= product.ndim or blocks[x] > 1 for x in varying):
+    if not flow.is_read_once(factor) or any(x >= product.ndim or blocks[x] > 1 for x in varying):
         return None
     wide = dot.replace(params=dot.params | {"preferred_element_type": FLOAT32})
     stored_axes = tuple(axes[axis] for axis in found.values.order)

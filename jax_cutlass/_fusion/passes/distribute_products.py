@@ -22,7 +22,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import bind
 from jax_cutlass._base.dtypes import FLOAT32, HALVES
-from jax_cutlass._base.jaxprs import Atom, aval_of, dependent_on, read, size_in_bytes, variables
+from jax_cutlass._base.jaxprs import Atom, aval_of, read, size_in_bytes, variables
 from jax_cutlass._base.labels import labels_of, own_axes, with_axes
 from jax_cutlass._base.traits import traits_of
 from jax_cutlass._fusion.analysis.assemblies import (
@@ -85,7 +85,7 @@ def _distributing(flow: Dataflow, assembly: Assembly) -> Regrouping | None:
     dots = [eqn for eqn in rewrites if flow.site_of(eqn)]
     inputs = variables(atom for rewrite in rewrites.values() for atom in rewrite.inputs)
     outputs = [own.output for own in rewrites.values()]
-    if not dots or not dependent_on(outputs, flow.equations).isdisjoint(inputs):
+    if not dots or flow.needs_any(inputs, outputs):
         return None
 
     def function(values: Values) -> list[jax.Array]:

@@ -8,6 +8,7 @@ The identity only reorders one sum, which stays in float32, so its error is with
 each product. `term_guards.py` has what a scale and a gate need beyond that.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.dtypes import FLOAT16, FLOAT32, DType
-from jax_cutlass._base.jaxprs import aval_of, dependent_on, read, size_in_bytes, variables
+from jax_cutlass._base.graphs import reach
+from jax_cutlass._base.jaxprs import aval_of, read, size_in_bytes, variables
 from jax_cutlass._base.labels import (
     Labels,
     is_in_order,
@@ -48,12 +50,16 @@ def join_sums(body: Body) -> Body:
 
 
 def _proposals(flow: Dataflow) -> Iterator[Regrouping]:
-    sums = [own for own in sums_in(flow) if _may_join(flow, own)]
-    while sums:
-        first = sums.pop()
-        partner = next((other for other in reversed(sums) if _is_gate(flow, first, other)), None)
-        sums = [other for other in sums if other is not partner]
-        yield _joining([first, partner] if partner else [first])
+    # The halves of a gate share the first factor of their longest term.
+    by_factor: dict[int, list[Sum]] = defaultdict(list)
+    for each in reversed([each for each in sums_in(flow) if _may_join(flow, each)]):
+        by_factor[id(each.groups[0][0].factors[0].atom)].append(each)
+    for sums in by_factor.values():
+        while sums:
+            first = sums.pop(0)
+            partners = [other for other in sums if _is_gate(flow, first, other)][:1]
+            sums[:] = [other for other in sums if other not in partners]
+            yield _joining([first, *partners])
 
 
 def _terms(sums: Sequence[Sum]) -> list[Term]:
@@ -80,27 +86,22 @@ def _is_gate(flow: Dataflow, first: Sum, second: Sum) -> bool:
     # The halves share x as it is, so neither can lengthen it.
     if any(term.scales for term in (first.groups[0][0], second.groups[0][0])):
         return False
-    (a, b), (other_a, other_b) = (own.groups[0][0].factors for own in (first, second))
-    is_alike = (a.axes, b.axes, aval_of(b.atom)) == (
-        other_a.axes,
-        other_b.axes,
-        aval_of(other_b.atom),
-    )
-    if (
-        a.atom is not other_a.atom
-        or not is_alike
-        or aval_of(first.result) != aval_of(second.result)
-    ):
+    forms = [
+        (a.axes, b.axes, aval_of(b.atom), aval_of(each.result))
+        for each in (first, second)
+        for a, b in [each.groups[0][0].factors]
+    ]
+    if forms[0] != forms[1]:
         return False
-    steps = [flow.definitions[var] for var in flow.element_maps]
-    one, other = (dependent_on([own.result], steps) for own in (first, second))
+
+    def consumers(var: Var) -> list[Var]:
+        return [x for eqn in flow.users[var] for x in eqn.outvars if x in flow.element_maps]
+
+    one, other = (reach([each.result], consumers) for each in (first, second))
     # What only adds them is linear, and `linear_transpose` could not follow the guards of a gate.
-    factors = (variables(eqn.invars) for eqn in steps if eqn.primitive.name not in ADDITIONS)
-    if not any(len(own) > 1 and one & {*own} and other & {*own} for own in factors):
-        return False
-    return dependent_on([first.result, second.result], flow.equations).isdisjoint(
-        _inputs([first, second])
-    )
+    meetings = (x for x in one & other if flow.definitions[x].primitive.name not in ADDITIONS)
+    is_gate = any(len(flow.sources(var)) > 1 for var in meetings)
+    return is_gate and not flow.needs_any(_inputs([first, second]), [first.result, second.result])
 
 
 def _joining(sums: Sequence[Sum]) -> Regrouping:

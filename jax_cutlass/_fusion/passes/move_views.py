@@ -36,6 +36,7 @@ from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.regrouping import Regrouping, regroup_where_it_pays
 from jax_cutlass._primitive.dots import input_axes, is_product
 
+# Each part is a kernel that reads A again. Packed weights hold at most four, as an LSTM's do.
 _MOST_PARTS = 4
 
 # The pieces of a dot's labels that make up one axis of a new dot. A piece's axis is its label.
@@ -54,8 +55,8 @@ def _proposal(flow: Dataflow, region: SiteRegion) -> Regrouping | None:
     if site.is_ours or len(site.equations) > 1 or site.is_too_long:
         return None
     dot, *steps = chain = _chain(flow, region)
-    whole = chain[-1].outvars[0]
-    parts = _Finder(flow, site, steps).parts(whole, Index.of(aval_of(whole).shape))
+    whole, finder = chain[-1].outvars[0], _Finder(flow, site, steps)
+    parts = finder.parts(whole, Index.of(aval_of(whole).shape)) if finder.views_of(whole) else {}
     if not parts or any(var in region.axes for var in parts):
         return None
     copied = [var for var, part in parts.items() if _is_copied_out(flow, var, part, whole)]
@@ -111,7 +112,7 @@ class _Finder:
     def parts(self, var: Var, index: Index) -> dict[Var, "_Part"]:
         """The views to compute in place of a value: it, or later ones. Empty if there are none."""
         flow, later = self.flow, dict[Var, _Part]()
-        for eqn, place, result in self._views_of(var):
+        for eqn, place, result in self.views_of(var):
             moved = index.through(eqn, place)
             if not isinstance(moved, Index) or not (found := self.parts(result, moved)):
                 return self._alone(var, index)
@@ -126,7 +127,7 @@ class _Finder:
         is_needed = is_cut or (part.is_direct and _goes_on(flow, last))
         return later if is_needed else self._alone(var, index)
 
-    def _views_of(self, var: Var) -> list[tuple[JaxprEqn, int, Var]]:
+    def views_of(self, var: Var) -> list[tuple[JaxprEqn, int, Var]]:
         """The results of a value's consumers, if all of those only take views of it."""
         flow, users = self.flow, self.flow.users[var]
         if var in flow.outputs or not all(

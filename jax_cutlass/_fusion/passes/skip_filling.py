@@ -10,17 +10,15 @@ from jax_cutlass._fusion.analysis.equations import runs_our_products
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._primitive.unfilled_scan import unfilled
 
-# Filling less takes a few microseconds.
-LEAST_BYTES = 16 << 20
-
 
 def skip_filling(body: Body) -> Body:
     if not body.policy.works_in_place:
         return body
-    return body.with_equations([unfilled(eqn) if _gains(eqn) else eqn for eqn in body.equations])
+    least = body.policy.device.profile.xla.least_filled_bytes
+    return body.with_changed({eqn: unfilled(eqn) for eqn in body.equations if _gains(eqn, least)})
 
 
-def _gains(eqn: JaxprEqn) -> bool:
+def _gains(eqn: JaxprEqn, least_bytes: int) -> bool:
     loop = Loop.of(eqn)
     if loop is None or is_on_host(eqn) or eqn.params["unroll"] != 1:
         return False
@@ -31,6 +29,6 @@ def _gains(eqn: JaxprEqn) -> bool:
         and aval.memory_space is jax.memory.Space.Device
         for aval in map(aval_of, eqn.outvars)
     )
-    if not is_plain or loop.length < 2 or sum(map(size_in_bytes, stacks)) < LEAST_BYTES:
+    if not is_plain or loop.length < 2 or sum(map(size_in_bytes, stacks)) < least_bytes:
         return False
     return runs_our_products(eqn)

@@ -63,7 +63,8 @@ def gain_of_merging(merger: Merger, policy: Policy) -> float:
     except (EpilogueError, UnfitError, LeftToXlaError):
         return 0
     traffic = sum(map(size_in_bytes, (*quantizer.invars, *quantizer.outvars)))
-    return before + xla.pass_seconds(traffic, device) - after * (1 + device.profile.rates.doubt)
+    error = device.profile.xla.quantizing_error * after
+    return before + xla.pass_seconds(traffic, device) - after - error
 
 
 def _has_blocks_along_n(local: LocalProblem) -> bool:

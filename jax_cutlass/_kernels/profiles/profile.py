@@ -241,6 +241,8 @@ class XlaCosts:
     # A further share of a memory-bound product's time, if our kernel stores several arrays. Triton
     # might have computed one of them inside the next dot, with no pass of its own.
     reloading_error: float
+    # The error of the time of a kernel that also quantises its result, as a share of that time.
+    quantizing_error: float
     # Its time for a bare product over ours: with 16-bit factors, wider ones, and narrower ones.
     half_parity: float
     wide_parity: float
@@ -274,6 +276,8 @@ class XlaCosts:
     # An operand that is read across its lines wastes most of each sector. That costs as much as
     # this many copies of it.
     strided_copies: float
+    # Filling a loop's stacks with zeros takes only a few microseconds if they have fewer bytes.
+    least_filled_bytes: int
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from jax.sharding import PartitionSpec as P
 
 from jax_cutlass import explain, fuse
 from jax_cutlass._base.jaxprs import equations_in
-from jax_cutlass._fusion.passes import skip_filling
 from tests.compiled import compile_for_h100, needs_slice_fusion, needs_xla_for_gpus
 from tests.fusion.checks import check_fused, ours
 from tests.fusion.passes.scanned_layers import (
@@ -292,8 +291,8 @@ def test_hidden_arrays_go_in_and_out_of_unfilled_stacks_in_place():
     ids=["alone", "one result", "jvp", "vmap"],
 )
 @pytest.mark.every_jax
-def test_loops_whose_stacks_start_unfilled(kernels, monkeypatch, around):
-    monkeypatch.setattr(skip_filling, "LEAST_BYTES", 0)
+def test_loops_whose_stacks_start_unfilled(kernels, cost_model, around):
+    cost_model.assume("xla", least_filled_bytes=0)
     function = step(gated(jax.nn.silu))
     fused = fuse(function, take=lambda gemm: True)
     assert count("cutlass_unfilled_scan", fused, WEIGHTS, X) == 2
