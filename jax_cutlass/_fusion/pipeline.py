@@ -177,4 +177,4 @@ def _rewrite_nested(body: Body) -> Body:
         outer = body.outer.inside(eqn)
         return map_bodies(eqn, lambda jaxpr: _rewrite(jaxpr, body.policy, outer))
 
-    return body.with_equations([e if is_on_host(e) else rewritten(e) for e in body.equations])
+    return body.with_changed({eqn: rewritten(eqn) for eqn in body.equations if not is_on_host(eqn)})

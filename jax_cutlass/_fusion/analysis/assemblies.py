@@ -13,9 +13,9 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jax_cutlass._base.index import Digit, Index, take
 from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary
 from jax_cutlass._base.traits import traits_of
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.equations import keeps_size
 from jax_cutlass._primitive.pieces import Shape, Window
-
-Definitions = Mapping[Var, JaxprEqn]
 
 
 class Ranges(NamedTuple):
@@ -78,19 +78,28 @@ def is_reshape(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name not in ("reshape", "squeeze", "broadcast_in_dim") or not is_ordinary(eqn):
         return False
     permutes = eqn.primitive.name == "reshape" and eqn.params["dimensions"]
-    return not permutes and aval_of(eqn.invars[0]).size == aval_of(eqn.outvars[0]).size
+    return not permutes and keeps_size(eqn)
 
 
-def behind_reshapes(definitions: Definitions, atom: Atom) -> Atom:
-    while isinstance(atom, Var) and (eqn := definitions.get(atom)) and is_reshape(eqn):
+def behind_reshapes(flow: Dataflow, atom: Atom) -> Atom:
+    while (eqn := flow.producer(atom)) and is_reshape(eqn):
         atom = eqn.invars[0]
     return atom
 
 
-def window_of(definitions: Definitions, atom: Atom, shape: Shape) -> Window[Atom] | None:
+def sole_source(flow: Dataflow, atom: Atom, readers: Mapping[Var, int]) -> Var | None:
+    """Returns the value behind any reshapes, unless it or one of those has a second consumer."""
+    while isinstance(atom, Var) and readers[atom] == 1:
+        if (eqn := flow.producer(atom)) is None or not is_reshape(eqn):
+            return atom
+        atom = eqn.invars[0]
+    return None
+
+
+def window_of(flow: Dataflow, atom: Atom, shape: Shape) -> Window[Atom] | None:
     """Returns None unless the value is a range along one axis of another array."""
-    part = behind_reshapes(definitions, atom)
-    eqn = definitions.get(part) if isinstance(part, Var) else None
+    part = behind_reshapes(flow, atom)
+    eqn = flow.producer(part)
     if eqn is None or not traits_of(eqn).cuts or not is_ordinary(eqn):
         return None
     if not isinstance(aval_of(eqn.invars[0]).size, int):
@@ -99,16 +108,15 @@ def window_of(definitions: Definitions, atom: Atom, shape: Shape) -> Window[Atom
     index = Index.of(whole).through(eqn, [var is part for var in eqn.outvars].index(True))
     if not isinstance(index, Index) or (cut := index.along_axes(whole)) is None:
         return None
-    match [
-        axis for axis, size in enumerate(whole) if size > 1 and cut.digits(axis) != ((size, 1),)
-    ]:
+    long_axes = (axis for axis, size in enumerate(whole) if size > 1)
+    match [axis for axis in long_axes if cut.digits(axis) != ((whole[axis], 1),)]:
         case [axis] if all(digit.stride == 1 for digit in cut.digits(axis)):
             return Window(eqn.invars[0], shape, axis, cut.starts[axis])
     return None
 
 
-def assembly_of(definitions: Definitions, atom: Atom) -> Assembly | None:
-    if not isinstance(atom, Var) or (eqn := definitions.get(atom)) is None:
+def assembly_of(flow: Dataflow, atom: Atom) -> Assembly | None:
+    if not isinstance(atom, Var) or (eqn := flow.producer(atom)) is None:
         return None
     if eqn.primitive.name not in ("concatenate", "stack", "add_any") or not is_ordinary(eqn):
         return None
@@ -120,8 +128,7 @@ def assembly_of(definitions: Definitions, atom: Atom) -> Assembly | None:
 
     found, pending = [], list(eqn.invars)
     while pending:
-        addend = pending.pop()
-        inner = definitions.get(addend) if isinstance(addend, Var) else None
+        inner = flow.producer(pending.pop())
         if inner and inner.primitive.name == "add_any":
             pending += inner.invars
         elif inner and (padded := _padded(inner)):

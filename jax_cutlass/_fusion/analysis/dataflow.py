@@ -120,7 +120,7 @@ class Dataflow:
         self.roots = set(self.outputs)
         self._find_users()
         # The floats that both passes of a checkpoint rank.
-        self.reranked = self.leading_to(_is_ranking) if outer.reranks else set()
+        self.reranked = self.leading_to(lambda e: traits_of(e).ranks) if outer.reranks else set()
 
         self._find_regions()
         if pairs := list(self._pairs()):
@@ -153,6 +153,9 @@ class Dataflow:
         """What an equation reads. For a site, that is its factors from before any transposes."""
         site = self._sites.get(eqn)
         return variables(own.atom for own in site.inputs) if site else self.facts[eqn].variables
+
+    def producer(self, atom: Atom) -> JaxprEqn | None:
+        return self.definitions.get(atom) if isinstance(atom, Var) else None
 
     def sources(self, var: Var) -> list[Var]:
         """Returns the variables that the equation which defines this one reads, if there is one."""
@@ -274,10 +277,6 @@ class Dataflow:
                     taken |= {earlier, stage}
                     yield pair
                     break
-
-
-def _is_ranking(eqn: JaxprEqn) -> bool:
-    return traits_of(eqn).ranks
 
 
 def stays_on_its_devices(element_map: ElementMap, region: Region) -> bool:

@@ -7,26 +7,88 @@ overflow, and is not recognised.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Var
+from jax import lax
+from jax.extend.core import JaxprEqn
 
-from jax_cutlass._base.blocks import in_kernel_dtype, refined
+from jax_cutlass._base.blocks import WHOLE, block_counts, in_kernel_dtype, refined
 from jax_cutlass._base.compat.equations import is_on_host
 from jax_cutlass._base.compat.sources import operation_name
 from jax_cutlass._base.dtypes import FLOAT32, HALVES, INT32, QUANTISED, DType, is_float
+from jax_cutlass._base.index import Digit, Index
 from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary
 from jax_cutlass._base.refusal import Refusal
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
-from jax_cutlass._fusion.analysis.views import View
 from jax_cutlass._primitive.dots import is_product
 
 # Bounds the search before each dot. A dequantisation with its reshapes takes about half as many.
 _MOST_DEPTH = 24
 _FLOATS = (FLOAT32, *HALVES)
+
+
+@dataclass(frozen=True)
+class View:
+    """A value whose elements are those of `array`, after some casts."""
+
+    array: Atom
+    index: Index
+    casts: tuple[DType, ...] = ()
+
+    @classmethod
+    def of(cls, array: Atom) -> "View":
+        return cls(array, Index.of(aval_of(array).shape))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.index.shape
+
+    def after(self, eqn: JaxprEqn) -> "View | None":
+        """Returns the result of a consumer of this value, if that is a view from its start."""
+        name, result = eqn.primitive.name, aval_of(eqn.outvars[0])
+        if name == "convert_element_type":
+            return replace(self, casts=(*self.casts, result.dtype))
+        if name == "slice":
+            if any(eqn.params["start_indices"]) or max(eqn.params["strides"] or [1]) > 1:
+                return None
+            # The digits stay, so that the last block may be partial.
+            return replace(self, index=replace(self.index, shape=result.shape))
+        index = self.index.through(eqn) if traits_of(eqn).moves_axes or name == "pvary" else None
+        return replace(self, index=index) if isinstance(index, Index) else None
+
+    @property
+    def block(self) -> tuple[int, ...] | None:
+        """How often each element is repeated along each axis. None if it is not that simple."""
+        lengths = []
+        for own in self.index.digits:
+            steps = [digit.stride > 0 for digit in own]
+            if steps not in ([], [False], [True], [True, False]):
+                return None
+            lengths.append(WHOLE if True not in steps else 1 if all(steps) else own[1].size)
+        is_whole = math.prod(digit.size for digit in self._outer) == aval_of(self.array).size
+        return tuple(lengths) if is_whole else None
+
+    @property
+    def order(self) -> list[int]:
+        """Its axes as they lie in memory, the outermost first."""
+        return sorted(range(len(self.shape)), key=lambda axis: -self._outer[axis].stride)
+
+    @property
+    def _outer(self) -> list[Digit]:
+        return [own[0] if own and own[0].stride else Digit(1, 0) for own in self.index.digits]
+
+    def blocks_of(self, array: jax.Array, order: Sequence[int]) -> jax.Array:
+        """From the array's value, one element for each block, with the axes in this order."""
+        assert self.block is not None
+        own, counts = self.order, block_counts(self.shape, self.block)
+        array = jnp.reshape(array, [self._outer[axis].size for axis in own])
+        array = lax.transpose(array, [own.index(axis) for axis in order])
+        wanted = tuple(counts[axis] for axis in order)
+        return array if array.shape == wanted else lax.slice(array, [0] * len(order), wanted)
 
 
 @dataclass(frozen=True)
@@ -46,6 +108,16 @@ class Dequantization:
     def block(self) -> tuple[int, ...]:
         """Along each axis: one that suits both the scale and the zero point."""
         return tuple(map(math.gcd, *(view.block or () for view in self.views[1:])))
+
+    def after(self, eqn: JaxprEqn) -> "Dequantization | None":
+        """Follows a move of the whole. A cast of the whole only rounds it, and casts no part."""
+        views = {}
+        for part in ("values", "zero_point", "scale"):
+            if view := getattr(self, part):
+                if (moved := view.after(eqn)) is None:
+                    return None
+                views[part] = replace(moved, casts=view.casts)
+        return replace(self, **views)
 
     def arrays(self, values: jax.Array, *scales: jax.Array) -> list[jax.Array]:
         """From the values of the views' arrays to the primitive's inputs, in `values.order`."""
@@ -91,7 +163,7 @@ def refusal_of(flow: Dataflow, factor: Atom) -> Refusal | None:
 
 
 def _definition(flow: Dataflow, atom: Atom, depth: int) -> JaxprEqn | None:
-    eqn = flow.definitions.get(atom) if isinstance(atom, Var) and depth else None
+    eqn = flow.producer(atom) if depth else None
     if eqn is None or not is_ordinary(eqn) or is_on_host(eqn) or not eqn.invars:
         return None
     avals = [aval_of(own) for own in (*eqn.invars, *eqn.outvars)]
@@ -121,39 +193,21 @@ def _quantized(flow: Dataflow, atom: Atom, depth: int) -> Dequantization | None:
     if name not in ("sub", "mul", "div"):
         if len(eqn.invars) > 1 or (is_float(aval_of(eqn.invars[0]).dtype) and aval.dtype == INT32):
             return None
-        return _moved(_quantized(flow, eqn.invars[0], depth - 1), lambda view: view.after(eqn))
-
-    def spread(view: View) -> View:
-        return replace(view, index=view.index.broadcast(aval.shape, range(len(view.shape))))
+        found = _quantized(flow, eqn.invars[0], depth - 1)
+        return found and found.after(eqn)
 
     for first, second in [eqn.invars, eqn.invars[::-1]][: 1 + (name == "mul")]:
         is_whole = aval_of(first).shape == aval.shape
         found = _quantized(flow, first, depth - 1) if is_whole else None
         if found is None or found.scale:
             continue
-        other = spread(_view(flow, second, depth - 1))
+        other = _view(flow, second, depth - 1)
+        other = replace(other, index=other.index.broadcast(aval.shape, range(len(other.shape))))
         if name == "sub":
             return None if found.zero_point else Dequantization(found.values, other)
         if is_float(aval.dtype):
             return Dequantization(found.values, found.zero_point, other, divides=name == "div")
     return None
-
-
-def _moved(
-    found: Dequantization | None, move: Callable[[View], View | None]
-) -> Dequantization | None:
-    """A cast of the whole is only a rounding of the result, and no cast of its parts."""
-    if found is None:
-        return None
-    moved = []
-    for view in (found.values, found.zero_point, found.scale):
-        own = view and move(view)
-        if view and own is None:
-            return None
-        moved.append(own and view and replace(own, casts=view.casts))
-    values, zero_point, scale = moved
-    assert values
-    return Dequantization(values, zero_point, scale, found.divides)
 
 
 def _cast(array: jax.Array, dtypes: Sequence[DType]) -> jax.Array:

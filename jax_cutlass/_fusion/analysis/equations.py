@@ -33,11 +33,10 @@ def needed_in_memory(eqn: JaxprEqn) -> list[Var]:
     body = open_jaxpr(closed)
     needed = set(variables(body.outvars))
     for inner in reversed(body.eqns):
-        passes_on = traits_of(inner).is_free_in_xla
-        if passes_on and inner.outvars[0] in needed:
-            needed.update(variables(inner.invars))
-        elif not passes_on:
+        if not traits_of(inner).is_free_in_xla:
             needed.update(needed_in_memory(inner))
+        elif inner.outvars[0] in needed:
+            needed.update(variables(inner.invars))
     return variables(a for a, var in zip(eqn.invars, body.invars, strict=True) if var in needed)
 
 
@@ -74,6 +73,16 @@ def is_move(element_map: ElementMap) -> bool:
 
 def keeps_size(eqn: JaxprEqn) -> bool:
     return bool(aval_of(eqn.invars[0]).size == aval_of(eqn.outvars[0]).size)
+
+
+def is_rolled(scan: JaxprEqn) -> bool:
+    """Whether a `scan` stays a loop, with one run of its body in each turn."""
+    return bool(scan.params["unroll"] == 1 and scan.params["length"] != 1)
+
+
+def is_stack_of(whole: Any, part: Any) -> bool:
+    """Whether a value outside a loop has one more axis than its counterpart in the body."""
+    return getattr(part.aval, "ndim", 0) < getattr(whole.aval, "ndim", 0)
 
 
 def is_test(eqn: JaxprEqn) -> bool:

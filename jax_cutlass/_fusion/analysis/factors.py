@@ -22,12 +22,11 @@ _DONE_WHILE_LOADING = frozenset(["convert_element_type", "add", "sub", "mul", "d
 _MOST_EQUATIONS = 16
 
 
-def _private_definition(flow: Dataflow, site: DotSite, factor: Input) -> JaxprEqn | None:
-    """The equation that computes a factor, if nothing but this site reads that factor."""
-    var = factor.atom
-    if not isinstance(var, Var) or var in flow.outputs:
-        return None
-    return flow.definitions.get(var) if flow.is_read_only_by(site, var) else None
+def _private_producer(flow: Dataflow, site: DotSite, factor: Input) -> JaxprEqn | None:
+    """Returns the equation that computes a factor, if nothing but this site reads that factor."""
+    eqn = flow.producer(factor.atom)
+    is_private = eqn and factor.atom not in flow.outputs and flow.is_read_only_by(site, factor.atom)
+    return eqn if is_private else None
 
 
 @dataclass(frozen=True)
@@ -45,14 +44,14 @@ def preparation(
 ) -> Preparation | None:
     """None if the factor is in memory either way, or if no dot could make it as it loads it."""
     root = factor.atom
-    if not isinstance(root, Var) or _private_definition(flow, site, factor) is None:
+    if not isinstance(root, Var) or _private_producer(flow, site, factor) is None:
         return None
     pending, is_copied, is_sliced = [root], False, False
     widths: dict[Var, int] = {}
     for _ in range(_MOST_EQUATIONS):
         var = pending.pop()
         eqn = flow.definitions.get(var)
-        if eqn is None or residency.is_result(var) or (var is not root and residency.holds(var)):
+        if eqn is None or var in residency.results or (var is not root and residency.holds(var)):
             widths[var] = bits(aval_of(var).dtype)
             is_sliced |= var in flow.outer.slices
         elif eqn.primitive.name in _SLICES:
@@ -78,7 +77,7 @@ def narrow_factors(flow: Dataflow, residency: Residency, site: DotSite) -> tuple
         return None
 
     def before_cast(factor: Input) -> Input:
-        eqn = _private_definition(flow, site, factor)
+        eqn = _private_producer(flow, site, factor)
         if eqn is None or eqn.primitive.name != "convert_element_type":
             return factor
         (source,) = eqn.invars

@@ -234,7 +234,7 @@ class _Reader:
             if atom is head.product:
                 return self._builder.add("product", (), aval_of(atom).dtype, 0)
             return self._changed(atom, axes)
-        eqn = flow.definitions.get(atom) if isinstance(atom, Var) else None
+        eqn = flow.producer(atom)
         # Arithmetic on a vector is cheaper before the kernel than once for each element.
         if eqn and isinstance(atom, Var) and self._is_large(axes) and atom not in flow.roots:
             if not head.site.shares_context(eqn):

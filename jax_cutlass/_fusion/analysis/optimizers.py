@@ -5,7 +5,7 @@ An error there goes straight into the update, and iterations such as Newton-Schu
 
 from jax.core import ShapedArray
 
-from jax_cutlass._fusion.analysis.whole_program import Step, Value, WholeProgram, reachable
+from jax_cutlass._fusion.analysis.whole_program import Step, WholeProgram, reachable
 
 
 def products_of_optimizers(program: WholeProgram) -> list[Step]:
@@ -16,7 +16,8 @@ def products_of_optimizers(program: WholeProgram) -> list[Step]:
     """
     outside = [step for step in program.steps if not step.is_differentiated]
     gradients = {value for step in program.steps if step.is_backward for value in step.outputs}
-    if not gradients or all(step.is_differentiated for step in program.products):
+    products = [step for step in program.products if not step.is_differentiated]
+    if not gradients or not products:
         return []
     read = (value for step in program.steps if step.is_differentiated for value in step.inputs)
     parameters = set(map(program.origin, read)) - gradients
@@ -38,15 +39,6 @@ def products_of_optimizers(program: WholeProgram) -> list[Step]:
             later[value] += [*step.outputs, *references]
     updates = reachable(gradients, later)
     updated = {step.outputs[0] for step in sums if not updates.isdisjoint(step.inputs)}
-
-    def is_updated(factor: Value) -> bool:
-        return program.origin(factor) in updated
-
-    products = (step for step in program.products if not step.is_differentiated)
-    found = [step for step in products if all(map(is_updated, step.factors))]
+    found = [step for step in products if updated.issuperset(map(program.origin, step.factors))]
     updates |= reachable((value for step in found for value in step.outputs), later)
-    return [
-        step
-        for step in program.products
-        if not step.is_differentiated and not updates.isdisjoint([*step.factors, *step.outputs])
-    ]
+    return [step for step in products if not updates.isdisjoint([*step.factors, *step.outputs])]

@@ -1,13 +1,15 @@
 """What `fuse` must know of the program around a jaxpr."""
 
 from dataclasses import dataclass, field, replace
+from itertools import compress, count
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import is_recomputation, open_jaxpr
-from jax_cutlass._base.jaxprs import Atom, equations_in
+from jax_cutlass._base.jaxprs import equations_in
 from jax_cutlass._base.traits import traits_of
+from jax_cutlass._fusion.analysis.equations import is_rolled, is_stack_of
 from jax_cutlass._primitive.rules.jvp import saves_only_inputs
 from jax_cutlass._report.places import Place, current_place
 
@@ -26,9 +28,9 @@ class OuterProgram:
 
     @classmethod
     def of_program(cls, jaxpr: Any) -> "OuterProgram":
-        bodies = [
-            eqn.params["jaxpr"] for eqn in equations_in(jaxpr) if _is_users_recomputation(eqn)
-        ]
+        checkpoints = [eqn.params for eqn in equations_in(jaxpr) if is_recomputation(eqn)]
+        # Our own derivative's checkpoints do not count.
+        bodies = [each["jaxpr"] for each in checkpoints if each["policy"] is not saves_only_inputs]
         reranks = any(traits_of(eqn).ranks for body in bodies for eqn in equations_in(body))
         return cls(recomputes=bool(bodies), reranks=reranks, place=current_place())
 
@@ -36,29 +38,13 @@ class OuterProgram:
         return replace(self, slices=frozenset(), stacked=frozenset())
 
     def inside(self, eqn: JaxprEqn) -> "OuterProgram":
-        """For the bodies of a loop, a branch or a call."""
+        """Returns what surrounds the bodies of a loop, a branch or a call."""
+        outer = replace(self.in_a_call(), place=self.place.of(eqn))
         if eqn.primitive.name != "scan":
-            return replace(self.in_a_call(), place=self.place.of(eqn))
+            return outer
         body = open_jaxpr(eqn.params["jaxpr"])
-        inputs = zip(body.invars, eqn.invars, strict=True)
-        outputs = enumerate(zip(body.outvars, eqn.outvars, strict=True))
+        slices = compress(body.invars, map(is_stack_of, eqn.invars, body.invars))
+        stacked = compress(count(), map(is_stack_of, eqn.outvars, body.outvars))
         # XLA dissolves a loop of one turn, and with it the stacks.
-        is_rolled = eqn.params["unroll"] == 1 and eqn.params["length"] != 1
-        return replace(
-            self,
-            place=self.place.of(eqn),
-            slices=frozenset(part for part, whole in inputs if _rank(part) < _rank(whole)),
-            stacked=frozenset(
-                index
-                for index, (part, whole) in outputs
-                if is_rolled and _rank(part) < _rank(whole)
-            ),
-        )
-
-
-def _is_users_recomputation(eqn: JaxprEqn) -> bool:
-    return is_recomputation(eqn) and eqn.params["policy"] is not saves_only_inputs
-
-
-def _rank(atom: Atom) -> int:
-    return getattr(atom.aval, "ndim", 0)
+        stacks = frozenset(stacked if is_rolled(eqn) else ())
+        return replace(outer, slices=frozenset(slices), stacked=stacks)

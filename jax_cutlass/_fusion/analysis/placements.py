@@ -80,7 +80,7 @@ def reading_in_place(flow: Dataflow, site: DotSite) -> Call[Atom]:
 
 
 def _range_of(flow: Dataflow, plain: Window[Atom]) -> Window[Atom] | None:
-    window = window_of(flow.definitions, plain.array, plain.shape)
+    window = window_of(flow, plain.array, plain.shape)
     if window is None or window.axis:
         return window
     whole = aval_of(window.array).shape
@@ -108,21 +108,17 @@ def _with_terms(flow: Dataflow, site: DotSite, call: Call[Atom]) -> Iterator[Cal
         is_dense = sum(-length % step for length in lengths[:-1]) <= _MOST_WASTE * k
         is_aligned = not any(own * factors[0].dtype.itemsize * 8 % VECTOR_BITS for own in lengths)
         if len(sizes) <= MOST_TERMS and is_dense and is_aligned:
-            columns = [
-                _parts(
-                    factor, label, sizes, found[2] if found and found[:2] == (label, sizes) else ()
-                )
-                for factor, found in zip(factors, divisions, strict=True)
-            ]
-            first, *later_terms = zip(*columns, strict=True)
-            yield replace(
-                call, inputs=first + call.inputs[len(first) :], later_terms=tuple(later_terms)
+            parts = (
+                found[2] if found and found[:2] == (label, sizes) else () for found in divisions
             )
+            columns = [_parts(x, label, sizes, y) for x, y in zip(factors, parts, strict=True)]
+            first, *later = zip(*columns, strict=True)
+            yield replace(call, inputs=first + call.inputs[len(first) :], later_terms=tuple(later))
 
 
 def _division(flow: Dataflow, site: DotSite, factor: Input) -> tuple[int, Shape, Any] | None:
     """For a concatenation along K that only this site reads: the label, the sizes and the parts."""
-    assembly = assembly_of(flow.definitions, behind_reshapes(flow.definitions, factor.atom))
+    assembly = assembly_of(flow, behind_reshapes(flow, factor.atom))
     if assembly is None or (found := assembly.along(aval_of(factor.atom).shape)) is None:
         return None
     readers = {eqn for var in reshapes_of(flow, assembly.whole) for eqn in flow.users[var]}
@@ -159,12 +155,10 @@ def copied_factors(flow: Dataflow, site: DotSite, *, works_in_place: bool) -> li
     """The slices and concatenations that its kernel cannot read in place."""
     is_possible = works_in_place and has_known_shards(site.outputs)
     read = reading_in_place(flow, site).read if is_possible else None
-    definitions = flow.definitions
     return [
         atom
         for atom in (factor.atom for factor in site.factors)
-        if window_of(definitions, atom, ())
-        or assembly_of(definitions, behind_reshapes(definitions, atom))
+        if window_of(flow, atom, ()) or assembly_of(flow, behind_reshapes(flow, atom))
         if read is None or any(own.array is atom and own.axis is None for own in read)
     ]
 
@@ -172,7 +166,7 @@ def copied_factors(flow: Dataflow, site: DotSite, *, works_in_place: bool) -> li
 def assemblies_in(flow: Dataflow) -> Iterator[Assembly]:
     """Those that must be in memory, and that lie on one device."""
     for var in flow.definitions:
-        assembly = assembly_of(flow.definitions, var)
+        assembly = assembly_of(flow, var)
         if assembly and not flow.roots.isdisjoint(reshapes_of(flow, var)) and has_one_device([var]):
             yield assembly
 
@@ -183,24 +177,23 @@ def written_by_one_kernel(flow: Dataflow, assembly: Assembly) -> bool:
     lines = math.prod(whole.shape[: assembly.axis])
     if any(size_in_bytes(part) // lines * 8 % VECTOR_BITS for part in assembly.parts):
         return False
-    parts = variables(behind_reshapes(flow.definitions, part) for part in assembly.parts)
-    stages = set(map(flow.stage, parts))
-    if len(set(parts)) < len(assembly.parts) or len(stages) > 1 or min(stages) < 0:
+    parts = variables(behind_reshapes(flow, part) for part in assembly.parts)
+    if len(set(parts)) < len(assembly.parts) or len(set(map(flow.stage, parts))) > 1:
         return False
-    return flow.regions[min(stages)].axes.keys() >= set(parts)
+    return all(map(flow.region_with, parts))
 
 
 def with_parts_as_roots(flow: Dataflow) -> Dataflow:
     """Kernels that write all the parts of a concatenation leave XLA nothing to do for it."""
 
     def is_transposed_product(part: Atom) -> bool:
-        eqn = flow.definitions.get(part) if isinstance(part, Var) else None
+        eqn = flow.producer(part)
         source = eqn.invars[0] if eqn and eqn.primitive.name == "transpose" else part
         region = flow.region_with(source) if source is not part else None
         return bool(region and source in region.site.outputs)
 
     for assembly in list(assemblies_in(flow)):
-        parts = [behind_reshapes(flow.definitions, part) for part in assembly.parts]
+        parts = [behind_reshapes(flow, part) for part in assembly.parts]
         if written_by_one_kernel(flow, assembly) or all(map(is_transposed_product, parts)):
             flow.roots.update(variables(parts))
     return flow

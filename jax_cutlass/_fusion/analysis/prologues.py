@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.dtypes import BFLOAT16, EPILOGUE_DTYPES
 from jax_cutlass._base.graphs import reach
-from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
+from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes
 from jax_cutlass._base.labels import Axes, labels_of
 from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue import errors
@@ -85,21 +85,16 @@ class _Cone:
         return self._flow.stage(var), self._flow.places.get(var, -1)
 
     def _sources(self, var: Var) -> list[Var]:
-        inputs = variables(self._flow.definitions[var].invars)
-        return [source for source in inputs if aval_of(source).size == self._size]
+        return [source for source in self._flow.sources(var) if aval_of(source).size == self._size]
 
     def _can_compute(self, var: Var) -> bool:
-        own = self._flow.element_maps.get(var)
-        if (
-            own is None
-            or not own.eqn.invars
-            or (var in self._flow.roots and var not in self._factors)
-        ):
+        element_map = self._flow.element_maps.get(var)
+        if element_map is None or (var in self._flow.roots and var not in self._factors):
             return False
-        is_plain = (
-            own.eqn.primitive.name != "reshard" and own.eqn.ctx == next(iter(self._readers)).ctx
-        )
-        return is_plain and all(sorted(labels_of(x)) == list(labels_of(x)) for x in own.sources)
+        eqn, context = element_map.eqn, next(iter(self._readers)).ctx
+        if not eqn.invars or eqn.primitive.name == "reshard" or eqn.ctx != context:
+            return False
+        return all(sorted(labels_of(x)) == list(labels_of(x)) for x in element_map.sources)
 
     def _has_other_users(self, var: Var) -> bool:
         def is_inside(eqn: JaxprEqn) -> bool:
@@ -114,9 +109,8 @@ class _Cone:
         """Whether a value that could be computed had better come from memory."""
         if not self._has_other_users(var):
             return False
-        is_compared = var in self._flow.rounding_sensitive and may_round(
-            self._flow.element_maps[var]
-        )
+        flow = self._flow
+        is_compared = var in flow.rounding_sensitive and may_round(flow.element_maps[var])
         is_smaller = size_in_bytes(var) < sum(map(size_in_bytes, leaves))
         return var in self._factors or is_compared or is_smaller
 
@@ -133,11 +127,8 @@ class _Cone:
                 extra += 2 * size_in_bytes(leaf)
             elif is_product(eqn) and self._flow.stage(leaf) == stage:
                 extra += size_in_bytes(leaf)
-        return (
-            bool(leaves)
-            and leaves.isdisjoint(group)
-            and extra <= 2 * sum(map(size_in_bytes, group))
-        )
+        saved = 2 * sum(map(size_in_bytes, group))
+        return bool(leaves) and leaves.isdisjoint(group) and extra <= saved
 
     def prologue(self, group: Sequence[Var]) -> Prologue:
         flow = self._flow

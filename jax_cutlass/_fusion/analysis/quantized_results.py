@@ -18,7 +18,7 @@ from jax_cutlass._base.labels import Labels
 from jax_cutlass._base.placement import varying_axes
 from jax_cutlass._epilogue.program import Builder, keep, with_operands
 from jax_cutlass._epilogue.results import QUANTIZED_PARTS, Result
-from jax_cutlass._fusion.analysis.assemblies import Definitions, behind_reshapes
+from jax_cutlass._fusion.analysis.assemblies import behind_reshapes, sole_source
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.placements import has_one_device
 from jax_cutlass._kernels.problem import BLOCK
@@ -50,16 +50,15 @@ class Merger:
 
 
 def mergers_in(flow: Dataflow, readers: Mapping[Var, int]) -> Iterator[Merger]:
-    definitions = flow.definitions
     for eqn in filter(_has_only_blocks_of_rows, flow.equations):
         stage = flow.stage(eqn.outvars[0])
         if stage < 0 or not _runs_beside(call := flow.regions[stage].site.equations[0], eqn):
             continue
         places: dict[Atom, int] = {var: place for place, var in enumerate(call.outvars)}
         late = [var for var in variables(eqn.invars) if flow.stage(var) == stage]
-        if all(behind_reshapes(definitions, var) in places for var in late):
-            results = {var: places[behind_reshapes(definitions, var)] for var in late}
-            consumed = {results[var] for var in late if _is_read_once(var, definitions, readers)}
+        if all(behind_reshapes(flow, var) in places for var in late):
+            results = {var: places[behind_reshapes(flow, var)] for var in late}
+            consumed = {results[var] for var in late if sole_source(flow, var, readers)}
             if merger := _merger(call, eqn, results, consumed):
                 yield merger
 
@@ -80,13 +79,6 @@ def _runs_beside(call: JaxprEqn, quantizer: JaxprEqn) -> bool:
     atoms = [*call.outvars, *quantizer.invars]
     is_explicit = any(aval_of(atom).sharding.mesh.explicit_axes for atom in atoms)
     return ours == theirs and has_one_device(atoms) and not is_explicit
-
-
-def _is_read_once(var: Var, definitions: Definitions, readers: Mapping[Var, int]) -> bool:
-    """Whether a call's result has one reader, and so has each reshape on the way to `var`."""
-    eqn = definitions[var]
-    earlier = [] if eqn.primitive is gemm_p else variables(eqn.invars)
-    return readers[var] == 1 and all(_is_read_once(x, definitions, readers) for x in earlier)
 
 
 def _sizes(call: JaxprEqn) -> dict[int, int]:

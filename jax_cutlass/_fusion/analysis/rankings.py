@@ -31,18 +31,13 @@ def ranked_products(program: WholeProgram) -> list[Step]:
     for step in program.steps:
         if is_product(step.eqn):
             continue
+        reduces = step.name.startswith("reduce_") and step.name != "reduce_precision"
         for source in (value for value in step.inputs if holds_floats(value[1])):
             for result in step.outputs:
                 earlier[result] += [source] * (not _spreads(step, source, result))
-                unreduced[result] += [source] * (
-                    not step.name.startswith("reduce_") or _rounds(step)
-                )
+                unreduced[result] += [source] * (not reduces)
     scores = reachable(reachable(_ranked_values(program), earlier), unreduced)
     return [step for step in program.products if _locates(step) or scores & {*step.outputs}]
-
-
-def _rounds(step: Step) -> bool:
-    return step.name == "reduce_precision"
 
 
 def _spreads(step: Step, source: Value, result: Value) -> bool:

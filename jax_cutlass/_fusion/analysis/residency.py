@@ -12,10 +12,7 @@ from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.operations import COMPARISONS
 from jax_cutlass._epilogue.scalarize import ElementMap
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
-from jax_cutlass._fusion.analysis.equations import (
-    is_move,
-    may_round,
-)
+from jax_cutlass._fusion.analysis.equations import is_move, may_round
 
 # Limits on a recomputation. Without them, each layer would add up all earlier residuals again.
 _MOST_ARRAYS = 2
@@ -35,9 +32,12 @@ class Residency:
     def __init__(self, flow: Dataflow) -> None:
         self._flow = flow
         self._stored: set[Var] = set()
-        self._results: set[Var] = set()
-        self._with_xlas_residual: set[Var] = set()
-        self._merged_results: set[Var] = set()
+        # The values that a GEMM writes, ours or XLA's.
+        self.results: set[Var] = set()
+        # The results to which XLA's own GEMM call adds a full array as it writes them.
+        self.results_with_residual: set[Var] = set()
+        # The results that are some of the columns which one GEMM of XLA's writes for several dots.
+        self.merged_results: set[Var] = set()
         self._recomputations: dict[Var, _Recomputation] = {}
         # The values whose recomputations have not been worked out yet, in order.
         self._unexamined: list[Var] = []
@@ -50,18 +50,6 @@ class Residency:
     def holds(self, var: Var) -> bool:
         """Whether the array is written even if no epilogue reads it."""
         return var in self._stored or var not in self._flow.definitions
-
-    def is_result(self, var: Var) -> bool:
-        """Whether a GEMM writes it, ours or XLA's."""
-        return var in self._results
-
-    def has_xlas_residual(self, var: Var) -> bool:
-        """Whether XLA's own GEMM call writes it, and adds a full array as it does."""
-        return var in self._with_xlas_residual
-
-    def is_merged_result(self, var: Var) -> bool:
-        """Whether it is some of the columns that one GEMM of XLA's writes for several dots."""
-        return var in self._merged_results
 
     def element_map(self, var: Var, elements: int) -> ElementMap | None:
         """How an epilogue computes a value from outside its region. None means that it reads it.
@@ -85,26 +73,15 @@ class Residency:
         for earlier in range(self._finished + 1, stage):
             self.finish_stage(earlier, self._flow.regions[earlier].site.outputs)
 
-    def finish_stage(
-        self,
-        stage: int,
-        results: Collection[Var],
-        *,
-        has_xlas_residual: bool = False,
-        is_merged: bool = False,
-    ) -> None:
+    def finish_stage(self, stage: int, results: Collection[Var]) -> None:
         """`results` are what the stage's GEMM writes, whether we run it or XLA does."""
         flow, self._finished = self._flow, stage
-        self._results.update(results)
-        self._with_xlas_residual.update(results if has_xlas_residual else ())
-        self._merged_results.update(results if is_merged else ())
+        self.results.update(results)
         self._stored.update(results)
         for var in self._by_stage[stage]:
             eqn = flow.definitions[var]
-            name = eqn.primitive.name
-            if var in self._stored:
-                continue
-            if var in flow.roots and not (var in flow.element_maps and name == "broadcast_in_dim"):
+            is_broadcast = var in flow.element_maps and eqn.primitive.name == "broadcast_in_dim"
+            if var in self._stored or (var in flow.roots and not is_broadcast):
                 self._stored.add(var)
             elif var in flow.element_maps:
                 self._unexamined.append(var)

@@ -40,9 +40,8 @@ def selections(flow: Dataflow, region: SiteRegion) -> Iterator[Selection]:
     for reductions in (possible, over_rows, []):
         selection = _selection(flow, region, reductions)
         while unsafe := [e for e in selection.reductions if not _is_safe(flow, e, selection)]:
-            selection = _selection(
-                flow, region, [e for e in selection.reductions if e not in unsafe]
-            )
+            safe = [each for each in selection.reductions if each not in unsafe]
+            selection = _selection(flow, region, safe)
         if selection.reductions not in seen:
             seen.append(selection.reductions)
             yield selection
@@ -68,11 +67,8 @@ def _selection(flow: Dataflow, region: SiteRegion, reductions: list[Reduction]) 
         chosen = kept.union(cheapest_cut(inputs, prices, wanted))
         twice = _sources(inputs, [*chosen, *reduced], ()) & _sources(inputs, wanted, chosen)
         # A guard in one kernel and the code that it guards in another must read one array.
-        tested = [
-            v
-            for v in values
-            if v in twice and v in flow.compared and may_round(flow.element_maps[v])
-        ]
+        compared = (var for var in values if var in twice and var in flow.compared)
+        tested = [var for var in compared if may_round(flow.element_maps[var])]
         if not tested:
             return Selection([var for var in values if var in chosen], reductions, bool(wanted))
         kept.add(tested[-1])

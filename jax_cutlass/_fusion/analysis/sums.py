@@ -91,8 +91,8 @@ def _is_addition(eqn: JaxprEqn) -> bool:
     return is_float and all(aval_of(atom).shape for atom in eqn.invars)
 
 
-def _private_definition(flow: Dataflow, atom: Atom, context: JaxprEqn) -> JaxprEqn | None:
-    eqn = flow.definitions.get(atom) if isinstance(atom, Var) else None
+def _absorbable_producer(flow: Dataflow, atom: Atom, context: JaxprEqn) -> JaxprEqn | None:
+    eqn = flow.producer(atom)
     return eqn if eqn and eqn.ctx == context.ctx and flow.is_read_once(atom) else None
 
 
@@ -104,17 +104,14 @@ def _addends(
     An addition with no product in it stays whole. In `(a - b) + x @ w`, a and b may be huge and
     cancel, and the product would be lost if it met one of them first.
     """
-    opened = _additions_with_terms(flow, addition)
-    signs = 1, ADDITIONS[addition.primitive.name]
-    pending = list(zip(addition.invars, signs, strict=True))[::-1]
+    opened = {*addition.outvars, *_additions_with_terms(flow, addition)}
+    pending: list[tuple[Atom, int]] = [(addition.outvars[0], 1)]
     while pending:
         atom, sign = pending.pop()
         if isinstance(atom, Var) and atom in opened:
             inner.add(eqn := flow.definitions[atom])
-            pending += [
-                (eqn.invars[1], sign * ADDITIONS[eqn.primitive.name]),
-                (eqn.invars[0], sign),
-            ]
+            signs = sign, sign * ADDITIONS[eqn.primitive.name]
+            pending += reversed(list(zip(eqn.invars, signs, strict=True)))
         else:
             yield atom, sign
 
@@ -124,7 +121,7 @@ def _additions_with_terms(flow: Dataflow, root: JaxprEqn) -> set[Var]:
     result, tree, found = root.outvars[0], list[JaxprEqn](), set[Var]()
     pending = variables(root.invars)
     while pending:
-        eqn = _private_definition(flow, var := pending.pop(), root)
+        eqn = _absorbable_producer(flow, var := pending.pop(), root)
         if eqn and _is_addition(eqn) and aval_of(var).shape == aval_of(result).shape:
             tree.append(eqn)
             pending += variables(eqn.invars)
@@ -142,7 +139,7 @@ def _term(flow: Dataflow, result: Var, atom: Atom, sign: int) -> Term | None:
     axes, scales = own_axes(shape), list[tuple[Atom, int]]()
     if aval_of(atom).shape != shape:
         return None
-    while eqn := _private_definition(flow, atom, addition):
+    while eqn := _absorbable_producer(flow, atom, addition):
         name, element_map = eqn.primitive.name, flow.element_maps.get(eqn.outvars[0])
         scalars = [place for place, own in enumerate(eqn.invars) if not aval_of(own).shape]
         if eqn.primitive is lax.dot_general_p and flow.site_of(eqn):

@@ -17,6 +17,7 @@ from jax_cutlass._base.compat.sources import transposes_in
 from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import Atom, aval_of, bodies_of, needed_for, variables
 from jax_cutlass._base.traits import traits_of
+from jax_cutlass._fusion.analysis.equations import is_stack_of
 from jax_cutlass._primitive.dots import is_product
 
 Path = tuple[JaxprEqn, ...]
@@ -95,10 +96,11 @@ class WholeProgram:
         self.passages += _pairs(inside, outputs, path, eqn.outvars)
         if eqn.primitive.name in ("scan", "while"):
             # The stacks of a `scan` come last, and have one more axis outside than inside.
-            carried = sum(map(_has_one_rank, outputs, eqn.outvars))
-            whole = sum(map(_has_one_rank, inputs[::-1], eqn.invars[::-1]))
-            whole = whole if eqn.primitive.name == "scan" else len(inputs)
-            self.carries += _pairs(inside, outputs[:carried], inside, inputs[whole - carried :])
+            carried = len(outputs) - sum(map(is_stack_of, eqn.outvars, outputs))
+            sliced = (
+                sum(map(is_stack_of, eqn.invars, inputs)) if eqn.primitive.name == "scan" else 0
+            )
+            self.carries += _pairs(inside, outputs[:carried], inside, inputs[-carried - sliced :])
 
     @functools.cached_property
     def _copied_from(self) -> dict[Value, Value]:
@@ -120,10 +122,6 @@ class WholeProgram:
         for source, result in (*self.passages, *self.carries):
             found[source].append(result)
         return found
-
-
-def _has_one_rank(first: Atom, second: Atom) -> bool:
-    return getattr(first.aval, "ndim", 0) == getattr(second.aval, "ndim", 0)
 
 
 def _pairs(

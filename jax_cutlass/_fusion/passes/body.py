@@ -8,7 +8,9 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
+from jax_cutlass._base.compat.equations import is_on_host
 from jax_cutlass._base.jaxprs import Atom, variables
+from jax_cutlass._base.loops import Loop
 from jax_cutlass._fusion.analysis.byproducts import with_byproducts
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, Facts
 from jax_cutlass._fusion.analysis.equations import is_constraint
@@ -41,11 +43,14 @@ class Body:
     def with_declined(self, product: Var, reason: str) -> "Body":
         return replace(self, declined={**self.declined, product: reason})
 
-    def with_equations(self, equations: Sequence[JaxprEqn]) -> "Body":
-        return replace(self, equations=equations)
-
     def with_changed(self, changed: Mapping[JaxprEqn, JaxprEqn]) -> "Body":
-        return self.with_equations([changed.get(eqn, eqn) for eqn in self.equations])
+        return replace(self, equations=[changed.get(eqn, eqn) for eqn in self.equations])
+
+    @property
+    def loops(self) -> list[Loop]:
+        """The scans that run on the device and have no effects."""
+        loops = filter(None, map(Loop.of, self.equations))
+        return [loop for loop in loops if not is_on_host(loop.eqn)]
 
     def count_readers(self) -> Counter[Var]:
         """How often each value is an input of an equation, or an output."""
@@ -65,13 +70,7 @@ class Body:
     def _flow_through(self, copies: Sequence[JaxprEqn]) -> Dataflow:
         """A pass that changes nothing leaves the next one the same flow."""
         in_place = self.policy.works_in_place
-        key = (
-            *self.equations,
-            *variables(self.outputs),
-            self.outer,
-            in_place,
-            tuple(copies),
-        )
+        key = (*self.equations, *variables(self.outputs), self.outer, in_place, tuple(copies))
         if (flow := self.last_flow.get(key)) is None:
             flow = Dataflow(self.equations, self.outputs, self.outer, self.facts, copies)
             flow = with_byproducts(flow)

@@ -3,31 +3,54 @@
     scan: g = x @ w; s = sigmoid(g); save g, s, g * s    ->    scan: g = x @ w; save g
     scan: read g, s, g * s                               ->    scan: read g; s = sigmoid(g); ...
 
-`grad` saves every intermediate of an activation or a norm, and each costs a stack.
+`grad` saves every intermediate of an activation or a norm, and each costs a stack. This pass
+saves the fewest bytes from which the rest follows. Only elementwise work is done again. Products,
+reductions, calls and random bits are *sources*, and so is any value whose last bit can matter.
 """
 
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import is_recomputation
-from jax_cutlass._base.jaxprs import Atom, read, run, size_in_bytes, variables
+from jax_cutlass._base.dtypes import NIBBLES
+from jax_cutlass._base.graphs import cheapest_cut, reach
+from jax_cutlass._base.jaxprs import Atom, aval_of, read, run, size_in_bytes, variables
 from jax_cutlass._base.loops import Loop
+from jax_cutlass._base.traits import traits_of
+from jax_cutlass._fusion.analysis.assemblies import behind_reshapes
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.equations import may_round, picks_or_tests
 from jax_cutlass._fusion.analysis.replacement import Values
-from jax_cutlass._fusion.analysis.savings import cheapest_saving
-from jax_cutlass._fusion.passes import loop_pairs
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._fusion.passes.loop_pairs import body_of, results_of, rewrite_pairs
+from jax_cutlass._fusion.passes.inline_calls import inline_calls
+from jax_cutlass._fusion.passes.loop_pairs import (
+    results_of,
+    rewrite_pairs,
+    stacked_values,
+    with_other_stacks,
+)
+
+# Besides cuts, these only move elements, and take no index that could reach another device.
+_MOVING = frozenset(["concatenate", "pad", "reshape", "rev"])
+# Each stack is priced this much above its size, so that of two equal cuts the one with fewer wins.
+_STACK_BYTES = 64
 
 
 def choose_residuals(body: Body) -> Body:
     return rewrite_pairs(body, _with_less_saved) if body.policy.is_tuned else body
 
 
+def _body_of(body: Body, loop: Loop) -> Body:
+    outer = body.outer.inside(loop.eqn)
+    return inline_calls(Body(loop.jaxpr.eqns, loop.jaxpr.outvars, outer, body.policy))
+
+
 def _with_less_saved(body: Body, forward: Loop, backward: Loop) -> Body | None:
-    first, second = body_of(body, forward), body_of(body, backward)
-    stacked = loop_pairs.stacked_values(forward, first.outputs)
+    first, second = _body_of(body, forward), _body_of(body, backward)
+    stacked = stacked_values(forward, first.outputs)
     # What a checkpoint reads is its policy's to decide.
     pinned = {v for e in backward.jaxpr.eqns if is_recomputation(e) for v in variables(e.invars)}
     given = backward.given
@@ -51,7 +74,7 @@ def _with_less_saved(body: Body, forward: Loop, backward: Loop) -> Body | None:
     tested = variables(
         atom for var, atom in residuals.items() if var in second.flow.rounding_sensitive
     )
-    saving = cheapest_saving(first.flow, variables(residuals.values()), tested, prices)
+    saving = _cheapest_saving(first.flow, variables(residuals.values()), tested, prices)
     if saving.saved_bytes <= 0:
         return None
 
@@ -65,12 +88,77 @@ def _with_less_saved(body: Body, forward: Loop, backward: Loop) -> Body | None:
         restored = {var: values[name] for var, name in names.items()}
         run(saving.equations, restored)
         values |= {var: read(atom, restored) for var, atom in residuals.items()}
-        return results_of(second, values, second.outputs)
+        return results_of(second.equations, values, second.outputs)
 
-    turns = (lambda values: results_of(first, values, outputs)), restoring
+    turns = (lambda values: results_of(first.equations, values, outputs)), restoring
     changes: dict[Var, Atom | None] = dict.fromkeys(residuals)
     changes |= {name: arrays[var] for var, name in names.items() if var in arrays}
-    rewritten = loop_pairs.with_other_stacks(
+    rewritten = with_other_stacks(
         body, (forward, backward), turns, list(kept), changes, [names[var] for var in new]
     )
     return replace(rewritten, outer=replace(body.outer, recomputes=True))
+
+
+@dataclass(frozen=True)
+class _Saving:
+    # The values that the later loop gets, and the equations that lead from them to those it wants.
+    cut: Sequence[Var]
+    equations: Sequence[JaxprEqn]
+    # For each turn.
+    saved_bytes: int
+
+
+def _cheapest_saving(
+    flow: Dataflow, wanted: Sequence[Var], tested: Collection[Var], prices: Mapping[Var, int]
+) -> _Saving:
+    """`tested` are the wanted values that the later loop compares.
+
+    `prices` has the bytes of each value that costs less than its size, as it is in memory anyway.
+    """
+    rounding_sensitive = flow.leading_to(picks_or_tests, tested)
+    repeatable = {eqn for eqn in flow.equations if _is_repeatable(flow, eqn, rounding_sensitive)}
+    needed = _needed(flow, repeatable, wanted, ())
+    inputs: dict[Var, list[Var]] = {}
+    for var in needed:
+        eqn = flow.definitions.get(var)
+        sources = [v for v in variables(eqn.invars) if v in inputs] if eqn in repeatable else None
+        # What follows from no source at all, as an iota does, needs no place in the cut.
+        if sources != []:
+            inputs[var] = sources or []
+
+    def price(var: Var) -> int:
+        return prices.get(var, size_in_bytes(var) + _STACK_BYTES)
+
+    cut = cheapest_cut(inputs, {var: price(var) for var in inputs}, set(wanted) & inputs.keys())
+    repeated = {flow.definitions[v] for v in _needed(flow, repeatable, wanted, cut) if v not in cut}
+    saved = sum(map(price, set(wanted))) - sum(map(price, cut))
+    return _Saving(cut, [eqn for eqn in flow.equations if eqn in repeated], saved)
+
+
+def _is_repeatable(flow: Dataflow, eqn: JaxprEqn, rounding_sensitive: Collection[Var]) -> bool:
+    if not eqn.outvars or (element_map := flow.element_maps.get(eqn.outvars[0])) is None:
+        atoms = (*eqn.invars, *eqn.outvars)
+        is_local = len({frozenset(aval_of(atom).sharding.spec) - {None} for atom in atoms}) == 1
+        # A kernel writes the parts of a product apart, and so does not have the whole to save.
+        is_cut = traits_of(eqn).cuts and not flow.region_with(behind_reshapes(flow, eqn.invars[0]))
+        is_moved = is_cut or eqn.primitive.name in _MOVING
+        return is_local and (is_moved or _widens_nibbles(eqn))
+    return not (eqn.outvars[0] in rounding_sensitive and may_round(element_map))
+
+
+def _widens_nibbles(eqn: JaxprEqn) -> bool:
+    """No epilogue reads 4 bits, so such a cast does not count as elementwise."""
+    return eqn.primitive.name == "convert_element_type" and aval_of(eqn.invars[0]).dtype in NIBBLES
+
+
+def _needed(
+    flow: Dataflow, repeatable: Collection[JaxprEqn], wanted: Sequence[Var], given: Collection[Var]
+) -> list[Var]:
+    """The wanted values, and all those behind them up to a source or a given one, in order."""
+
+    def sources(var: Var) -> list[Var]:
+        return flow.sources(var) if var not in given and flow.producer(var) in repeatable else []
+
+    found = reach(wanted, sources)
+    defined = [var for var in flow.definitions if var in found]
+    return [var for var in found if var not in flow.definitions] + defined

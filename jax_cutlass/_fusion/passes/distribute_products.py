@@ -98,7 +98,7 @@ def _distributing(flow: Dataflow, assembly: Assembly) -> Regrouping | None:
 
 def _is_in_memory(flow: Dataflow, part: Atom) -> bool:
     """XLA computes any other part in the pass that writes the whole, and copies nothing."""
-    var = behind_reshapes(flow.definitions, part)
+    var = behind_reshapes(flow, part)
     if not isinstance(var, Var):
         return False
     eqn = flow.definitions.get(var)
@@ -141,8 +141,8 @@ def _dot_over_parts(
     """The parts lie along K, in the factor on this side."""
     (eqn,), before = site.equations, labels_of(site.inputs[side].axes[: ranges.axis])
     alternates = ranges.repeats > 1 or any(own in site.spec.contracted for own in before)
-    other = behind_reshapes(flow.definitions, site.inputs[1 - side].atom)
-    if alternates and not assembly_of(flow.definitions, other):
+    other = behind_reshapes(flow, site.inputs[1 - side].atom)
+    if alternates and not assembly_of(flow, other):
         return _part_after_part(site, side, assembly, ranges)
     return Rewrite(
         eqn.outvars[0],
@@ -162,9 +162,7 @@ def _dot_of_each_part(
 
     # A gradient is transposed to the order of its weights, which each part's kernel can do.
     output, order = eqn.outvars[0], list(range(aval_of(eqn.outvars[0]).ndim))
-    while output not in flow.outputs and [e.primitive for e in flow.users[output]] == [
-        lax.transpose_p
-    ]:
+    while flow.is_read_once(output) and flow.users[output][0].primitive is lax.transpose_p:
         (user,) = flow.users[output]
         output, order = user.outvars[0], [order[i] for i in user.params["permutation"]]
 

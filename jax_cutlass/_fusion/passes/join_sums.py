@@ -21,23 +21,13 @@ from jax.extend.core import JaxprEqn, Var
 from jax_cutlass._base.dtypes import FLOAT16, FLOAT32, DType
 from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import aval_of, read, size_in_bytes, variables
-from jax_cutlass._base.labels import (
-    Labels,
-    is_in_order,
-    labels_of,
-    own_axes,
-    with_axes,
-)
+from jax_cutlass._base.labels import Labels, is_in_order, labels_of, own_axes, with_axes
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.replacement import Replacement, Values
 from jax_cutlass._fusion.analysis.sums import ADDITIONS, Sum, Term, sums_in
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.regrouping import Regrouping, regroup_where_it_pays
-from jax_cutlass._fusion.passes.term_guards import (
-    scaled_blocks,
-    sign_blocks,
-    without_infinities,
-)
+from jax_cutlass._fusion.passes.term_guards import scaled_blocks, sign_blocks, without_infinities
 from jax_cutlass._kernels.problem import VECTOR_BITS
 from jax_cutlass._primitive.dots import as_value_of
 
@@ -76,7 +66,7 @@ def _inputs(sums: Sequence[Sum]) -> list[Var]:
     atoms = [atom for own in sums for atom, _ in own.others]
     for term in _terms(sums):
         atoms += [*(factor.atom for factor in term.factors), *(atom for atom, _ in term.scales)]
-    return list(dict.fromkeys(variables(atoms)))
+    return variables(atoms)
 
 
 def _is_gate(flow: Dataflow, first: Sum, second: Sum) -> bool:
@@ -113,7 +103,7 @@ def _joining(sums: Sequence[Sum]) -> Regrouping:
     dtype = FLOAT32 if aval.dtype == FLOAT16 and has_partial_sums else aval.dtype
 
     def function(values: Values) -> list[jax.Array]:
-        products = zip(*(joint.products(values, dtype) for joint in joints), strict=True)
+        products = zip(*(list(joint.products(values, dtype)) for joint in joints), strict=True)
         results = []
         for own, (total, *rest) in zip(sums, products, strict=True):
             others = [(read(atom, values), sign) for atom, sign in own.others]
@@ -246,15 +236,11 @@ class _Joint:
             parts.append(self._concatenated(rest, side))
         return lax.concatenate(parts, axis)
 
-    def products(self, values: Values, dtype: DType) -> list[jax.Array]:
+    def products(self, values: Values, dtype: DType) -> Iterator[jax.Array]:
         factors = {term.dot: self._factors(values, term) for own in self.groups for term in own}
         a, lead = self._joined(factors, self.groups[0], 0), self._lead
-        results = []
         numbers: Any = (((self._k_axis(0),), (self._k_axis(1),)), ((), ()))
         for group in self.groups:
             b = self._joined(factors, group, 1)
             product = lax.dot_general(a, b, numbers, lead.dot.params["precision"], dtype)
-            results.append(
-                with_axes(product, lead.free(0) + lead.free(1), own_axes(self.aval.shape))
-            )
-        return results
+            yield with_axes(product, lead.free(0) + lead.free(1), own_axes(self.aval.shape))

@@ -7,7 +7,6 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.compat.equations import is_on_host
 from jax_cutlass._base.jaxprs import (
     Atom,
     aval_of,
@@ -21,32 +20,28 @@ from jax_cutlass._base.jaxprs import (
 from jax_cutlass._base.loops import Loop
 from jax_cutlass._fusion.analysis.replacement import Replacement, Values
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._fusion.passes.inline_calls import inline_calls
 from jax_cutlass._fusion.passes.splice import splice
 
 
 def rewrite_pairs(body: Body, rewrite: Callable[[Body, Loop, Loop], Body | None]) -> Body:
     """`rewrite` gives None for a pair that it leaves alone."""
     # A rewrite replaces two loops, and can leave others dead.
-    for _ in list(_pairs(_loops(body))):
-        attempts = (rewrite(body, *pair) for pair in _pairs(_loops(body)))
+    for _ in list(_pairs(body)):
+        attempts = (rewrite(body, *pair) for pair in _pairs(body))
         if (rewritten := next(filter(None, attempts), None)) is None:
             break
         body = rewritten
     return body
 
 
-def _loops(body: Body) -> list[Loop]:
-    def has_known_sizes(eqn: JaxprEqn) -> bool:
-        avals = (atom.aval for own in with_nested(eqn) for atom in (*own.invars, *own.outvars))
-        return all(isinstance(size, int) for aval in avals for size in getattr(aval, "shape", ()))
-
-    loops = filter(None, map(Loop.of, body.equations))
-    return [loop for loop in loops if not is_on_host(loop.eqn) and has_known_sizes(loop.eqn)]
+def _has_known_sizes(loop: JaxprEqn) -> bool:
+    avals = (atom.aval for eqn in with_nested(loop) for atom in (*eqn.invars, *eqn.outvars))
+    return all(isinstance(size, int) for aval in avals for size in getattr(aval, "shape", ()))
 
 
-def _pairs(loops: Sequence[Loop]) -> Iterator[tuple[Loop, Loop]]:
+def _pairs(body: Body) -> Iterator[tuple[Loop, Loop]]:
     """Each loop that slices another's stacks, after that other."""
+    loops = [loop for loop in body.loops if _has_known_sizes(loop.eqn)]
     makers = {var: i for i, loop in enumerate(loops) for var in loop.eqn.outvars[loop.carried :]}
     for loop in loops:
         stacks = variables(loop.parts(loop.eqn.invars)[2])
@@ -55,13 +50,8 @@ def _pairs(loops: Sequence[Loop]) -> Iterator[tuple[Loop, Loop]]:
                 yield loops[earlier], loop
 
 
-def body_of(body: Body, loop: Loop) -> Body:
-    outer = body.outer.inside(loop.eqn)
-    return inline_calls(Body(loop.jaxpr.eqns, loop.jaxpr.outvars, outer, body.policy))
-
-
-def results_of(body: Body, values: Values, outputs: Sequence[Atom]) -> list[Any]:
-    run(needed_for(outputs, body.equations), values)
+def results_of(equations: Sequence[JaxprEqn], values: Values, outputs: Sequence[Atom]) -> list[Any]:
+    run(needed_for(outputs, equations), values)
     return [read(atom, values) for atom in outputs]
 
 

@@ -78,11 +78,8 @@ def _chain(flow: Dataflow, region: SiteRegion) -> list[JaxprEqn]:
     chain = [region.site.equations[0]]
     while (var := chain[-1].outvars[0]) not in flow.outputs and len(flow.users[var]) == 1:
         (eqn,) = flow.users[var]
-        if (
-            not is_elementwise(eqn)
-            or eqn.outvars[0] not in region.axes
-            or eqn.params.get("sharding")
-        ):
+        is_in_region = is_elementwise(eqn) and eqn.outvars[0] in region.axes
+        if not is_in_region or eqn.params.get("sharding"):
             break
         chain.append(eqn)
     return chain
@@ -118,9 +115,8 @@ class _Finder:
                 return self._alone(var, index)
             later |= found
         pairs = itertools.combinations(later.values(), 2)
-        if not later or len(later) > _MOST_PARTS:
-            return self._alone(var, index)
-        if not all(one.cut.is_apart_from(other.cut) for one, other in pairs):
+        are_apart = (one.cut.is_apart_from(other.cut) for one, other in pairs)
+        if not 0 < len(later) <= _MOST_PARTS or not all(are_apart):
             return self._alone(var, index)
         (last, part), *_ = later.items()
         is_cut = aval_of(last).size < aval_of(var).size

@@ -14,7 +14,6 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import (
     call_body,
-    is_on_host,
     is_recomputation,
     map_bodies,
     open_jaxpr,
@@ -24,7 +23,7 @@ from jax_cutlass._base.compat.lowering import PASSES_SLICES_IN_PLACE
 from jax_cutlass._base.jaxprs import Atom, dependent_on, variables, with_body, with_nested
 from jax_cutlass._base.loops import Loop
 from jax_cutlass._base.traits import traits_of
-from jax_cutlass._fusion.analysis.equations import needed_in_memory, runs_our_products
+from jax_cutlass._fusion.analysis.equations import is_rolled, needed_in_memory, runs_our_products
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.float8.quantizer import quantize_p
@@ -34,14 +33,10 @@ from jax_cutlass._primitive.pieces import pieces_p
 def open_checkpoints(body: Body) -> Body:
     if not (PASSES_SLICES_IN_PLACE and body.policy.works_in_place):
         return body
-    loops = filter(None, map(Loop.of, body.equations))
-    return body.with_changed({loop.eqn: _opened(loop) for loop in loops if _gains(loop)})
-
-
-def _gains(loop: Loop) -> bool:
-    """An unrolled loop may end up beside the forward pass."""
-    is_rolled = loop.length > 1 and loop.eqn.params["unroll"] == 1
-    return is_rolled and not is_on_host(loop.eqn) and any(map(_recomputes_on_ours, loop.jaxpr.eqns))
+    # An unrolled loop may end up beside the forward pass.
+    rolled = (loop for loop in body.loops if is_rolled(loop.eqn))
+    loops = (loop for loop in rolled if any(map(_recomputes_on_ours, loop.jaxpr.eqns)))
+    return body.with_changed({loop.eqn: _opened(loop) for loop in loops})
 
 
 def _recomputes_on_ours(eqn: JaxprEqn) -> bool:

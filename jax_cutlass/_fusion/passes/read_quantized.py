@@ -14,27 +14,32 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import JaxprEqn
 
-from jax_cutlass._base.dtypes import QUANTISED, is_float
+from jax_cutlass._base.blocks import WHOLE
+from jax_cutlass._base.compat.equations import bind
+from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, QUANTISED, is_float
 from jax_cutlass._base.jaxprs import Atom, aval_of, variables
-from jax_cutlass._base.labels import drop_unit_axes, labels_of
+from jax_cutlass._base.labels import drop_unit_axes, labels_of, spread, with_axes
 from jax_cutlass._base.placement import divided_axes
 from jax_cutlass._base.refusal import Refusal
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dequantizations import (
     Dequantization,
     dequantization_of,
     refusal_of,
 )
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
+from jax_cutlass._fusion.analysis.equations import is_sharded
 from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._fusion.passes.column_scales import gains_with_column_scales
 from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._fusion.pricing.choice import NO_GAIN
 from jax_cutlass._fusion.pricing.dequantizing import gain_and_error
 from jax_cutlass._primitive.core import gemm
-from jax_cutlass._primitive.dots import Input, as_value_of
+from jax_cutlass._primitive.dots import Input, as_value_of, input_axes
 from jax_cutlass._primitive.gemm_spec import Scaling
 from jax_cutlass._primitive.lowering.local_problem import local_problem
 from jax_cutlass._report.products import only_call
@@ -48,7 +53,7 @@ def read_quantized(body: Body) -> Body:
     if not policy.may_take_dots or not any(x is not None and x in QUANTISED for x in dtypes):
         return body
     replacements, baselines, declined = [], {}, dict(body.declined)
-    with_epilogues = gains_with_column_scales(body)
+    with_epilogues = _gains_with_column_scales(body)
     for site in (region.site for region in body.flow.regions):
         if not isinstance(found := _found(body, site), list):
             declined |= dict.fromkeys(site.outputs if found else (), f"{WRITTEN_OUT}: {found}")
@@ -76,9 +81,7 @@ def read_quantized(body: Body) -> Body:
 
 def _found(body: Body, site: DotSite) -> list[Dequantization | None] | Refusal | None:
     """Returns each factor's dequantisation, or None if there is nothing to read or to report."""
-    if site.is_ours or site.is_too_long:
-        return None
-    if not body.flow.reranked.isdisjoint(site.outputs):
+    if site.is_ours or site.is_too_long or not body.flow.reranked.isdisjoint(site.outputs):
         return None
     found = [
         dequantization_of(body.flow, own.atom) if is_float(own.dtype) else None
@@ -142,3 +145,59 @@ def _side(source: Input, own: Dequantization | None) -> tuple[Input, Scaling | N
     scaling = Scaling.along(source.axes, own.block, source.dtype, own.zero_point is not None)
     axes = tuple(source.axes[axis] for axis in own.values.order)
     return replace(source, axes=axes), scaling
+
+
+def _gains_with_column_scales(body: Body) -> dict[JaxprEqn, float]:
+    """Returns the seconds saved, for each dot that gains by reading weights with column scales.
+
+        x @ (w.astype(bf16) * scale)    is priced as    (x @ w.astype(bf16)) * scale
+
+    XLA can run either form as one GEMM, and our kernel takes about as long for either. The cost
+    model knows the second, with its epilogue. That form is never run: it equals the first only if
+    the unscaled sum fits in float32, which cannot be shown.
+    """
+    flow = body.flow
+    proposals = [
+        proposal
+        for region in flow.regions
+        for dot in region.site.equations
+        if dot.primitive is lax.dot_general_p and not is_sharded(dot)
+        if (proposal := _scaled_afterwards(flow, dot, 1) or _scaled_afterwards(flow, dot, 0))
+    ]
+    if not (proposals and body.policy.is_tuned):
+        return {}
+    # The user is asked about the call that would really run.
+    trial = splice(replace(body, policy=replace(body.policy, take=None)), proposals)
+    choices = {new.anchor: trial.choice_for(new.outputs[0]) for new in proposals}
+    return {
+        dot: choice.gain
+        for dot, choice in choices.items()
+        if choice.candidate and any(x.dtype in QUANTISED for x in choice.candidate.inputs[:2])
+    }
+
+
+def _scaled_afterwards(flow: Dataflow, dot: JaxprEqn, side: int) -> Replacement | None:
+    """Returns None unless this factor is stored values times scales that are constant along K."""
+    factor, axes, product = dot.invars[side], input_axes(dot)[side], aval_of(dot.outvars[0])
+    found = dequantization_of(flow, factor)
+    if found is None or found.zero_point or any(aval_of(x).dtype != BFLOAT16 for x in dot.invars):
+        return None
+    blocks = dict(zip(axes, found.block, strict=True))
+    varying = [label for label in labels_of(axes) if blocks[label] != WHOLE]
+    if not flow.is_read_once(factor) or any(x >= product.ndim or blocks[x] > 1 for x in varying):
+        return None
+    wide = dot.replace(params=dot.params | {"preferred_element_type": FLOAT32})
+    stored_axes = tuple(axes[axis] for axis in found.values.order)
+    scale_axes = tuple(label if label in varying else None for label in stored_axes)
+
+    def function(other: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+        values, scale = found.arrays(*arrays)
+        weights = with_axes(values.astype(other.dtype), stored_axes, axes)
+        (sums,) = bind(wide, [other, weights] if side else [weights, other])
+        scale = drop_unit_axes(scale, scale_axes)
+        scale = spread(scale, labels_of(scale_axes), tuple(range(product.ndim)))
+        # A cast after the broadcast is done in the kernel, and needs no kernel of its own.
+        return [(sums * jnp.broadcast_to(scale, sums.shape).astype(FLOAT32)).astype(product.dtype)]
+
+    inputs = [dot.invars[1 - side], *(view.array for view in found.views)]
+    return Replacement(dot, function, inputs, dot.outvars)

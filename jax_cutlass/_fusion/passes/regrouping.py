@@ -13,7 +13,7 @@ from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._fusion.pricing.choice import replaceable_seconds
-from jax_cutlass._fusion.pricing.gain import bare_seconds
+from jax_cutlass._fusion.pricing.gain import problem_of_dot
 from jax_cutlass._fusion.pricing.xla import memory_seconds, pass_seconds
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.sharding.local_pieces import shard_of
@@ -81,4 +81,5 @@ def _dots_made(trial: Body, new: Replacement) -> dict[Var, float]:
         variables(trial.renamed(new.outputs)),
         lambda var: () if var in inputs or is_made(var) else trial.flow.sources(var),
     )
-    return {x: bare_seconds(definitions[x], trial.policy.device) for x in made if is_made(x)}
+    device = trial.policy.device
+    return {var: problem_of_dot(definitions[var]).seconds(device) for var in made if is_made(var)}

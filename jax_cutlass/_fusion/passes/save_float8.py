@@ -31,9 +31,8 @@ def _with_float8_saved(body: Body, forward: Loop, backward: Loop) -> Body | None
     for var in backward.slices:
         if isinstance(stack := given[var], Var) and stack in stacked and readers[stack] == 1:
             equations, results = _of_it_alone(backward.jaxpr, var)
-            quantizes = any(
-                e.primitive is quantize_p for own in equations for e in with_nested(own)
-            )
+            nested = (inner for eqn in equations for inner in with_nested(eqn))
+            quantizes = any(eqn.primitive is quantize_p for eqn in nested)
             if quantizes and sum(map(size_in_bytes, results)) < size_in_bytes(var):
                 moved, saved, dropped[var] = moved + equations, saved + results, stack
     if not dropped:

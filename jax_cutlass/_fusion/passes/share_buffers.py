@@ -34,8 +34,7 @@ def share_buffers(body: Body) -> Body:
             replace(result, is_stacked=var in only_stacked)
             for result, var in zip(spec.results, eqn.outvars, strict=True)
         )
-        return eqn.replace(
-            params=eqn.params | {"spec": replace(spec, donated=donated, results=results)}
-        )
+        spec = replace(spec, donated=donated, results=results)
+        return eqn.replace(params=eqn.params | {"spec": spec})
 
-    return body.with_equations([marked(e) if e.primitive is gemm_p else e for e in equations])
+    return body.with_changed({eqn: marked(eqn) for eqn in equations if eqn.primitive is gemm_p})

@@ -35,8 +35,12 @@ def store_factors(body: Body) -> Body:
         )
         for dot, _ in copies
     }
+
+    def barrier(*arrays: jax.Array) -> Sequence[jax.Array]:
+        return lax.optimization_barrier(arrays)
+
     barriers = [
-        Replacement(changed[dots[0]], _barrier, [x] * len(dots), [copies[dot, x] for dot in dots])
+        Replacement(changed[dots[0]], barrier, [x] * len(dots), [copies[dot, x] for dot in dots])
         for x, dots in shared
     ]
     return splice(body.with_changed(changed), barriers)
@@ -60,7 +64,3 @@ def _shared_factors(body: Body) -> Iterator[tuple[Var, Sequence[JaxprEqn]]]:
     for factor, dots in readers.items():
         if has_siblings(factor, dots) and has_siblings(factor, large := [*filter(is_large, dots)]):
             yield factor, large
-
-
-def _barrier(*arrays: jax.Array) -> Sequence[jax.Array]:
-    return lax.optimization_barrier(arrays)

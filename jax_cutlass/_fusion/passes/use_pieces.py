@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.jaxprs import Atom, aval_of, variables
 from jax_cutlass._base.traits import traits_of
-from jax_cutlass._fusion.analysis.assemblies import Assembly, behind_reshapes, is_reshape
+from jax_cutlass._fusion.analysis.assemblies import Assembly, behind_reshapes, sole_source
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.placements import (
     assemblies_in,
@@ -47,7 +47,7 @@ def use_pieces(body: Body) -> Body:
     readers = body.count_readers()
     # A kernel that takes the parts as terms of its K needs each as an array of its own.
     terms = (window.array for call in calls.values() if call.later_terms for window in call.read)
-    readers.update(variables(behind_reshapes(flow.definitions, atom) for atom in terms))
+    readers.update(variables(behind_reshapes(flow, atom) for atom in terms))
     for assembly in assemblies_in(flow):
         if writers := _writing(flow, assembly, calls, readers):
             calls |= writers
@@ -74,15 +74,11 @@ def _writing(
     """The calls that give its parts, now writing those in place. None unless they all can."""
     writers: dict[JaxprEqn, Call[Atom]] = {}
     for part, window in zip(assembly.parts, assembly.windows, strict=True):
-        eqn = None
-        while isinstance(part, Var) and readers[part] == 1 and (eqn := flow.definitions.get(part)):
-            if not is_reshape(eqn):
-                break
-            part, eqn = eqn.invars[0], None
-        if eqn is None or eqn not in calls:
+        source = sole_source(flow, part, readers)
+        if source is None or (eqn := flow.producer(source)) is None or eqn not in calls:
             return {}
-        call, placed = writers.get(eqn, calls[eqn]), replace(window, shape=aval_of(part).shape)
-        results = tuple(placed if own.array is part else own for own in call.results)
+        call, placed = writers.get(eqn, calls[eqn]), replace(window, shape=aval_of(source).shape)
+        results = tuple(placed if own.array is source else own for own in call.results)
         if all(own is not placed for own in results):
             return {}
         writers[eqn] = replace(call, results=results)

@@ -121,7 +121,7 @@ class Absorption:
             return "bias" if size > 1 and added[-1] == shape[-1] else None
         # For `p + q`, XLA tries only the GEMM of p, and a GEMM adds at most one full array.
         left = eqn.invars[0]
-        is_full = isinstance(left, Var) and self._residency.has_xlas_residual(left)
+        is_full = isinstance(left, Var) and left in self._residency.results_with_residual
         return None if is_full else "residual"
 
     def _triton_role(

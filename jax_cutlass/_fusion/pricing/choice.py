@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 from jax.extend.core import JaxprEqn, Var
 
+from jax_cutlass._base.compat.sources import operation_name
+from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import size_in_bytes
 from jax_cutlass._epilogue import errors
 from jax_cutlass._fusion.analysis.candidates import (
@@ -17,7 +19,6 @@ from jax_cutlass._fusion.analysis.candidates import (
 )
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.analysis.factors import narrow_factors
-from jax_cutlass._fusion.analysis.obstacles import obstacle
 from jax_cutlass._fusion.analysis.placements import copied_factors
 from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._fusion.analysis.selections import selections
@@ -26,8 +27,8 @@ from jax_cutlass._fusion.pricing.absorption import Absorption, is_merged
 from jax_cutlass._fusion.pricing.gain import Appraiser
 from jax_cutlass._fusion.pricing.memory import copy_limit
 from jax_cutlass._fusion.pricing.policy import NOT_TUNED, Policy
-from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.tiling import UnfitError
+from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.lowering.folding import summed_outside
 
 NOTHING_TO_FUSE = "nothing follows that XLA does not fuse itself"
@@ -96,16 +97,12 @@ def _choose_in_order(
         shares = [baselines[var] for var in region.site.outputs if var in baselines]
         baseline = sum(shares) * len(region.site.equations) / len(shares) if shares else None
         choice = _choose(flow, residency, region, policy, veto, baseline)
-        if choice.candidate or region.site.is_ours:
-            residency.finish_stage(stage, choice.stored)
-        else:
-            call = Absorption(flow, residency, region).by_cublas(policy.has_triton)
-            residency.finish_stage(
-                stage,
-                choice.stored,
-                has_xlas_residual=bool(call.arrays),
-                is_merged=is_merged(flow, region, policy.device.profile.xla),
-            )
+        if not choice.candidate and not region.site.is_ours:
+            if Absorption(flow, residency, region).by_cublas(policy.has_triton).arrays:
+                residency.results_with_residual.update(choice.stored)
+            if is_merged(flow, region, policy.device.profile.xla):
+                residency.merged_results.update(choice.stored)
+        residency.finish_stage(stage, choice.stored)
         choices.append(choice)
     return residency, choices
 
@@ -130,21 +127,20 @@ def _choose(
     if not flow.reranked.isdisjoint(site.outputs):
         return Choice(None, RERANKED, kept)
 
-    search = functools.partial(_best_offer, flow, residency, region, appraiser, policy.device)
-    offer = search(at_any_cost=False)
+    offer = _best_offer(appraiser, at_any_cost=False)
     objection = None if policy.is_tuned and _pays(offer, appraiser) else offer.reason
     padded = appraiser.padded_factors(offer.candidate) if offer.candidate and not objection else []
     if sum(map(size_in_bytes, padded)) > veto.most_padded:
         objection = MORE_MEMORY
     objection = objection or (SMALL_SHARE if veto.everything else None)
     if objection and policy.take and not site.is_ours:
-        offer = search(at_any_cost=True)
+        offer = _best_offer(appraiser, at_any_cost=True)
     estimate, candidate = offer.gain if policy.is_tuned else None, offer.candidate
     offers = [candidate.replacement(estimate)] if candidate else []
     if (reason := policy.decide(offers, objection, flow.outer.place)) is None:
         return Choice(candidate, "", offers[0].outputs, estimate, padded)
     lacks_gain = reason in (NOTHING_TO_FUSE, NO_GAIN)
-    if lacks_gain and (operation := obstacle(flow, region)):
+    if lacks_gain and (operation := _obstacle(flow, region)):
         reason = f"{reason}; fusion stops at {operation}"
     return Choice(None, reason, kept, estimate, lacks_gain=lacks_gain)
 
@@ -164,16 +160,9 @@ def _pays(offer: _Offer, appraiser: Appraiser) -> bool:
     return offer.gain > appraiser.error_seconds(offer.candidate)
 
 
-def _best_offer(
-    flow: Dataflow,
-    residency: Residency,
-    region: SiteRegion,
-    appraiser: Appraiser,
-    device: Device,
-    *,
-    at_any_cost: bool,
-) -> _Offer:
+def _best_offer(appraiser: Appraiser, *, at_any_cost: bool) -> _Offer:
     """Unless `at_any_cost`, it does not price a kernel that can only lose."""
+    flow, residency, region = appraiser.flow, appraiser.residency, appraiser.region
     site, problem = region.site, appraiser.plain.folded.problem
     if appraiser.plain.is_partial_sum:
         reason = TOO_LONG if summed_outside(site.spec, site.sizes) else SHARDED_SUM
@@ -182,9 +171,7 @@ def _best_offer(
         return _Offer(bare_candidate(site), None, "it sums nothing")
 
     narrow = narrow_factors(flow, residency, site)
-    may_be_bare = not site.is_ours and (
-        at_any_cost or appraiser.is_slow_in_xla or narrow is not None
-    )
+    may_be_bare = not site.is_ours and (at_any_cost or appraiser.is_slow_in_xla or bool(narrow))
     reason, candidates = NOTHING_TO_FUSE, []
     for selection in selections(flow, region):
         epilogue = epilogue_of(flow, residency, region, selection.stored, selection.reductions)
@@ -195,7 +182,7 @@ def _best_offer(
     if may_be_bare and all(candidate.spec != site.spec for candidate, _ in candidates):
         # With a bare kernel, a bias that XLA's GEMM would have added takes a pass of its own.
         left = appraiser.xla_dot.results - set(site.starts)
-        lost = sum(xla.pass_seconds(2 * size_in_bytes(var), device) for var in left)
+        lost = sum(xla.pass_seconds(2 * size_in_bytes(var), appraiser.device) for var in left)
         candidates.append((bare_candidate(site), -lost))
     if narrow is not None:
         candidates += [
@@ -205,16 +192,47 @@ def _best_offer(
 
     offers = []
     for candidate, saved in candidates:
+        spec = candidate.spec
         try:
-            errors.check_limits(
-                candidate.spec.program, len(candidate.spec.operands), len(candidate.spec.results)
-            )
+            errors.check_limits(spec.program, len(spec.operands), len(spec.results))
             offers.append(_Offer(candidate, saved - appraiser.lost_seconds(candidate), NO_GAIN))
         except errors.EpilogueError:
             reason = TOO_LARGE
         except UnfitError as error:
             reason = str(error).removesuffix(".")
     return max(offers, key=lambda offer: offer.gain or 0, default=_Offer(None, None, reason))
+
+
+def _obstacle(flow: Dataflow, region: SiteRegion) -> str | None:
+    """The first reader of the region's values that no epilogue can hold, other than a product.
+
+    In softmax, `z - max(z)` is such a reader only because it needs the finished maximum. It is then
+    the reduction that is named.
+    """
+    reductions = {each.eqn for each in region.reductions}
+    for var in region.axes:
+        for eqn in reversed(flow.users.get(var, ())):
+            if eqn in reductions or is_product(eqn) or any(v in region.axes for v in eqn.outvars):
+                continue
+            if eqn.outvars and eqn.outvars[0] in flow.element_maps:
+                if needed := _reduction_behind(flow, region, flow.inputs(eqn)):
+                    return f"{needed}, whose result {eqn.primitive.name} needs"
+                if flow.stage(eqn.outvars[0]) != flow.stage(var):
+                    continue
+            return operation_name(eqn)
+    return None
+
+
+def _reduction_behind(flow: Dataflow, region: SiteRegion, values: list[Var]) -> str | None:
+    """One of the region's reductions that these values are computed from."""
+    names = {each.result: each.eqn.primitive.name for each in region.reductions}
+    stage = flow.stage(region.site.outputs[0])
+
+    def sources(var: Var) -> list[Var]:
+        is_end = var in names or var in region.axes or flow.stage(var) != stage
+        return [] if is_end else flow.sources(var)
+
+    return next((names[var] for var in reach(values, sources) if var in names), None)
 
 
 def replaceable_seconds(

@@ -51,7 +51,8 @@ def bytes_cut_out_for_us(flow: Dataflow, residency: Residency, inputs: Sequence[
 
     One such part is a dot's share of a merged dot.
     """
-    parts = filter(residency.is_merged_result, variables(source.atom for source in inputs[2:]))
+    operands = variables(source.atom for source in inputs[2:])
+    parts = (var for var in operands if var in residency.merged_results)
     slices = 0 if PASSES_SLICES_IN_PLACE else sliced_bytes(flow, inputs)
     return slices + sum(map(size_in_bytes, parts))
 

@@ -11,7 +11,7 @@ from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dequantizations import Dequantization
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.pricing import xla
-from jax_cutlass._fusion.pricing.gain import problem_of
+from jax_cutlass._fusion.pricing.gain import bare_problem
 from jax_cutlass._fusion.pricing.policy import Policy
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.gemm_spec import GemmSpec
@@ -26,14 +26,9 @@ def gain_and_error(
     policy: Policy,
 ) -> tuple[float, float]:
     """In seconds. `found` is for each of the site's factors, and `call` would replace it."""
-    device = policy.device
-    inputs = [*site.inputs[:2], *site.spec.named(site.inputs).group_sizes]
-    bare = site.spec.bare(site.spec.factor_dtypes(inputs), site.spec.result_dtypes[:1])
-    dense = problem_of(bare, inputs)
-    dot = xla.Dot(
-        dense.folded.problem, device, policy.has_triton, dense.seconds(device), False, True
-    )
-    theirs = bare_seconds = site.spec.products * dot.seconds
+    device, dense, count = policy.device, bare_problem(site), site.spec.products
+    dot = xla.Dot(dense.folded.problem, device, policy.has_triton, dense.seconds(device))
+    theirs = bare_seconds = count * dot.seconds
 
     saved_bytes, is_absorbed = 0.0, policy.has_triton
     for factor, own in zip(site.factors, found, strict=True):
@@ -42,9 +37,8 @@ def gain_and_error(
             stored = aval.size * bits(aval_of(own.values.array).dtype) / 8
             # XLA writes it out once for all its readers, and still has to for any but a product.
             if factor.atom not in flow.outputs and all(map(is_product, readers)):
-                theirs += xla.pass_seconds(stored + size_in_bytes(factor.atom), device) / len(
-                    readers
-                )
+                writing = xla.pass_seconds(stored + size_in_bytes(factor.atom), device)
+                theirs += writing / len(readers)
             saved_bytes += size_in_bytes(factor.atom) - stored
             # A scale for each head of a sum over heads is one for each block of K.
             lengths = dict(zip(factor.axes, own.block, strict=True))
@@ -52,8 +46,5 @@ def gain_and_error(
             is_absorbed = is_absorbed and max(own.block) <= 1 and len(along_k) <= 1
     if is_absorbed:
         # With no blocks to reshape for, Triton's GEMM can dequantise as it loads.
-        count = site.spec.products
         theirs = min(theirs, count * dot.converting_seconds(-saved_bytes / count))
-    costs = device.profile.xla
-    error = costs.error_seconds + costs.error_share * bare_seconds
-    return theirs - local_problem(*call).seconds(device), error
+    return theirs - local_problem(*call).seconds(device), xla.error_seconds(bare_seconds, device)

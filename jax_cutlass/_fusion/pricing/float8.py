@@ -44,8 +44,7 @@ def gain_and_error(
         after += xla.pass_seconds(stored / sharers + elements, device)
         after += xla.pass_seconds(stored, device) * (not form.has_blocks)
         after += xla.pass_seconds(2 * stored, device) * (not form.layout.is_in_order)
-    costs = device.profile.xla
-    return before - after, costs.error_seconds + costs.error_share * before
+    return before - after, xla.error_seconds(before, device)
 
 
 def gain_of_merging(merger: Merger, policy: Policy) -> float:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
@@ -13,6 +13,7 @@ from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
 from jax_cutlass._base.labels import Axes, labels_of
 from jax_cutlass._fusion.analysis.candidates import Candidate, Epilogue
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
+from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.factors import Preparation, preparation
 from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._fusion.pricing import copies, xla
@@ -64,20 +65,21 @@ def _kernel_seconds(local: LocalProblem, device: Device) -> float:
     return seconds
 
 
-def _bare(dot: JaxprEqn) -> LocalProblem:
+def bare_problem(site: DotSite) -> LocalProblem:
+    """Returns the problem of one of a site's dots, with no epilogue."""
+    spec, inputs = site.spec, (*site.inputs[:2], *site.spec.named(site.inputs).group_sizes)
+    return problem_of(spec.bare(spec.factor_dtypes(inputs), spec.result_dtypes[:1]), inputs)
+
+
+def problem_of_dot(dot: JaxprEqn) -> LocalProblem:
     labelled = label_dot(dot)
     return problem_of(labelled.spec, labelled.inputs)
-
-
-def bare_seconds(dot: JaxprEqn, device: Device) -> float:
-    """Our kernel's time for one of lax's dots, with no epilogue and no copies."""
-    return _bare(dot).seconds(device)
 
 
 def fills_the_gpu(dot: JaxprEqn, device: Device) -> bool:
     """Whether one of lax's dots has nothing to gain from sharing a kernel with other work."""
     try:
-        return xla.is_long_arithmetic(_bare(dot).folded.problem, device)
+        return xla.is_long_arithmetic(problem_of_dot(dot).folded.problem, device)
     except UnfitError:
         return False
 
@@ -93,20 +95,14 @@ class Appraiser:
         device: Device,
         has_triton: bool,
     ) -> None:
-        self._flow, self._residency, self._region = flow, residency, region
-        self._device, self._costs, self._has_triton = device, device.profile.xla, has_triton
+        self.flow, self.residency, self.region = flow, residency, region
+        self.device, self._costs, self._has_triton = device, device.profile.xla, has_triton
         self._site = site = region.site
         self._is_rewritten = False
         self._absorption = Absorption(flow, residency, region)
         self.xla_dot = self._absorption.by_cublas(has_triton)
-        spec, inputs = site.spec, site.inputs
-        if not site.is_ours:
-            spec, inputs = (
-                spec.bare((inputs[0].dtype, inputs[1].dtype), spec.result_dtypes[:1]),
-                (*inputs[:2], *spec.named(inputs).group_sizes),
-            )
         # The existing kernel, or one bare product.
-        self.plain = problem_of(spec, inputs)
+        self.plain = problem_of(site.spec, site.inputs) if site.is_ours else bare_problem(site)
         sizes = self.plain.folded.sizes
         # How many devices share the product.
         self.shards = site.elements // math.prod(sizes[label] for label in self.plain.spec.space)
@@ -114,7 +110,7 @@ class Appraiser:
     def measure_against(self, seconds: float, copied: Sequence[Atom]) -> None:
         """For dots that a pass made. They replace so much of XLA's time, and need these copies."""
         self._is_rewritten, self._prepared = True, []
-        self._own_seconds = seconds - sum(self._pass_seconds(2 * size_in_bytes(x)) for x in copied)
+        self._own_seconds = seconds - self._copy_seconds(map(size_in_bytes, copied))
 
     @property
     def replaceable_seconds(self) -> float:
@@ -125,30 +121,29 @@ class Appraiser:
         # XLA's autotuner takes whichever of its calls is faster.
         saved = min(
             extra
-            + xla.epilogue_seconds(self._flow, epilogue, call, is_reread, self.shards, self._device)
+            + xla.epilogue_seconds(self.flow, epilogue, call, is_reread, self.shards, self.device)
             for call, extra in self._xla_calls
         )
         arrays = [s.atom for s in epilogue.operands if aval_of(s.atom).size == self._site.elements]
         for atom in arrays:
-            if isinstance(atom, Var) and not self._residency.holds(atom):
-                saved -= self._side_seconds(size_in_bytes(atom) / self.shards)
-        copied = copies.updated_state(self._flow, self._site, arrays, epilogue.stored)
+            if isinstance(atom, Var) and not self.residency.holds(atom):
+                saved -= xla.memory_seconds(size_in_bytes(atom) / self.shards, self.device)
+        copied = copies.updated_state(self.flow, self._site, arrays, epilogue.stored)
         if not self._has_triton:
-            copied += copies.padded_for_cublas(self._flow, epilogue.stored)
-        for var in copied:
-            saved -= self._pass_seconds(2 * size_in_bytes(var) / self.shards)
-        return saved
+            copied += copies.padded_for_cublas(self.flow, epilogue.stored)
+        return saved - self._copy_seconds(size_in_bytes(var) / self.shards for var in copied)
 
     def lost_seconds(self, candidate: Candidate) -> float:
         """How much longer the kernel takes than the site's own equations."""
         local = problem_of(candidate.spec, candidate.inputs)
-        ours = _kernel_seconds(local, self._device) + self._copy_seconds(local, candidate.inputs)
+        transposed = copies.transposed_sizes(local, candidate.inputs, self._costs)
+        ours = _kernel_seconds(local, self.device) + self._copy_seconds(transposed)
         read = [source.atom for source in candidate.inputs]
         for factor, how in self._prepared:
             if any(factor.atom is atom for atom in read):
                 ours += self._preparing_seconds(factor, how)
         if not self._site.is_ours:
-            parts = copies.bytes_cut_out_for_us(self._flow, self._residency, candidate.inputs)
+            parts = copies.bytes_cut_out_for_us(self.flow, self.residency, candidate.inputs)
             ours += self._side_copy_seconds(parts)
         return ours + self._wider_sum_seconds() - self._own_seconds
 
@@ -158,7 +153,7 @@ class Appraiser:
             return []
         local = problem_of(candidate.spec, candidate.inputs)
         problem = local.folded.problem
-        recipe = recipe_for(problem, choose(problem, local.spec.config, self._device), self._device)
+        recipe = recipe_for(problem, choose(problem, local.spec.config, self.device), self.device)
         return variables(candidate.inputs[buffer].atom for buffer in recipe.paddings)
 
     def error_seconds(self, candidate: Candidate) -> float:
@@ -173,11 +168,10 @@ class Appraiser:
 
     @property
     def bare_error_seconds(self) -> float:
-        costs = self._costs
-        return costs.error_seconds + costs.error_share * self._site.spec.products * self._dot.ours
+        return xla.error_seconds(self._site.spec.products * self._dot.ours, self.device)
 
     def kernel_seconds(self, candidate: Candidate) -> float:
-        return _kernel_seconds(problem_of(candidate.spec, candidate.inputs), self._device)
+        return _kernel_seconds(problem_of(candidate.spec, candidate.inputs), self.device)
 
     @property
     def is_slow_in_xla(self) -> bool:
@@ -186,17 +180,17 @@ class Appraiser:
         if problem.groups or self._is_rewritten or self._regrouping_seconds:
             return True
         if self._has_triton:
-            return xla.awkwardness(problem, self._device) > 1 or self._slice_seconds > 0
+            return xla.awkwardness(problem, self.device) > 1 or self._slice_seconds > 0
         return self._dot.is_merged or self._dot.cropping_seconds > 0
 
     @functools.cached_property
     def _dot(self) -> xla.Dot:
-        problem, ours = self.plain.folded.problem, _kernel_seconds(self.plain, self._device)
-        merged = is_merged(self._flow, self._region, self._costs)
-        flow, site = self._flow, self._site
+        problem, ours = self.plain.folded.problem, _kernel_seconds(self.plain, self.device)
+        merged = is_merged(self.flow, self.region, self._costs)
+        flow, site = self.flow, self._site
         is_alone = all(flow.is_read_only_by(site, factor.atom) for factor in site.factors)
         is_alone = is_alone and flow.roots.issuperset(site.outputs)
-        return xla.Dot(problem, self._device, self._has_triton, ours, merged, is_alone)
+        return xla.Dot(problem, self.device, self._has_triton, ours, merged, is_alone)
 
     @functools.cached_property
     def _xla_calls(self) -> list[tuple[DotCall, float]]:
@@ -213,12 +207,12 @@ class Appraiser:
     @property
     def _slice_seconds(self) -> float:
         """Under `scan`, Triton's GEMM gets a copy of a layer's weights."""
-        sliced = copies.sliced_bytes(self._flow, self._site.factors)
+        sliced = copies.sliced_bytes(self.flow, self._site.factors)
         return self._has_triton * self._side_copy_seconds(sliced) * self._costs.slice_copy_share
 
     @functools.cached_property
     def _regrouping_seconds(self) -> float:
-        return self._side_copy_seconds(copies.regrouped_bytes(self._flow, self._site))
+        return self._side_copy_seconds(copies.regrouped_bytes(self.flow, self._site))
 
     def _wider_sum_seconds(self) -> float:
         """Extra time on the network, if Auto axes turn out to shard a long K.
@@ -237,7 +231,7 @@ class Appraiser:
     @functools.cached_property
     def _prepared(self) -> list[tuple[Input, Preparation]]:
         found = (
-            (f, preparation(self._flow, self._residency, self._site, f)) for f in self._site.factors
+            (f, preparation(self.flow, self.residency, self._site, f)) for f in self._site.factors
         )
         return [(factor, how) for factor, how in found if how]
 
@@ -245,7 +239,7 @@ class Appraiser:
     def _own_seconds(self) -> float:
         """The time of the site's own equations, as they stand."""
         site, dot = self._site, self._dot
-        copying = self._copy_seconds(self.plain, site.inputs)
+        copying = self._copy_seconds(copies.transposed_sizes(self.plain, site.inputs, self._costs))
         if site.is_ours:
             return dot.ours + copying
         count = site.spec.products
@@ -261,21 +255,15 @@ class Appraiser:
         return copying + min(dots + before, inside if extra < 0 else max(inside, dots))
 
     def _preparing_seconds(self, factor: Input, how: Preparation) -> float:
-        return self._side_seconds(self._elements(factor) * (how.bits + bits(factor.dtype)) / 8)
+        traffic = self._elements(factor) * (how.bits + bits(factor.dtype)) / 8
+        return xla.memory_seconds(traffic, self.device)
 
-    def _copy_seconds(self, local: LocalProblem, inputs: Sequence[Input]) -> float:
-        sizes = copies.transposed_sizes(local, inputs, self._costs)
-        return sum(self._pass_seconds(2 * size) for size in sizes)
+    def _copy_seconds(self, sizes: Iterable[float]) -> float:
+        return sum(xla.pass_seconds(2 * size, self.device) for size in sizes)
 
     def _side_copy_seconds(self, size: int) -> float:
-        return self._side_seconds(2 * size / self.shards)
+        """Prices a copy that XLA merges with other passes, so that it has no launch of its own."""
+        return xla.memory_seconds(2 * size / self.shards, self.device)
 
     def _elements(self, factor: Input) -> int:
         return math.prod(self.plain.folded.sizes[label] for label in labels_of(factor.axes))
-
-    def _side_seconds(self, traffic: float) -> float:
-        """For a pass that does not need the GEMM. XLA merges it with others: it has no launch."""
-        return xla.memory_seconds(traffic, self._device)
-
-    def _pass_seconds(self, traffic: float) -> float:
-        return xla.pass_seconds(traffic, self._device)

@@ -28,7 +28,7 @@ def copy_limit(
     held = {
         var
         for var, eqn in flow.definitions.items()
-        if residency.holds(var) and (residency.is_result(var) or not is_product(eqn))
+        if residency.holds(var) and (var in residency.results or not is_product(eqn))
         if var in flow.roots or not _is_computed_by_its_reader(flow, var)
     }
     last_reads = _last_reads(flow, held)
@@ -83,7 +83,7 @@ def _peak_bytes(
         size, step = _bytes(var), steps[flow.definitions[var]]
         starting[step] += size
         is_elementwise = var in flow.element_maps or _is_computed_by_its_reader(flow, var)
-        is_elementwise = is_elementwise and not residency.is_result(var)
+        is_elementwise = is_elementwise and var not in residency.results
         # XLA pads a value as it computes it, unless something else needs it without padding.
         is_only_padded = is_elementwise and var in padded and all(map(is_product, flow.users[var]))
         if is_elementwise and not is_only_padded and size in ending[step]:

@@ -29,9 +29,14 @@ def memory_seconds(traffic: float, device: Device) -> float:
     return traffic / (device.profile.memory.efficiency * device.memory_bytes_per_second)
 
 
+def error_seconds(bare_seconds: float, device: Device) -> float:
+    """Returns how far off a comparison with XLA may be, for a product that takes so long."""
+    return device.profile.xla.error_seconds + device.profile.xla.error_share * bare_seconds
+
+
 def disturbance_seconds(flow: Dataflow, residency: Residency, device: Device) -> float:
     """How much XLA's own passes may lose once custom calls change what it can merge."""
-    written = (v for v in flow.element_maps if residency.holds(v) and not residency.is_result(v))
+    written = (v for v in flow.element_maps if residency.holds(v) and v not in residency.results)
     traffic = sum(2 * size for var in written if isinstance(size := size_in_bytes(var), int))
     return device.profile.xla.disturbed_share * memory_seconds(traffic, device)
 
@@ -81,9 +86,9 @@ class Dot:
     # Our own estimate for it, copies included.
     ours: float
     # Whether XLA makes one dot of it and others that share its A.
-    is_merged: bool
+    is_merged: bool = False
     # Whether no other work could share the padding of its factors, or the cropping of its result.
-    is_alone: bool
+    is_alone: bool = True
 
     @property
     def seconds(self) -> float:
