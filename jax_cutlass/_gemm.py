@@ -16,7 +16,7 @@ from jax_cutlass._arguments import (
     check_single,
     label_matmul,
 )
-from jax_cutlass._base.dtypes import accumulator_for, are_float16, product_dtype
+from jax_cutlass._base.dtypes import accumulator_for, product_dtype
 from jax_cutlass._base.labels import labels_of, own_axes
 from jax_cutlass._base.placement import conform
 from jax_cutlass._base.precision import is_precise, may_use_tf32, operand_dtypes
@@ -121,8 +121,7 @@ def cutlass_gemm(
             bare,
             program=fused.program,
             operands=fused.operand_labels,
-            has_float16_product=not traced.is_wide
-            and are_float16([product_dtype(*dtypes), *result_dtypes]),
+            nominal_dtype=traced.nominal_dtype(product_dtype(*dtypes), result_dtypes),
         )
         is_matrix = fused.results == bare.results and None not in axes[-2:]
         if out_layout is not None and is_matrix:

@@ -15,7 +15,6 @@ from jax_cutlass._base.dtypes import (
     FLOAT32,
     DType,
     accumulator_for,
-    are_float16,
     is_float,
     product_dtype,
 )
@@ -140,7 +139,7 @@ def ragged_dot(
             bare,
             program=_with_grouped(fused.program, bare, grouped, accumulator, bias is not None),
             operands=bare.operands + fused.operand_labels,
-            has_float16_product=not traced.is_wide and are_float16([nominal, *result_dtypes]),
+            nominal_dtype=traced.nominal_dtype(nominal, result_dtypes),
             results=tuple(replace(result, labels=row + result.labels) for result in fused.results),
         )
         wanted = out_sharding.spec if isinstance(out_sharding, jax.NamedSharding) else out_sharding

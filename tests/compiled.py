@@ -1,70 +1,21 @@
 """Compiles for an H100 with XLA's real GPU pipeline, which needs no GPU, and reads the result."""
 
-import contextlib
-import functools
-import importlib.util
-import math
 import re
 from dataclasses import dataclass
-from pathlib import Path
-from unittest import mock
 
 import jax
 import numpy as np
 import pytest
-from jax.experimental import topologies
 
+from benchmarks.meshes.compiler import compile_placed, h100s, mesh_of_h100s
+from benchmarks.meshes.hlo import computations_of
 from jax_cutlass._base.compat.lowering import PASSES_SLICES_IN_PLACE
-from jax_cutlass._kernels.device import H100
-from jax_cutlass._runtime import target
-from jax_cutlass._runtime.devices import attached_device
 
-_DESCRIPTION = {
-    "core_count": H100.multiprocessors,
-    "fpus_per_core": 128,
-    "clock_rate_ghz": 1.98,
-    "l2_cache_size": H100.l2_bytes,
-    "memory_bandwidth": int(H100.memory_bytes_per_second),
-    "device_memory_size": 80 << 30,
-    "threads_per_warp": 32,
-    "threads_per_block_limit": 1024,
-    "threads_per_core_limit": 2048,
-    "registers_per_block_limit": 1 << 16,
-    "registers_per_core_limit": 1 << 16,
-    "shared_memory_per_block": 48 << 10,
-    "shared_memory_per_block_optin": H100.shared_bytes,
-    "shared_memory_per_core": H100.shared_bytes + 1024,
-    "block_dim_limit_x": 2**31 - 1,
-    "block_dim_limit_y": 2**16 - 1,
-    "block_dim_limit_z": 2**16 - 1,
-    "cuda_compute_capability": "{ major: 9 feature_extension: ACCELERATED_FEATURES }",
-}
-_INSTRUCTION = re.compile(
-    r"^ +(?:ROOT )?%(\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(.*)", re.MULTILINE
-)
 _VIEWS = ("bitcast", "slice", "dynamic-slice")
 
 needs_xla_for_gpus = pytest.mark.xla_gpu
 # Older versions copy every slice for a custom call.
 needs_slice_fusion = pytest.mark.skipif(not PASSES_SLICES_IN_PLACE, reason="needs JAX 0.11.1")
-
-
-@dataclass(frozen=True)
-class Instruction:
-    type: str
-    opcode: str
-    operands: list
-    attributes: str
-
-    @property
-    def is_ours(self):
-        return f'custom_call_target="{target.CUDA_CALL_NAME}"' in self.attributes
-
-    @property
-    def elements(self):
-        shapes = re.findall(r"\[([\d,]*)\]", self.type)
-        sizes = (math.prod(map(int, filter(None, shape.split(",")))) for shape in shapes)
-        return max(sizes, default=0)
 
 
 @dataclass(frozen=True)
@@ -145,30 +96,6 @@ class Compiled:
         ]
 
 
-@functools.cache
-def _devices(count):
-    jax.devices()
-    fields = " ".join(f"{key}: {value}" for key, value in _DESCRIPTION.items())
-    config = f'platform_name: "CUDA" gpu_device_info {{ {fields} }}'
-    shape = f"1x1x{count}"
-    return topologies.get_topology_desc(
-        platform="cuda", target_config=config, topology=shape
-    ).devices
-
-
-def _mesh(sizes, kind):
-    devices = np.reshape(_devices(math.prod(sizes.values())), list(sizes.values()))
-    return jax.sharding.Mesh(devices, tuple(sizes), (kind,) * len(sizes))
-
-
-def _toolkit():
-    """Beside a GPU, JAX has found its assembler. Without one, it is in NVIDIA's wheel."""
-    if attached_device():
-        return {}
-    (folder,) = importlib.util.find_spec("nvidia").submodule_search_locations
-    return {"xla_gpu_cuda_data_dir": str(Path(folder, "cu13"))}
-
-
 def compile_for_h100(function, *arguments, mesh=None, specs=None, **options):
     """Our kernels are not compiled, and the program cannot run.
 
@@ -176,29 +103,14 @@ def compile_for_h100(function, *arguments, mesh=None, specs=None, **options):
     has a PartitionSpec for each argument.
     """
     if mesh is None:
-        shardings = [jax.sharding.make_single_device_sharding(_devices(1)[0])] * len(arguments)
+        shardings = [jax.sharding.make_single_device_sharding(h100s(1)[0])] * len(arguments)
     else:
-        mesh = _mesh(*mesh)
+        mesh = mesh_of_h100s(*mesh)
         shardings = [jax.NamedSharding(mesh, spec) for spec in specs]
     placed = [
         jax.tree.map(lambda x, at=at: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=at), argument)
         for argument, at in zip(arguments, shardings, strict=True)
     ]
-    with (
-        contextlib.nullcontext()
-        if mesh is None
-        else jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
-        mock.patch.dict("os.environ", JAX_CUTLASS_ARCH="sm_90"),
-        mock.patch.object(target, "cubin_for", lambda source, _: source.kernel_name.encode()),
-    ):
-        traced = jax.jit(lambda *values: function(*values), **options).trace(*placed)
-        lowered = traced.lower(lowering_platforms=("cuda",))
-    compiled = lowered.compile(_toolkit())
-    computations = [
-        {
-            name: Instruction(type, opcode, re.findall(r"%([^\s,]+)", operands), attributes)
-            for name, type, opcode, operands, attributes in _INSTRUCTION.findall(text)
-        }
-        for text in compiled.as_text().strip().split("\n}\n")
-    ]
+    compiled = compile_placed(function, placed, mesh, **options)
+    computations = list(computations_of(compiled.as_text()).values())
     return Compiled(computations, compiled.memory_analysis().temp_size_in_bytes)

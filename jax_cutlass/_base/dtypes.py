@@ -58,11 +58,6 @@ def is_narrow_float(dtype: DType) -> bool:
     return dtype in HALVES or dtype in FLOAT8S
 
 
-def are_float16(dtypes: Iterable[DType]) -> bool:
-    """Whether some of these are floats, and all of those are float16."""
-    return set(filter(is_float, dtypes)) == {FLOAT16}
-
-
 def computed_as(dtype: DType) -> DType:
     """The dtype that a kernel computes a value in: float32 for a narrower float."""
     return FLOAT32 if is_narrow_float(dtype) else dtype

@@ -28,6 +28,11 @@ class TracedEpilogue:
     # program keeps a value in range, so the product's cotangent needs float32's range too.
     is_wide: bool
 
+    def nominal_dtype(self, usual: DType, results: Sequence[DType]) -> DType | None:
+        """Returns the product's usual dtype, or None if the call asks for a wider one."""
+        is_wide = self.is_wide and usual == FLOAT16
+        return None if is_wide or set(filter(is_float, results)) - {usual} else usual
+
 
 def trace_epilogue(
     finish: Callable[..., Any],

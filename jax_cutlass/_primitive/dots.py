@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from jax_cutlass._base.compat.equations import is_on_host
-from jax_cutlass._base.dtypes import FLOAT16, INT32, DType, accumulator_for
+from jax_cutlass._base.dtypes import INT32, DType, accumulator_for
 from jax_cutlass._base.jaxprs import Atom, aval_of
 from jax_cutlass._base.labels import Axes, add_unit_axes, drop_unit_axes, labels_of, own_axes
 from jax_cutlass._base.placement import conform, has_pending_sum
@@ -152,7 +152,7 @@ def label_dot(eqn: JaxprEqn) -> LabelledDot:
         results=(Result(labels_of(axes)),),
         allows_tf32=allows_tf32,
         is_precise=is_precise(precision),
-        has_float16_product=product.dtype == FLOAT16,
+        nominal_dtype=product.dtype,
         partition=None if product.sharding.mesh.empty else tuple(sharded.items()),
         ragged=ragged,
     )

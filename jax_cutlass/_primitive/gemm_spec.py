@@ -5,7 +5,16 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from jax_cutlass._base.blocks import block_counts
-from jax_cutlass._base.dtypes import E4M3, FLOAT16, FLOAT32, DType, accumulator_for, product_dtype
+from jax_cutlass._base.dtypes import (
+    BFLOAT16,
+    E4M3,
+    FLOAT16,
+    FLOAT32,
+    HALVES,
+    DType,
+    accumulator_for,
+    product_dtype,
+)
 from jax_cutlass._base.labels import Axes, Labels
 from jax_cutlass._epilogue.program import Program, casts
 from jax_cutlass._epilogue.results import Result
@@ -111,9 +120,8 @@ class GemmSpec:
     quantizes: bool = False
     # Whether the user asked for the highest precision, even of 16-bit factors.
     is_precise: bool = False
-    # Whether the product is float16 in the program that the call stands for. Only then may its
-    # tangent and cotangent be float16 too, which has less range than any other product's dtype.
-    has_float16_product: bool = False
+    # The product's dtype in the program that the call stands for. None means the accumulator's.
+    nominal_dtype: DType | None = None
 
     @property
     def inputs(self) -> tuple[Labels, ...]:
@@ -198,9 +206,20 @@ class GemmSpec:
         return a, b
 
     def rounded_dtype(self, factor_dtypes: tuple[DType, DType]) -> DType:
-        """The narrowest dtype that the product, its tangent or its cotangent may be rounded to."""
-        nominal = product_dtype(*factor_dtypes)
-        return FLOAT32 if nominal == FLOAT16 and not self.has_float16_product else nominal
+        """The narrowest dtype that the product, its tangent or its cotangent may be rounded to.
+
+        float16 has less range than any other product's dtype, so the program must ask for it.
+        """
+        usual = product_dtype(*factor_dtypes)
+        return FLOAT32 if usual == FLOAT16 != self.nominal_dtype else usual
+
+    def sent_dtype(self, factor_dtypes: tuple[DType, DType]) -> DType:
+        """The dtype in which partial products cross between devices, as wide as XLA's would be."""
+        accumulator = accumulator_for(*factor_dtypes)
+        if self.nominal_dtype not in HALVES or accumulator != FLOAT32:
+            return accumulator
+        # Products of other factors may still wait for their scales, and need bfloat16's range.
+        return FLOAT16 if self.rounded_dtype(factor_dtypes) == FLOAT16 else BFLOAT16
 
     def block_of(self, place: int) -> tuple[int, ...]:
         """Along each axis of an input, how many of its label's indices share an element."""
@@ -238,8 +257,9 @@ class GemmSpec:
         )
 
     def partial_sums(self, operand_dtypes: tuple[DType, DType], outer: Labels = ()) -> "GemmSpec":
-        """The unrounded products alone, and not yet summed over the labels `outer`."""
-        dtypes = [accumulator_for(*operand_dtypes)] * self.products
+        """The products alone, to be summed over the labels `outer`, or else over devices."""
+        dtype = accumulator_for(*operand_dtypes) if outer else self.sent_dtype(operand_dtypes)
+        dtypes = [dtype] * self.products
         return replace(self, space=outer + self.space).bare(operand_dtypes, dtypes)
 
     def with_companions(self) -> tuple["GemmSpec", list[list[int]]]:

@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jax_cutlass._base.blocks import WHOLE
-from jax_cutlass._base.dtypes import INT32
+from jax_cutlass._base.dtypes import INT32, accumulator_for
 from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._primitive.gemm_spec import GemmSpec
@@ -105,7 +105,9 @@ def run_shard(split: DeviceSplit, run: Run, *inputs: jax.Array) -> list[jax.Arra
     main = [a, *matrices, *_local_grouping(spec, inputs, split.factors, sizes), *scales]
     if split.contracted:
         bare = spec.partial_sums(spec.factor_dtypes(inputs))
-        products = [_sum_over_devices(split, part) for part in run(*main, spec=bare)]
+        accumulator = accumulator_for(*spec.factor_dtypes(inputs))
+        parts = run(*main, spec=bare)
+        products = [_sum_over_devices(split, part).astype(accumulator) for part in parts]
         sizes |= dict(zip(spec.product_labels, products[0].shape, strict=True))
         if spec.ragged and grouped_operands(spec):
             factors = [a, *matrices, *_local_grouping(spec, inputs, split.space, sizes), *scales]

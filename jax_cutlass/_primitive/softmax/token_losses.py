@@ -110,7 +110,7 @@ class TokenLosses:
             operands=((_TOKENS,), *[(_WORDS,)] * (bias is not None)),
             allows_tf32=self.allows_tf32,
             # `with_gradients` scales the cotangents into float16's range.
-            has_float16_product=x.dtype == FLOAT16,
+            nominal_dtype=FLOAT16 if x.dtype == FLOAT16 else None,
             unpadded=((_WORDS, self.vocabulary),) * is_padded,
         )
 

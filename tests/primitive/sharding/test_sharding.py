@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_cutlass import ColumnMajor, ColumnMajorInterleaved, cutlass_gemm
+from tests.compiled import compile_for_h100, needs_xla_for_gpus
 from tests.emulator import CALL_NAME
 from tests.lowered import collectives
 from tests.oracle import arrays, assert_close, in_float64, plain_gemm, with_gradients
@@ -88,14 +89,41 @@ def test_the_gradient_of_a_bias_gathers_nothing(mesh, epilogue):
     assert collectives(compiled) == {"all-reduce": 24}
 
 
-def test_a_sharded_k_is_summed_unrounded_and_before_the_epilogue(mesh):
+def test_a_sharded_k_is_summed_before_the_epilogue(mesh):
     a, b = np.ones((8, 32), jnp.bfloat16), np.ones((32, 8), jnp.bfloat16)
     function = functools.partial(cutlass_gemm, bias=1)
     specs = [P(None, "model"), P("model")]
     assert (np.asarray(compile_on(mesh, function, [a, b], specs)[1]) == 33).all()
     b[:] = 0
     b[0], b[1], b[-1] = 4096, 1, -4096
-    assert (np.asarray(compile_on(mesh, function, [a, b], specs)[1]) == 2).all()
+    wide = functools.partial(function, out_dtype=np.float32)
+    assert (np.asarray(compile_on(mesh, wide, [a, b], specs)[1]) == 2).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "sent"),
+    [
+        ("bfloat16", {}, "bf16"),
+        ("float16", {"activation": "gelu"}, "f16"),
+        ("bfloat16", {"out_dtype": "float32"}, "f32"),
+        # The scale may be what keeps the sum within float16's range.
+        ("float16", {"alpha": 0.25}, "f32"),
+    ],
+)
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
+@needs_xla_for_gpus
+def test_partial_products_travel_in_the_products_dtype(kind, dtype, options, sent):
+    x = jax.ShapeDtypeStruct((512, 512), dtype)
+    compiled = compile_for_h100(
+        functools.partial(cutlass_gemm, **options),
+        x,
+        x,
+        mesh=({"model": 4}, kind),
+        specs=[P(None, "model"), P("model")],
+    )
+    steps = (step for body in compiled.computations for step in body.values())
+    (sum_,) = (step for step in steps if step.opcode in ("all-reduce", "all-reduce-start"))
+    assert sum_.type.lstrip("(").startswith(f"{sent}[")
 
 
 @pytest.mark.parametrize("specs", SPLITS.values(), ids=SPLITS)
