@@ -16,10 +16,10 @@ from jax_cutlass._base.placement import varying_axes, varying_over
 from jax_cutlass._base.precision import may_use_tf32
 from jax_cutlass._primitive.sharding.assignment import axes_by_label, until
 from jax_cutlass._primitive.softmax.cotangent import padded
+from jax_cutlass._primitive.softmax.kernels import stored_width
 from jax_cutlass._primitive.softmax.loss_rules import each_loss, total_loss
 from jax_cutlass._primitive.softmax.token_losses import TokenLosses
 from jax_cutlass._primitive.softmax.token_shards import TokenShards
-from jax_cutlass._primitive.softmax.visits import stored_width
 
 _REDUCTIONS = ("none", "sum", "mean")
 

@@ -70,8 +70,8 @@ def cutlass_gemm(
         bias: Broadcasts against the product.
         activation: The name of an elementwise function in `jax.nn`, or a function.
         epilogue: A JAX function of the whole product, which it sees in the accumulator's dtype. It
-            may close over arrays, return a pytree, pick one element of each row, and end in `sum`,
-            `mean`, `max`, `min`, `logsumexp`, `argmax` or `argmin`.
+            may close over arrays, reshape or slice the product, return a pytree, pick one element
+            of each row, and end in `sum`, `mean`, `max`, `min`, `logsumexp`, `argmax` or `argmin`.
         transpose_a: Swaps the last two axes of `a`. 16-bit operands are read as they lie.
         transpose_b: The same for `b`.
         precision: As in `jnp.matmul`. float32 uses TF32 unless this is "highest".
@@ -123,7 +123,8 @@ def cutlass_gemm(
             operands=fused.operand_labels,
             nominal_dtype=traced.nominal_dtype(product_dtype(*dtypes), result_dtypes),
         )
-        is_matrix = fused.results == bare.results and None not in axes[-2:]
+        is_whole = fused.results == bare.results and [own for own, _ in fused.types] == [axes]
+        is_matrix = is_whole and None not in axes[-2:]
         if out_layout is not None and is_matrix:
             laid_out = True
             spec = replace(spec, results=(stored_result(axes, matmul.shape, out_layout),))

@@ -45,6 +45,11 @@ class Index:
         digits = (Digit(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape))
         return cls(shape, tuple(_merged([digit]) for digit in digits))
 
+    @classmethod
+    def of_digits(cls, digits: Sequence[Sequence[Digit]], offset: int) -> "Index":
+        """The index that has these digits along each axis."""
+        return cls(tuple(map(_count, digits)), tuple(map(_merged, digits)), offset)
+
     def through(self, eqn: JaxprEqn, result: int = 0) -> "Index | Refusal":
         """The index of one of an equation's results, if this is the index of its first input."""
         name, params, shape = eqn.primitive.name, eqn.params, aval_of(eqn.outvars[result]).shape
@@ -71,6 +76,42 @@ class Index:
         else:
             return Refusal(name, "does more than move elements")
         return index or Refusal(name, "moves elements in a way that strides cannot describe")
+
+    def through_pad(self, eqn: JaxprEqn) -> "Index | Refusal":
+        """The index that a pad's result would have if its padding were the array's elements too."""
+        starts, shape = _low_padding(eqn), aval_of(eqn.outvars[0]).shape
+        index = None if starts is None else self._widened(shape, starts)
+        return index or Refusal("pad", "undoes no slice")
+
+    def back_through(self, eqn: JaxprEqn) -> "Index | Refusal":
+        """The index of a reshape's, slice's or pad's input, if this is the index of its result.
+
+        That of a slice's input may reach beyond the array, which `along_axes` finds out.
+        """
+        name, params, shape = eqn.primitive.name, eqn.params, aval_of(eqn.invars[0]).shape
+        index = None
+        if name == "reshape" and not params["dimensions"]:
+            index = self._reshaped(shape)
+        elif name == "slice" and set(params["strides"] or [1]) == {1}:
+            index = self._widened(shape, params["start_indices"])
+        elif name == "pad" and (starts := _low_padding(eqn)) is not None:
+            index = self._sliced(shape, starts, None)
+        return index or Refusal(name, "moves elements in a way that strides cannot undo")
+
+    def _widened(self, shape: Shape, starts: Sequence[int]) -> "Index | None":
+        """Undoes `_sliced`."""
+        offset, digits = self.offset, list(self.digits)
+        for axis, size in enumerate(shape):
+            if size == self.shape[axis]:
+                continue
+            if not digits[axis] or not isinstance(size, int):
+                return None
+            (_, stride), *inner = digits[axis]
+            if (start := int(starts[axis])) % (count := _count(inner)) or size % count:
+                return None
+            offset -= start // count * stride
+            digits[axis] = _merged([Digit(size // count, stride), *inner])
+        return Index(shape, tuple(digits), offset)
 
     def broadcast(self, shape: Shape, axes: Sequence[int]) -> "Index":
         digits = [_merged([Digit(size, 0)]) for size in shape]
@@ -203,6 +244,13 @@ def _are_apart(one: tuple[Digits, int], other: tuple[Digits, int]) -> bool:
     if not (digits and later_digits) or (stride := digits[0].stride) != later_digits[0].stride:
         return False
     return _are_apart((digits[1:], start % stride), (later_digits[1:], later_start % stride))
+
+
+def _low_padding(eqn: JaxprEqn) -> list[int] | None:
+    """Where a pad's input starts in its result. None if it also crops it or spreads it out."""
+    config = eqn.params["padding_config"]
+    is_plain = all(low >= 0 and high >= 0 and not between for low, high, between in config)
+    return [low for low, _, _ in config] if is_plain else None
 
 
 def _count(digits: Iterable[Digit]) -> int:

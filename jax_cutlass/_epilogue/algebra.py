@@ -8,8 +8,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from jax_cutlass._base.dtypes import BOOL, INT32, DType, is_float
-from jax_cutlass._base.labels import Labels, labels_of
+from jax_cutlass._base.labels import Labels
 from jax_cutlass._epilogue.errors import UnfusableError
+from jax_cutlass._epilogue.operations import is_discontinuous
 from jax_cutlass._epilogue.program import Builder, Node, Program, keep
 
 
@@ -62,7 +63,7 @@ class Algebra:
                 data.update(self.operands[node.detail])
             elif node.operation == "custom":
                 # It can be called only at the shapes that it was traced with.
-                data.update(labels_of(node.detail.output_axes))
+                data.update(node.detail.product_labels(node.detail.output_axes))
             indices = {node.detail} if node.operation == "index" else set()
             is_late = node.operation == "operand" and node.detail in self.late_operands
             late = frozenset(data) if is_late else None
@@ -72,6 +73,16 @@ class Algebra:
                 late = late if own_late is None else own_late.union(late or ())
             self._facts.append((frozenset(data), frozenset(indices), late))
         return self._facts[number]
+
+    def late_test(self) -> str | None:
+        """The name of a comparison or the like that reads the product and is late, if any does."""
+        derived: set[int] = set()
+        for number, node in enumerate(self.builder.nodes):
+            if node.operation == "product" or not derived.isdisjoint(node.arguments):
+                derived.add(number)
+                if is_discontinuous(node.operation, node.dtype) and self.is_late(number):
+                    return node.operation
+        return None
 
     def columns(self, number: int, label: int) -> Iterator[Column]:
         """The columns that a node singles out, as `one_hot` does."""
@@ -191,7 +202,10 @@ class Algebra:
             if node.operation == "operand" and keeps_late:
                 continue
             if node.operation in ("custom", "operand"):
-                raise UnfusableError
+                what = (
+                    "a custom derivative" if node.operation == "custom" else "a column's statistic"
+                )
+                raise UnfusableError(f"a pick from a row's statistics also follows {what}")
             if node.operation == "index":
                 copies[old] = builder.convert(column.position, node.dtype)
             else:

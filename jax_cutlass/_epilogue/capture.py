@@ -1,5 +1,6 @@
 """Splits a traced epilogue into work before the kernel, a scalar program, and work after it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,17 +11,26 @@ from jax.extend.core import JaxprEqn, Var
 from jax_cutlass._base.dtypes import DType, is_narrow_float
 from jax_cutlass._base.inlining import FlatJaxpr, with_calls_inlined
 from jax_cutlass._base.integers import divide_up
-from jax_cutlass._base.jaxprs import Atom, aval_of, differentiable, needed_for, read, run
-from jax_cutlass._base.labels import Axes, Labels, add_unit_axes, drop_unit_axes, labels_of
+from jax_cutlass._base.jaxprs import (
+    Atom,
+    aval_of,
+    dependent_on,
+    differentiable,
+    needed_for,
+    read,
+    run,
+)
+from jax_cutlass._base.labels import Axes, Labels, add_unit_axes, labels_of
 from jax_cutlass._base.placement import conform
 from jax_cutlass._epilogue import errors
 from jax_cutlass._epilogue.extremes import Extreme
-from jax_cutlass._epilogue.front_end import Wanted, translate
+from jax_cutlass._epilogue.front_end import Translator, Wanted
 from jax_cutlass._epilogue.phases import Phases
 from jax_cutlass._epilogue.picks import with_dense_picks
 from jax_cutlass._epilogue.program import Program
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.statistics import Finish, Statistics
+from jax_cutlass._epilogue.view_labels import is_view
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,7 @@ class CapturedEpilogue:
     operands: tuple[Any, ...]
     operand_labels: tuple[Labels, ...]
     results: tuple[Result, ...]
-    # The labels and the traced type of each unreduced result.
+    # The labels and the traced type of each unreduced result that is no view of the product.
     types: tuple[tuple[Axes, Any], ...]
 
 
@@ -48,7 +58,12 @@ def run_epilogue(
     """
     flat = with_calls_inlined(jaxpr)
     products = flat.inputs[: len(flat.inputs) - len(arguments)]
-    flat = with_dense_picks(flat, products, lambda aval: aval.size == aval_of(products[0]).size)
+    derived = dependent_on(products, flat.equations)
+    parts = [
+        var for eqn in filter(is_view, flat.equations) for var in eqn.outvars if var in derived
+    ]
+    sizes = [aval_of(var).size for var in (products[0], *parts)]
+    flat = with_dense_picks(flat, products, lambda aval: aval.size in sizes)
     capture = _Capture(flat, dict.fromkeys(products, axes), dtypes)
     fused = capture.run_before(dict(zip(flat.inputs[len(products) :], arguments, strict=True)))
     return capture.run_after(kernel(fused) if fused.results else ())
@@ -59,6 +74,7 @@ class _Capture:
         self._flat, self._phases = flat, Phases(flat.equations, dict(products))
         self._outputs = list(zip(flat.outputs, dtypes, strict=True))
         self._axes, reductions = self._phases.region.axes, self._phases.region.reductions
+        self._views = views = self._phases.views
         stored = [
             (v, dtype) for v, dtype in self._outputs if isinstance(v, Var) and v in self._axes
         ]
@@ -71,7 +87,9 @@ class _Capture:
         self._stored: dict[tuple[Var, DType], int] = {}
         for var, dtype in stored:
             with self._phases.refusing_late(var):
-                node = self._statistics.request(next(nodes), Result(labels_of(self._axes[var])))
+                node = self._statistics.request(
+                    next(nodes), Result(views.product_labels(labels_of(self._axes[var])))
+                )
             self._stored[var, dtype] = self._statistics.number_of(node)
         self._finishes: dict[Var, tuple[Finish, Axes]] = {}
         for each, node in zip(reductions, nodes, strict=True):
@@ -81,7 +99,10 @@ class _Capture:
                     self._statistics.extremes[number] = Extreme(node, each.reducer)
             with self._phases.refusing_late(each.source):
                 finish = self._statistics.reduction(
-                    node, each.reducer, labels, has_tangent=each.result in reached
+                    node,
+                    each.reducer,
+                    views.product_labels(labels),
+                    has_tangent=each.result in reached,
                 )
             self._finishes[each.result] = (finish, each.result_axes)
 
@@ -96,18 +117,18 @@ class _Capture:
 
     def _translate(self, products: Sequence[Var], wanted: Sequence[Wanted]) -> None:
         phases = self._phases
-        translation = translate(phases.region, products, wanted, phases.element_maps.get)
+        translator = Translator(phases.region, products, phases.element_maps.get)
+        # The algebra of statistics could not see through guards, and has its own derivative.
+        output = functools.partial(translator.output, guards_inputs=not phases.has_late_values)
+        axes = [self._axes[each.var] for each in wanted]
+        program = translator.finish(list(map(output, wanted, axes, map(labels_of, axes))))
         # Before any algebra is spent on it.
-        errors.check_limits(translation.program, 0, 0)
-        self._operands = translation.operands
+        errors.check_limits(program, 0, 0)
+        self._operands = translator.operands
         reduced = (dtype for atom, dtype in self._outputs if phases.is_reduced(atom))
+        ends_narrow = all(map(is_narrow_float, reduced))
         self._statistics = Statistics.of_product(
-            translation.program,
-            aval_of(products[0]),
-            self._axes[products[0]],
-            [labels_of(axes) for _, axes in self._operands],
-            [i for i, (atom, _) in enumerate(self._operands) if phases.is_reduced(atom)],
-            ends_narrow=all(map(is_narrow_float, reduced)),
+            program, phases.views, self._operands, phases.reduced, ends_narrow=ends_narrow
         )
 
     def _without_product(self, eqn: JaxprEqn) -> JaxprEqn:
@@ -118,14 +139,19 @@ class _Capture:
         return eqn.replace(invars=self._atoms(self._statistics.reads([finish.node])))
 
     def _atoms(self, numbers: Sequence[int]) -> list[Atom]:
-        """Those of these operands that are not the kernel's results."""
-        return [self._operands[number][0] for number in numbers if number < len(self._operands)]
+        """Returns the atoms of these operands. The kernel's results have none."""
+        atoms = (self._operands[number].atom for number in numbers if number < len(self._operands))
+        return [atom for atom in atoms if atom is not None]
 
     def _operand(self, number: int) -> Any:
         if number in self._results:
             return self._results[number]
-        atom, axes = self._operands[number]
-        return drop_unit_axes(read(atom, self._values), axes)
+        operand = self._operands[number]
+        return operand.value(self._views, operand.atom and read(operand.atom, self._values))
+
+    def _as_value(self, array: Any, axes: Axes, var: Var) -> Any:
+        """Turns an array that has the product's labels into one of a variable's shape."""
+        return add_unit_axes(self._views.from_product(array, axes, aval_of(var)), axes)
 
     def run_before(self, arguments: dict[Var, Any]) -> CapturedEpilogue:
         self._values |= arguments
@@ -137,7 +163,11 @@ class _Capture:
             tuple(map(self._operand, self._reads)),
             tuple(self._statistics.operands[number] for number in self._reads),
             tuple(result for _, result in self._statistics.requests),
-            tuple((self._axes[var], aval_of(var)) for var, _ in self._stored),
+            tuple(
+                (self._axes[var], aval_of(var))
+                for var, _ in self._stored
+                if not self._views.has_views(labels_of(self._axes[var]))
+            ),
         )
 
     def run_after(self, results: Sequence[Any]) -> list[Any]:
@@ -150,10 +180,10 @@ class _Capture:
                 continue
             (finish, axes), aval = self._finishes[var], aval_of(var)
             operands = {number: self._operand(number) for number in statistics.reads([finish.node])}
-            array = add_unit_axes(statistics.evaluate(finish, operands), axes)
+            array = self._as_value(statistics.evaluate(finish, operands), axes, var)
             values[var] = conform(array.astype(aval.dtype), aval)
         return [
-            add_unit_axes(self._results[self._stored[atom, dtype]], self._axes[atom])
+            self._as_value(self._results[self._stored[atom, dtype]], self._axes[atom], atom)
             if isinstance(atom, Var) and atom in self._axes
             else jnp.asarray(read(atom, values)).astype(dtype)
             for atom, dtype in self._outputs

@@ -86,7 +86,7 @@ class Differentiator:
         gates = [partial.gate for partial in active.values()]
         if any(builder.nodes[inputs[place]].dtype in FLOAT8S for place in active):
             # JAX rounds the derivative of a float8 value too, which programs use on purpose.
-            raise UnfusableError
+            raise UnfusableError(f"{node.operation} of a float8 value rounds its derivative")
         if node.operation == "convert_element_type":
             core, gate = cores[0], gates[0]
         else:
@@ -202,8 +202,7 @@ def _trace_jvp(function: Callable[..., Any], avals: Sequence[Any], active: Seque
 def _template(node: Node, dtypes: tuple[DType, ...], active: tuple[int, ...]) -> Program:
     """One operation's tangent, as a program of its arguments, then the `active` ones' tangents."""
     if node.operation == "reduce_precision":
-        # It rounds its tangent, which is not linear.
-        raise UnfusableError
+        raise UnfusableError("reduce_precision rounds its tangent, which is not linear")
     if node.operation == "bitcast_convert_type":
         builder = Builder()
         return builder.finish([builder.constant(0, node.dtype)])
@@ -216,11 +215,13 @@ def _custom_template(rule: CustomRule, active: tuple[int, ...]) -> Program:
     """As `_template`, from the user's own `custom_jvp` rule."""
     # A backward function need not be linear (it may clip), so it has no partial derivative.
     if rule.eqn.primitive.name != "custom_jvp_call":
-        raise UnfusableError
+        raise UnfusableError("custom_vjp has no partial derivatives")
     avals = [aval_of(atom) for atom in rule.eqn.invars]
     jaxpr = _trace_jvp(lambda *values: bind(rule.eqn, values)[rule.output], avals, active)
     template, used = scalarize_whole(jaxpr, 0, rule.output_axes)
     expected = [*rule.input_axes, *(rule.input_axes[i] for i in active)]
     if any(axes != expected[index] for index, axes in used.items()):
-        raise UnfusableError
+        raise UnfusableError("custom_jvp has a rule that moves elements")
+    if rule.views and template.inputs("index"):
+        raise UnfusableError("custom_jvp has a rule that counts along a view of the product")
     return template

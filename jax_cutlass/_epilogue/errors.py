@@ -35,7 +35,7 @@ def cannot_fuse(eqn: JaxprEqn, reason: str) -> EpilogueError:
 
 
 class UnfusableError(Exception):
-    """Something has no scalar form."""
+    """Something has no form that a kernel can compute. The message names it, and says why."""
 
 
 def check_limits(program: Program, operands: int, results: int) -> None:

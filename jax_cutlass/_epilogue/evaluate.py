@@ -24,6 +24,7 @@ from jax_cutlass._base.placement import broadcast_sharded, conform
 from jax_cutlass._epilogue.operations import apply_in_jax
 from jax_cutlass._epilogue.program import Program
 from jax_cutlass._epilogue.scalarize import CustomRule
+from jax_cutlass._epilogue.view_labels import ViewLabels
 
 
 def evaluate(
@@ -64,21 +65,23 @@ def _call(rule: CustomRule, arguments: Sequence[jax.Array], space: Labels) -> ja
 
     It must get the shapes that it was traced with. Any axes that `vmap` has added since are mapped.
     """
+    views, own = rule.views, rule.product_labels(rule.output_axes)
     mapped = tuple(
         label
         for axis, label in enumerate(space)
-        if label not in rule.output_axes and any(array.shape[axis] != 1 for array in arguments)
+        if label not in own and any(array.shape[axis] != 1 for array in arguments)
     )
 
     def call(*arrays: jax.Array) -> jax.Array:
         inputs = [
-            _as_traced(array, axes, aval_of(atom))
+            _as_traced(array, axes, aval_of(atom), views)
             for array, axes, atom in zip(arrays, rule.input_axes, rule.eqn.invars, strict=True)
         ]
-        return drop_unit_axes(bind(rule.eqn, inputs)[rule.output], rule.output_axes)
+        result = drop_unit_axes(bind(rule.eqn, inputs)[rule.output], rule.output_axes)
+        return views.to_product(result, labels_of(rule.output_axes)) if views else result
 
     arrays = [
-        unspread(array, space, mapped + labels_of(axes))
+        unspread(array, space, mapped + rule.product_labels(axes))
         for array, axes in zip(arguments, rule.input_axes, strict=True)
     ]
 
@@ -86,12 +89,13 @@ def _call(rule: CustomRule, arguments: Sequence[jax.Array], space: Labels) -> ja
         if depth == 0:
             return call(*arrays)
         axes = [None if array.shape[0] == 1 else 0 for array in arrays]
-        own = [array[0] if array.shape[0] == 1 else array for array in arrays]
-        return jax.vmap(functools.partial(over_mapped, depth - 1), tuple(axes))(*own)
+        sliced = [array[0] if array.shape[0] == 1 else array for array in arrays]
+        return jax.vmap(functools.partial(over_mapped, depth - 1), tuple(axes))(*sliced)
 
-    return spread(over_mapped(len(mapped), *arrays), mapped + labels_of(rule.output_axes), space)
+    return spread(over_mapped(len(mapped), *arrays), mapped + own, space)
 
 
-def _as_traced(array: jax.Array, axes: Axes, aval: Any) -> jax.Array:
+def _as_traced(array: jax.Array, axes: Axes, aval: Any, views: ViewLabels | None) -> jax.Array:
+    array = views.from_product(array, axes, aval) if views else array
     ranked = add_unit_axes(array.astype(aval.dtype), axes)
     return conform(broadcast_sharded(ranked, aval.shape, aval.sharding), aval)

@@ -11,11 +11,12 @@ from jax_cutlass._base.compat.equations import custom_body, is_custom_call
 from jax_cutlass._base.dtypes import EPILOGUE_DTYPES, INT32
 from jax_cutlass._base.inlining import with_calls_inlined
 from jax_cutlass._base.jaxprs import Atom, aval_of
-from jax_cutlass._base.labels import Axes, own_axes
+from jax_cutlass._base.labels import Axes, Labels, labels_of, own_axes
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.operations import add_equation, is_elementwise
 from jax_cutlass._epilogue.program import Builder, Node, Program
 from jax_cutlass._epilogue.reducers import ValueReducer, reducer_for
+from jax_cutlass._epilogue.view_labels import ViewLabels
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,11 @@ class CustomRule:
     output: int
     input_axes: tuple[Axes, ...]
     output_axes: Axes
+    # What those labels stand for, if it was called on a view of the product.
+    views: ViewLabels | None = None
+
+    def product_labels(self, axes: Axes) -> Labels:
+        return self.views.product_labels(labels_of(axes)) if self.views else labels_of(axes)
 
 
 @dataclass(frozen=True)
@@ -120,7 +126,7 @@ def scalarize_whole(jaxpr: Any, output: int, axes: Axes) -> tuple[Program, dict[
     def leaf(atom: Atom, wanted: Axes) -> int:
         index = next((i for i, var in enumerate(graph.inputs) if var is atom), None)
         if index is None or used.setdefault(index, wanted) != wanted:
-            raise UnfusableError
+            raise UnfusableError("a function with its own derivative is not elementwise")
         return scalarizer.builder.add("operand", (), aval_of(atom).dtype, index)
 
     scalarizer = Scalarizer(

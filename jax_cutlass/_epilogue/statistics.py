@@ -7,22 +7,25 @@ Each of the kernel's results becomes one more operand of the program. As in `ter
 identity has its precondition beside it, and a reduction for which that cannot be shown is refused.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+from jax.extend.core import Var
 from jax.sharding import NamedSharding
 
 from jax_cutlass._base.dtypes import BOOL, INT32, computed_as
-from jax_cutlass._base.labels import Axes, Labels, spread, unspread
+from jax_cutlass._base.labels import Labels, labels_of, spread, unspread
 from jax_cutlass._base.placement import broadcast_sharded
 from jax_cutlass._epilogue.algebra import Algebra, Column
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.evaluate import evaluate
 from jax_cutlass._epilogue.extremes import Extreme, extreme_of
+from jax_cutlass._epilogue.front_end import Operand
 from jax_cutlass._epilogue.masks import are_equal, is_masked_by, where_open
 from jax_cutlass._epilogue.program import Program
 from jax_cutlass._epilogue.reducers import (
@@ -36,11 +39,14 @@ from jax_cutlass._epilogue.reducers import (
 )
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.terms import Term, terms_of
+from jax_cutlass._epilogue.view_labels import ViewLabels
 
 # An early node, and how the kernel writes it.
 Request = tuple[int, Result]
 # The operands' arrays, by their numbers.
 Values = Mapping[int, Any]
+
+_WEIGHTED = "mul gives each exponential of a sum a weight of its own"
 
 
 @dataclass(frozen=True)
@@ -85,23 +91,27 @@ class Statistics(Algebra):
     def of_product(
         cls,
         program: Program,
-        product: Any,
-        axes: Axes,
-        operands: Sequence[Labels],
-        late: Collection[int],
+        views: ViewLabels,
+        operands: Sequence[Operand],
+        late: Container[Var],
         *,
         ends_narrow: bool = False,
     ) -> "Statistics":
-        """For a product that has the type `product` and the labels `axes`."""
-        kept = {axis: label for axis, label in enumerate(axes) if label is not None}
-        sizes = {label: product.shape[axis] for axis, label in kept.items()}
-        sharding = product.sharding.update(spec=jax.P(*(product.sharding.spec[i] for i in kept)))
-        own = sharding if any(sharding.spec) else None
-        return cls(program, sizes, operands, late, own, ends_narrow=ends_narrow)
+        """For a translated region. `late` has the variables that follow from its reductions."""
+        sharding = views.sharding_for(views.space)
+        return cls(
+            program,
+            {label: views.sizes[label] for label in views.space},
+            [views.product_labels(labels_of(axes)) for _, axes in operands],
+            [i for i, (atom, _) in enumerate(operands) if isinstance(atom, Var) and atom in late],
+            sharding if any(sharding.spec) else None,
+            ends_narrow=ends_narrow,
+        )
 
     def request(self, number: int, result: Result) -> int:
         if self.is_late(number):
-            raise UnfusableError
+            operation = self.builder.nodes[number].operation
+            raise UnfusableError(f"{operation} needs its row's statistics before it is stored")
         if (number, result) not in self.requests:
             dtype = self.builder.nodes[number].dtype
             dtype = result.reducer.result_dtype(dtype) if result.reducer else dtype
@@ -147,13 +157,13 @@ class Statistics(Algebra):
                 self.statistic(number, reducer, reduced), self.rows(reduced), labels
             )
         if reducer is not SUM:
-            raise UnfusableError
+            raise UnfusableError(f"reduce_{reducer} reads values that need their row's statistics")
         before = dict(self.requests)
         try:
             if finish := self.picked(number, labels):
                 return finish
             if not (over := reduced - late):
-                raise UnfusableError
+                raise UnfusableError("reduce_sum runs across rows, after each row's statistics")
             total = self.builder.constant(0, computed_as(self.builder.nodes[number].dtype))
             for term in terms_of(self, number, over, is_in_bfloat16=is_in_bfloat16):
                 total = self.builder.apply("add", total, self._sum(term, over, has_tangent))
@@ -187,6 +197,15 @@ class Statistics(Algebra):
                 node = self.value_in(number, column, keeps_late=True)
                 return Finish(node, self.rows([label]), labels, (label, other))
         return None
+
+    def picked_without_kernel(self, number: int, labels: Labels) -> Finish | None:
+        """As `picked`, but None if the pick would read any of the kernel's results."""
+        before, finish = dict(self.requests), None
+        with contextlib.suppress(UnfusableError):
+            finish = self.picked(number, labels)
+        written = set(map(self.number_of, self.requests.values()))
+        self.requests = before
+        return finish if finish and written.isdisjoint(self.reads([finish.node])) else None
 
     def value_in(self, number: int, column: Column, *, keeps_late: bool = False) -> int:
         """A node's value in a column, or 0 in a row where the column lies beyond the edge."""
@@ -314,7 +333,7 @@ class Statistics(Algebra):
             base, offset = negate(base), negate(term.base_offset)
             term = replace(term, scale=negate(term.scale), base_offset=offset)
         elif not self.is_beyond(term, MAXIMUM, term.gate):
-            raise UnfusableError
+            raise UnfusableError("sub measures a sum's terms from no maximum or minimum of theirs")
         term = self._zero_in_closed_rows(term, self.is_open(term.gate, over, None))
         value = self.without_closed(base, term.gate)
         weight = builder.masked(term.factor, term.gate)
@@ -337,8 +356,10 @@ class Statistics(Algebra):
         """
         builder = self.builder
         assert term.exponent is not None
-        if builder.constant_value(term.factor) != 1 or not self.is_beyond(term, MAXIMUM, term.gate):
-            raise UnfusableError
+        if builder.constant_value(term.factor) != 1:
+            raise UnfusableError(_WEIGHTED)
+        if not self.is_beyond(term, MAXIMUM, term.gate):
+            raise UnfusableError("exp times its exponent is measured from no maximum of the row")
         exponent = self.without_closed(term.exponent, term.gate)
         maximum, is_open = self.maximum(exponent, over), self.is_open(term.gate, over, exponent)
         distance = self._distance(self._zero_in_closed_rows(term, is_open), maximum)
@@ -364,7 +385,7 @@ class Statistics(Algebra):
             exponent, shift = term.exponent, self.shifts[term.exponent, over]
             total = self.statistic(self.shifted(term, shift), SUM, over)
         else:
-            raise UnfusableError
+            raise UnfusableError(_WEIGHTED)
         is_open = self.is_open(term.gate, over, exponent)
         return builder.apply("mul", total, self.unshifting(term, shift, is_open))
 

@@ -27,7 +27,9 @@ from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.masks import are_equal, can_hold
 from jax_cutlass._epilogue.program import Node
 
+# Each term may cost the kernel a reduction, and it has room for fewer than this many.
 _MOST_TERMS = 16
+# The expansion recurses, and must stay within Python's limit.
 _MOST_DEPTH = 128
 
 
@@ -65,7 +67,7 @@ def terms_of(
     """
     dtype = computed_as(algebra.builder.nodes[number].dtype)
     if not is_float(dtype):
-        raise UnfusableError
+        raise UnfusableError(f"reduce_sum adds values of {dtype} that need their row's statistics")
     return _Expansion(algebra, over, dtype, is_in_bfloat16).terms(number, 0)
 
 
@@ -82,7 +84,8 @@ class _Expansion:
         if number not in self._known:
             self._known[number] = self._merged(self._expand(number, depth))
         if len(self._known[number]) > _MOST_TERMS:
-            raise UnfusableError
+            operation = self._builder.nodes[number].operation
+            raise UnfusableError(f"{operation} multiplies out to more than {_MOST_TERMS} terms")
         return self._known[number]
 
     def _expand(self, number: int, depth: int) -> list[Term]:
@@ -136,13 +139,17 @@ class _Expansion:
             case "exp_difference", _:
                 power = builder.apply("sub", *node.arguments)
                 return [Term(self._one, self._one, *self._exponent(power, depth + 1))]
-        raise UnfusableError
+        raise UnfusableError(
+            f"{node.operation} needs its row's statistics before the row is summed"
+        )
 
     def _arithmetic(self, number: int, depth: int) -> Node:
         """A node whose arithmetic may be done in the terms' dtype, as that of 16 bits may."""
         node = self._builder.nodes[number]
-        if depth > _MOST_DEPTH or not is_float(node.dtype) or node.dtype in FLOAT8S:
-            raise UnfusableError
+        if depth > _MOST_DEPTH:
+            raise UnfusableError(f"{node.operation} lies more than {_MOST_DEPTH} operations deep")
+        if not is_float(node.dtype) or node.dtype in FLOAT8S:
+            raise UnfusableError(f"{node.operation} rounds to {node.dtype} before a row is summed")
         return node
 
     def _widens(self, cast: Node) -> bool:
@@ -183,7 +190,7 @@ class _Expansion:
                 adds_a_number = one.factor == other.factor and (one.is_plain or other.is_plain)
                 # In `x - x.astype(bfloat16)`, the rounding is all that is left.
                 if not (has_exponential or adds_a_number) or one.is_rounded != other.is_rounded:
-                    raise UnfusableError
+                    raise UnfusableError("add or sub has parts whose separate sums could cancel")
         return [*left, *right]
 
     def _scaled(self, operation: str, term: Term, number: int) -> Term:
@@ -204,7 +211,7 @@ class _Expansion:
         if self._is_exponent_of(one, other):
             other = replace(other, base=one.base, base_offset=one.base_offset)
         elif not self._is_scale(one):
-            raise UnfusableError
+            raise UnfusableError("mul has two factors that both need their row's statistics")
         gates = (gate for gate in (one.gate, one.row_gate) if gate is not None)
         return functools.reduce(self._gated, gates, self._scaled("mul", other, one.scale))
 
@@ -254,7 +261,7 @@ class _Expansion:
                 is_sum = operation == "add"
                 early, offsets = self._exponent(right, depth + 1) if is_sum else negated(1)
                 return early, (*offsets, self._signed(left, "add"))
-        raise UnfusableError
+        raise UnfusableError(f"{node.operation} changes an exponent after its shift")
 
     def _merged(self, terms: Sequence[Term]) -> list[Term]:
         """Adds up the terms that differ only in their scales, and exponentials in their factors.

@@ -112,8 +112,6 @@ def test_scaled_products_are_listed(wrap):
         (lambda z: jnp.sort(z), "sort"),
         (lambda z: z[:, :, :5], "slice"),
         (lambda z: z - z.max(-1, keepdims=True), "reduce_max, whose result sub needs"),
-        # From JAX 0.12 on, it is one call with a rule of its own.
-        (jax.nn.softmax, "(softmax|reduce_max, whose result sub needs)"),
     ],
 )
 def test_a_reason_names_what_stopped_the_fusion(after, named):

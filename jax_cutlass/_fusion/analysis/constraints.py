@@ -5,22 +5,23 @@ so that each device still works on the tokens and the words that the program gav
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Var
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cutlass._base.compat.equations import constrained_sharding
 from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._base.labels import Axes, Labels, labels_of
 from jax_cutlass._epilogue.errors import UnfusableError
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.heads import Head
 from jax_cutlass._primitive.sharding.assignment import MeshAxes, mesh_axes
-from jax_cutlass._primitive.softmax.visits import stored_width
+from jax_cutlass._primitive.softmax.kernels import stored_width
 
 
 @dataclass(frozen=True)
@@ -42,44 +43,42 @@ class Constraints:
         return constrained
 
 
-def constraints_of(head: Head, computed: Iterable[tuple[JaxprEqn, Axes]]) -> Constraints:
-    """From the equations that the kernels compute, each with its labels.
+def constraints_of(flow: Dataflow, head: Head, computed: Mapping[Var, Axes]) -> Constraints:
+    """Collects the constraints on the values that the kernels compute, given their labels.
 
     Where constraints disagree, the first to shard a label wins. Raises UnfusableError if the
     kernels could not be divided as that one asks, and so would repeat work on several devices.
     """
-    found = [(own, axes) for eqn, axes in computed if (own := constrained_sharding(eqn))]
-    if not found:
+    shardings = ((constrained_sharding(flow.definitions[x]), axes) for x, axes in computed.items())
+    if not (found := [(sharding, axes) for sharding, axes in shardings if sharding]):
         return Constraints(None, {})
-    mesh, frames = found[0][0].mesh, head.frames
-    if any(own.mesh.abstract_mesh != mesh.abstract_mesh for own, _ in found):
-        raise UnfusableError
-    if len(mesh.auto_axes) < len(mesh.axis_names):
-        raise UnfusableError
-
-    # A scale with blocks along one of the product's axes could not be divided as that axis is.
-    spec = head.site.spec
-    if any(label in spec.space for own in filter(None, spec.scalings) for label, _ in own.blocks):
-        raise UnfusableError
+    mesh, views, spec = found[0][0].mesh, head.views, head.site.spec
+    has_one_mesh = all(sharding.mesh.abstract_mesh == mesh.abstract_mesh for sharding, _ in found)
+    if not has_one_mesh or len(mesh.auto_axes) < len(mesh.axis_names):
+        raise UnfusableError("sharding_constraint names several meshes, or axes that are not Auto")
+    blocks = (label for scaling in spec.scalings if scaling for label, _ in scaling.blocks)
+    if any(label in spec.space for label in blocks):
+        raise UnfusableError("sharding_constraint could cut through the blocks of a factor's scale")
 
     sharded: dict[int, MeshAxes] = {}
     fixed: set[int] = set()
     for sharding, axes in found:
         entries = dict(zip(axes, sharding.spec, strict=False))
         labels = labels_of(axes)
-        free = tuple(own for own in labels if entries.get(own) is PartitionSpec.UNCONSTRAINED)
-        fixed |= set(frames.own_labels(labels)) - set(frames.own_labels(free))
+        free = tuple(label for label in labels if entries.get(label) is PartitionSpec.UNCONSTRAINED)
+        fixed |= set(views.product_labels(labels)) - set(views.product_labels(free))
         for label in labels:
             if label in free or not (wanted := _dividing(entries.get(label), mesh)):
                 continue
-            own = frames.outermost(label)
-            if own not in sharded and set(wanted).isdisjoint(mesh_axes(sharded)):
-                sharded[own] = wanted
+            if (outermost := views.outermost(label)) is None:
+                raise UnfusableError("sharding_constraint shards an inner axis of a reshape")
+            if outermost not in sharded and set(wanted).isdisjoint(mesh_axes(sharded)):
+                sharded[outermost] = wanted
     for label, wanted in sharded.items():
-        size, devices = frames.sizes[label], math.prod(mesh.shape[axis] for axis in wanted)
-        padded = stored_width(size) if label == head.site.spec.space[-1] else size
+        size, devices = views.sizes[label], math.prod(mesh.shape[axis] for axis in wanted)
+        padded = stored_width(size) if label == spec.space[-1] else size
         if size % devices or padded % devices:
-            raise UnfusableError
+            raise UnfusableError("sharding_constraint shards the logits or their padding unevenly")
     for factor in head.site.inputs:
         # Whole logits for a few rows are no reason to gather the weights.
         if aval_of(factor.atom).size > head.site.elements:

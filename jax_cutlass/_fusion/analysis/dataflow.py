@@ -5,7 +5,6 @@ depends on. In `h = gelu(x @ w); y = h @ v + h`, h has the stage 0 and y the sta
 only values of earlier stages, so no choice of epilogues can make a cycle.
 """
 
-import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
@@ -25,9 +24,7 @@ from jax_cutlass._base.jaxprs import (
 )
 from jax_cutlass._base.labels import own_axes
 from jax_cutlass._base.traits import traits_of
-from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.front_end import Region
-from jax_cutlass._epilogue.reducers import ValueReducer, reducer_for
 from jax_cutlass._epilogue.scalarize import ElementMap
 from jax_cutlass._fusion.analysis.dot_sites import DotSite, paired, site_of
 from jax_cutlass._fusion.analysis.equations import (
@@ -249,15 +246,8 @@ class Dataflow:
         for var in self.facts[eqn].variables:
             if var not in region.axes and self._stages.get(var) == stage:
                 return
-        if not region.site.shares_context(eqn):
-            return
-        reducer = reducer_for(eqn)
-        if (element_map := self.element_maps.get(eqn.outvars[0])) is not None:
-            if stays_on_its_devices(element_map, region):
-                with contextlib.suppress(UnfusableError):
-                    region.add_value(eqn.outvars[0], element_map)
-        elif isinstance(reducer, ValueReducer) and eqn.params.get("out_sharding") is None:
-            region.add_reduction(eqn, reducer)
+        if region.site.shares_context(eqn):
+            region.add(eqn, self.element_maps.get)
 
     def _pairs(self) -> Iterator[DotSite]:
         """Dots that share a factor, and whose values meet in one elementwise equation."""
@@ -277,19 +267,3 @@ class Dataflow:
                     taken |= {earlier, stage}
                     yield pair
                     break
-
-
-def stays_on_its_devices(element_map: ElementMap, region: Region) -> bool:
-    """Whether no element of the region has to move to another device."""
-    output = aval_of(element_map.eqn.outvars[0])
-    for atom, source in zip(element_map.eqn.invars, element_map.sources, strict=True):
-        if isinstance(atom, Var) and atom in region.axes:
-            aval = aval_of(atom)
-            if aval.sharding.mesh.empty and output.sharding.mesh.empty:
-                continue
-            moved = zip(source, aval.sharding.spec, strict=False)
-            if aval.manual_axis_type != output.manual_axis_type or any(
-                axis is not None and output.sharding.spec[axis] != own for axis, own in moved
-            ):
-                return False
-    return True

@@ -1,23 +1,24 @@
 """Finds a *head*: a product of which the program wants only statistics of rows, and gradients.
 
 The search goes on where a region ends, through values that need a finished statistic, as
-`z - max(z)` does, and so into a backward pass as far as the two products of the logits' cotangent.
+`z - max(z)` does, and so into a backward pass as far as the products of the logits' cotangent.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import is_own_softmax
+from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import aval_of, is_ordinary, variables
 from jax_cutlass._base.labels import Axes, labels_of
-from jax_cutlass._epilogue.errors import UnfusableError
-from jax_cutlass._epilogue.front_end import Reduction, Region
+from jax_cutlass._base.refusal import Refusal
+from jax_cutlass._epilogue.front_end import Region
 from jax_cutlass._epilogue.picks import may_be_respelled
-from jax_cutlass._epilogue.reducers import reducer_for
-from jax_cutlass._fusion.analysis.dataflow import Dataflow, stays_on_its_devices
+from jax_cutlass._epilogue.view_labels import ViewLabels
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
-from jax_cutlass._fusion.analysis.frames import CHANGES, Frames
+from jax_cutlass._primitive.dots import Input
 
 # Otherwise the search would follow a residual stream through every later layer.
 _MOST_VALUES = 128
@@ -25,29 +26,37 @@ _MOST_VALUES = 128
 
 @dataclass(frozen=True)
 class Gradient:
-    """A product of one of a head's values with one of the head's own factors."""
+    """A product of one of a head's values with one of its factors, or with a part of one."""
 
     site: DotSite
     cotangent: Var
-    # Which of the head's factors it is the gradient of, and its own axes in the head's labels.
+    # Which factor it is the gradient of, and its axes in the head's labels.
     side: int
     axes: Axes
+    # What it multiplies the cotangent by, in the head's labels.
+    other: Input
 
 
 @dataclass(kw_only=True)
 class Head(Region):
     site: DotSite
-    frames: Frames
+    views: ViewLabels
     gradients: list[Gradient] = field(default_factory=list)
-    # The values that something else reads.
+    # The values that something outside the head reads, and why each such consumer is outside.
     escaping: set[Var] = field(default_factory=set)
-    # Those readers.
-    outsiders: set[JaxprEqn] = field(default_factory=set)
+    consumers: dict[JaxprEqn, Refusal] = field(default_factory=dict)
     has_exponential: bool = False
+    # Why the search gave up, if it did. Otherwise only the algebra can tell that this is a head.
+    refusal: str | None = None
 
     @property
     def product(self) -> Var:
         return self.site.outputs[0]
+
+    @property
+    def is_batched(self) -> bool:
+        spec = self.site.spec
+        return any(label in spec.a and label in spec.b for label in spec.space)
 
     @property
     def needs_respelling(self) -> bool:
@@ -55,7 +64,7 @@ class Head(Region):
         return any(
             eqn.primitive.name == "cond"
             or not self.axes.keys().isdisjoint(variables(eqn.invars[:1]))
-            for eqn in filter(may_be_respelled, self.outsiders)
+            for eqn in filter(may_be_respelled, self.consumers)
         )
 
     @property
@@ -64,94 +73,98 @@ class Head(Region):
 
 
 def head_of(flow: Dataflow, product: Var) -> Head | None:
-    """None if the product is plainly no head. Only the algebra can tell that it is one."""
+    """Follows a product's values as far as they go. None unless it is a bare product."""
     site = flow.site_of(flow.definitions[product]) if product in flow.definitions else None
     if site is None or not site.is_bare:
         return None
-    head = Head(dict(site.starts), site=site, frames=Frames(site.sizes))
+    views = ViewLabels(aval_of(product), site.starts[product])
+    head = Head(dict(site.starts), site=site, views=views, finds_positions=True)
     seen: set[JaxprEqn] = set()
     # Each value, and whether it follows an exponential.
-    pending = [(head.product, False)]
-    while pending:
+    pending = [(product, False)]
+    while pending and not head.refusal:
         var, is_exponential = pending.pop()
-        escapes = var in flow.outputs
-        for eqn in flow.users.get(var, ()):
-            if eqn in seen:
-                continue
-            if not _add(flow, head, eqn, var):
-                head.outsiders.add(eqn)
+        leaves_by = "the function returns a value" if var in flow.outputs else None
+        for eqn in (eqn for eqn in flow.users.get(var, ()) if eqn not in seen):
+            if refusal := _add(flow, head, eqn, var):
+                head.consumers[eqn] = refusal
                 head.escaping.add(var)
-                escapes |= not may_be_respelled(eqn)
+                if not may_be_respelled(eqn):
+                    leaves_by = f"{refusal}, and reads a value"
                 if is_own_softmax(eqn) and aval_of(eqn.outvars[0]).shape == aval_of(var).shape:
                     head.axes[eqn.outvars[0]] = head.axes[var]
                     pending.append((eqn.outvars[0], True))
                 continue
             seen.add(eqn)
-            if eqn.outvars[0] in head.axes:
-                head.has_exponential |= eqn.primitive.name == "exp"
-                pending.append((eqn.outvars[0], is_exponential or eqn.primitive.name == "exp"))
-        head.escaping.update([var] * escapes)
-        # The first is how attention ends.
-        if (escapes and is_exponential) or len(head.axes) > _MOST_VALUES:
-            return None
+            is_exp = eqn.primitive.name == "exp"
+            head.has_exponential |= is_exp
+            pending += [(new, is_exponential or is_exp) for new in eqn.outvars if new in head.axes]
+        head.escaping.update([var] * (var in flow.outputs))
+        # Exponentials that leave the head, as attention's do, would have to be stored.
+        if leaves_by and is_exponential:
+            head.refusal = f"{leaves_by} that follows the exponential"
+        elif len(head.axes) > _MOST_VALUES:
+            head.refusal = f"more than {_MOST_VALUES} values follow from the product"
+    if product in flow.reranked:
+        head.refusal = "both passes of a checkpoint rank the product, and must round it alike"
     return head
 
 
-def _add(flow: Dataflow, head: Head, eqn: JaxprEqn, var: Var) -> bool:
-    """Adds a reader of one of the head's values, if it can be part of the head."""
+def _add(flow: Dataflow, head: Head, eqn: JaxprEqn, var: Var) -> Refusal | None:
+    """Adds a consumer of one of the head's values, or says why it cannot be part of the head."""
     if not is_ordinary(eqn) or not head.site.shares_context(eqn):
-        return False
-    try:
-        if (site := flow.site_of(eqn)) is not None:
-            head.gradients.append(_as_gradient(head, site, var))
-        elif (element_map := flow.element_maps.get(eqn.outvars[0])) is not None:
-            if not stays_on_its_devices(element_map, head):
-                return False
-            head.add_value(eqn.outvars[0], element_map)
-        elif eqn.primitive.name in CHANGES and eqn.invars[0] is var:
-            head.axes[eqn.outvars[0]] = head.frames.forward(eqn, head.axes[var])
-        else:
-            head.reductions.append(reduction_of(head.frames, eqn, head.axes[var]))
-    except UnfusableError:
-        return False
-    return True
+        return Refusal(eqn.primitive.name, "has an effect, or another context than the product")
+    if (site := flow.site_of(eqn)) is None:
+        return head.add(eqn, flow.element_maps.get)
+    if (gradient := _as_gradient(flow, head, site, var)) is None:
+        return Refusal(eqn.primitive.name, "is no gradient of a factor")
+    head.gradients.append(gradient)
+    return None
 
 
-def reduction_of(frames: Frames, eqn: JaxprEqn, axes: Axes) -> Reduction:
-    """Raises UnfusableError unless the equation reduces whole labels of the product."""
-    reducer, source = reducer_for(eqn), eqn.invars[0]
-    if reducer is None or not isinstance(source, Var) or eqn.params.get("out_sharding") is not None:
-        raise UnfusableError
-    reduction = Reduction(eqn, reducer, source, axes)
-    reduced = frames.steps_to(reduction.reduced_labels)
-    if not reduction.reduced_labels or set(reduced) & set(
-        frames.steps_to(labels_of(reduction.result_axes))
+def _as_gradient(flow: Dataflow, head: Head, site: DotSite, var: Var) -> Gradient | None:
+    spec, axes, result = head.site.spec, head.axes[var], site.outputs[0]
+    is_plain = site.is_bare and not any(site.spec.scalings + spec.scalings)
+    if (
+        not is_plain
+        or set(labels_of(axes)) != set(spec.space)
+        or aval_of(result).dtype.kind in "biu"
     ):
-        raise UnfusableError
-    if reducer.locates and any(step.start != 0 for step in reduced):
-        raise UnfusableError
-    return reduction
-
-
-def _as_gradient(head: Head, site: DotSite, var: Var) -> Gradient:
-    own, axes = head.site.inputs, head.axes[var]
-    if not site.is_bare or any(site.spec.scalings + head.site.spec.scalings):
-        raise UnfusableError
-    if set(labels_of(axes)) != set(head.site.spec.space):
-        raise UnfusableError
+        return None
     for cotangent, other in (site.inputs, site.inputs[::-1]):
-        for side in (0, 1):
-            if cotangent.atom is not var or other.atom is not own[1 - side].atom:
+        for side, factor in enumerate(head.site.inputs[::-1]):
+            if cotangent.atom is not var:
                 continue
-            pairs = set(zip(cotangent.axes + other.axes, axes + own[1 - side].axes, strict=True))
+            pairs = set(zip(cotangent.axes, axes, strict=True))
+            if other.atom is factor.atom:
+                pairs |= set(zip(other.axes, factor.axes, strict=True))
+            elif _is_part_of(flow, other, factor):
+                # A part has a K of its own length, and may lie in another order.
+                depth = (label for label in labels_of(other.axes) if label not in cotangent.axes)
+                pairs |= set(zip(depth, spec.contracted, strict=False))
+            else:
+                continue
             labels = dict(pairs)
-            result = tuple(labels.get(label) for label in site.starts[site.outputs[0]])
-            is_one_to_one = len(pairs) == len(labels) == len(set(labels.values()))
-            is_float = aval_of(site.outputs[0]).dtype.kind not in "biu"
+            given, made = (tuple(map(labels.get, own)) for own in (other.axes, site.starts[result]))
             if (
-                is_one_to_one
-                and is_float
-                and set(labels_of(result)) >= set(labels_of(own[side].axes))
+                len(pairs) == len(labels) == len(set(labels.values()))
+                and set(labels_of(other.axes)) <= labels.keys()
+                and set(labels_of(given)) == set(labels_of(factor.axes))
+                and set(labels_of(made)) >= set(labels_of(head.site.inputs[side].axes))
             ):
-                return Gradient(site, var, side, result)
-    raise UnfusableError
+                return Gradient(site, var, side, made, replace(factor, atom=other.atom, axes=given))
+    return None
+
+
+def _is_part_of(flow: Dataflow, part: Input, factor: Input) -> bool:
+    """Whether a factor is a concatenation, and is made from this array with no product between."""
+
+    def sources(var: Var) -> list[Var]:
+        is_product = var in flow.definitions and flow.facts[flow.definitions[var]].is_product
+        return [] if is_product else flow.sources(var)
+
+    joined = [var for var in variables([factor.atom]) if var in flow.definitions]
+    joined = [var for var in joined if flow.definitions[var].primitive.name == "concatenate"]
+    return aval_of(part.atom).dtype == factor.dtype and any(
+        var is part.atom for var in reach(joined, sources)
+    )

@@ -1,6 +1,5 @@
 """Writes a head's plan as JAX functions, each in the place of one of its equations."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.jaxprs import Atom, aval_of, trace_beside
-from jax_cutlass._base.labels import Labels, drop_unit_axes, labels_of, unspread
+from jax_cutlass._base.labels import drop_unit_axes, labels_of, unspread
 from jax_cutlass._epilogue.front_end import Reduction
 from jax_cutlass._epilogue.statistics import Finish, Values
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
@@ -18,7 +17,7 @@ from jax_cutlass._fusion.analysis.heads import Gradient
 from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.pricing.heads import HeadOffer
 from jax_cutlass._primitive.dots import Input, as_value_of
-from jax_cutlass._primitive.sharding.assignment import axes_by_label, spec_for, under_auto_axes
+from jax_cutlass._primitive.sharding.assignment import axes_by_label, spec_for
 from jax_cutlass._primitive.softmax.cotangent import Cotangent
 
 # From A, B and the operands' arrays to some of the jaxpr's values, and a pytree of new ones.
@@ -26,7 +25,7 @@ Step = Callable[[Sequence[jax.Array], Values], tuple[Sequence[jax.Array], Any]]
 
 
 def replacements_for(flow: Dataflow, offer: HeadOffer) -> list[Replacement]:
-    """The first is that of the head's own product."""
+    """Returns the replacements for a head, with that of its product first."""
     writer, plan = _Writer(offer), offer.plan
     writer.forward()
     for reduction, finish in plan.finishes.items():
@@ -35,16 +34,16 @@ def replacements_for(flow: Dataflow, offer: HeadOffer) -> list[Replacement]:
         cotangent = writer.backward(flow.definitions[gradients[0].cotangent])
         for gradient in gradients:
             writer.gradient(gradient, cotangent)
-    return writer.replacements
+    forward, *others = writer.replacements
+    return [replace(forward, gain=offer.gain), *others]
 
 
 class _Writer:
     def __init__(self, offer: HeadOffer) -> None:
         self._plan, self._factors = offer.plan, offer.factors
-        self._head, self._visits = offer.plan.source.head, offer.plan.visits
+        self._head, self._kernels = offer.plan.source.head, offer.plan.kernels
         self._operands = offer.plan.source.operands
         self._constrained = offer.plan.source.constraints.apply
-        self._product = aval_of(self._head.product)
         # The variables of the operands that our own kernels write.
         self._written: dict[int, Var] = {}
         self.replacements: list[Replacement] = []
@@ -53,16 +52,16 @@ class _Writer:
         head, stored = self._head, self._plan.product
 
         def step(factors: Sequence[jax.Array], values: Values) -> Any:
-            results = self._each_constrained(self._visits.forward(factors, values))
+            results = self._each_constrained(self._kernels.forward(factors, values))
             kept = [] if stored is None else [results[stored]]
             return [as_value_of(head.product, z, head.axes[head.product]) for z in kept], results
 
         outputs = [] if stored is None else [head.product]
         anchor = head.site.equations[0]
-        self._written = self._add(anchor, step, self._visits.forward_reads, outputs)
+        self._written = self._add(anchor, step, self._kernels.forward_reads, outputs)
 
     def finish(self, reduction: Reduction, finish: Finish) -> None:
-        statistics = self._visits.statistics
+        statistics = self._kernels.statistics
 
         def step(_: Sequence[jax.Array], values: Values) -> Any:
             return [self._result(reduction, statistics.evaluate(finish, values))], None
@@ -74,32 +73,32 @@ class _Writer:
         """Returns a cotangent that holds variables."""
 
         def step(factors: Sequence[jax.Array], values: Values) -> Any:
-            cotangent, sums = self._visits.backward(factors, values)
+            cotangent, sums = self._kernels.backward(factors, values)
             if cotangent is not None:
                 matrix = self._constrained(cotangent.matrix, cotangent.bare.space)
                 cotangent = replace(cotangent, matrix=matrix)
             return list(map(self._result, self._plan.sums, sums)), cotangent
 
         outputs = [reduction.result for reduction in self._plan.sums]
-        return self._add(anchor, step, self._visits.backward_reads, outputs)
+        return self._add(anchor, step, self._kernels.backward_reads, outputs)
 
     def gradient(self, gradient: Gradient, cotangent: Cotangent) -> None:
-        (var,), other = gradient.site.outputs, self._factors[1 - gradient.side]
-        labels, aval = self._visits.bare.inputs[gradient.side], aval_of(var)
+        (var,), other = gradient.site.outputs, gradient.other
+        labels, aval = self._kernels.bare.inputs[gradient.side], aval_of(var)
         labels = tuple(label for label in labels_of(gradient.axes) if label not in labels) + labels
         sharding = spec_for(labels, axes_by_label(gradient.axes, aval.sharding.spec))
-        shape = [self._head.frames.sizes[label] for label in labels]
+        shape = [aval.shape[gradient.axes.index(label)] for label in labels]
         wanted = aval.update(shape=shape, sharding=aval.sharding.update(spec=sharding))
         parts, structure = jax.tree.flatten(cotangent)
 
         def function(array: jax.Array, *parts: jax.Array) -> list[jax.Array]:
-            factor = self._factor(array, other)
+            order = self._kernels.bare.inputs[1 - gradient.side]
+            factor = unspread(self._factor(array, other), labels_of(other.axes), order)
             whole: Cotangent = jax.tree.unflatten(structure, parts)
             result = whole.factor_gradient(gradient.side, factor, wanted, labels=labels)
             result = self._constrained(result, labels)
-            return [
-                as_value_of(var, unspread(result, labels, labels_of(gradient.axes)), gradient.axes)
-            ]
+            result = unspread(result, labels, labels_of(gradient.axes))
+            return [as_value_of(var, result, gradient.axes)]
 
         anchor = gradient.site.equations[0]
         self.replacements.append(Replacement(anchor, function, [other.atom, *parts], [var]))
@@ -124,8 +123,8 @@ class _Writer:
         def function(*arrays: jax.Array) -> list[jax.Array]:
             given = dict(zip(numbers, arrays[len(factors) :], strict=True))
             values = {number: self._value(number, given) for number in reads}
-            own = list(map(self._factor, arrays, factors))
-            results, new = step(own, self._each_constrained(values))
+            matrices = list(map(self._factor, arrays, factors))
+            results, new = step(matrices, self._each_constrained(values))
             leaves, structure = jax.tree.flatten(new)
             structures.append(structure)
             return [*results, *leaves]
@@ -141,31 +140,15 @@ class _Writer:
         return self._constrained(array, labels_of(factor.axes))
 
     def _each_constrained(self, values: Values) -> dict[int, jax.Array]:
-        labels = self._visits.statistics.operands
-        return {number: self._constrained(own, labels[number]) for number, own in values.items()}
+        labels = self._kernels.statistics.operands
+        return {number: self._constrained(x, labels[number]) for number, x in values.items()}
 
     def _value(self, number: int, given: Values) -> jax.Array:
         if number >= len(self._operands):
             return given[number]
-        operand, frames = self._operands[number], self._head.frames
-        arrays = [given[number]] if number in given else []
-        function = functools.partial(operand.value, frames)
-        if not frames.steps_to(labels_of(operand.axes)):
-            return function(*arrays)
-        sharding = self._sharding(self._visits.statistics.operands[number])
-        return under_auto_axes(function, arrays, sharding, sharding.mesh)
-
-    def _sharding(self, labels: Labels) -> Any:
-        sharding = self._product.sharding
-        axes = axes_by_label(self._head.axes[self._head.product], sharding.spec)
-        return sharding.update(spec=spec_for(labels, axes))
+        return self._operands[number].value(self._head.views, given.get(number))
 
     def _result(self, reduction: Reduction, array: jax.Array) -> jax.Array:
-        """From the product's labels to the reduction's own value."""
-        frames, axes = self._head.frames, reduction.result_axes
-        if frames.steps_to(labels := labels_of(axes)):
-            own = aval_of(reduction.result).sharding
-            sharding = own.update(spec=spec_for(labels, axes_by_label(axes, own.spec)))
-            function = functools.partial(frames.from_product, labels=labels)
-            array = under_auto_axes(function, [array], sharding)
-        return as_value_of(reduction.result, array, axes)
+        """Turns an array that has the product's labels into a reduction's result."""
+        var, axes = reduction.result, reduction.result_axes
+        return as_value_of(var, self._head.views.from_product(array, axes, aval_of(var)), axes)

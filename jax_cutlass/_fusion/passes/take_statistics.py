@@ -6,8 +6,8 @@ dz = g * exp(z - m) / s; dx = dz @ w.T        ->    dx = g / s * (e @ w.T)
 
 import graphlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -26,52 +26,41 @@ from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.head_replacements import replacements_for
 from jax_cutlass._fusion.passes.inline_calls import inline_calls
 from jax_cutlass._fusion.passes.splice import splice
-from jax_cutlass._fusion.pricing.choice import MORE_MEMORY, NO_GAIN
 from jax_cutlass._fusion.pricing.heads import best_offer
+
+_NOT_A_HEAD = "its statistics stay with XLA"
 
 
 def take_statistics(body: Body) -> Body:
+    if not body.policy.may_take_dots:
+        return body
+    return _take_heads(body, _promising_products(body.head_flow))
+
+
+def _take_heads(body: Body, products: Collection[Var]) -> Body:
     """Decides all heads on one flow, and edits the program once.
 
     A head that shares values with one that is taken waits for a further round.
     """
-    policy = body.policy
-    if not policy.may_take_dots:
-        return body
-    products = _promising_products(body.head_flow)
     # `take` is asked about a head only once, even if its round is repeated.
     verdicts: dict[Var, str | None] = {}
     while heads := _heads(body.head_flow, products):
-        dense, scattered = _respelled(body, heads)
-        decisions = _decide(dense, heads, scattered, verdicts)
-        body = replace(body, declined={**body.declined, **decisions.declined})
-        products = [*decisions.taken, *decisions.deferred]
+        dense, scattered = _respelled(body, [head for head in heads if not head.refusal])
+        taken, declined, deferred = _decide(dense, heads, scattered, verdicts)
+        body = replace(body, declined={**declined, **body.declined})
+        products = [*taken, *deferred]
         # A head that stays with XLA keeps its gathers and scatters, so the round starts again.
-        if not decisions.taken or scattered.keys() - products:
+        if not taken or scattered.keys() - products:
             continue
         try:
-            replacements = [new for each in decisions.taken.values() for new in each]
-            body = splice(replace(dense, declined=body.declined), replacements)
-            products = decisions.deferred
+            replacements = [new for each in taken.values() for new in each]
+            body, products = splice(replace(dense, declined=body.declined), replacements), deferred
         except graphlib.CycleError as error:
-            # A cotangent needs one of its own sums.
             cycle = {var for eqn in error.args[1] for var in eqn.outvars}
-            stuck = (
-                product
-                for product, replacements in decisions.taken.items()
-                if any(cycle.intersection(new.outputs) for new in replacements)
-            )
-            products.remove([*stuck][-1])
+            *_, stuck = (x for x in taken if any(cycle.intersection(n.outputs) for n in taken[x]))
+            body = body.with_declined(stuck, f"{_NOT_A_HEAD}: a cotangent needs its own reduce_sum")
+            products.remove(stuck)
     return body
-
-
-@dataclass(frozen=True)
-class _Decisions:
-    """The outcome of one round, by each head's product."""
-
-    taken: dict[Var, list[Replacement]]
-    declined: dict[Var, str]
-    deferred: list[Var]
 
 
 def _promising_products(flow: Dataflow) -> list[Var]:
@@ -89,13 +78,14 @@ def _promising_products(flow: Dataflow) -> list[Var]:
 
 
 def _heads(flow: Dataflow, products: Iterable[Var]) -> list[Head]:
-    """Returns the heads that are worth a plan, in the order of their stages."""
-    found = (head_of(flow, own) for own in sorted(products, key=flow.stage))
+    """Returns the heads that are worth a plan or a reason, in the order of their stages."""
+    found = (head_of(flow, product) for product in sorted(products, key=flow.stage))
     return [
         head
         for head in filter(None, found)
         if head.has_exponential or head.has_positions or head.needs_respelling
-        if head.product not in flow.reranked
+        # Attention's scores were never meant for statistics alone, so they keep their own reason.
+        if not (head.refusal and head.is_batched)
     ]
 
 
@@ -146,37 +136,38 @@ def _decide(
     heads: Sequence[Head],
     scattered: dict[Var, float],
     verdicts: dict[Var, str | None],
-) -> _Decisions:
-    flow, policy, decisions = body.head_flow, body.policy, _Decisions({}, {}, [])
+) -> tuple[dict[Var, list[Replacement]], dict[Var, str], list[Var]]:
+    """Returns the heads that are taken, declined and deferred in one round, by their products."""
+    flow, policy = body.head_flow, body.policy
+    taken, declined, deferred = {}, {}, []
     residency, claimed = Residency(flow), set[Var]()
     for product in sorted((head.product for head in heads), key=flow.stage):
-        head = None if product in flow.reranked else head_of(flow, product)
-        if head is None or not head.reductions:
+        if (head := head_of(flow, product)) is None or not head.reductions:
             continue
         try:
             program = head_program(flow, head)
             values = {*head.axes, *(each.result for each in program.reductions)}
             values.update(each.site.outputs[0] for each in head.gradients)
             if not claimed.isdisjoint(values):
-                decisions.deferred.append(product)
+                deferred.append(product)
                 continue
-            plans = list(head_plans(program))
-        except UnfusableError:
+            plans = head_plans(program)
+            offer = best_offer(flow, residency, plans, scattered.get(product, 0), policy)
+        except UnfusableError as error:
+            # An exponential with no maximum, as in softplus, is just part of an epilogue.
+            has_maximum = any(each.reducer.selects for each in head.reductions)
+            if (head.has_exponential and has_maximum) or head.has_positions:
+                declined[product] = f"{_NOT_A_HEAD}: {error}"
             continue
-        saved_bytes = scattered.get(product, 0)
-        if not plans or not (offer := best_offer(flow, residency, plans, saved_bytes, policy)):
+        if offer.objection and not policy.take:
+            declined[product] = offer.objection
             continue
-        objection = None if offer.pays else MORE_MEMORY if offer.gain > offer.error else NO_GAIN
-        if objection and not policy.take:
-            decisions.declined[product] = objection
-            continue
-        forward, *others = replacements_for(flow, offer)
-        replacements = [replace(forward, gain=offer.gain), *others]
+        replacements = replacements_for(flow, offer)
         if product not in verdicts:
-            verdicts[product] = policy.decide(replacements, objection, body.outer.place)
+            verdicts[product] = policy.decide(replacements, offer.objection, body.outer.place)
         if reason := verdicts[product]:
-            decisions.declined[product] = reason
+            declined[product] = reason
         else:
-            decisions.taken[product] = replacements
+            taken[product] = replacements
             claimed |= values
-    return decisions
+    return taken, declined, deferred

@@ -19,6 +19,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import bind, constants_of, custom_body, open_jaxpr
 from jax_cutlass._base.dtypes import is_float
+from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import (
     aval_of,
     dependent_on,
@@ -51,7 +52,7 @@ def widen_custom_losses(body: Body, rewrite: Rewrite) -> Body:
     for product in [region.site.outputs[0] for region in body.head_flow.regions]:
         flow = body.head_flow
         head = head_of(flow, product)
-        if not head or not (segment := _segment(flow, head)):
+        if not head or head.refusal or not (segment := _segment(flow, head)):
             continue
         anchor = head.site.equations[0]
         primal = rewrite(trace_beside(anchor, segment.without_rule, segment.inputs))
@@ -67,9 +68,8 @@ def widen_custom_losses(body: Body, rewrite: Rewrite) -> Body:
 def _takes_a_softmax(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name != "custom_vjp_call" or not is_ordinary(eqn):
         return False
-    return {"exp", "reduce_sum"} <= {
-        inner.primitive.name for inner in equations_in(custom_body(eqn))
-    }
+    names = {inner.primitive.name for inner in equations_in(custom_body(eqn))}
+    return {"exp", "reduce_sum"} <= names
 
 
 @dataclass(frozen=True)
@@ -97,10 +97,10 @@ class _Segment:
 
 
 def _segment(flow: Dataflow, head: Head) -> _Segment | None:
-    """None unless only the call, and perhaps an `argmax`, reads the head's values."""
-    if len(head.outsiders) != 1 or head.gradients or not flow.outputs.isdisjoint(head.axes):
+    """Returns None unless only the call, and perhaps an `argmax`, reads the head's values."""
+    if len(head.consumers) != 1 or head.gradients or not flow.outputs.isdisjoint(head.axes):
         return None
-    (call,) = head.outsiders
+    (call,) = head.consumers
     if not _takes_a_softmax(call) or not all(each.reducer.locates for each in head.reductions):
         return None
     ends = [call, *(each.eqn for each in head.reductions)]
@@ -114,19 +114,14 @@ def _segment(flow: Dataflow, head: Head) -> _Segment | None:
         is_whole = var in flow.element_maps and aval_of(var).size in sizes
         return var in head.axes or is_whole or is_cheap
 
-    inside = set(ends)
-    inputs: dict[Var, None] = {}
-    pending = [var for eqn in ends for var in variables(eqn.invars)]
-    while pending:
-        if not is_inside(var := pending.pop()):
-            inputs[var] = None
-        elif (eqn := flow.definitions[var]) not in inside:
-            inside.add(eqn)
-            pending += variables(eqn.invars)
+    starts = [var for eqn in ends for var in variables(eqn.invars)]
+    reached = reach(starts, lambda var: flow.sources(var) if is_inside(var) else ())
+    inside = {*ends, *(flow.definitions[var] for var in reached if is_inside(var))}
+    inputs = [var for var in reached if not is_inside(var)]
     outputs = [var for eqn in ends for var in eqn.outvars]
     if not dependent_on(outputs, flow.equations).isdisjoint(inputs):
         return None
-    return _Segment([eqn for eqn in flow.equations if eqn in inside], call, list(inputs), outputs)
+    return _Segment([eqn for eqn in flow.equations if eqn in inside], call, inputs, outputs)
 
 
 def _evaluate(jaxpr: Any, *arrays: Any) -> list[jax.Array]:
@@ -153,7 +148,7 @@ def _widened(
 
     def forward(*primals: Any) -> tuple[list[jax.Array], Any]:
         arrays = [each.value for each in primals]
-        moving = [i for i, own in enumerate(primals) if own.perturbed and is_float(own.value.dtype)]
+        moving = [i for i, x in enumerate(primals) if x.perturbed and is_float(x.value.dtype)]
 
         def both(arrays: Sequence[Any], cotangents: Sequence[Any]) -> Any:
             def of_moving(*moved: Any) -> Any:

@@ -15,15 +15,16 @@ from jax_cutlass._fusion.analysis.factors import narrow_factors
 from jax_cutlass._fusion.analysis.head_plans import HeadPlan
 from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._fusion.pricing import xla
-from jax_cutlass._fusion.pricing.gain import Appraiser, aval_as_read
+from jax_cutlass._fusion.pricing.choice import MORE_MEMORY, NO_GAIN
+from jax_cutlass._fusion.pricing.gain import aval_as_read
 from jax_cutlass._fusion.pricing.policy import Policy
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.tiling import UnfitError
 from jax_cutlass._primitive.dots import Input
 from jax_cutlass._primitive.softmax.derivative import Derivative
 from jax_cutlass._primitive.softmax.exponentials import StoredExponentials
+from jax_cutlass._primitive.softmax.kernels import KernelCall, SoftmaxKernels
 from jax_cutlass._primitive.softmax.stored_product import StoredProduct
-from jax_cutlass._primitive.softmax.visits import Visit, Visits
 
 # The soft caps that XLA stores in its first pass, to spare the later ones their arithmetic.
 _STORED_CAPS = frozenset(["atan", "logistic", "tanh"])
@@ -39,17 +40,19 @@ class HeadOffer:
     error: float
 
     @property
-    def pays(self) -> bool:
-        """XLA's gradient of a bare logsumexp takes one array, and a padded factor would be more."""
-        visits = filter(None, [self.plan.visits.first, self.plan.visits.second])
-        is_padded = any(visit.spec.unpadded for visit in visits)
-        return self.gain > self.error and (self.plan.has_labels or not is_padded)
+    def objection(self) -> str | None:
+        """Returns the cost model's reason to leave the head to XLA, if it has one."""
+        if self.gain <= self.error:
+            return NO_GAIN
+        # XLA's gradient of a bare logsumexp takes one array, and a padded factor would be more.
+        is_padded = any(call.spec.unpadded for call in self.plan.kernels.calls)
+        return MORE_MEMORY if is_padded and not self.plan.has_labels else None
 
 
 def best_offer(
     flow: Dataflow, residency: Residency, plans: list[HeadPlan], scattered: float, policy: Policy
-) -> HeadOffer | None:
-    """None if K is sharded, or the product too large for a kernel.
+) -> HeadOffer:
+    """Prices a head's plans. Raises UnfusableError if no kernel can compute its product.
 
     `scattered` is the bytes of the zeros into which XLA would scatter the gradients of picks.
     """
@@ -59,35 +62,34 @@ def best_offer(
     try:
         appraiser = policy.appraise(flow, residency, flow.regions[stage])
     except UnfitError:
-        return None
+        raise UnfusableError("dot_general is too large for a kernel") from None
     if appraiser.plain.is_partial_sum:
-        return None
+        raise UnfusableError("dot_general sums over an axis that is sharded")
     narrow = None if head.gradients else narrow_factors(flow, residency, head.site)
+
+    def pass_seconds(bytes_per_element: int) -> float:
+        return xla.pass_seconds(bytes_per_element * head.site.elements / appraiser.shards, device)
 
     def offer(plan: HeadPlan, factors: tuple[Input, ...]) -> HeadOffer:
         is_expected = policy.expects_gradient and not head.gradients
-        later = _visits_under_grad(plan, factors) if is_expected else None
-        visits = later or plan.visits
-        first = _candidate(plan, visits.first, factors)
-        lost = appraiser.lost_seconds(first)
-        if isinstance(visits, StoredProduct):
+        later = _kernels_under_grad(plan, factors) if is_expected else None
+        kernels = later or plan.kernels
+        forward = _candidate(plan, kernels.forward_call, factors)
+        lost = appraiser.lost_seconds(forward)
+        if isinstance(kernels, StoredProduct):
             # A pass reads the stored product, and writes its cotangent.
-            lost += _pass_seconds(plan, 2 * BFLOAT16.itemsize, appraiser, device)
-        elif visits.second:
-            lost += appraiser.kernel_seconds(_candidate(plan, visits.second, factors))
-        if isinstance(visits, StoredExponentials):
+            lost += pass_seconds(2 * BFLOAT16.itemsize)
+        elif kernels.backward_call:
+            lost += appraiser.kernel_seconds(_candidate(plan, kernels.backward_call, factors))
+        if isinstance(kernels, StoredExponentials):
             # A bias's gradient reads the exponentials once more.
-            lost += costs.storing_seconds + len(plan.sums) * _pass_seconds(
-                plan, BFLOAT16.itemsize, appraiser, device
-            )
+            lost += costs.storing_seconds + len(plan.sums) * pass_seconds(BFLOAT16.itemsize)
         # The backward products are taken to be as fast as XLA's, and as uncertain as this one.
         error = (1 + (2 if later else len(head.gradients))) * appraiser.bare_error_seconds
-        error += appraiser.error_seconds(first) - appraiser.bare_error_seconds
-        saved = _xla_seconds(flow, plan, appraiser, device)
+        error += appraiser.error_seconds(forward) - appraiser.bare_error_seconds
+        saved = sum(map(pass_seconds, _xla_passes(flow, plan, device)))
         if later:
-            saved += _pass_seconds(
-                plan, 2 * aval_of(head.product).dtype.itemsize, appraiser, device
-            )
+            saved += pass_seconds(2 * aval_of(head.product).dtype.itemsize)
         if later or head.gradients:
             saved += xla.memory_seconds(costs.scatter_passes * scattered / appraiser.shards, device)
         return HeadOffer(plan, factors, saved - lost, error)
@@ -97,19 +99,18 @@ def best_offer(
     return max(offers, key=lambda offer: offer.gain)
 
 
-def _visits_under_grad(plan: HeadPlan, factors: tuple[Input, ...]) -> Visits | None:
+def _kernels_under_grad(plan: HeadPlan, factors: tuple[Input, ...]) -> SoftmaxKernels | None:
     """What JAX's differentiation will make of a head that has no backward pass yet."""
-    kernel = _candidate(plan, plan.visits.first, factors)
+    kernel = _candidate(plan, plan.kernels.forward_call, factors)
+    avals = list(map(aval_as_read, kernel.inputs))
     try:
-        return Derivative(
-            kernel.spec, list(map(aval_as_read, kernel.inputs)), [("product", 0)]
-        ).visits
+        return Derivative(kernel.spec, avals, [("product", 0)]).kernels
     except UnfusableError:
         return None
 
 
-def _xla_seconds(flow: Dataflow, plan: HeadPlan, appraiser: Appraiser, device: Device) -> float:
-    """The fewest passes that XLA could make, each reading only the product or its capped copy."""
+def _xla_passes(flow: Dataflow, plan: HeadPlan, device: Device) -> list[int]:
+    """The fewest passes that XLA could make, each as the bytes that it moves for one logit."""
     head, late = plan.source.head, plan.source.late
     passes = set()
     for reduction in head.reductions:
@@ -129,34 +130,27 @@ def _xla_seconds(flow: Dataflow, plan: HeadPlan, appraiser: Appraiser, device: D
         if var not in late and flow.definitions[var].primitive.name in _STORED_CAPS
     ]
     if caps and len(widths) > 1:
-        widths = [widths[0] + max(caps), *(own - width + max(caps) for own in widths[1:])]
-    return sum(_pass_seconds(plan, own, appraiser, device) for own in widths)
+        return [widths[0] + max(caps), *(later - width + max(caps) for later in widths[1:])]
+    return widths
 
 
-def _pass_seconds(plan: HeadPlan, width: int, appraiser: Appraiser, device: Device) -> float:
-    return xla.pass_seconds(width * plan.source.head.site.elements / appraiser.shards, device)
-
-
-def _candidate(plan: HeadPlan, visit: Visit, factors: tuple[Input, ...]) -> Candidate:
+def _candidate(plan: HeadPlan, call: KernelCall, factors: tuple[Input, ...]) -> Candidate:
     """A kernel with stand-ins for the inputs that only its head will make."""
-    site, statistics = plan.source.head.site, plan.visits.statistics
-    product, last = aval_of(site.outputs[0]), visit.spec.space[-1]
-    sizes = site.sizes | {last: visit.width}
-    sharded = dict(zip(site.starts[site.outputs[0]], product.sharding.spec, strict=False))
+    site, statistics = plan.source.head.site, plan.kernels.statistics
+    product, last = aval_of(site.outputs[0]), call.spec.space[-1]
+    sizes = site.sizes | {last: call.width}
 
     def stand_in(labels: Labels, dtype: jax.typing.DTypeLike) -> Input:
-        sharding = product.sharding.update(spec=jax.P(*map(sharded.get, labels)))
-        aval = product.update(
-            shape=[sizes[label] for label in labels], dtype=dtype, sharding=sharding
-        )
+        shape, sharding = [sizes[i] for i in labels], plan.source.head.views.sharding_for(labels)
+        aval = product.update(shape=shape, dtype=dtype, sharding=sharding)
         return Input(Var(aval), labels, aval.dtype)
 
-    is_padded = visit.width != statistics.sizes[last]
+    is_padded = call.width != statistics.sizes[last]
     inputs = [
         stand_in(labels, factor.dtype) if is_padded and last in labels else factor
-        for factor, labels in zip(factors, visit.spec.inputs, strict=False)
+        for factor, labels in zip(factors, call.spec.inputs, strict=False)
     ]
-    nodes = visit.spec.program.nodes
+    nodes = call.spec.program.nodes
     dtypes = {node.detail: node.dtype for node in nodes if node.operation == "operand"}
-    inputs += [stand_in(labels, dtypes[i]) for i, labels in enumerate(visit.spec.operands)]
-    return Candidate(site, visit.spec, tuple(inputs), ())
+    inputs += [stand_in(labels, dtypes[i]) for i, labels in enumerate(call.spec.operands)]
+    return Candidate(site, call.spec, tuple(inputs), ())

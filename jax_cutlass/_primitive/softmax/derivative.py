@@ -30,8 +30,8 @@ from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.sharding.assignment import space_sharding
 from jax_cutlass._primitive.softmax.cotangent import Cotangent
 from jax_cutlass._primitive.softmax.exponentials import StoredExponentials
+from jax_cutlass._primitive.softmax.kernels import SoftmaxKernels
 from jax_cutlass._primitive.softmax.stored_product import StoredProduct
-from jax_cutlass._primitive.softmax.visits import Visits
 from jax_cutlass._runtime.devices import target_device
 
 # ("product", 0), or "operand" and its number.
@@ -72,7 +72,7 @@ class Derivative:
                 with contextlib.suppress(UnfusableError):
                     self._plan(kind, avals)
                     return
-        self._plan(Visits, avals)
+        self._plan(SoftmaxKernels, avals)
 
     def _elements(self) -> Program:
         """The call's program, with each `weighted` node as the term that it adds."""
@@ -89,7 +89,7 @@ class Derivative:
         number = len(self._spec.operands) + self._shifted.index(index)
         return builder.add("operand", (), self._spec.output_dtypes[index], number)
 
-    def _plan(self, kind: type[Visits], avals: Sequence[Any]) -> None:
+    def _plan(self, kind: type[SoftmaxKernels], avals: Sequence[Any]) -> None:
         spec, differentiator = self._spec, self._differentiator
         builder, first = differentiator.builder, len(self._operands)
         gradients = []
@@ -124,9 +124,9 @@ class Derivative:
             self._maxima.append(statistics.maximum(value, over))
             statistics.extremes[number] = Extreme(value, MAXIMUM)
         by_source = dict(zip(self._moving, nodes[count:], strict=True))
-        self.visits = kind(self.bare, statistics, by_source.pop(("product", 0), None), self._dtype)
+        self.kernels = kind(self.bare, statistics, by_source.pop(("product", 0), None), self._dtype)
         for (_, number), gradient in by_source.items():
-            self.visits.add_sum(gradient, SUM, spec.operands[number])
+            self.kernels.add_sum(gradient, SUM, spec.operands[number])
 
     def _term(self, index: int, place: int, number: int) -> int | None:
         """The slope of one result's elements in one moving input, times a node."""
@@ -162,16 +162,16 @@ class Derivative:
 
     def forward(self, inputs: Sequence[Any]) -> tuple[list[jax.Array], dict[int, jax.Array]]:
         """The call's results, and what to save for `tangents` and `backward`."""
-        number_of, visits = self.visits.statistics.number_of, self.visits
+        number_of, kernels = self.kernels.statistics.number_of, self.kernels
         values = dict(enumerate(inputs[2:]))
-        values |= visits.forward(inputs[:2], values)
-        statistics = visits.statistics
+        values |= kernels.forward(inputs[:2], values)
+        statistics = kernels.statistics
         for number, maximum in enumerate(self._maxima, len(self._spec.operands)):
             finish = Finish(
                 maximum, statistics.operands[number_of(maximum)], self._operands[number]
             )
             values[number] = shift_for(statistics.evaluate(finish, values))
-        needed = {*range(len(self._operands)), *visits.backward_reads}
+        needed = {*range(len(self._operands)), *kernels.backward_reads}
         saved = {number: array for number, array in values.items() if number in needed}
         return [values[number_of(node)] for node in self._results], saved
 
@@ -202,7 +202,7 @@ class Derivative:
     ) -> tuple[Cotangent | None, list[jax.Array]]:
         """The product's cotangent and the moving operands', from those of the live results."""
         values = {**saved, **dict(enumerate(cotangents, len(self._operands)))}
-        return self.visits.backward(factors, values)
+        return self.kernels.backward(factors, values)
 
 
 def _size(dtype: Any) -> int:

@@ -26,12 +26,12 @@ from jax_cutlass._epilogue.statistics import Finish, Request, Statistics, Values
 from jax_cutlass._epilogue.terms import Term, terms_of
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.softmax.cotangent import Cotangent
+from jax_cutlass._primitive.softmax.kernels import KernelCall, SoftmaxKernels
 from jax_cutlass._primitive.softmax.label_column import with_label_column
 from jax_cutlass._primitive.softmax.shifts import guessed_shift, with_fitting_shift
-from jax_cutlass._primitive.softmax.visits import Visit, Visits
 
 
-class StoredExponentials(Visits):
+class StoredExponentials(SoftmaxKernels):
     """Raises UnfusableError if the cotangent does not have that form."""
 
     def __init__(
@@ -134,17 +134,17 @@ class StoredExponentials(Visits):
         return {request: node for request, node in requests.items() if request != self._normalizer}
 
     @functools.cached_property
-    def first(self) -> Visit:
-        return self._visit(list(self._requests), pads=self._label == self.bare.space[-1])
+    def forward_call(self) -> KernelCall:
+        return self._call_for(list(self._requests), pads=self._label == self.bare.space[-1])
 
     @functools.cached_property
-    def second(self) -> None:
+    def backward_call(self) -> None:
         return None
 
     @property
     def forward_reads(self) -> Sequence[int]:
         shift = self.statistics.number_of(self._shift)
-        return [number for number in self.first.reads if number != shift]
+        return [number for number in self.forward_call.reads if number != shift]
 
     @property
     def backward_reads(self) -> Sequence[int]:
@@ -159,7 +159,7 @@ class StoredExponentials(Visits):
 
         def run(shift: jax.Array, inputs: Any) -> list[jax.Array]:
             factors, operands = inputs
-            return self.first(factors, {**operands, number_of(self._shift): shift})
+            return self.forward_call(factors, {**operands, number_of(self._shift): shift})
 
         program, reads = statistics.builder.finish([self._normalizer[0]]).compacted()
         exponents = replace(
@@ -168,7 +168,7 @@ class StoredExponentials(Visits):
         guess = guessed_shift(exponents, self._label, [*factors, *(values[i] for i in reads)])
         maximum = numbers.index(number_of(self._maximum))
         # Every attempt reads one padded copy.
-        inputs = self.first.with_padding(factors), operands
+        inputs = self.forward_call.with_padding(factors), operands
         shift, *arrays = with_fitting_shift(run, maximum, guess, inputs)
 
         results = {number_of(self._shift): shift}

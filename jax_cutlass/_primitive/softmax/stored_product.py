@@ -20,10 +20,10 @@ from jax_cutlass._epilogue.statistics import Statistics, Values
 from jax_cutlass._kernels.config import InheritedConfig
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
-from jax_cutlass._primitive.softmax.visits import Visit, Visits
+from jax_cutlass._primitive.softmax.kernels import KernelCall, SoftmaxKernels
 
 
-class StoredProduct(Visits):
+class StoredProduct(SoftmaxKernels):
     """Raises UnfusableError unless the program rounds the product before all else."""
 
     def __init__(
@@ -47,24 +47,26 @@ class StoredProduct(Visits):
         self._product = statistics.number_of(statistics.add_operand(bare.space, dtype))
 
     @functools.cached_property
-    def first(self) -> Visit:
-        return self._visit([*self.statistics.requests, self._request], pads=True)
+    def forward_call(self) -> KernelCall:
+        return self._call_for([*self.statistics.requests, self._request], pads=True)
 
     @property
     def backward_reads(self) -> Sequence[int]:
         return [*super().backward_reads, self._product]
 
     def forward(self, factors: Sequence[Any], values: Values) -> dict[int, jax.Array]:
-        *arrays, product = self.first(factors, values)
+        *arrays, product = self.forward_call(factors, values)
         numbers = map(self.statistics.number_of, self.statistics.requests.values())
         return {self._product: product} | {
             number: self._cropped(array, self.statistics.operands[number])
             for number, array in zip(numbers, arrays, strict=True)
         }
 
-    def _visit_again(self, visit: Visit, factors: Sequence[Any], values: Values) -> list[jax.Array]:
+    def _run_backward(
+        self, call: KernelCall, factors: Sequence[Any], values: Values
+    ) -> list[jax.Array]:
         """The epilogue runs behind an outer product of zeros, and reads the stored one."""
-        spec, inputs = visit.spec, visit.inputs(factors, values)
+        spec, inputs = call.spec, call.inputs(factors, values)
         sizes, number = spec.sizes([array.shape for array in inputs]), len(spec.operands)
         a, b = (tuple(label for label in own if label in spec.space) for own in (spec.a, spec.b))
         outer = replace(

@@ -1,7 +1,8 @@
-"""Gets a product's statistics from one kernel, and its cotangent from a second.
+"""Gets a product's statistics from a forward kernel, and its cotangent by recomputation.
 
-The second kernel multiplies again, with the finished statistics as operands. That suits any
-cotangent, at the price of a fourth product.
+The backward kernel multiplies again, with the finished statistics as operands. That suits any
+cotangent, at the price of a fourth product. `exponentials.py` and `stored_product.py` derive the
+methods that need only three.
 """
 
 import functools
@@ -11,10 +12,11 @@ from typing import Any
 
 import jax
 
-from jax_cutlass._base.dtypes import BOOL, INT32, DType, computed_as
+from jax_cutlass._base.dtypes import BOOL, FLOAT32, INT32, DType, computed_as
 from jax_cutlass._base.integers import round_up
 from jax_cutlass._base.labels import Labels
-from jax_cutlass._epilogue.program import Builder
+from jax_cutlass._epilogue.optimize import is_moderate
+from jax_cutlass._epilogue.program import Builder, Node, Program
 from jax_cutlass._epilogue.reducers import Reducer
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.statistics import Request, Statistics, Values
@@ -22,8 +24,12 @@ from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.softmax.cotangent import Cotangent, cropped, padded
 
-# TMA needs rows of whole 16-byte vectors. Long ones do best as whole lines of L2.
-_VECTOR, _LINE, _LONG_ROW = 8, 64, 4096
+# TMA needs rows of whole 16-byte vectors, which hold this many 16-bit elements.
+_VECTOR = 8
+# Rows are read fastest as whole 128-byte lines of L2.
+_LINE = 64
+# Beyond this length, padding a row to whole lines adds less than 1/64 to the products.
+_LONG_ROW = _LINE * 64
 
 
 def stored_width(size: Any) -> Any:
@@ -33,9 +39,29 @@ def stored_width(size: Any) -> Any:
     return round_up(size, _LINE if size > _LONG_ROW else _VECTOR)
 
 
+def with_repeatable_exponents(program: Program) -> Program:
+    """Makes exponents cheap, and such that a backward kernel cannot round them differently."""
+
+    def rewrite(builder: Builder, node: Node) -> int | None:
+        if node.dtype != FLOAT32 or node.detail is not None:
+            return None
+        divisor = builder.constant_value(node.arguments[1]) if node.operation == "div" else None
+        if divisor is not None and is_moderate(float(divisor)):
+            # XLA does the same. It is off by one rounding, since the reciprocal is a normal number.
+            return builder.apply("mul", node.arguments[0], builder.constant(1 / divisor, FLOAT32))
+        if (
+            node.operation == "exp"
+            and (power := builder.nodes[node.arguments[0]]).operation == "sub"
+        ):
+            return builder.apply("exp_difference", *power.arguments)
+        return None
+
+    return program.rewritten(rewrite)
+
+
 @dataclass(frozen=True)
-class Visit:
-    """One kernel's run over the product."""
+class KernelCall:
+    """One kernel that computes the product, with an epilogue of the forward or backward pass."""
 
     spec: GemmSpec
     # The numbers of the operands that it reads.
@@ -44,7 +70,7 @@ class Visit:
     width: Any
 
     def inputs(self, factors: Sequence[Any], values: Values) -> list[jax.Array]:
-        """`factors` ends with the scales of any quantised one, which is never padded."""
+        """Returns the kernel's inputs, which are padded unless a factor is quantised."""
         arrays = [*factors, *(values[number] for number in self.reads)]
         return arrays if any(self.spec.scalings) else self.with_padding(arrays)
 
@@ -54,12 +80,15 @@ class Visit:
         return list(map(pad, arrays, self.spec.inputs))
 
     def __call__(self, factors: Sequence[Any], values: Values) -> list[jax.Array]:
-        """Its results keep any padding."""
+        """Runs the kernel, and returns its results with any padding."""
         return list(gemm(self.spec, *self.inputs(factors, values)))
 
 
-class Visits:
-    """Call `add_sum` before anything else. Its methods raise UnfusableError."""
+class SoftmaxKernels:
+    """The kernels of a softmax's forward and backward passes.
+
+    Call `add_sum` before anything else. The methods raise UnfusableError.
+    """
 
     def __init__(
         self, bare: GemmSpec, statistics: Statistics, cotangent: int | None, dtype: DType
@@ -75,45 +104,53 @@ class Visits:
         self._sums.append((number, Result(labels, None if is_whole else reducer)))
 
     @functools.cached_property
-    def first(self) -> Visit:
-        return self._visit(list(self.statistics.requests), pads=False)
+    def forward_call(self) -> KernelCall:
+        return self._call_for(list(self.statistics.requests), pads=False)
 
     @functools.cached_property
-    def second(self) -> Visit | None:
+    def backward_call(self) -> KernelCall | None:
         requests = list(self._sums)
         if self._cotangent is not None:
             rounded = self.statistics.builder.convert(self._cotangent, self._dtype)
             requests.append((rounded, Result(self.bare.space)))
-        return self._visit(requests, pads=self._cotangent is not None) if requests else None
+        return self._call_for(requests, pads=self._cotangent is not None) if requests else None
+
+    @property
+    def calls(self) -> list[KernelCall]:
+        return list(filter(None, [self.forward_call, self.backward_call]))
 
     @property
     def forward_reads(self) -> Sequence[int]:
-        return self.first.reads
+        return self.forward_call.reads
 
     @property
     def backward_reads(self) -> Sequence[int]:
-        return self.second.reads if self.second else ()
+        return self.backward_call.reads if self.backward_call else ()
 
     def forward(self, factors: Sequence[Any], values: Values) -> dict[int, jax.Array]:
-        """The operands that stand for the statistics."""
+        """Runs the forward kernel, and returns the statistics by their operands' numbers."""
         numbers = map(self.statistics.number_of, self.statistics.requests.values())
-        return dict(zip(numbers, self.first(factors, values), strict=True))
+        return dict(zip(numbers, self.forward_call(factors, values), strict=True))
 
     def backward(
         self, factors: Sequence[Any], values: Values
     ) -> tuple[Cotangent | None, list[jax.Array]]:
-        """The product's cotangent, and what `add_sum` asked for."""
-        arrays = self._visit_again(self.second, factors, values) if self.second else []
+        """Returns the product's cotangent, and what `add_sum` asked for."""
+        arrays = (
+            self._run_backward(self.backward_call, factors, values) if self.backward_call else []
+        )
         sums = [
-            self._cropped(array, own.labels)
-            for array, (_, own) in zip(arrays, self._sums, strict=False)
+            self._cropped(array, result.labels)
+            for array, (_, result) in zip(arrays, self._sums, strict=False)
         ]
-        return None if self._cotangent is None else Cotangent(
-            self._padded(arrays[-1].shape[-1]), arrays[-1]
-        ), sums
+        if self._cotangent is None:
+            return None, sums
+        return Cotangent(self._padded(arrays[-1].shape[-1]), arrays[-1]), sums
 
-    def _visit_again(self, visit: Visit, factors: Sequence[Any], values: Values) -> list[jax.Array]:
-        return visit(factors, values)
+    def _run_backward(
+        self, call: KernelCall, factors: Sequence[Any], values: Values
+    ) -> list[jax.Array]:
+        return call(factors, values)
 
     def _padded(self, width: Any) -> GemmSpec:
         """The bare product, with this many columns."""
@@ -124,7 +161,7 @@ class Visits:
     def _cropped(self, array: jax.Array, labels: Labels) -> jax.Array:
         return cropped(array, [self.statistics.sizes[label] for label in labels])
 
-    def _visit(self, requests: Sequence[Request], *, pads: bool) -> Visit:
+    def _call_for(self, requests: Sequence[Request], *, pads: bool) -> KernelCall:
         statistics, builder = self.statistics, self.statistics.builder
         last = self.bare.space[-1]
         size = statistics.sizes[last]
@@ -144,7 +181,7 @@ class Visits:
             results=tuple(result for _, result in requests),
             operands=tuple(statistics.operands[number] for number in reads),
         )
-        return Visit(spec, reads, width)
+        return KernelCall(spec, reads, width)
 
     def _may_pad(self) -> bool:
         sharding, last = self.statistics.sharding, self.bare.space[-1]
