@@ -4,13 +4,14 @@ The search goes on where a region ends, through values that need a finished stat
 `z - max(z)` does, and so into a backward pass as far as the products of the logits' cotangent.
 """
 
+import itertools
 from dataclasses import dataclass, field, replace
 
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import is_own_softmax
 from jax_cutlass._base.graphs import reach
-from jax_cutlass._base.jaxprs import aval_of, is_ordinary, variables
+from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary, variables
 from jax_cutlass._base.labels import Axes, labels_of
 from jax_cutlass._base.refusal import Refusal
 from jax_cutlass._epilogue.front_end import Region
@@ -35,6 +36,8 @@ class Gradient:
     axes: Axes
     # What it multiplies the cotangent by, in the head's labels.
     other: Input
+    # A scalar that the program multiplies the cotangent by, for this product alone.
+    scale: Atom | None = None
 
 
 @dataclass(kw_only=True)
@@ -152,8 +155,20 @@ def _as_gradient(flow: Dataflow, head: Head, site: DotSite, var: Var) -> Gradien
                 and set(labels_of(given)) == set(labels_of(factor.axes))
                 and set(labels_of(made)) >= set(labels_of(head.site.inputs[side].axes))
             ):
-                return Gradient(site, var, side, made, replace(factor, atom=other.atom, axes=given))
+                found = Gradient(
+                    site, var, side, made, replace(factor, atom=other.atom, axes=given)
+                )
+                return found if other.atom is factor.atom else _with_scale_apart(flow, found)
     return None
+
+
+def _with_scale_apart(flow: Dataflow, gradient: Gradient) -> Gradient:
+    """`(s * dz) @ b` is `s * (dz @ b)` while that is finite in float32, and can share dz."""
+    eqn = flow.definitions[gradient.cotangent]
+    for scale, array in itertools.permutations(eqn.invars) if eqn.primitive.name == "mul" else ():
+        if isinstance(array, Var) and not aval_of(scale).shape:
+            return replace(gradient, cotangent=array, scale=scale)
+    return gradient
 
 
 def _is_part_of(flow: Dataflow, part: Input, factor: Input) -> bool:

@@ -8,6 +8,7 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from jax_cutlass._base.dtypes import computed_as
 from jax_cutlass._base.jaxprs import Atom, aval_of, trace_beside
 from jax_cutlass._base.labels import drop_unit_axes, labels_of, unspread
 from jax_cutlass._epilogue.front_end import Reduction
@@ -89,13 +90,17 @@ class _Writer:
         sharding = spec_for(labels, axes_by_label(gradient.axes, aval.sharding.spec))
         shape = [aval.shape[gradient.axes.index(label)] for label in labels]
         wanted = aval.update(shape=shape, sharding=aval.sharding.update(spec=sharding))
-        parts, structure = jax.tree.flatten(cotangent)
+        wanted = wanted if gradient.scale is None else wanted.update(dtype=computed_as(aval.dtype))
+        parts, structure = jax.tree.flatten((cotangent, gradient.scale))
 
         def function(array: jax.Array, *parts: jax.Array) -> list[jax.Array]:
             order = self._kernels.bare.inputs[1 - gradient.side]
             factor = unspread(self._factor(array, other), labels_of(other.axes), order)
-            whole: Cotangent = jax.tree.unflatten(structure, parts)
+            whole, scale = jax.tree.unflatten(structure, parts)
             result = whole.factor_gradient(gradient.side, factor, wanted, labels=labels)
+            result = (
+                result if scale is None else result * lax.convert_element_type(scale, result.dtype)
+            )
             result = self._constrained(result, labels)
             result = unspread(result, labels, labels_of(gradient.axes))
             return [as_value_of(var, result, gradient.axes)]

@@ -25,6 +25,8 @@ from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.head_replacements import replacements_for
 from jax_cutlass._fusion.passes.inline_calls import inline_calls
+from jax_cutlass._fusion.passes.join_sums import _proposals as joinable_sums
+from jax_cutlass._fusion.passes.regrouping import Regrouping
 from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._fusion.pricing.heads import best_offer
 
@@ -34,19 +36,44 @@ _NOT_A_HEAD = "its statistics stay with XLA"
 def take_statistics(body: Body) -> Body:
     if not body.policy.may_take_dots:
         return body
+    tried: set[Var] = set()
+    # Once a sum of products is one product, it may be a head, as with an adapter on the logits.
+    while body.policy.works_in_place and (joining := _promising_sum(body, tried)):
+        body = _with_joined_head(body, joining)
+        tried.update(dot.outvars[0] for dot in joining.dots)
     return _take_heads(body, _promising_products(body.head_flow))
 
 
-def _take_heads(body: Body, products: Collection[Var]) -> Body:
+def _promising_sum(body: Body, tried: set[Var]) -> Regrouping | None:
+    products = set(_promising_products(body.head_flow)) - tried
+    sums = joinable_sums(body.flow) if len(products) > 1 else ()
+    return next((x for x in sums if all(dot.outvars[0] in products for dot in x.dots)), None)
+
+
+def _with_joined_head(body: Body, joining: Regrouping) -> Body:
+    """Joins a sum of products if the new product is then taken as a head, and otherwise not."""
+    joined = splice(body, [joining.replacement])
+    flow, (total, *_) = joined.head_flow, variables(joined.renamed(joining.replacement.outputs))
+    product = flow.regions[flow.stage(total)].site.outputs[0]
+    decided = _take_heads(joined, [product], copies_factors=True)
+    if decided.equations is not joined.equations:
+        return decided
+    for dot in joining.dots if product in decided.declined else ():
+        body = body.with_declined(dot.outvars[0], decided.declined[product])
+    return body
+
+
+def _take_heads(body: Body, products: Collection[Var], *, copies_factors: bool = False) -> Body:
     """Decides all heads on one flow, and edits the program once.
 
-    A head that shares values with one that is taken waits for a further round.
+    A head that shares values with one that is taken waits for a later round. `copies_factors` says
+    that the factors exist only for the heads' sake.
     """
     # `take` is asked about a head only once, even if its round is repeated.
     verdicts: dict[Var, str | None] = {}
     while heads := _heads(body.head_flow, products):
         dense, scattered = _respelled(body, [head for head in heads if not head.refusal])
-        taken, declined, deferred = _decide(dense, heads, scattered, verdicts)
+        taken, declined, deferred = _decide(dense, heads, scattered, verdicts, copies_factors)
         body = replace(body, declined={**declined, **body.declined})
         products = [*taken, *deferred]
         # A head that stays with XLA keeps its gathers and scatters, so the round starts again.
@@ -136,6 +163,7 @@ def _decide(
     heads: Sequence[Head],
     scattered: dict[Var, float],
     verdicts: dict[Var, str | None],
+    copies_factors: bool,
 ) -> tuple[dict[Var, list[Replacement]], dict[Var, str], list[Var]]:
     """Returns the heads that are taken, declined and deferred in one round, by their products."""
     flow, policy = body.head_flow, body.policy
@@ -153,6 +181,7 @@ def _decide(
                 continue
             plans = head_plans(program)
             offer = best_offer(flow, residency, plans, scattered.get(product, 0), policy)
+            offer = offer.with_copied_factors(policy.device) if copies_factors else offer
         except UnfusableError as error:
             # An exponential with no maximum, as in softplus, is just part of an epilogue.
             has_maximum = any(each.reducer.selects for each in head.reductions)

@@ -1,12 +1,12 @@
 """Estimates how much time a head's kernels save over XLA's product and its passes over that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 from jax.extend.core import Var
 
 from jax_cutlass._base.dtypes import BFLOAT16
-from jax_cutlass._base.jaxprs import aval_of
+from jax_cutlass._base.jaxprs import aval_of, size_in_bytes
 from jax_cutlass._base.labels import Labels
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._fusion.analysis.candidates import Candidate
@@ -38,12 +38,21 @@ class HeadOffer:
     gain: float
     # How far off that may be.
     error: float
+    # The bytes of the factors that XLA must write for these kernels alone.
+    copied_bytes: int = 0
+
+    def with_copied_factors(self, device: Device) -> "HeadOffer":
+        copies = [size_in_bytes(factor.atom) for factor in self.factors]
+        seconds = sum(xla.pass_seconds(2 * size, device) for size in copies)
+        return replace(self, gain=self.gain - seconds, copied_bytes=sum(copies))
 
     @property
     def objection(self) -> str | None:
         """Returns the cost model's reason to leave the head to XLA, if it has one."""
         if self.gain <= self.error:
             return NO_GAIN
+        if self.copied_bytes > size_in_bytes(self.plan.source.head.product):
+            return MORE_MEMORY
         # XLA's gradient of a bare logsumexp takes one array, and a padded factor would be more.
         is_padded = any(call.spec.unpadded for call in self.plan.kernels.calls)
         return MORE_MEMORY if is_padded and not self.plan.has_labels else None
