@@ -3,7 +3,6 @@ import math
 import pytest
 
 from jax_cutlass import _cross_entropy
-from jax_cutlass._primitive.softmax import token_losses
 
 
 @pytest.fixture(params=["recomputed", "stored"])
@@ -16,8 +15,7 @@ def method(request, cost_model):
 
 
 @pytest.fixture
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(token_losses, "CHUNK_TOKENS", 8)
-    monkeypatch.setattr(token_losses, "CHUNK_LOGITS", 0)
+def small_chunks(cost_model):
+    cost_model.assume("softmax", chunk_tokens=8, chunk_logits=0)
     yield
     _cross_entropy._loss.clear_cache()

@@ -105,5 +105,6 @@ def test_sharded_tokens_and_words(kind, words):
     with jax.set_mesh(mesh):
         specs = [jax.P("data"), jax.P(None, words), jax.P(), jax.P(None, words), jax.P()]
         layer, fused = jax.device_put(layer, specs), fuse(plain, take=lambda gemm: True)
-        assert softmax_kernels(fused, *layer)[0].k > 128
+        # Over Auto axes nothing says how the factors lie, so sums are not joined.
+        assert kind == "Auto" or softmax_kernels(fused, *layer)[0].k > 128
         assert error(jax.jit(fused)(*layer), expected) < 2**-6

@@ -76,7 +76,7 @@ class Head(Region):
 
 
 def head_of(flow: Dataflow, product: Var) -> Head | None:
-    """Follows a product's values as far as they go. None unless it is a bare product."""
+    """Follows a product's values as far as they go. Returns None unless it is a bare product."""
     site = flow.site_of(flow.definitions[product]) if product in flow.definitions else None
     if site is None or not site.is_bare:
         return None
@@ -148,7 +148,7 @@ def _as_gradient(flow: Dataflow, head: Head, site: DotSite, var: Var) -> Gradien
             else:
                 continue
             labels = dict(pairs)
-            given, made = (tuple(map(labels.get, own)) for own in (other.axes, site.starts[result]))
+            given, made = (tuple(map(labels.get, x)) for x in (other.axes, site.starts[result]))
             if (
                 len(pairs) == len(labels) == len(set(labels.values()))
                 and set(labels_of(other.axes)) <= labels.keys()

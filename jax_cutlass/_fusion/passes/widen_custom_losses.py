@@ -132,11 +132,11 @@ def _behind_stop_gradients(
     segment: _Segment, function: Callable[..., Sequence[jax.Array]]
 ) -> Callable[..., Sequence[jax.Array]]:
     """Keeps tangents from the new function that never reached the user's, as `jvp` refuses both."""
-    moving = differentiable(segment.equations, segment.outputs)
+    perturbed = differentiable(segment.equations, segment.outputs)
 
     def stopping(*arrays: jax.Array) -> Sequence[jax.Array]:
         pairs = zip(segment.inputs, arrays, strict=True)
-        return function(*(x if var in moving else lax.stop_gradient(x) for var, x in pairs))
+        return function(*(x if var in perturbed else lax.stop_gradient(x) for var, x in pairs))
 
     return stopping
 
@@ -148,15 +148,17 @@ def _widened(
 
     def forward(*primals: Any) -> tuple[list[jax.Array], Any]:
         arrays = [each.value for each in primals]
-        moving = [i for i, x in enumerate(primals) if x.perturbed and is_float(x.value.dtype)]
+        perturbed = [i for i, x in enumerate(primals) if x.perturbed and is_float(x.value.dtype)]
 
         def both(arrays: Sequence[Any], cotangents: Sequence[Any]) -> Any:
-            def of_moving(*moved: Any) -> Any:
-                given = dict(zip(moving, moved, strict=True))
+            def of_perturbed(*moved: Any) -> Any:
+                given = dict(zip(perturbed, moved, strict=True))
                 results = segment(*(given.get(place, array) for place, array in enumerate(arrays)))
                 return [results[place] for place in floats], results
 
-            _, pull_back, results = jax.vjp(of_moving, *(arrays[i] for i in moving), has_aux=True)
+            _, pull_back, results = jax.vjp(
+                of_perturbed, *(arrays[i] for i in perturbed), has_aux=True
+            )
             return results, pull_back(list(cotangents))
 
         types = [aval_of(segment.outputs[place]).to_tangent_aval() for place in floats]
@@ -174,9 +176,9 @@ def _widened(
             values = dict(zip(saved, residuals, strict=True))
             values.update(zip(cotangents, (_dense(given[place]) for place in floats), strict=True))
             run(later, values)
-            gradients = dict(zip(moving, inner.outvars[count:], strict=True))
+            gradients = dict(zip(perturbed, inner.outvars[count:], strict=True))
             return tuple(
-                read(gradients[i], values) if i in moving else None
+                read(gradients[i], values) if i in perturbed else None
                 for i in range(len(segment.inputs))
             )
 

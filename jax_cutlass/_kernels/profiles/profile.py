@@ -292,6 +292,11 @@ class SoftmaxCosts:
     # XLA writes the zeros that it scatters a pick's gradient into, and reads them again. Assumed:
     # half the time, that replaces another read.
     scatter_passes: float
+    # `linear_cross_entropy` works on this many tokens at a time. Each chunk reads and writes the
+    # weights' float32 gradient, which then takes under a tenth as long as the chunk's products.
+    chunk_tokens: int
+    # A small vocabulary gets more tokens, up to this many logits, so that its kernels stay long.
+    chunk_logits: int
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,21 @@ from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.sharding.assignment import axes_by_label
 
+_TF32_MANTISSA_BITS = 10
+
+
+def as_multiplied(array: jax.Array, dtype: DType) -> jax.Array:
+    """Rounds an array as tensor cores would see it in `dtype`.
+
+    XLA may skip a cast that another undoes, but it never skips this.
+    """
+    limits = jnp.finfo(dtype)
+    return lax.reduce_precision(array, limits.nexp, min(limits.nmant, _TF32_MANTISSA_BITS))
+
 
 def padded(array: jax.Array, labels: Labels, label: int, size: int) -> jax.Array:
     """Appends zeros along one label, if the array has it and is shorter than `size`."""
-    extra = [size - n if own == label else 0 for own, n in zip(labels, array.shape, strict=True)]
+    extra = [size - n if axis == label else 0 for axis, n in zip(labels, array.shape, strict=True)]
     if not any(extra):
         return array
     return lax.pad(array, jnp.zeros((), array.dtype), [(0, count, 0) for count in extra])
@@ -60,9 +71,9 @@ class Cotangent:
         labels: Labels | None = None,
         onto: jax.Array | None = None,
     ) -> jax.Array:
-        """The gradient of A (side 0) or B, with the type `aval`, given the other factor.
+        """Returns the gradient of A (side 0) or B, with the type `aval`, given the other factor.
 
-        `labels` are the factor's own, or more if each entry of a batch has a gradient of its own.
+        `labels` are the factor's, or more if each entry of a batch has a separate gradient.
         The gradient is added to `onto`, and takes its memory.
         """
         space, other_labels = self.bare.space, self.bare.inputs[1 - side]
@@ -74,8 +85,8 @@ class Cotangent:
         node = builder.add("product", (), wide, 0)
         operands: list[tuple[jax.Array, Labels]] = []
 
-        def operand(array: jax.Array, own: Labels) -> int:
-            operands.append((padded(array, own, space[-1], self.matrix.shape[-1]), own))
+        def operand(array: jax.Array, axes: Labels) -> int:
+            operands.append((padded(array, axes, space[-1], self.matrix.shape[-1]), axes))
             return builder.convert(builder.add("operand", (), array.dtype, len(operands) - 1), wide)
 
         unscaled = other
@@ -105,7 +116,7 @@ class Cotangent:
             space=labels,
             program=builder.finish([builder.convert(node, aval.dtype)]),
             results=(Result(labels),),
-            operands=tuple(own for _, own in operands),
+            operands=tuple(axes for _, axes in operands),
             config=inherited(self.bare.config),
             partition=tuple(axes_by_label(labels, aval.sharding.spec).items()),
             donated=() if onto is None else (len(operands) - 1,),
@@ -114,12 +125,10 @@ class Cotangent:
         return conform(cropped(gradient, aval.shape), aval)
 
     def column_sums(self, labels: Labels, dtype: DType) -> jax.Array:
-        """Its sum down to labels that include `label`, as a product with the scales."""
+        """Sums the cotangent down to labels that include `label`, as a product with the scales."""
         assert self.scale is not None
         # Two 16-bit halves of each scale keep its precision.
-        limits = jnp.finfo(self.matrix.dtype)
-        mantissa = min(limits.nmant, 10)
-        high = lax.reduce_precision(self.scale, limits.nexp, mantissa)
+        high = as_multiplied(self.scale, self.matrix.dtype)
         halves = jnp.stack([high, self.scale - high]).astype(self.matrix.dtype)
         half = 1 + max(self.bare.a + self.bare.b)
         spec = GemmSpec(
@@ -133,8 +142,8 @@ class Cotangent:
         total = gemm(spec, halves, self.matrix)[0].sum(0)
         if self.offset is None:
             return total
-        offsets, own = _summed(self.offset, self._rows, labels)
-        return total + spread(offsets, own, labels)
+        offsets, kept = _summed(self.offset, self._rows, labels)
+        return total + spread(offsets, kept, labels)
 
 
 def _times(first: jax.Array, second: jax.Array) -> jax.Array:

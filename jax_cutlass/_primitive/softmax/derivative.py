@@ -25,6 +25,7 @@ from jax_cutlass._epilogue.reducers import (
 )
 from jax_cutlass._epilogue.statistics import Finish, Statistics, Values
 from jax_cutlass._kernels.device import H100
+from jax_cutlass._kernels.profiles.profile import SoftmaxCosts
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.sharding.assignment import space_sharding
@@ -38,27 +39,37 @@ from jax_cutlass._runtime.devices import target_device
 Source = tuple[str, int]
 
 
-class Derivative:
-    """With respect to the inputs `moving`. Raises UnfusableError for a call of any other kind."""
+def softmax_costs() -> SoftmaxCosts:
+    """Returns the constants of the GPU that the program is for, or else an H100's."""
+    return (target_device() or H100).profile.softmax
 
-    def __init__(self, spec: GemmSpec, avals: Sequence[Any], moving: Sequence[Source]) -> None:
+
+class Derivative:
+    """Differentiates a call that ends in a softmax with respect to the inputs `perturbed`.
+
+    It raises UnfusableError for a call of any other kind.
+    """
+
+    def __init__(self, spec: GemmSpec, avals: Sequence[Any], perturbed: Sequence[Source]) -> None:
         is_dense = not (spec.ragged or any(spec.scalings))
         if not is_dense or spec.products > 1 or spec.space != spec.product_labels:
-            raise UnfusableError
-        self._spec, self._moving = spec, moving
-        # Operands follow the call's own: the reducers' shifts, and then the linear inputs.
+            raise UnfusableError("cutlass_gemm has groups, scales or more than one plain product")
+        self._spec, self._perturbed = spec, perturbed
+        # More operands follow those of the call: the reducers' shifts, and then the linear inputs.
         self._shifted = [
-            i for i, own in enumerate(spec.results) if own.reducer and own.reducer.shifts
+            i for i, result in enumerate(spec.results) if result.reducer and result.reducer.shifts
         ]
         self._operands = [*spec.operands, *(spec.results[index].labels for index in self._shifted)]
         self._differentiator = differentiator = Differentiator(self._elements())
-        partials = [differentiator.partials(*source) for source in moving]
+        partials = [differentiator.partials(*source) for source in perturbed]
         self._slopes = list(zip(*partials, strict=True))
         # The results that have a tangent.
         self.live = [index for index, slopes in enumerate(self._slopes) if any(slopes)]
         others = {spec.results[index].reducer for index in self.live if index not in self._shifted}
         if set(self.live).isdisjoint(self._shifted) or not others <= {SUM, None}:
-            raise UnfusableError
+            raise UnfusableError(
+                "cutlass_gemm has no softmax with a tangent, or a maximum with one"
+            )
 
         dtypes = (avals[0].dtype, avals[1].dtype)
         self._dtype = spec.rounded_dtype(dtypes)
@@ -66,11 +77,11 @@ class Derivative:
         if self._dtype != product_dtype(*dtypes):
             self.bare = self.bare.in_float32()
         sizes = spec.sizes([aval.shape for aval in avals])
-        work, costs = math.prod(sizes.values()), (target_device() or H100).profile.softmax
-        if isinstance(work, int) and work >= costs.least_work_to_store:
-            for kind in (StoredExponentials, StoredProduct):
+        work = math.prod(sizes.values())
+        if isinstance(work, int) and work >= softmax_costs().least_work_to_store:
+            for method in (StoredExponentials, StoredProduct):
                 with contextlib.suppress(UnfusableError):
-                    self._plan(kind, avals)
+                    self._plan(method, avals)
                     return
         self._plan(SoftmaxKernels, avals)
 
@@ -89,18 +100,18 @@ class Derivative:
         number = len(self._spec.operands) + self._shifted.index(index)
         return builder.add("operand", (), self._spec.output_dtypes[index], number)
 
-    def _plan(self, kind: type[SoftmaxKernels], avals: Sequence[Any]) -> None:
+    def _plan(self, method: type[SoftmaxKernels], avals: Sequence[Any]) -> None:
         spec, differentiator = self._spec, self._differentiator
         builder, first = differentiator.builder, len(self._operands)
         gradients = []
-        for place in range(len(self._moving)):
+        for place in range(len(self._perturbed)):
             dtypes = (spec.result_dtypes[index] for index in self.live)
             cotangents = [
                 builder.add("operand", (), dtype, first + i) for i, dtype in enumerate(dtypes)
             ]
             terms = [
-                self._term(index, place, own)
-                for index, own in zip(self.live, cotangents, strict=True)
+                self._term(index, place, cotangent)
+                for index, cotangent in zip(self.live, cotangents, strict=True)
             ]
             gradients.append(self._sum(terms))
         operands = [*self._operands, *(spec.results[index].labels for index in self.live)]
@@ -123,21 +134,25 @@ class Derivative:
             value = node.arguments[0] if node.operation == "weighted" else nodes[index]
             self._maxima.append(statistics.maximum(value, over))
             statistics.extremes[number] = Extreme(value, MAXIMUM)
-        by_source = dict(zip(self._moving, nodes[count:], strict=True))
-        self.kernels = kind(self.bare, statistics, by_source.pop(("product", 0), None), self._dtype)
+        by_source = dict(zip(self._perturbed, nodes[count:], strict=True))
+        self.kernels = method(
+            self.bare, statistics, by_source.pop(("product", 0), None), self._dtype
+        )
         for (_, number), gradient in by_source.items():
             self.kernels.add_sum(gradient, SUM, spec.operands[number])
 
     def _term(self, index: int, place: int, number: int) -> int | None:
-        """The slope of one result's elements in one moving input, times a node."""
+        """The slope of one result's elements in one perturbed input, times a node."""
         if (slope := self._slopes[index][place]) is None:
             return None
         wide = max(
             computed_as(self._spec.output_dtypes[index]), computed_as(self._dtype), key=_size
         )
         if self._spec.results[index].reducer in (SUM_EXP, SUM_MOMENT):
-            builder, own = self._differentiator.builder, self._reducer_slope(index)
-            number = builder.apply("mul", builder.convert(number, builder.nodes[own].dtype), own)
+            builder, outer = self._differentiator.builder, self._reducer_slope(index)
+            number = builder.apply(
+                "mul", builder.convert(number, builder.nodes[outer].dtype), outer
+            )
         return self._differentiator.times(slope, number, wide)
 
     def _reducer_slope(self, index: int) -> int:
@@ -161,7 +176,7 @@ class Derivative:
         return functools.reduce(functools.partial(builder.apply, "add"), widened)
 
     def forward(self, inputs: Sequence[Any]) -> tuple[list[jax.Array], dict[int, jax.Array]]:
-        """The call's results, and what to save for `tangents` and `backward`."""
+        """Returns the call's results, and what to save for `tangents` and `backward`."""
         number_of, kernels = self.kernels.statistics.number_of, self.kernels
         values = dict(enumerate(inputs[2:]))
         values |= kernels.forward(inputs[:2], values)
@@ -176,7 +191,7 @@ class Derivative:
         return [values[number_of(node)] for node in self._results], saved
 
     def tangents(self, factors: Sequence[Any], saved: Values, dots: Sequence[Any]) -> list[Any]:
-        """Those of the live results, from those of the moving inputs."""
+        """Returns the tangents of the live results, given those of the perturbed inputs."""
         spec, builder, first = self._spec, self._differentiator.builder, len(self._operands)
         nodes = [builder.add("operand", (), dot.dtype, first + i) for i, dot in enumerate(dots)]
         outputs, results = [], []
@@ -187,7 +202,7 @@ class Derivative:
                 replace(spec.results[index], reducer=spec.results[index].reducer and SUM)
             )
         labels: list[Labels] = [
-            spec.space if kind == "product" else spec.operands[i] for kind, i in self._moving
+            spec.space if kind == "product" else spec.operands[i] for kind, i in self._perturbed
         ]
         linear = replace(
             spec,
@@ -200,7 +215,7 @@ class Derivative:
     def backward(
         self, factors: Sequence[Any], saved: Values, cotangents: Sequence[Any]
     ) -> tuple[Cotangent | None, list[jax.Array]]:
-        """The product's cotangent and the moving operands', from those of the live results."""
+        """Returns the cotangents of the product and the perturbed operands, given the results'."""
         values = {**saved, **dict(enumerate(cotangents, len(self._operands)))}
         return self.kernels.backward(factors, values)
 

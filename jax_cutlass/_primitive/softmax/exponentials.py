@@ -32,14 +32,17 @@ from jax_cutlass._primitive.softmax.shifts import guessed_shift, with_fitting_sh
 
 
 class StoredExponentials(SoftmaxKernels):
-    """Raises UnfusableError if the cotangent does not have that form."""
+    """The kernels of a softmax whose forward pass stores its exponentials.
+
+    The constructor raises UnfusableError if the cotangent is no multiple of those.
+    """
 
     def __init__(
         self, bare: GemmSpec, statistics: Statistics, cotangent: int | None, dtype: DType
     ) -> None:
         super().__init__(bare, statistics, cotangent, dtype)
         if cotangent is None or not (dtype == BFLOAT16 or (dtype == FLOAT32 and bare.allows_tf32)):
-            raise UnfusableError
+            raise UnfusableError(f"exp cannot be stored for a cotangent in {dtype}")
         builder = statistics.builder
         self._normalizer, self._label, column, term, rest = _find_softmax(
             bare, statistics, cotangent, dtype
@@ -66,8 +69,8 @@ class StoredExponentials(SoftmaxKernels):
         unshift = builder.apply("exp_difference", self._shift, largest)
         self._sum = builder.apply("mul", statistics.statistic(powers, SUM, over), unshift)
         if column:
-            own = statistics.value_in(builder.apply("exp_difference", exponent, largest), column)
-            self._sum = builder.apply("add", self._sum, own)
+            picked = statistics.value_in(builder.apply("exp_difference", exponent, largest), column)
+            self._sum = builder.apply("add", self._sum, picked)
         self._sum = self._within_bounds(self._sum)
 
         scale = statistics.unshifting(
@@ -116,7 +119,7 @@ class StoredExponentials(SoftmaxKernels):
         elif reducer is SUM and len(labels) < len(self.bare.space) and self._is_cotangent(number):
             self._finishes.append(labels)
         else:
-            raise UnfusableError
+            raise UnfusableError(f"reduce_{reducer} runs across rows, and not over the cotangent")
 
     def _is_cotangent(self, number: int) -> bool:
         def before_casts(number: int) -> int:
@@ -203,10 +206,10 @@ class StoredExponentials(SoftmaxKernels):
 def _find_softmax(
     bare: GemmSpec, statistics: Statistics, cotangent: int, dtype: DType
 ) -> tuple[Request, int, Column | None, Term, list[Term]]:
-    """The softmax whose gradient the cotangent is.
+    """Finds the softmax whose gradient the cotangent is.
 
-    It gives that one's request for `SUM_EXP`, the label of its rows, the column of the row's own
-    label, and the cotangent elsewhere: an exponential term, and terms that are constant.
+    It returns that softmax's request for `SUM_EXP`, the label that its rows run along, the column
+    of each row's target, and the cotangent elsewhere: an exponential term, and constant terms.
     """
     builder = statistics.builder
     for exponent, result in list(statistics.requests):
@@ -229,7 +232,7 @@ def _find_softmax(
             match [term for term in terms if term not in rest]:
                 case [term] if _fits_the_shift(statistics, term, exponent):
                     return (exponent, result), label, column, term, rest
-    raise UnfusableError
+    raise UnfusableError("exp gives the cotangent only up to more than a scale for each row")
 
 
 def _fits_the_shift(statistics: Statistics, term: Term, exponent: int) -> bool:

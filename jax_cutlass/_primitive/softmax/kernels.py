@@ -192,7 +192,7 @@ class SoftmaxKernels:
 
 
 def _masked(builder: Builder, number: int, mask: int, otherwise: Any) -> int:
-    """As `builder.masked`, but before a cast and as part of any like mask, which costs less."""
+    """Masks a node before any cast, and as part of any like mask, which costs less than after."""
     node = builder.nodes[number]
     if node.operation == "weighted":
         value, weight = node.arguments

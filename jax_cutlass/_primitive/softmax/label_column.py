@@ -10,6 +10,7 @@ from jax import lax
 
 from jax_cutlass._primitive.sharding.assignment import under_auto_axes
 from jax_cutlass._primitive.shortcut import by_shortcut
+from jax_cutlass._primitive.softmax.cotangent import as_multiplied
 
 # An entry is at most this many times its row's largest exponential. Beyond that, the rest of the
 # row is too small to matter, and a smaller scale could underflow.
@@ -25,7 +26,7 @@ def with_label_column(
     position: jax.Array,
     largest: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """A matrix and row scales whose product is `scale * matrix`, but `value` at `position`.
+    """Returns a matrix and scales whose product is `scale * matrix`, but `value` at `position`.
 
     `matrix` is zero there. The entry's rounding goes into the scale, so the row's largest term is
     exact. Only the product of the two results has a meaning, and a derivative.
@@ -46,7 +47,7 @@ def with_label_column(
 
 
 def _opaque(function: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
-    """Hides it from `checkify`, as it divides by zero and indexes beyond the edge on purpose."""
+    """Hides a function that divides by zero and indexes beyond the edge from `checkify`."""
     hidden = jax.custom_batching.custom_vmap(function)
 
     @hidden.def_vmap
@@ -65,18 +66,17 @@ def _scaled(
     position: jax.Array,
     largest: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    limit, dtype = _GREATEST_RATIO * largest, jnp.finfo(matrix.dtype)
+    limit = _GREATEST_RATIO * largest
     entry = jnp.where(value == 0, 0, jnp.clip(value / scale, -limit, limit))
-    # XLA may skip a cast that another undoes, but not this. TF32 has ten bits.
-    entry = lax.reduce_precision(entry, dtype.nexp, min(dtype.nmant, 10))
-    is_normal = ~(abs(entry) < float(dtype.tiny))
+    entry = as_multiplied(entry, matrix.dtype)
+    is_normal = ~(abs(entry) < float(jnp.finfo(matrix.dtype).tiny))
     return _set(matrix, axis, position, entry), jnp.where(is_normal, value / entry, scale)
 
 
 def _unscaled(
     axis: int, matrix: jax.Array, scale: jax.Array, value: jax.Array, position: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """For derivatives, in which a scale of 0 would hide the entry's tangent."""
+    """Multiplies the scales in, as a scale of 0 would hide the entry's tangent in a derivative."""
     scaled = (matrix.astype(scale.dtype) * jnp.expand_dims(scale, axis)).astype(matrix.dtype)
     return _set(scaled, axis, position, value), jnp.ones_like(scale)
 

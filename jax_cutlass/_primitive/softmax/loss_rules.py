@@ -31,22 +31,22 @@ def _with_gradients(
 ) -> tuple[jax.Array, dict[int, jax.Array]]:
     function = functools.partial(head.with_gradients, wanted=wanted)
     losses, gradients = jax.vmap(function, (_BY_SHARD, 0, 0))(list(arrays), labels, cotangents)
-    return losses, {place: own if place == X else own.sum(0) for place, own in gradients.items()}
+    return losses, {place: g if place == X else g.sum(0) for place, g in gradients.items()}
 
 
-def _moving(dots: Sequence[Any]) -> dict[int, jax.Array]:
-    is_moving = (dot is not None and not isinstance(dot, SymbolicZero) for dot in dots)
-    return {place: dots[place] for place, moves in enumerate(is_moving) if moves}
+def _nonzero(dots: Sequence[Any]) -> dict[int, jax.Array]:
+    is_perturbed = (dot is not None and not isinstance(dot, SymbolicZero) for dot in dots)
+    return {place: dots[place] for place, moves in enumerate(is_perturbed) if moves}
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def each_loss(head: TokenLosses, arrays: Sequence[Any], labels: jax.Array) -> jax.Array:
-    """The tokens' cotangents come later, so the backward pass goes over the chunks again."""
+    """Returns each token's loss. The backward pass goes over the chunks again."""
     return _losses(head, arrays, labels)
 
 
 def _each_loss_jvp(head: TokenLosses, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    dots = _moving(tangents[0])
+    dots = _nonzero(tangents[0])
     places = list(dots)
 
     def forward(residuals: Any, dots: Sequence[Any]) -> list[jax.Array]:
@@ -76,18 +76,18 @@ each_loss.defjvp(_each_loss_jvp, symbolic_zeros=True)
 def total_loss(
     head: TokenLosses, arrays: Sequence[Any], labels: jax.Array, weights: jax.Array
 ) -> jax.Array:
-    """A scalar's gradients are known but for a factor, so the forward pass forms them."""
+    """Returns the weighted sum of the losses, whose gradients the forward pass can form."""
     return _weighted(_losses(head, arrays, labels), labels, weights)
 
 
 def _total_loss_jvp(head: TokenLosses, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     arrays, labels, weights = primals
-    if dots := _moving(tangents[0]):
+    if dots := _nonzero(tangents[0]):
         losses, gradients = _with_gradients(head, arrays, labels, weights, list(dots))
     else:
         losses, gradients = each_loss(head, arrays, labels), {}
-    terms = [(own * dots[place].astype(own.dtype)).sum() for place, own in gradients.items()]
-    terms += [_weighted(losses, labels, dot) for dot in _moving(tangents[2:]).values()]
+    terms = [(g * dots[place].astype(g.dtype)).sum() for place, g in gradients.items()]
+    terms += [_weighted(losses, labels, dot) for dot in _nonzero(tangents[2:]).values()]
     total = _weighted(losses, labels, weights)
     return total, sum(terms, jnp.zeros_like(total))
 
@@ -96,5 +96,5 @@ total_loss.defjvp(_total_loss_jvp, symbolic_zeros=True)
 
 
 def _weighted(losses: jax.Array, labels: jax.Array, weights: jax.Array) -> jax.Array:
-    """A token with a negative label does not count, whatever its loss."""
+    """Sums the losses. A token with a negative label does not count, whatever its loss."""
     return (jnp.where(labels >= 0, losses, 0) * weights).sum()

@@ -23,8 +23,9 @@ from jax_cutlass._primitive.shortcut import by_shortcut
 # How far a shift may be from its row's maximum. e^36 is 2^52, which leaves a factor of 2^74 for the
 # cotangent and the activations before anything underflows.
 _WINDOW = 36.0
+# One 16-byte vector of each of the weights' rows, so that the guess costs next to nothing.
 _SAMPLED_COLUMNS = 8
-# The sample's maximum is never too high, so the window is moved up.
+# The sample's maximum is never too high, so the window is moved up by about half its reach.
 _HEADROOM = 16.0
 
 # From a shift and a pytree of other inputs to the kernel's results.
@@ -32,14 +33,14 @@ Run = Callable[[jax.Array, Any], list[jax.Array]]
 
 
 def guessed_shift(exponents: GemmSpec, label: int, inputs: Sequence[Any]) -> jax.Array:
-    """From the first few exponents along `label`, which XLA computes in one small loop."""
-    rows = tuple(own for own in exponents.space if own != label)
+    """Guesses a shift from the first few exponents along `label`, which XLA computes itself."""
+    rows = tuple(other for other in exponents.space if other != label)
     spec = replace(exponents.without_rules(), results=(Result(rows, MAXIMUM),))
 
     def sample(*arrays: jax.Array) -> list[jax.Array]:
         a, b, *operands = cut = [
-            lax.slice_in_dim(array, 0, count, axis=own.index(label)) if label in own else array
-            for array, own in zip(arrays, spec.inputs, strict=True)
+            lax.slice_in_dim(array, 0, count, axis=axes.index(label)) if label in axes else array
+            for array, axes in zip(arrays, spec.inputs, strict=True)
         ]
         whole = spec.space + spec.contracted
         terms = spread(a, spec.a, whole).astype(FLOAT32) * spread(b, spec.b, whole).astype(FLOAT32)
@@ -48,9 +49,9 @@ def guessed_shift(exponents: GemmSpec, label: int, inputs: Sequence[Any]) -> jax
         return apply_epilogue(spec, sizes, [unspread(product, whole, spec.space)], operands)
 
     lengths = (
-        x.shape[own.index(label)]
-        for x, own in zip(inputs, spec.inputs, strict=True)
-        if label in own
+        x.shape[axes.index(label)]
+        for x, axes in zip(inputs, spec.inputs, strict=True)
+        if label in axes
     )
     count = min(_SAMPLED_COLUMNS, *lengths)
     (maximum,) = partitioned_by_xla(sample, spec, lax.stop_gradient(list(inputs)))
@@ -60,9 +61,10 @@ def guessed_shift(exponents: GemmSpec, label: int, inputs: Sequence[Any]) -> jax
 def with_fitting_shift(
     run: Run, maximum: int, guess: jax.Array, inputs: Any
 ) -> Sequence[jax.Array]:
-    """A shift that fits, and then `run`'s results for it. `maximum` is the position of the maxima.
+    """Returns a shift that fits, and then `run`'s results for it.
 
-    What follows is the same for any shift, so the shift has no derivative.
+    `maximum` is the position of the maxima among those results. What follows is the same for any
+    shift, so the shift has no derivative.
     """
 
     def once(values: Sequence[jax.Array], inputs: Any) -> list[jax.Array]:
@@ -72,7 +74,7 @@ def with_fitting_shift(
 
 
 def _one_loop(run: Run, maximum: int) -> Run:
-    """`_until_it_fits` with any `vmap` inside it, as JAX's own would copy the exponentials."""
+    """Moves any `vmap` inside `_until_it_fits`, as a mapped loop would copy the exponentials."""
     loop = jax.custom_batching.custom_vmap(functools.partial(_until_it_fits, run, maximum))
 
     @loop.def_vmap

@@ -24,7 +24,10 @@ from jax_cutlass._primitive.softmax.kernels import KernelCall, SoftmaxKernels
 
 
 class StoredProduct(SoftmaxKernels):
-    """Raises UnfusableError unless the program rounds the product before all else."""
+    """The kernels of a softmax whose forward pass stores the rounded product.
+
+    The constructor raises UnfusableError unless the program rounds the product before all else.
+    """
 
     def __init__(
         self, bare: GemmSpec, statistics: Statistics, cotangent: int | None, dtype: DType
@@ -41,7 +44,7 @@ class StoredProduct(SoftmaxKernels):
             ("convert_element_type", dtype)
         ]
         if cotangent is None or len(axes) < 2 or dtype not in HALVES or not is_rounded:
-            raise UnfusableError
+            raise UnfusableError("exp is no softmax along both axes of a 16-bit product")
         product = next(i for i, node in enumerate(nodes) if node.operation == "product")
         self._request = statistics.builder.convert(product, dtype), Result(bare.space)
         self._product = statistics.number_of(statistics.add_operand(bare.space, dtype))
@@ -65,10 +68,10 @@ class StoredProduct(SoftmaxKernels):
     def _run_backward(
         self, call: KernelCall, factors: Sequence[Any], values: Values
     ) -> list[jax.Array]:
-        """The epilogue runs behind an outer product of zeros, and reads the stored one."""
+        """Runs the epilogue behind an outer product of zeros, with the stored product added."""
         spec, inputs = call.spec, call.inputs(factors, values)
         sizes, number = spec.sizes([array.shape for array in inputs]), len(spec.operands)
-        a, b = (tuple(label for label in own if label in spec.space) for own in (spec.a, spec.b))
+        a, b = (tuple(label for label in side if label in spec.space) for side in (spec.a, spec.b))
         outer = replace(
             spec,
             a=a,
@@ -79,5 +82,5 @@ class StoredProduct(SoftmaxKernels):
             config=InheritedConfig(schedule="pingpong", cluster=(1, 1)),
             donated=() if self._request in self.statistics.requests else (number,),
         )
-        zeros = [jnp.zeros([sizes[label] for label in own], self._dtype) for own in (a, b)]
+        zeros = [jnp.zeros([sizes[label] for label in side], self._dtype) for side in (a, b)]
         return list(gemm(outer, *zeros, *inputs[2:], values[self._product]))

@@ -1,5 +1,6 @@
 """Each token's cross-entropy and its gradients, a chunk of tokens at a time."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -17,15 +18,13 @@ from jax_cutlass._epilogue.reducers import MAXIMUM, SUM, SUM_DIFFERENCE, SUM_EXP
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
-from jax_cutlass._primitive.softmax.derivative import Derivative
+from jax_cutlass._primitive.softmax.derivative import Derivative, softmax_costs
 
 _TOKENS, _WORDS, _WIDTH = 0, 1, 2
-# Each chunk reads and writes the weights' float32 gradient. With this many tokens, that takes under
-# a tenth as long as its products on an H100. A small vocabulary gets more tokens.
-CHUNK_TOKENS = 4096
-CHUNK_LOGITS = 2**25
 # Cotangents are scaled to about 2^8, so that float16 neither loses nor overflows a logit's.
 _COTANGENT_EXPONENT = 8
+# The power of two that does so stays well within float32's normal numbers, as its inverse does.
+_LARGEST_SCALING = 100
 # Each word's weight in the mean logit, up to a factor. A sum of the lowest floats stays finite.
 _SHARE = 2.0**-20
 
@@ -35,9 +34,10 @@ X, W, BIAS = range(3)
 
 @dataclass(frozen=True)
 class TokenLosses:
-    """Its arrays are `[x, w, bias]`, where x is `[tokens, width]` and the bias may be None.
+    """Computes each token's loss from the arrays `[x, w, bias]`, where x is `[tokens, width]`.
 
-    w and the bias may have zeros beyond the vocabulary. A label outside it picks nothing.
+    The bias may be None. It and w may have zeros beyond the vocabulary, where a label picks
+    nothing.
     """
 
     vocabulary: Any
@@ -63,14 +63,14 @@ class TokenLosses:
         cotangents: jax.Array,
         wanted: Collection[int],
     ) -> tuple[jax.Array, dict[int, jax.Array]]:
-        """The losses, and the unrounded gradients of the arrays `wanted` for these cotangents."""
+        """Returns the losses, and the unrounded gradients of the arrays `wanted`."""
         x, w, bias = arrays
         spec, wide = self._spec(arrays), accumulator_for(x.dtype, w.dtype)
-        moving = [("product", 0)] * (X in wanted or W in wanted) + [("operand", 1)] * (
-            BIAS in wanted
-        )
+        perturbed = [("product", 0)] if X in wanted or W in wanted else []
+        perturbed += [("operand", 1)] if BIAS in wanted else []
         largest = abs(lax.stop_gradient(cotangents)).max(initial=0)
-        exponent = jnp.clip(jnp.frexp(largest)[1] - _COTANGENT_EXPONENT, -100, 100)
+        exponent = jnp.frexp(largest)[1] - _COTANGENT_EXPONENT
+        exponent = jnp.clip(exponent, -_LARGEST_SCALING, _LARGEST_SCALING)
         unit = jnp.ldexp(jnp.ones((), wide), exponent) if x.dtype == FLOAT16 else 1
 
         def unrounded(array: jax.Array) -> Any:
@@ -78,9 +78,9 @@ class TokenLosses:
 
         def step(sums: dict[int, Any], x: jax.Array, labels: jax.Array, cotangents: Any) -> Any:
             inputs = _inputs(x, w, bias, labels)
-            derivative = Derivative(spec, list(map(jax.typeof, inputs)), moving)
+            derivative = Derivative(spec, list(map(jax.typeof, inputs)), perturbed)
             (maximum, *statistics), saved = derivative.forward(inputs)
-            losses, pull_back = jax.vjp(lambda *own: self._finish(maximum, *own), *statistics)
+            losses, pull_back = jax.vjp(functools.partial(self._finish, maximum), *statistics)
             product, operands = derivative.backward((x, w), saved, pull_back(cotangents / unit))
             sums, rows = dict(sums), {}
             if product and X in wanted:
@@ -115,7 +115,7 @@ class TokenLosses:
         )
 
     def _program(self, wide: DType, has_bias: bool, is_padded: bool) -> Program:
-        """The elements of the statistics that `_finish` takes."""
+        """Returns the program whose outputs are reduced to the statistics that `_finish` takes."""
         builder = Builder()
         logit, index = builder.add("product", (), wide, 0), builder.add("index", (), INT32, _WORDS)
         bias = builder.add("operand", (), wide, 1)
@@ -143,7 +143,7 @@ class TokenLosses:
     def _finish(
         self, maximum: jax.Array, total: jax.Array, picked: jax.Array, *differences: jax.Array
     ) -> jax.Array:
-        """`total` is the sum of exponentials, and `differences` is there only for smoothing."""
+        """Returns the losses. `total` sums exponentials, and only smoothing has `differences`."""
         # Differences come first, as a huge maximum would swallow the logarithm.
         distance = maximum - picked
         if self.label_smoothing:
@@ -156,7 +156,10 @@ class TokenLosses:
     def _chunks(self, tokens: Any) -> int:
         if not isinstance(tokens, int) or not isinstance(self.vocabulary, int):
             return 1
-        least = divide_up(max(tokens, 1), max(CHUNK_TOKENS, CHUNK_LOGITS // self.vocabulary))
+        costs = softmax_costs()
+        longest = max(costs.chunk_tokens, costs.chunk_logits // self.vocabulary)
+        least = divide_up(max(tokens, 1), longest)
+        # One more chunk is better than padding the tokens.
         return next((count for count in range(least, least + 2) if tokens % count == 0), least)
 
     def _over_chunks(self, step: Callable[..., Any], start: Any, *arrays: jax.Array) -> Any:
@@ -177,7 +180,7 @@ class TokenLosses:
             return array.swapaxes(0, 1).reshape(rows * count, *array.shape[2:])[:tokens]
 
         carry, stacks = lax.scan(
-            lambda carry, own: step(carry, *own), start, list(map(split, arrays))
+            lambda carry, chunks: step(carry, *chunks), start, list(map(split, arrays))
         )
         return carry, jax.tree.map(join, stacks)
 

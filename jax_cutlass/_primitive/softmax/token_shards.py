@@ -16,7 +16,7 @@ from jax_cutlass._primitive.sharding.assignment import (
 
 @dataclass(frozen=True)
 class TokenShards:
-    """Only Explicit mesh axes count. Without any, all tokens belong to one device."""
+    """Says how Explicit mesh axes divide the tokens. Without any, all belong to one device."""
 
     mesh: Any
     shape: tuple[Any, ...]
@@ -25,7 +25,7 @@ class TokenShards:
 
     @classmethod
     def of(cls, x: jax.Array, *others: jax.Array) -> "TokenShards":
-        """The tokens lie as they do in `x`, whose last axis is the width."""
+        """Returns the division of the tokens of `x`, whose last axis is the width."""
         aval = jax.typeof(x)
         sharded = axes_by_label(tuple(range(x.ndim)), aval.sharding.spec)
         axes = tuple(sharded.get(axis, ()) for axis in range(x.ndim - 1))
@@ -37,7 +37,7 @@ class TokenShards:
 
     @property
     def _counts(self) -> list[int]:
-        return [math.prod(self.mesh.shape[axis] for axis in own) for own in self.axes]
+        return [math.prod(self.mesh.shape[axis] for axis in names) for names in self.axes]
 
     @property
     def _local(self) -> list[Any]:
