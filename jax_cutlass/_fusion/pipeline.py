@@ -89,7 +89,7 @@ def _passes() -> list[Callable[[Body], Body]]:
 def policy_for(
     take: Take | None, float8: bool | Take = False, *, expects_gradient: bool = False
 ) -> Policy:
-    """With only a CPU, it is an H100's, so that the rewrite can be tested anywhere."""
+    """Returns the policy for the attached GPU. A CPU gets an H100's, so tests can run anywhere."""
     device = target_device() or (H100 if jax.default_backend() == "cpu" else None)
     if device is None or not device.has_kernels:
         return Policy(H100, is_tuned=False)
@@ -98,7 +98,7 @@ def policy_for(
 
 
 def rewrite_program(jaxpr: Any, policy: Policy) -> Any:
-    """A lone `jit` call stays one, so that an eager caller still runs one compiled program."""
+    """Rewrites a jaxpr. A lone `jit` call stays one, so an eager caller runs one program."""
     inner = open_jaxpr(jaxpr)
     if [eqn.primitive.name for eqn in inner.eqns] != ["jit"] or is_on_host(inner.eqns[0]):
         return _rewrite_equations(jaxpr, policy)
@@ -117,6 +117,7 @@ def _rewrite_called(jaxpr: Any, policy: Policy) -> Any:
 
 
 def _rewrite_equations(jaxpr: Any, policy: Policy) -> Any:
+    """Rewrites a whole program, in a way that a later `grad` can still transform."""
     with allowing(dtypes_in(jaxpr)):
         jaxpr = with_constants_hoisted(jaxpr)
         jaxpr = jaxpr if policy.float8 is False else with_exceptions_noted(jaxpr)

@@ -60,7 +60,7 @@ def rounded_gain(seconds: float) -> float:
 
 
 def users_line(nest: Sequence[JaxprEqn]) -> str:
-    """The innermost line outside any library. `nest` is an equation, after those around it."""
+    """Returns the innermost line outside any library. `nest` lists equations, outermost first."""
     modules = [sys.modules[name] for name in _LIBRARIES if name in sys.modules]
     folders = (folder + os.sep for module in modules for folder in module.__path__)
     libraries = ("<frozen", contextlib.__file__, *folders)

@@ -22,7 +22,7 @@ from jax_cutlass._primitive.pieces import Call, Window, pieces_p
 
 
 def nested_products(jaxpr: Any) -> Iterator[tuple[JaxprEqn, ...]]:
-    """The products as `jit` lowers them: only those that are used, with only the used results.
+    """Yields the products as `jit` lowers them: only the used ones, with only the used results.
 
     Each comes last in a tuple of the loops and calls around it.
     """
@@ -45,12 +45,12 @@ def only_call(jaxpr: Any) -> JaxprEqn:
 
 
 def quantizes(eqn: JaxprEqn) -> bool:
-    """Whether it is a call that quantises its own factors to float8."""
+    """Whether an equation is a call that quantises its own factors to float8."""
     return eqn.primitive is gemm_p and eqn.params["spec"].quantizes
 
 
 def as_multiplied(eqn: JaxprEqn) -> JaxprEqn:
-    """For a call that quantises its factors, the product of their copies. It is not to be run."""
+    """Returns the product that a quantising call runs on its copies, only to describe it."""
     if not quantizes(eqn):
         return eqn
     traced = trace_beside(eqn, functools.partial(in_float8, **eqn.params), eqn.invars)
@@ -58,11 +58,11 @@ def as_multiplied(eqn: JaxprEqn) -> JaxprEqn:
 
 
 def _as_one_call(eqn: JaxprEqn, call: Call[int]) -> JaxprEqn:
-    """An equation to describe and not to run, which carries the problem that the call launches."""
+    """Returns an equation to describe and not to run, which carries the call's problem."""
     avals, types = list(map(aval_of, eqn.invars)), eqn.params["types"]
 
-    def stand_ins(windows: Sequence[Window[int]], own: Sequence[Any]) -> list[Any]:
-        return [Var(ShapedArray(window.shape, own[window.array].dtype)) for window in windows]
+    def stand_ins(windows: Sequence[Window[int]], arrays: Sequence[Any]) -> list[Any]:
+        return [Var(ShapedArray(window.shape, arrays[window.array].dtype)) for window in windows]
 
     local = problem_in_place(call, avals, types)
     return eqn.replace(
@@ -74,7 +74,7 @@ def _as_one_call(eqn: JaxprEqn, call: Call[int]) -> JaxprEqn:
 
 
 def launched_problem(eqn: JaxprEqn) -> LocalProblem:
-    """What each device runs for a call of the primitive. Raises LeftToXlaError if XLA runs it."""
+    """Returns what each device runs for a call of ours. Raises LeftToXlaError if XLA runs it."""
     check_runs_on_kernels(eqn)
     if "local" in eqn.params:
         return eqn.params["local"]
@@ -82,7 +82,7 @@ def launched_problem(eqn: JaxprEqn) -> LocalProblem:
 
 
 def problems_in(jaxpr: Any) -> Iterator[LocalProblem]:
-    """What each device runs, for each call of the primitive that our kernels take."""
+    """Yields what each device runs, for each call of the primitive that our kernels take."""
     for *_, eqn in nested_products(jaxpr):
         if eqn.primitive is gemm_p:
             try:

@@ -1,4 +1,4 @@
-"""The record of one product, which `explain` returns and `take` is given."""
+"""Builds the record of one product, which `explain` returns and `take` is given."""
 
 import math
 from collections.abc import Iterator
@@ -30,8 +30,8 @@ class Gemm:
     Attributes:
         m, n, k, batch: Its sizes, on one device where the sharding is known.
         groups: How many groups divide the rows or the sum of a ragged product, or None.
-        operand_dtypes: Of A and each B.
-        result_dtypes: Of everything that it writes.
+        operand_dtypes: The dtypes of A and of each B.
+        result_dtypes: The dtypes of everything that it writes.
         source: The line that it came from, outside JAX and the libraries of layers.
         scope: Its path of `jax.named_scope`s, joined by slashes.
         gain: The seconds that `fuse` expects our kernel to save, or None if it made no estimate.
@@ -60,12 +60,12 @@ class Gemm:
 
     @property
     def kernel(self) -> str:
-        """Which main loop runs it: "hopper", "mixed", "warp", "simt" or "thin". Otherwise "xla"."""
+        """The product's main loop: "hopper", "mixed", "warp", "simt", "thin" or "xla"."""
         return "xla" if self.config is None else str(self.config.kernel)
 
 
 def describe(eqn: JaxprEqn, device: Device) -> Gemm:
-    """All of a product's record that does not depend on where it is."""
+    """Returns a product's record, without the fields that depend on where it is."""
     if eqn.primitive is not gemm_p:
         a, b, *grouping = input_axes(eqn)
         sizes = {
@@ -112,7 +112,7 @@ def describe(eqn: JaxprEqn, device: Device) -> Gemm:
 def _plain(
     eqn: JaxprEqn, a: Labels, b: Labels, space: Labels, sizes: dict[int, Any], products: int
 ) -> Gemm:
-    """A record of sizes and dtypes alone, from the labels of A, B and the product."""
+    """Returns a record of sizes and dtypes alone, from the labels of A, B and the product."""
 
     def size(in_a: bool, in_b: bool, in_space: bool) -> Any:
         return math.prod(
@@ -132,7 +132,7 @@ def _plain(
 
 
 def _operations(program: Program) -> Iterator[str]:
-    """Casts are left out, as the dtypes show those that matter."""
+    """Yields an epilogue's operations without casts, as the dtypes show those that matter."""
     for node in program.without_rules().nodes:
         if node.arguments and node.operation != "convert_element_type":
             yield node.operation

@@ -1,4 +1,4 @@
-"""What `explain` returns."""
+"""Builds the report that `explain` returns, and prints it as a table."""
 
 import functools
 import os

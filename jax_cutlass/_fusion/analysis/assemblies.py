@@ -30,13 +30,13 @@ class Ranges(NamedTuple):
     repeats: int
 
     def cut(self, array: jax.Array, axis: int) -> Iterator[jax.Array]:
-        """Yields the parts of another array, which is divided in the same way along this axis."""
+        """Yields the parts of another array that is divided in the same way along `axis`."""
         for start, count in zip(accumulate(self.counts, initial=0), self.counts, strict=False):
             digits = (Digit(self.repeats, sum(self.counts)), Digit(count, 1))[self.repeats == 1 :]
             yield lax.collapse(take(array, axis, digits, start), axis, axis + len(digits))
 
     def join(self, parts: Sequence[jax.Array], axis: int) -> jax.Array:
-        """Undoes `cut`."""
+        """Puts parts together along `axis`, as they lay before `cut`."""
         if self.repeats == 1:
             return lax.concatenate(parts, axis)
         divided = [
@@ -74,7 +74,7 @@ class Assembly:
 
 
 def is_reshape(eqn: JaxprEqn) -> bool:
-    """Whether it keeps every element, in its order."""
+    """Whether an equation keeps every element of its input, in its order."""
     if eqn.primitive.name not in ("reshape", "squeeze", "broadcast_in_dim") or not is_ordinary(eqn):
         return False
     permutes = eqn.primitive.name == "reshape" and eqn.params["dimensions"]
@@ -97,7 +97,7 @@ def sole_source(flow: Dataflow, atom: Atom, readers: Mapping[Var, int]) -> Var |
 
 
 def window_of(flow: Dataflow, atom: Atom, shape: Shape) -> Window[Atom] | None:
-    """Returns None unless the value is a range along one axis of another array."""
+    """Returns a value as a range along one axis of another array, or None if it is not one."""
     part = behind_reshapes(flow, atom)
     eqn = flow.producer(part)
     if eqn is None or not traits_of(eqn).cuts or not is_ordinary(eqn):
@@ -116,6 +116,7 @@ def window_of(flow: Dataflow, atom: Atom, shape: Shape) -> Window[Atom] | None:
 
 
 def assembly_of(flow: Dataflow, atom: Atom) -> Assembly | None:
+    """Returns a value as the parts that it is put together from, or None."""
     if not isinstance(atom, Var) or (eqn := flow.producer(atom)) is None:
         return None
     if eqn.primitive.name not in ("concatenate", "stack", "add_any") or not is_ordinary(eqn):
@@ -143,10 +144,11 @@ def assembly_of(flow: Dataflow, atom: Atom) -> Assembly | None:
 
 
 def _padded(eqn: JaxprEqn) -> tuple[int, int, Atom] | None:
-    """For an array with zeros around it along one axis: that axis, its start, and the array."""
+    """Returns the axis, the start and the array, if the equation pads one axis with zeros."""
     if eqn.primitive.name != "pad" or not isinstance(zero := eqn.invars[1], Literal) or zero.val:
         return None
-    match [(axis, *own) for axis, own in enumerate(eqn.params["padding_config"]) if any(own)]:
+    paddings = enumerate(eqn.params["padding_config"])
+    match [(axis, *padding) for axis, padding in paddings if any(padding)]:
         case [(axis, before, after, 0)] if min(before, after) >= 0 and aval_of(eqn.invars[0]).size:
             return axis, int(before), eqn.invars[0]
     return None

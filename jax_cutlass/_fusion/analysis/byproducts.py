@@ -16,14 +16,14 @@ from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 
 
 def with_byproducts(flow: Dataflow) -> Dataflow:
-    """Adds them to regions. They keep their stages, so their readers may have to be delayed."""
+    """Adds byproducts to regions. They keep their stages, so consumers may have to be delayed."""
     for region, var, axes in list(_byproducts(flow)):
         region.axes[var] = axes
     return flow
 
 
 def _byproducts(flow: Dataflow) -> Iterator[tuple[SiteRegion, Var, Axes]]:
-    """Each with a region that could write it, and its labels there."""
+    """Yields each byproduct, with a region that could write it and its labels there."""
     claimed = {var for region in flow.regions for var in region.axes}
     written = [var for var in flow.element_maps if var in flow.roots and var not in claimed]
     factors = [var for var in written if all(map(flow.site_of, flow.users[var]))]
@@ -41,9 +41,10 @@ def _byproducts(flow: Dataflow) -> Iterator[tuple[SiteRegion, Var, Axes]]:
                 readers[array].append((region, axes, arrays))
     for var in waiting:
         needed, users = _arrays_behind(flow, var), flow.users[var]
+        fewest = min((readers[array] for array in needed), key=len, default=[])
         places = (
             (region, var, axes)
-            for region, axes, arrays in min((readers[own] for own in needed), key=len, default=[])
+            for region, axes, arrays in fewest
             if needed <= arrays
             and region.site.elements == aval_of(var).size
             and region.site.shares_context(flow.definitions[var])
@@ -54,7 +55,7 @@ def _byproducts(flow: Dataflow) -> Iterator[tuple[SiteRegion, Var, Axes]]:
 
 
 def _awaited(flow: Dataflow) -> set[Var]:
-    """The values from which any of a later stage is computed."""
+    """Returns the values from which any value of a later stage is computed."""
     found: set[Var] = set()
     for eqn in reversed(flow.equations):
         inputs = flow.facts[eqn].variables
@@ -67,7 +68,7 @@ def _awaited(flow: Dataflow) -> set[Var]:
 
 
 def _arrays_read(flow: Dataflow, region: SiteRegion) -> dict[Axes, set[Var]]:
-    """The arrays of the product's size that its values are computed from, by their labels."""
+    """Returns the arrays of the product's size that a region reads, by their labels."""
     found: dict[Axes, set[Var]] = defaultdict(set)
     for var, axes in region.axes.items():
         for source in _aligned_inputs(flow, var) or ():
@@ -77,7 +78,7 @@ def _arrays_read(flow: Dataflow, region: SiteRegion) -> dict[Axes, set[Var]]:
 
 
 def _arrays_behind(flow: Dataflow, var: Var) -> set[Var]:
-    """Where a walk back through the elementwise work of a value's own shape ends."""
+    """Returns the arrays at which a walk back through elementwise work of one shape ends."""
 
     def sources(value: Var) -> list[Var] | None:
         return None if value is not var and value in flow.roots else _aligned_inputs(flow, value)
@@ -86,7 +87,7 @@ def _arrays_behind(flow: Dataflow, var: Var) -> set[Var]:
 
 
 def _aligned_inputs(flow: Dataflow, var: Var) -> list[Var] | None:
-    """Its inputs of its own size. None unless it is elementwise, and moves none of those."""
+    """Returns a value's inputs of its size, or None unless it is elementwise and moves none."""
     if (element_map := flow.element_maps.get(var)) is None:
         return None
     aval, pairs = aval_of(var), zip(element_map.eqn.invars, element_map.sources, strict=True)

@@ -35,7 +35,7 @@ class Output:
     """A variable of the jaxpr, and which of a candidate's results takes its place."""
 
     var: Var
-    # The result that holds it, and its axes there. An interleaved result has no such axes.
+    # The result that holds the variable, and its labels there. An interleaved result has none.
     result: int
     axes: Axes = ()
 
@@ -51,7 +51,7 @@ class Candidate:
     epilogue: "Epilogue | None" = None
 
     def call(self, *arrays: Any) -> list[jax.Array]:
-        """From the values of `inputs` to those of `outputs`."""
+        """Computes the arrays of `outputs` from those of `inputs`."""
         results = gemm_on_inputs(self.spec, self.inputs, arrays)
         return [as_value_of(out.var, results[out.result], out.axes) for out in self.outputs]
 
@@ -61,7 +61,7 @@ class Candidate:
 
 
 def bare_candidate(site: DotSite) -> Candidate:
-    """The call that computes what the site's own equations do, and no more."""
+    """Returns the call that computes what the site's own equations do, and no more."""
     outputs = [Output(var, i, site.starts.get(var, ())) for i, var in enumerate(site.outputs)]
     return Candidate(site, site.spec, site.inputs, tuple(outputs))
 
@@ -110,8 +110,8 @@ def epilogue_of(
     translation = translate(region, site.outputs, wanted, element_map, len(site.spec.operands))
     program, element_maps = translation.program, translation.visited
 
-    halves = {var: own for var, own in element_maps.items() if aval_of(var).dtype in HALVES}
-    intermediates = frozenset(var for var, own in halves.items() if own and may_round(own))
+    halves = {var: step for var, step in element_maps.items() if aval_of(var).dtype in HALVES}
+    intermediates = frozenset(var for var, step in halves.items() if step and may_round(step))
     computed = (var for var in element_maps if var in halves or var in region.axes)
     is_shared = shows_two_numbers(program, program.outputs[: len(stored)])
     return Epilogue(
@@ -129,12 +129,12 @@ def candidate_of(epilogue: Epilogue) -> Candidate:
     """Appends the epilogue to the site's own program."""
     region, site = epilogue.region, epilogue.region.site
     builder = Builder()
-    own = builder.inline(site.spec.program, keep)
+    products = builder.inline(site.spec.program, keep)
     count = len(epilogue.stored)
     if epilogue.rounds_as_written:
-        nodes = add_as_written(builder, epilogue.program, own)
+        nodes = add_as_written(builder, epilogue.program, products)
     else:
-        sums = [_before_rounding(builder, node, site) for node in own]
+        sums = [_before_rounding(builder, node, site) for node in products]
         nodes = add_unrounded(builder, epilogue.program, sums, epilogue.program.outputs[:count])
 
     results: dict[tuple[int, Result], int] = {}
@@ -143,7 +143,7 @@ def candidate_of(epilogue: Epilogue) -> Candidate:
     def store(var: Var, node: int, result: Result, axes: Axes) -> None:
         outputs.append(Output(var, results.setdefault((node, result), len(results)), axes))
 
-    for var, node, result in zip(site.outputs, own, site.spec.results, strict=True):
+    for var, node, result in zip(site.outputs, products, site.spec.results, strict=True):
         if var not in site.starts:
             store(var, node, result, ())
     for var, node in zip(epilogue.stored, nodes, strict=False):
@@ -163,7 +163,7 @@ def candidate_of(epilogue: Epilogue) -> Candidate:
 
 
 def _before_rounding(builder: Builder, number: int, site: DotSite) -> int:
-    """The accumulator, if the node only rounds it to the 16 bits that a product has in JAX."""
+    """Returns the accumulator, if a node only rounds it to the 16 bits of a product in JAX."""
     node = builder.nodes[number]
     nominal = product_dtype(*site.spec.factor_dtypes(site.inputs))
     if node.operation != "convert_element_type" or node.dtype != nominal or nominal not in HALVES:

@@ -49,7 +49,7 @@ class SiteRegion(Region):
 
 
 class EquationFacts:
-    """What holds of an equation whatever surrounds it."""
+    """The properties of an equation that do not depend on the equations around it."""
 
     __slots__ = ("element_map", "is_ordinary", "is_product", "variables")
 
@@ -61,7 +61,7 @@ class EquationFacts:
 
 
 class Facts(dict[JaxprEqn, EquationFacts]):
-    """A pass changes few equations, so the flows before and after it share the others' facts."""
+    """A cache of `EquationFacts`. A pass changes few equations, so all flows of a body share it."""
 
     def __init__(self) -> None:
         self._dots: dict[Hashable, LabelledDot] = {}
@@ -82,7 +82,7 @@ class Facts(dict[JaxprEqn, EquationFacts]):
 
 
 class Dataflow:
-    """Who defines and who reads each value of a flat list of equations, and its regions."""
+    """The producer and the consumers of each value in a flat list of equations, and its regions."""
 
     def __init__(
         self,
@@ -92,13 +92,13 @@ class Dataflow:
         facts: Facts,
         copies: Iterable[JaxprEqn] = (),
     ) -> None:
-        """`copies` count as elementwise work that returns its input."""
+        """Analyses the equations. Those in `copies` count as elementwise identities."""
         self.outer = outer
         self.equations, self.facts = equations, facts
         self.outputs = set(variables(outputs))
         self.definitions = {var: eqn for eqn in equations for var in eqn.outvars}
         self.element_maps = {
-            eqn.outvars[0]: own for eqn in equations if (own := facts[eqn].element_map)
+            eqn.outvars[0]: found for eqn in equations if (found := facts[eqn].element_map)
         }
         for eqn in copies:
             (var,) = eqn.outvars
@@ -141,26 +141,26 @@ class Dataflow:
 
     @functools.cached_property
     def must_round_alike(self) -> set[Var]:
-        """What a checkpoint may compute twice, and must come to the same choices from."""
+        """The floats that a checkpoint may compute twice, and must make the same choices from."""
         if not self.outer.recomputes:
             return set()
         return self.rounding_sensitive | self.reranked
 
     def inputs(self, eqn: JaxprEqn) -> list[Var]:
-        """What an equation reads. For a site, that is its factors from before any transposes."""
+        """Returns what an equation reads. A site reads its factors from before any transposes."""
         site = self._sites.get(eqn)
-        return variables(own.atom for own in site.inputs) if site else self.facts[eqn].variables
+        return variables(read.atom for read in site.inputs) if site else self.facts[eqn].variables
 
     def producer(self, atom: Atom) -> JaxprEqn | None:
         return self.definitions.get(atom) if isinstance(atom, Var) else None
 
     def sources(self, var: Var) -> list[Var]:
-        """Returns the variables that the equation which defines this one reads, if there is one."""
+        """Returns the variables that a value's producer reads, if it has a producer."""
         return self.facts[self.definitions[var]].variables if var in self.definitions else []
 
     @functools.cached_property
     def places(self) -> dict[Var, int]:
-        """The order in which the values are defined."""
+        """The position of each value, in the order in which the values are defined."""
         return {var: place for place, var in enumerate(self.definitions)}
 
     def needs_any(self, values: Iterable[Var], others: Collection[Var]) -> bool:
@@ -183,9 +183,11 @@ class Dataflow:
         return self._sites.get(eqn)
 
     def stage(self, var: Var) -> int:
+        """Returns the number of the last site that a value depends on, or -1."""
         return self._stages.get(var, _BEFORE_ANY_SITE)
 
     def is_read_only_by(self, site: DotSite, atom: Atom) -> bool:
+        """Whether a value has no consumer but this site. It may still be an output."""
         return not isinstance(atom, Var) or set(self.users[atom]) <= set(site.equations)
 
     def _is_live(self, eqn: JaxprEqn) -> bool:
@@ -206,7 +208,7 @@ class Dataflow:
                 self.roots.update(inputs if eqn in self._sites else needed_in_memory(eqn))
 
     def leading_to(self, matches: Callable[[JaxprEqn], bool], ends: Iterable[Var] = ()) -> set[Var]:
-        """The floats that reach `ends` or a matching equation element by element.
+        """Returns the floats that reach `ends` or a matching equation element by element.
 
         A call matches if it holds such an equation.
         """
@@ -250,7 +252,7 @@ class Dataflow:
             region.add(eqn, self.element_maps.get)
 
     def _pairs(self) -> Iterator[DotSite]:
-        """Dots that share a factor, and whose values meet in one elementwise equation."""
+        """Yields a site for each two dots that share a factor and meet in elementwise work."""
         taken: set[int] = set()
         for stage, second in enumerate(self.regions):
             met = {

@@ -33,7 +33,7 @@ _FLOATS = (FLOAT32, *HALVES)
 
 @dataclass(frozen=True)
 class View:
-    """A value whose elements are those of `array`, after some casts."""
+    """A value whose elements are those of `array`, after broadcasts, reshapes and casts."""
 
     array: Atom
     index: Index
@@ -62,31 +62,31 @@ class View:
 
     @property
     def block(self) -> tuple[int, ...] | None:
-        """How often each element is repeated along each axis. None if it is not that simple."""
+        """The number of repeats of each element along each axis, or None if they are uneven."""
         lengths = []
-        for own in self.index.digits:
-            steps = [digit.stride > 0 for digit in own]
+        for digits in self.index.digits:
+            steps = [digit.stride > 0 for digit in digits]
             if steps not in ([], [False], [True], [True, False]):
                 return None
-            lengths.append(WHOLE if True not in steps else 1 if all(steps) else own[1].size)
+            lengths.append(WHOLE if True not in steps else 1 if all(steps) else digits[1].size)
         is_whole = math.prod(digit.size for digit in self._outer) == aval_of(self.array).size
         return tuple(lengths) if is_whole else None
 
     @property
     def order(self) -> list[int]:
-        """Its axes as they lie in memory, the outermost first."""
+        """The view's axes as they lie in memory, the outermost first."""
         return sorted(range(len(self.shape)), key=lambda axis: -self._outer[axis].stride)
 
     @property
     def _outer(self) -> list[Digit]:
-        return [own[0] if own and own[0].stride else Digit(1, 0) for own in self.index.digits]
+        return [run[0] if run and run[0].stride else Digit(1, 0) for run in self.index.digits]
 
     def blocks_of(self, array: jax.Array, order: Sequence[int]) -> jax.Array:
-        """From the array's value, one element for each block, with the axes in this order."""
+        """Returns one element of the viewed array for each block, with the axes in this order."""
         assert self.block is not None
-        own, counts = self.order, block_counts(self.shape, self.block)
-        array = jnp.reshape(array, [self._outer[axis].size for axis in own])
-        array = lax.transpose(array, [own.index(axis) for axis in order])
+        stored, counts = self.order, block_counts(self.shape, self.block)
+        array = jnp.reshape(array, [self._outer[axis].size for axis in stored])
+        array = lax.transpose(array, [stored.index(axis) for axis in order])
         wanted = tuple(counts[axis] for axis in order)
         return array if array.shape == wanted else lax.slice(array, [0] * len(order), wanted)
 
@@ -101,12 +101,12 @@ class Dequantization:
 
     @property
     def views(self) -> list[View]:
-        """In the order of the primitive's inputs."""
+        """The values, the scale and any zero point, in the order of the primitive's inputs."""
         return [view for view in (self.values, self.scale, self.zero_point) if view]
 
     @property
     def block(self) -> tuple[int, ...]:
-        """Along each axis: one that suits both the scale and the zero point."""
+        """The largest block that suits both the scale and the zero point."""
         return tuple(map(math.gcd, *(view.block or () for view in self.views[1:])))
 
     def after(self, eqn: JaxprEqn) -> "Dequantization | None":
@@ -120,7 +120,7 @@ class Dequantization:
         return replace(self, **views)
 
     def arrays(self, values: jax.Array, *scales: jax.Array) -> list[jax.Array]:
-        """From the values of the views' arrays to the primitive's inputs, in `values.order`."""
+        """Turns the arrays of `views` into the primitive's inputs, in `values.order`."""
         order = self.values.order
 
         def ordered(items: Sequence[int]) -> list[int]:
@@ -128,21 +128,22 @@ class Dequantization:
 
         arrays = [self.values.blocks_of(values, order)]
         for view, array in zip(self.views[1:], scales, strict=True):
-            own = view.blocks_of(_cast(jnp.asarray(array), view.casts), order)
+            scale = view.blocks_of(_cast(jnp.asarray(array), view.casts), order)
             # XLA too divides by a broadcast array through its reciprocal, with the same range.
-            own = 1 / own.astype(FLOAT32) if view is self.scale and self.divides else own
+            scale = 1 / scale.astype(FLOAT32) if view is self.scale and self.divides else scale
             blocks = ordered(view.block or ()), ordered(self.block)
-            arrays.append(refined(own, ordered(view.shape), *blocks))
+            arrays.append(refined(scale, ordered(view.shape), *blocks))
         return arrays
 
 
 def dequantization_of(flow: Dataflow, factor: Atom) -> Dequantization | None:
+    """Returns a factor's values and scales, if a kernel can read them block by block."""
     found = _quantized(flow, factor, _MOST_DEPTH)
     if found is None or found.scale is None or any(view.block is None for view in found.views):
         return None
     is_dense = aval_of(found.values.array).size == aval_of(factor).size
     pairs = zip(found.values.block or (), found.values.shape, strict=True)
-    return found if is_dense and all(own == 1 or size == 1 for own, size in pairs) else None
+    return found if is_dense and all(length == 1 or size == 1 for length, size in pairs) else None
 
 
 def refusal_of(flow: Dataflow, factor: Atom) -> Refusal | None:
@@ -152,10 +153,11 @@ def refusal_of(flow: Dataflow, factor: Atom) -> Refusal | None:
     while (found := _quantized(flow, atom, _MOST_DEPTH)) is None:
         eqn = _definition(flow, atom, depth := depth - 1)
         # The stored values are as many as the factor's elements, and scales are fewer.
-        sources = [own for own in eqn.invars if aval_of(own).size >= size] if eqn else []
+        sources = [source for source in eqn.invars if aval_of(source).size >= size] if eqn else []
         if eqn is None or is_product(eqn) or not sources:
             return None
-        atom = next((own for own in sources if _quantized(flow, own, _MOST_DEPTH)), sources[0])
+        parsed = (source for source in sources if _quantized(flow, source, _MOST_DEPTH))
+        atom = next(parsed, sources[0])
         refusal = Refusal(operation_name(eqn), "is no step of (values - zero_point) * scale")
     if refusal is None and found.scale and dequantization_of(flow, factor) is None:
         return Refusal("the scale", "does not divide them into blocks of one size")
@@ -166,7 +168,7 @@ def _definition(flow: Dataflow, atom: Atom, depth: int) -> JaxprEqn | None:
     eqn = flow.producer(atom) if depth else None
     if eqn is None or not is_ordinary(eqn) or is_on_host(eqn) or not eqn.invars:
         return None
-    avals = [aval_of(own) for own in (*eqn.invars, *eqn.outvars)]
+    avals = [aval_of(value) for value in (*eqn.invars, *eqn.outvars)]
     shapes = (getattr(aval, "shape", [None]) for aval in avals)
     is_plain = all(isinstance(size, int) and size for shape in shapes for size in shape)
     return eqn if is_plain and len(eqn.outvars) == 1 else None
@@ -182,7 +184,7 @@ def _view(flow: Dataflow, atom: Atom, depth: int, may_cast: bool = True) -> View
 
 
 def _quantized(flow: Dataflow, atom: Atom, depth: int) -> Dequantization | None:
-    """For any value from the stored ones to the dequantised ones."""
+    """Parses a value that is anywhere on the way from stored values to dequantised ones."""
     aval = aval_of(atom)
     if aval.dtype in QUANTISED:
         return Dequantization(_view(flow, atom, depth, may_cast=False))
@@ -211,7 +213,7 @@ def _quantized(flow: Dataflow, atom: Atom, depth: int) -> Dequantization | None:
 
 
 def _cast(array: jax.Array, dtypes: Sequence[DType]) -> jax.Array:
-    """Leaves out the casts that change no value, as each would be a kernel of its own."""
+    """Applies casts, except those that change no value: each would be a kernel of its own."""
     # A float saturates in a cast to an integer, where an integer would wrap.
     may_saturate = any(map(is_float, dtypes)) and not all(map(is_float, dtypes))
     for dtype in dtypes:

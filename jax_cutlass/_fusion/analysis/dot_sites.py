@@ -40,18 +40,18 @@ class DotSite:
 
     @property
     def is_bare(self) -> bool:
-        """Whether it is one product with no groups and no epilogue, from which one can start."""
+        """Whether the site is one product with no groups, at which an epilogue can start."""
         is_simple = not (self.spec.ragged or self.spec.quantizes)
         return self.spec.is_plain and is_simple and self.outputs[0] in self.starts
 
     @property
     def is_too_long(self) -> bool:
-        """Whether it has so many rows or so long a sum that it might fit no kernel."""
+        """Whether the site has so many rows or so long a sum that it might fit no kernel."""
         return any(aval_of(source.atom).size > LONGEST_AXIS for source in self.inputs)
 
     @property
     def factors(self) -> tuple[Input, ...]:
-        """Those of a dot or a pair that XLA would run. Our own call has none to price."""
+        """The factors of a dot or a pair that XLA would run. Our own call has none to price."""
         return () if self.is_ours else tuple(self.spec.named(self.inputs).values)
 
     def shares_context(self, eqn: JaxprEqn) -> bool:
@@ -64,14 +64,13 @@ class DotSite:
 
     @property
     def elements(self) -> int:
-        sizes = self.sizes
-        return math.prod(sizes[label] for label in self.spec.space)
+        return math.prod(self.sizes[label] for label in self.spec.space)
 
 
 def site_of(
     eqn: JaxprEqn, element_maps: Mapping[Var, ElementMap], label: Callable[[JaxprEqn], LabelledDot]
 ) -> DotSite:
-    """Raises LeftToXlaError if no kernel can run the product.
+    """Returns a product's site. Raises LeftToXlaError if no kernel can run the product.
 
     A kernel reads a factor in any order of axes, so the site's inputs precede any transposes.
     """
@@ -101,25 +100,21 @@ def _call_site(eqn: JaxprEqn) -> DotSite:
 
 def _behind_moves(source: Input, element_maps: Mapping[Var, ElementMap]) -> Input:
     """Follows an input back through transposes and axes of size 1, adjusting its labels."""
-    while (
-        isinstance(source.atom, Var)
-        and (element_map := element_maps.get(source.atom))
-        and is_move(element_map)
-    ):
-        source = Input(
-            element_map.eqn.invars[0], element_map.input_axes(source.axes)[0], source.dtype
-        )
+    while isinstance(source.atom, Var) and (step := element_maps.get(source.atom)):
+        if not is_move(step):
+            break
+        source = Input(step.eqn.invars[0], step.input_axes(source.axes)[0], source.dtype)
     return source
 
 
 def _layout(factor: Input) -> Hashable:
-    """Its type without the mesh, which an array gets only from its first operation."""
+    """Returns a factor's type without the mesh, which an array gets from its first operation."""
     aval = aval_of(factor.atom)
     return aval.shape, aval.dtype, aval.sharding.spec, aval.manual_axis_type
 
 
 def paired(first: DotSite, second: DotSite) -> DotSite | None:
-    """One site for two dots that share a factor, if a kernel can compute both."""
+    """Returns one site for two dots that share a factor, if a kernel can compute both."""
     if first.is_ours or second.is_ours or first.spec != second.spec:
         return None
     if not first.shares_context(second.equations[0]):
@@ -138,8 +133,7 @@ def paired(first: DotSite, second: DotSite) -> DotSite | None:
                 program=casts(accumulator_for(a.dtype, b.dtype), first.spec.result_dtypes * 2),
                 results=first.spec.results * 2,
             )
+            starts = {**first.starts, **second.starts}
             equations = first.equations + second.equations
-            return DotSite(
-                equations, spec, (a, b, b_too, *grouping), {**first.starts, **second.starts}
-            )
+            return DotSite(equations, spec, (a, b, b_too, *grouping), starts)
     return None

@@ -24,7 +24,7 @@ from jax_cutlass._primitive.pieces import pieces_p
 
 
 def needed_in_memory(eqn: JaxprEqn) -> list[Var]:
-    """The inputs that XLA must write before an equation, and cannot compute in its kernel."""
+    """Returns the inputs that XLA must write before an equation, and cannot fuse into it."""
     traits = traits_of(eqn)
     if traits.fuses_producers or traits.moves_axes or (is_ordinary(eqn) and is_elementwise(eqn)):
         return []
@@ -41,7 +41,7 @@ def needed_in_memory(eqn: JaxprEqn) -> list[Var]:
 
 
 def element_map_of(eqn: JaxprEqn) -> ElementMap | None:
-    """How an epilogue would compute the equation's output. None unless `fuse` may move it there."""
+    """Returns how an epilogue would compute the equation, or None if it may not move there."""
     if len(eqn.outvars) != 1 or not is_ordinary(eqn) or is_on_host(eqn):
         return None
     # `without_names` leaves only those names that a checkpoint's policy may still look for.
@@ -53,7 +53,7 @@ def element_map_of(eqn: JaxprEqn) -> ElementMap | None:
 
 
 def is_constraint(eqn: JaxprEqn) -> bool:
-    """Whether it is a sharding constraint, which a cross-entropy may hold but no epilogue."""
+    """Whether an equation is a sharding constraint that a head, but no epilogue, may hold."""
     if not constrained_sharding(eqn) or not is_ordinary(eqn) or is_on_host(eqn):
         return False
     return aval_of(eqn.outvars[0]).dtype in EPILOGUE_DTYPES and not has_pending_sum(eqn)
@@ -65,7 +65,7 @@ def _communicates(reshard: JaxprEqn) -> bool:
 
 
 def is_move(element_map: ElementMap) -> bool:
-    """Whether it only adds, drops or permutes axes, and repeats no element."""
+    """Whether an equation only adds, drops or permutes axes, and repeats no element."""
     eqn = element_map.eqn
     moves = traits_of(eqn).moves_axes or reducer_for(eqn) is not None
     return moves and keeps_size(eqn)
@@ -86,7 +86,7 @@ def is_stack_of(whole: Any, part: Any) -> bool:
 
 
 def is_test(eqn: JaxprEqn) -> bool:
-    """Whether it compares, rounds or quantizes floats, so that their last bit can matter."""
+    """Whether an equation compares, rounds or quantises floats, so their last bit can matter."""
     if not eqn.outvars or not is_ordinary(eqn) or not any(map(holds_floats, eqn.invars)):
         return False
     name, dtype = eqn.primitive.name, aval_of(eqn.outvars[0]).dtype
@@ -97,7 +97,10 @@ def is_test(eqn: JaxprEqn) -> bool:
 
 
 def picks_or_tests(eqn: JaxprEqn) -> bool:
-    """A softmax relies on `x - max(x) <= 0`, so it needs the very x that was reduced."""
+    """Whether an equation is a test, or a reduction such as a maximum that picks an element.
+
+    A softmax relies on `x - max(x) <= 0`, so it needs the very x that was reduced.
+    """
     reducer = reducer_for(eqn)
     return is_test(eqn) or bool(reducer and reducer.selects)
 
@@ -107,7 +110,7 @@ def holds_floats(atom: Any) -> bool:
 
 
 def may_round(element_map: ElementMap) -> bool:
-    """Whether it makes new floats, and does not just move, negate or widen those that it reads."""
+    """Whether an equation makes new floats, and does not just move, negate or widen its inputs."""
     eqn = element_map.eqn
     if not holds_floats(eqn.outvars[0]) or traits_of(eqn).is_exact or is_move(element_map):
         return False
@@ -122,10 +125,10 @@ def widens(eqn: JaxprEqn) -> bool:
 
 
 def is_sharded(eqn: JaxprEqn) -> bool:
-    """Whether an Explicit mesh axis divides one of its inputs or results."""
+    """Whether an Explicit mesh axis divides one of an equation's inputs or results."""
     return any(divided_axes(aval_of(atom)) for atom in (*eqn.invars, *eqn.outvars))
 
 
 def runs_our_products(eqn: JaxprEqn) -> bool:
-    """Itself, or anywhere in its bodies."""
-    return any(own.primitive in (gemm_p, pieces_p) for own in with_nested(eqn))
+    """Whether an equation is a call of our kernels, or has one anywhere in its bodies."""
+    return any(inner.primitive in (gemm_p, pieces_p) for inner in with_nested(eqn))

@@ -33,16 +33,16 @@ def _private_producer(flow: Dataflow, site: DotSite, factor: Input) -> JaxprEqn 
 class Preparation:
     """How a factor that is not in memory is made from arrays that are."""
 
-    # What those hold for each of its elements.
+    # The bits that those arrays hold for each of the factor's elements.
     bits: int
-    # Whether one is sliced at an index that only the device knows, which Triton's GEMM cannot do.
+    # Whether an array is sliced at a run-time index, which Triton's GEMM cannot do.
     is_sliced: bool
 
 
 def preparation(
     flow: Dataflow, residency: Residency, site: DotSite, factor: Input
 ) -> Preparation | None:
-    """None if the factor is in memory either way, or if no dot could make it as it loads it."""
+    """Returns how a dot could make a factor as it loads it, or None if it is stored anyway."""
     root = factor.atom
     if not isinstance(root, Var) or _private_producer(flow, site, factor) is None:
         return None
@@ -68,7 +68,7 @@ def preparation(
 
 
 def narrow_factors(flow: Dataflow, residency: Residency, site: DotSite) -> tuple[Input, ...] | None:
-    """The site's inputs with 8-bit or 4-bit weights in place of their 16-bit cast, or None.
+    """Returns the site's inputs with 8-bit or 4-bit weights in place of their cast, or None.
 
     The main loop then widens them itself, and the cast is never written.
     """

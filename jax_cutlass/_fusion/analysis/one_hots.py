@@ -24,7 +24,7 @@ _JOINING = frozenset(
 
 
 def one_hot_products(program: WholeProgram) -> list[Step]:
-    """Returns those of which a factor is a mask, or one-hot rows that may each have a weight."""
+    """Returns the products of which a factor is a mask, or one-hot rows with any weights."""
     finder = _Finder(program)
 
     def picks(factor: Value) -> bool:
@@ -64,7 +64,7 @@ class _Finder:
         return False
 
     def _is_blank(self, step: Step, place: int) -> bool:
-        """The derivative of a scatter first chooses between its operand and zeros."""
+        """Whether an input is constant, or a choice of constants as in a scatter's derivative."""
         sources = map(self._program.origin, step.values([step.eqn.invars[place]]))
         choice = next(map(self._definitions.get, sources), None)
         if choice and choice.name == "select_n":
@@ -72,7 +72,7 @@ class _Finder:
         return self._is_constant(step, place)
 
     def _keeps(self, step: Step) -> bool:
-        """Whether its results are one-hot too, now that one of its inputs is."""
+        """Whether a step's results are one-hot too, now that one of its inputs is."""
         traits = traits_of(step.eqn)
         if traits.keeps_values or traits.cuts or step.name in _KEEPING:
             return self._is_found(step, 0)
@@ -104,7 +104,7 @@ class _Finder:
         return all(self._distinct(x) == 1 for x in step.values([step.eqn.invars[place]]))
 
     def _distinct(self, value: Value) -> int:
-        """At most how many of its elements differ, as a broadcast only repeats them."""
+        """Returns at most how many of a value's elements differ. A broadcast only repeats them."""
         origin = self._program.origin(value)
         step = self._definitions.get(origin)
         if step is None:

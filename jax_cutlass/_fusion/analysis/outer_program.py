@@ -1,4 +1,4 @@
-"""What `fuse` must know of the program around a jaxpr."""
+"""Describes the program around a jaxpr, as far as the passes must know it."""
 
 from dataclasses import dataclass, field, replace
 from itertools import compress, count

@@ -36,7 +36,7 @@ _LONGEST_PACKED_AXIS = 4
 
 
 def numbered(calls: Sequence[Call[Atom]]) -> tuple[list[Call[int]], list[Atom], list[Atom]]:
-    """The calls as the primitive takes them, and the atoms that they read and write."""
+    """Returns the calls as the primitive takes them, and the atoms that they read and write."""
     read, written = (
         {id(window.array): window.array for call in calls for window in getattr(call, side)}
         for side in ("read", "results")
@@ -49,28 +49,28 @@ def numbered(calls: Sequence[Call[Atom]]) -> tuple[list[Call[int]], list[Atom], 
 
 
 def fits(call: Call[Atom]) -> bool:
-    (own,), read, written = numbered([call])
+    (renamed,), read, written = numbered([call])
     try:
-        problem_in_place(own, list(map(aval_of, read)), list(map(aval_of, written)))
+        problem_in_place(renamed, list(map(aval_of, read)), list(map(aval_of, written)))
     except (MisplacedError, UnfitError):
         return False
     return True
 
 
 def has_one_device(atoms: Sequence[Atom]) -> bool:
-    """Whether each is known to lie on one device, or to be its part inside `shard_map`."""
+    """Whether each value is known to lie on one device, or is a shard inside `shard_map`."""
     meshes = {aval_of(atom).sharding.mesh for atom in atoms}
     sizes = (mesh.shape[name] for mesh in meshes for name in mesh.explicit_axes)
     return has_known_shards(atoms) and all(size == 1 for size in sizes)
 
 
 def has_known_shards(atoms: Sequence[Atom]) -> bool:
-    """Whether no Auto axis may divide them, which XLA would decide only after tracing."""
+    """Whether no Auto axis may divide these values, which XLA would decide after tracing."""
     return all(auto_size(aval_of(atom).sharding.mesh) == 1 for atom in atoms)
 
 
 def reading_in_place(flow: Dataflow, site: DotSite) -> Call[Atom]:
-    """The site's own call, with as many of its inputs read in place as a kernel can."""
+    """Returns the site's own call, with as many of its inputs read in place as a kernel can."""
     call = Call(site.spec, tuple(Window(x.atom, x.shape) for x in site.inputs))
     call = next(filter(fits, _with_terms(flow, site, call)), call)
     for index, plain in enumerate(call.read):
@@ -90,23 +90,24 @@ def _range_of(flow: Dataflow, plain: Window[Atom]) -> Window[Atom] | None:
 def _reading(call: Call[Atom], index: int, window: Window[Atom]) -> Call[Atom]:
     windows = iter([*call.read[:index], window, *call.read[index + 1 :]])
     inputs, *later_terms = (
-        tuple(next(windows) for _ in own) for own in (call.inputs, *call.later_terms)
+        tuple(next(windows) for _ in term) for term in (call.inputs, *call.later_terms)
     )
     return replace(call, inputs=inputs, later_terms=tuple(later_terms))
 
 
 def _with_terms(flow: Dataflow, site: DotSite, call: Call[Atom]) -> Iterator[Call[Atom]]:
-    """The call as a sum, in each way that a concatenation along K divides it."""
+    """Yields the call as a sum, in each way that a concatenation along K divides it."""
     factors = site.spec.named(site.inputs).values
     if any(factor.dtype != aval_of(factor.atom).dtype for factor in factors):
         return
     divisions = [_division(flow, site, factor) for factor in factors]
+    k = math.prod(site.sizes[label] for label in site.spec.contracted)
+    itemsize = factors[0].dtype.itemsize
+    step = TERM_STEP_BYTES // itemsize
     for label, sizes in dict.fromkeys(found[:2] for found in divisions if found):
-        k = math.prod(site.sizes[own] for own in site.spec.contracted)
-        step = TERM_STEP_BYTES // factors[0].dtype.itemsize
         lengths = [k * size // sum(sizes) for size in sizes]
         is_dense = sum(-length % step for length in lengths[:-1]) <= _MOST_WASTE * k
-        is_aligned = not any(own * factors[0].dtype.itemsize * 8 % VECTOR_BITS for own in lengths)
+        is_aligned = not any(length * itemsize * 8 % VECTOR_BITS for length in lengths)
         if len(sizes) <= MOST_TERMS and is_dense and is_aligned:
             parts = (
                 found[2] if found and found[:2] == (label, sizes) else () for found in divisions
@@ -117,7 +118,7 @@ def _with_terms(flow: Dataflow, site: DotSite, call: Call[Atom]) -> Iterator[Cal
 
 
 def _division(flow: Dataflow, site: DotSite, factor: Input) -> tuple[int, Shape, Any] | None:
-    """For a concatenation along K that only this site reads: the label, the sizes and the parts."""
+    """Returns the label, sizes and parts of a concatenation along K that only this site reads."""
     assembly = assembly_of(flow, behind_reshapes(flow, factor.atom))
     if assembly is None or (found := assembly.along(aval_of(factor.atom).shape)) is None:
         return None
@@ -130,41 +131,36 @@ def _division(flow: Dataflow, site: DotSite, factor: Input) -> tuple[int, Shape,
 
 
 def _parts(factor: Input, label: int, sizes: Shape, parts: Sequence[Atom]) -> list[Window[Atom]]:
-    """A window on each of the parts, or without any, on each range of the whole factor."""
-    labels = labels_of(factor.axes)
-    shapes = [
-        tuple(size if own == label else old for own, old in zip(labels, factor.shape, strict=True))
-        for size in sizes
-    ]
+    """Returns a window on each of the parts, or without any, on each range of the factor."""
+    place = labels_of(factor.axes).index(label)
+    shapes = [(*factor.shape[:place], size, *factor.shape[place + 1 :]) for size in sizes]
     if parts:
         return list(map(Window, parts, shapes))
     axis, starts = factor.axes.index(label), accumulate(sizes, initial=0)
-    return [
-        Window(factor.atom, own, axis, start) for own, start in zip(shapes, starts, strict=False)
-    ]
+    pairs = zip(shapes, starts, strict=False)
+    return [Window(factor.atom, shape, axis, start) for shape, start in pairs]
 
 
 def reshapes_of(flow: Dataflow, var: Var) -> list[Var]:
-    """The value, and every reshape of it."""
-    return list(
-        reach([var], lambda x: [e.outvars[0] for e in flow.users.get(x, ()) if is_reshape(e)])
-    )
+    """Returns the value, and every reshape of it."""
+    found = reach([var], lambda x: [e.outvars[0] for e in flow.users.get(x, ()) if is_reshape(e)])
+    return list(found)
 
 
 def copied_factors(flow: Dataflow, site: DotSite, *, works_in_place: bool) -> list[Atom]:
-    """The slices and concatenations that its kernel cannot read in place."""
+    """Returns the slices and concatenations that a site's kernel cannot read in place."""
     is_possible = works_in_place and has_known_shards(site.outputs)
     read = reading_in_place(flow, site).read if is_possible else None
     return [
         atom
         for atom in (factor.atom for factor in site.factors)
         if window_of(flow, atom, ()) or assembly_of(flow, behind_reshapes(flow, atom))
-        if read is None or any(own.array is atom and own.axis is None for own in read)
+        if read is None or any(window.array is atom and window.axis is None for window in read)
     ]
 
 
 def assemblies_in(flow: Dataflow) -> Iterator[Assembly]:
-    """Those that must be in memory, and that lie on one device."""
+    """Yields the assemblies that must be in memory, and that lie on one device."""
     for var in flow.definitions:
         assembly = assembly_of(flow, var)
         if assembly and not flow.roots.isdisjoint(reshapes_of(flow, var)) and has_one_device([var]):
@@ -172,7 +168,7 @@ def assemblies_in(flow: Dataflow) -> Iterator[Assembly]:
 
 
 def written_by_one_kernel(flow: Dataflow, assembly: Assembly) -> bool:
-    """Whether one region has all its parts, and could write them where they belong."""
+    """Whether one region has all parts of an assembly, and could write them where they belong."""
     whole = aval_of(assembly.whole)
     lines = math.prod(whole.shape[: assembly.axis])
     if any(size_in_bytes(part) // lines * 8 % VECTOR_BITS for part in assembly.parts):
@@ -184,7 +180,7 @@ def written_by_one_kernel(flow: Dataflow, assembly: Assembly) -> bool:
 
 
 def with_parts_as_roots(flow: Dataflow) -> Dataflow:
-    """Kernels that write all the parts of a concatenation leave XLA nothing to do for it."""
+    """Marks an assembly's parts as stored, where kernels can write them all and spare a copy."""
 
     def is_transposed_product(part: Atom) -> bool:
         eqn = flow.producer(part)

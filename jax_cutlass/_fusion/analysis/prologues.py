@@ -52,7 +52,7 @@ def axes_of(factor: Atom) -> Axes:
 def prologues_of(
     flow: Dataflow, factors: Sequence[Var], matrices: Matrices, readers: Collection[JaxprEqn]
 ) -> Iterator[Prologue]:
-    """For factors of one shape and one stage. `readers` are the products in float8."""
+    """Yields prologues for factors of one shape and stage. `readers` are the float8 products."""
     cone = _Cone(flow, factors, readers)
     groups: dict[Var, list[Var]] = defaultdict(list)
     for factor in factors:
@@ -66,7 +66,7 @@ def prologues_of(
 
 
 class _Cone:
-    """The values of the factors' size that they are computed from, element by element."""
+    """The values of the factors' size from which the factors are computed, element by element."""
 
     def __init__(
         self, flow: Dataflow, factors: Sequence[Var], readers: Collection[JaxprEqn]
@@ -100,8 +100,8 @@ class _Cone:
         def is_inside(eqn: JaxprEqn) -> bool:
             if eqn in self._readers or not self._inside.isdisjoint(eqn.outvars):
                 return True
-            own = self._flow.element_maps.get(eqn.outvars[0]) if eqn.outvars else None
-            return bool(own and is_move(own) and not self._has_other_users(eqn.outvars[0]))
+            step = self._flow.element_maps.get(eqn.outvars[0]) if eqn.outvars else None
+            return bool(step and is_move(step) and not self._has_other_users(eqn.outvars[0]))
 
         return var in self._flow.outputs or not all(map(is_inside, self._flow.users.get(var, ())))
 
@@ -115,6 +115,7 @@ class _Cone:
         return var in self._factors or is_compared or is_smaller
 
     def pays(self, group: Sequence[Var]) -> bool:
+        """Whether reading a group's leaves costs no more traffic than storing its factors."""
         leaves = frozenset().union(*(self.leaves[factor] for factor in group))
         stage, extra = self._flow.stage(group[0]), 0
         for leaf in leaves:
@@ -139,7 +140,7 @@ class _Cone:
             lambda var: flow.element_maps[var] if var not in self.leaves.get(var, {var}) else None,
         )
         builder, program = Builder(), translation.program.without_rules()
-        rounded = (var for var, own in translation.visited.items() if own and may_round(own))
+        rounded = (var for var, step in translation.visited.items() if step and may_round(step))
         # A maximum or a minimum may guard what follows it, as a comparison may.
         is_guarded = not flow.rounding_sensitive.isdisjoint(translation.visited)
         is_shared = is_guarded or any(map(self._has_other_users, rounded))
@@ -155,10 +156,10 @@ def _suits_the_kernel(prologue: Prologue, matrices: Matrices) -> bool:
     nodes, operands = prologue.program.nodes, [set(labels_of(x)) for _, x in prologue.operands]
     # XLA would write such an operand out at the factor's size.
     is_partial = any(
-        own & {*matrices.rows}
-        and own & {*matrices.columns}
-        and not own >= {*matrices.rows, *matrices.columns}
-        for own in operands
+        labels & {*matrices.rows}
+        and labels & {*matrices.columns}
+        and not labels >= {*matrices.rows, *matrices.columns}
+        for labels in operands
     )
     return (
         not is_partial

@@ -39,12 +39,12 @@ class Merger:
 
     @property
     def types(self) -> list[ShapedArray]:
-        """Of the inputs, reshaped as the spec takes them."""
+        """The types of the inputs, reshaped as the spec takes them."""
         pairs = zip(self.spec.shapes(_sizes(self.call)), self.inputs, strict=True)
         return [ShapedArray(shape, aval_of(atom).dtype) for shape, atom in pairs]
 
     def run(self, *arrays: Any) -> list[jax.Array]:
-        inputs = (lax.reshape(x, own.shape) for x, own in zip(arrays, self.types, strict=True))
+        inputs = (lax.reshape(x, aval.shape) for x, aval in zip(arrays, self.types, strict=True))
         pairs = zip(gemm(self.spec, *inputs), self.outputs, strict=True)
         return [lax.reshape(result, aval_of(var).shape) for result, var in pairs]
 
@@ -64,7 +64,7 @@ def mergers_in(flow: Dataflow, readers: Mapping[Var, int]) -> Iterator[Merger]:
 
 
 def _has_only_blocks_of_rows(eqn: JaxprEqn) -> bool:
-    """Whether it is a quantiser whose copies have no padding, and blocks along their rows."""
+    """Whether an equation is a quantiser whose copies are unpadded, with blocks along rows."""
     if eqn.primitive is not quantize_p:
         return False
     is_padded = aval_of(eqn.outvars[0]).size > max(aval_of(atom).size for atom in eqn.invars)
@@ -88,9 +88,10 @@ def _sizes(call: JaxprEqn) -> dict[int, int]:
 def _merger(
     call: JaxprEqn, eqn: JaxprEqn, results: Mapping[Var, int], consumed: set[int]
 ) -> Merger | None:
-    """`results` places the quantiser's operands among the call's results.
+    """Returns one call that does the work of a call and of the quantiser `eqn`, if there is one.
 
-    Nothing else reads the results in `consumed`, so the merged call does not write them.
+    `results` places the quantiser's operands among the call's results. Nothing else reads the
+    results in `consumed`, so the merged call does not write them.
     """
     spec: GemmSpec = call.params["spec"]
     quantizer: Quantizer = eqn.params["quantizer"]
@@ -109,9 +110,9 @@ def _merger(
     for atom, axes in zip(eqn.invars, quantizer.operands, strict=True):
         if isinstance(atom, Var) and atom in results:
             numbers.append(outputs[results[atom]])
-        elif (own := _labels_in_call(axes, shape, labels, sizes)) is not None:
+        elif (operand := _labels_in_call(axes, shape, labels, sizes)) is not None:
             numbers.append(builder.add("operand", (), aval_of(atom).dtype, len(operands)))
-            operands.append(own)
+            operands.append(operand)
             inputs.append(atom)
         else:
             return None
@@ -133,7 +134,7 @@ def _merger(
 def _labels_in_call(
     axes: Labels, shape: Sequence[int], labels: Labels, sizes: Mapping[int, int]
 ) -> Labels | None:
-    """For an operand along these of the quantiser's axes. None if a reshape mixes those up."""
+    """Returns the call's labels for these axes of a quantiser, or None if a reshape mixes them."""
     if len(axes) in (0, len(shape)):
         return labels if axes else ()
     real = [label for label in labels if sizes[label] != 1]

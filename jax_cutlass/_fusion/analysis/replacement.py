@@ -34,7 +34,7 @@ class Replacement:
         atoms: Iterable[Atom],
         outputs: Sequence[Var],
     ) -> "Replacement":
-        """Builds one from a function that looks up the arrays of `atoms` by variable."""
+        """Builds a replacement from a function that looks up the arrays of `atoms` by variable."""
         inputs = list(dict.fromkeys(variables(atoms)))
         return cls(
             anchor,

@@ -27,7 +27,7 @@ class _Recomputation:
 
 
 class Residency:
-    """Call `finish_stage` for each stage in order, once the results of its GEMM are decided."""
+    """The values that are in memory, so far as `finish_stage` has been called, stage by stage."""
 
     def __init__(self, flow: Dataflow) -> None:
         self._flow = flow
@@ -52,7 +52,7 @@ class Residency:
         return var in self._stored or var not in self._flow.definitions
 
     def element_map(self, var: Var, elements: int) -> ElementMap | None:
-        """How an epilogue computes a value from outside its region. None means that it reads it.
+        """Returns how an epilogue computes a value outside its region, or None if it loads it.
 
         `elements` is the size of the product.
         """
@@ -60,9 +60,9 @@ class Residency:
         if element_map is None or var in self._stored:
             return None
         if aval_of(var).size == elements:
-            for own in self._unexamined:
-                if recomputation := self._recomputation(own, self._flow.element_maps[own]):
-                    self._recomputations[own] = recomputation
+            for new in self._unexamined:
+                if recomputation := self._recomputation(new, self._flow.element_maps[new]):
+                    self._recomputations[new] = recomputation
             self._unexamined.clear()
             return element_map if var in self._recomputations else None
         # Arithmetic on a vector is cheaper before the kernel than once for each element.
@@ -74,7 +74,7 @@ class Residency:
             self.finish_stage(earlier, self._flow.regions[earlier].site.outputs)
 
     def finish_stage(self, stage: int, results: Collection[Var]) -> None:
-        """`results` are what the stage's GEMM writes, whether we run it or XLA does."""
+        """Records what a stage stores. Its GEMM, ours or XLA's, writes `results`."""
         flow, self._finished = self._flow, stage
         self.results.update(results)
         self._stored.update(results)
@@ -91,7 +91,7 @@ class Residency:
                 self._stored.add(var)
 
     def _recomputation(self, var: Var, element_map: ElementMap) -> _Recomputation | None:
-        """What it would take to compute the value again in a later kernel, if that is worth it."""
+        """Returns what it takes to compute a value again in a later kernel, if that pays."""
         size = aval_of(var).size
         sources = [v for v in variables(element_map.eqn.invars) if aval_of(v).size == size]
         parts = [

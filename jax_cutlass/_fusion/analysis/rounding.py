@@ -62,8 +62,8 @@ def add_as_written(builder: Builder, program: Program, products: Sequence[int]) 
             return products[node.detail]
         if node.operation == "reduce_precision":
             # jax.checkpoint puts this on what it saves, only to make the rounding happen.
-            own = jnp.finfo(node.dtype)
-            return node.arguments[0] if node.detail == (own.nexp, own.nmant) else None
+            info = jnp.finfo(node.dtype)
+            return node.arguments[0] if node.detail == (info.nexp, info.nmant) else None
         return None
 
     return builder.inline(program, rewrite)

@@ -17,7 +17,7 @@ from jax_cutlass._fusion.analysis.equations import is_move, may_round, widens
 
 @dataclass(frozen=True)
 class Selection:
-    """What a kernel writes."""
+    """The values and reductions that a kernel writes."""
 
     stored: list[Var]
     reductions: list[Reduction]
@@ -26,11 +26,11 @@ class Selection:
 
 
 def selections(flow: Dataflow, region: SiteRegion) -> Iterator[Selection]:
-    """Up to three: with every possible reduction, with only those over rows, and with none."""
+    """Yields up to three: with all possible reductions, with those over rows, and with none."""
     spec, sizes = region.site.spec, region.site.sizes
     sides = [
-        [label for label in own if label in spec.space and label not in other]
-        for own, other in [(spec.a, spec.b), (spec.b, spec.a)]
+        [label for label in labels if label in spec.space and label not in other]
+        for labels, other in [(spec.a, spec.b), (spec.b, spec.a)]
     ]
     longest = {max(side, key=sizes.__getitem__) for side in sides if side}
     possible = [each for each in region.reductions if longest & each.reduced_labels]
@@ -77,7 +77,7 @@ def _selection(flow: Dataflow, region: SiteRegion, reductions: list[Reduction]) 
 def _sources(
     inputs: Mapping[Var, Sequence[Var]], results: Iterable[Var], given: Container[Var]
 ) -> set[Var]:
-    """What must be computed to get these results from the values `given`."""
+    """Returns the values that must be computed to get these results from the values `given`."""
     found = reach(results, lambda var: () if var in given else inputs[var])
     return {var for var in found if var not in given}
 

@@ -31,9 +31,7 @@ def products_around_softmaxes(program: WholeProgram) -> list[Step]:
     return [
         step
         for step in program.products
-        if not (
-            after.isdisjoint(step.values(step.eqn.invars[:2])) and before.isdisjoint(step.outputs)
-        )
+        if after.intersection(step.values(step.eqn.invars[:2])) or before.intersection(step.outputs)
     ]
 
 
@@ -47,7 +45,7 @@ class _Graph:
         self.plain: dict[Value, list[Value]] = defaultdict(list)
         self.exponentials: list[Value] = []
         self.exponents: set[Value] = set()
-        # The arrays less a vector.
+        # The results of subtracting a vector from an array.
         self.differences: list[Value] = []
         self.sums: set[Value] = set()
         self.maxima: set[Value] = set()
@@ -93,6 +91,6 @@ def _holds_a_softmax(eqn: JaxprEqn) -> bool:
         return False
     spec = eqn.params["spec"]
     has_sum = any(
-        own.reducer and own.reducer.companions and not own.reducer.locates for own in spec.results
+        out.reducer and out.reducer.companions and not out.reducer.locates for out in spec.results
     )
     return has_sum or any(node.operation == "exp_difference" for node in spec.program.nodes)

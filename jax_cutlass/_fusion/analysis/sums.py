@@ -30,7 +30,7 @@ class Term:
     """A product, whose factors are labelled by the sum's axes. The labels of K come after those."""
 
     dot: JaxprEqn
-    # The one that has the sum's first axis, and the other.
+    # The factor that has the sum's first axis, and then the other factor.
     factors: tuple[Input, Input]
     summed: Labels
     sign: int
@@ -45,17 +45,20 @@ class Term:
 
     @property
     def is_thin(self) -> bool:
-        """Whether it fills no more than one step of the main loop."""
+        """Whether the term fills no more than one step of the main loop."""
         return self.k * self.factors[0].dtype.itemsize <= TERM_STEP_BYTES
 
     def free(self, side: int) -> Labels:
+        """Returns the labels of a factor that are not summed over."""
         return tuple(x for x in labels_of(self.factors[side].axes) if x not in self.summed)
 
 
 @dataclass(frozen=True, eq=False)
 class Sum:
+    """A sum whose products can be joined into fewer kernels."""
+
     result: Var
-    # Each has two terms or more, and the first is the longest.
+    # Each group becomes one kernel. It has two terms or more, and the first is the longest.
     groups: Sequence[Sequence[Term]]
     # The other addends, with their signs.
     others: Sequence[tuple[Atom, int]]
@@ -74,17 +77,16 @@ def sums_in(flow: Dataflow) -> Iterator[Sum]:
             continue
         addends = list(_addends(flow, eqn, inner))
         result = eqn.outvars[0]
-        terms = {i: term for i, own in enumerate(addends) if (term := _term(flow, result, *own))}
-        if groups := _groups(list(terms.values()), depths):
+        terms = [_term(flow, result, *addend) for addend in addends]
+        if groups := _groups(list(filter(None, terms)), depths):
             joined = {term.dot for group in groups for term in group}
-            others = [
-                x for i, x in enumerate(addends) if i not in terms or terms[i].dot not in joined
-            ]
+            pairs = zip(addends, terms, strict=True)
+            others = [addend for addend, term in pairs if not term or term.dot not in joined]
             yield Sum(result, groups, others)
 
 
 def _is_addition(eqn: JaxprEqn) -> bool:
-    """Adding a scalar does not count, as that can be meant to round."""
+    """Whether an equation adds arrays of floats. Adding a scalar can be meant to round."""
     if eqn.primitive.name not in ADDITIONS or not is_ordinary(eqn):
         return False
     is_float = aval_of(eqn.outvars[0]).dtype in (*HALVES, FLOAT32)
@@ -92,6 +94,7 @@ def _is_addition(eqn: JaxprEqn) -> bool:
 
 
 def _absorbable_producer(flow: Dataflow, atom: Atom, context: JaxprEqn) -> JaxprEqn | None:
+    """Returns a value's producer, if it has one consumer and the sum's context."""
     eqn = flow.producer(atom)
     return eqn if eqn and eqn.ctx == context.ctx and flow.is_read_once(atom) else None
 
@@ -99,7 +102,7 @@ def _absorbable_producer(flow: Dataflow, atom: Atom, context: JaxprEqn) -> Jaxpr
 def _addends(
     flow: Dataflow, addition: JaxprEqn, inner: set[JaxprEqn]
 ) -> Iterator[tuple[Atom, int]]:
-    """In their order, with their signs. It adds the additions that it goes through to `inner`.
+    """Yields a sum's addends in order with their signs, and adds its additions to `inner`.
 
     An addition with no product in it stays whole. In `(a - b) + x @ w`, a and b may be huge and
     cancel, and the product would be lost if it met one of them first.
@@ -134,14 +137,14 @@ def _additions_with_terms(flow: Dataflow, root: JaxprEqn) -> set[Var]:
 
 
 def _term(flow: Dataflow, result: Var, atom: Atom, sign: int) -> Term | None:
-    """None unless the addend is a product, which is at most moved, widened and scaled."""
+    """Returns an addend as a term, if it is a product that is at most moved, widened and scaled."""
     shape, addition = aval_of(result).shape, flow.definitions[result]
     axes, scales = own_axes(shape), list[tuple[Atom, int]]()
     if aval_of(atom).shape != shape:
         return None
     while eqn := _absorbable_producer(flow, atom, addition):
         name, element_map = eqn.primitive.name, flow.element_maps.get(eqn.outvars[0])
-        scalars = [place for place, own in enumerate(eqn.invars) if not aval_of(own).shape]
+        scalars = [place for place, value in enumerate(eqn.invars) if not aval_of(value).shape]
         if eqn.primitive is lax.dot_general_p and flow.site_of(eqn):
             term = _labelled(flow, eqn, axes, sign, tuple(scales))
             return term if term and _can_join(term, aval_of(result)) else None
@@ -163,7 +166,7 @@ def _term(flow: Dataflow, result: Var, atom: Atom, sign: int) -> Term | None:
 def _labelled(
     flow: Dataflow, dot: JaxprEqn, axes: Axes, sign: int, scales: tuple[tuple[Atom, int], ...]
 ) -> Term | None:
-    """`axes` are the product's."""
+    """Returns a dot as a term, if a kernel can join it. `axes` labels the dot's result."""
     site = site_of(dot, flow.element_maps, flow.facts.label_dot)
     first = 1 + max(labels_of(axes), default=0)
     names = dict(enumerate(axes)) | {x: first + i for i, x in enumerate(site.spec.contracted)}
@@ -197,15 +200,15 @@ def _can_join(term: Term, total: Any) -> bool:
             is_gathered = is_gathered and set(axes) <= set(mesh_axes(other))
             if axes != wanted.get(label) and not is_gathered and total.sharding.mesh.size > 1:
                 return False
-    own = term.factors[0].dtype
+    dtype = term.factors[0].dtype
     is_exact = all(
         isinstance(atom, Literal) and abs(math.frexp(atom.val)[0]) == 0.5 for atom, _ in term.scales
     )
-    return not term.scales or (own != FLOAT16 and (own == total.dtype or is_exact))
+    return not term.scales or (dtype != FLOAT16 and (dtype == total.dtype or is_exact))
 
 
 def _groups(terms: Sequence[Term], depths: dict[Var, int]) -> list[list[Term]]:
-    """All the thin terms of a group become one."""
+    """Divides terms into groups that can share a kernel. A group's thin terms count as one."""
 
     def depth(term: Term) -> int:
         return depths[term.dot.outvars[0]]
@@ -214,9 +217,9 @@ def _groups(terms: Sequence[Term], depths: dict[Var, int]) -> list[list[Term]]:
     for term in sorted(terms, key=depth):
         groups = alike[frozenset(term.free(0)), term.factors[0].dtype]
         last = groups[-1] if groups else []
-        is_full = not term.is_thin and sum(not own.is_thin for own in last) == MOST_TERMS - 1
+        is_full = not term.is_thin and sum(not member.is_thin for member in last) == MOST_TERMS - 1
         if not last or is_full or depth(term) > depth(last[0]) + _MOST_DELAY:
             groups.append([])
         groups[-1].append(term)
-    found = (sorted(own, key=lambda term: -term.k) for each in alike.values() for own in each)
+    found = (sorted(run, key=lambda term: -term.k) for each in alike.values() for run in each)
     return [group for group in found if len(group) > 1 and not group[0].is_thin]

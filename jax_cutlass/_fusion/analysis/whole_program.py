@@ -97,9 +97,8 @@ class WholeProgram:
         if eqn.primitive.name in ("scan", "while"):
             # The stacks of a `scan` come last, and have one more axis outside than inside.
             carried = len(outputs) - sum(map(is_stack_of, eqn.outvars, outputs))
-            sliced = (
-                sum(map(is_stack_of, eqn.invars, inputs)) if eqn.primitive.name == "scan" else 0
-            )
+            is_scan = eqn.primitive.name == "scan"
+            sliced = sum(map(is_stack_of, eqn.invars, inputs)) if is_scan else 0
             self.carries += _pairs(inside, outputs[:carried], inside, inputs[-carried - sliced :])
 
     @functools.cached_property
@@ -111,13 +110,13 @@ class WholeProgram:
         return sources
 
     def origin(self, value: Value) -> Value:
-        """The first value that held these numbers, before any moves, casts, stacks and calls."""
+        """Returns the first value with these numbers, before any moves, casts, stacks and calls."""
         while value in self._copied_from:
             value = self._copied_from[value]
         return value
 
     def edges(self) -> dict[Value, list[Value]]:
-        """A new graph, in which values so far only cross the edges of calls and loops."""
+        """Returns a new graph, in which values so far only cross the edges of calls and loops."""
         found: dict[Value, list[Value]] = defaultdict(list)
         for source, result in (*self.passages, *self.carries):
             found[source].append(result)
@@ -133,7 +132,7 @@ def _pairs(
 
 
 def size_of(value: Value) -> int:
-    """How many elements it has. It is 0 for a token, and for an array of symbolic size."""
+    """Returns how many elements a value has, or 0 for a token or an array of symbolic size."""
     size = getattr(aval_of(value[1]), "size", 0)
     return size if isinstance(size, int) else 0
 

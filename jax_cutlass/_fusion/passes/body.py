@@ -1,4 +1,4 @@
-"""What a pass takes and returns."""
+"""Defines `Body`, which every pass takes and returns."""
 
 import functools
 from collections import Counter
@@ -53,7 +53,7 @@ class Body:
         return [loop for loop in loops if not is_on_host(loop.eqn)]
 
     def count_readers(self) -> Counter[Var]:
-        """How often each value is an input of an equation, or an output."""
+        """Counts how often each value is an input of an equation, or an output."""
         inputs = (atom for eqn in self.equations for atom in eqn.invars)
         return Counter(variables([*self.outputs, *inputs]))
 
@@ -63,12 +63,12 @@ class Body:
 
     @functools.cached_property
     def head_flow(self) -> Dataflow:
-        """As `flow`, for heads, which go on through sharding constraints."""
+        """The dataflow for heads, which go on through sharding constraints."""
         constraints = list(filter(is_constraint, self.equations))
         return self._flow_through(constraints) if constraints else self.flow
 
     def _flow_through(self, copies: Sequence[JaxprEqn]) -> Dataflow:
-        """A pass that changes nothing leaves the next one the same flow."""
+        """Returns a dataflow. A pass that changes nothing leaves the next pass the same one."""
         in_place = self.policy.works_in_place
         key = (*self.equations, *variables(self.outputs), self.outer, in_place, tuple(copies))
         if (flow := self.last_flow.get(key)) is None:
@@ -80,7 +80,7 @@ class Body:
 
     @functools.cached_property
     def choices(self) -> list[Choice]:
-        """For each of `flow.regions`."""
+        """The decision for each of `flow.regions`."""
         return choose_candidates(self.flow, self.policy, self.baselines)
 
     def choice_for(self, spliced: Var) -> Choice:

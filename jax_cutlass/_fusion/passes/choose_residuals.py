@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn, Var
 from jax_cutlass._base.compat.equations import is_recomputation
 from jax_cutlass._base.dtypes import NIBBLES
 from jax_cutlass._base.graphs import cheapest_cut, reach
-from jax_cutlass._base.jaxprs import Atom, aval_of, read, run, size_in_bytes, variables
+from jax_cutlass._base.jaxprs import Atom, aval_of, needed_for, read, run, size_in_bytes, variables
 from jax_cutlass._base.loops import Loop
 from jax_cutlass._base.traits import traits_of
 from jax_cutlass._fusion.analysis.assemblies import behind_reshapes
@@ -27,7 +27,6 @@ from jax_cutlass._fusion.analysis.replacement import Values
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.inline_calls import inline_calls
 from jax_cutlass._fusion.passes.loop_pairs import (
-    results_of,
     rewrite_pairs,
     stacked_values,
     with_other_stacks,
@@ -46,6 +45,11 @@ def choose_residuals(body: Body) -> Body:
 def _body_of(body: Body, loop: Loop) -> Body:
     outer = body.outer.inside(loop.eqn)
     return inline_calls(Body(loop.jaxpr.eqns, loop.jaxpr.outvars, outer, body.policy))
+
+
+def _results_of(body: Body, values: Values, outputs: Sequence[Atom]) -> list[Any]:
+    run(needed_for(outputs, body.equations), values)
+    return [read(atom, values) for atom in outputs]
 
 
 def _with_less_saved(body: Body, forward: Loop, backward: Loop) -> Body | None:
@@ -88,9 +92,9 @@ def _with_less_saved(body: Body, forward: Loop, backward: Loop) -> Body | None:
         restored = {var: values[name] for var, name in names.items()}
         run(saving.equations, restored)
         values |= {var: read(atom, restored) for var, atom in residuals.items()}
-        return results_of(second.equations, values, second.outputs)
+        return _results_of(second, values, second.outputs)
 
-    turns = (lambda values: results_of(first.equations, values, outputs)), restoring
+    turns = (lambda values: _results_of(first, values, outputs)), restoring
     changes: dict[Var, Atom | None] = dict.fromkeys(residuals)
     changes |= {name: arrays[var] for var, name in names.items() if var in arrays}
     rewritten = with_other_stacks(
@@ -104,16 +108,17 @@ class _Saving:
     # The values that the later loop gets, and the equations that lead from them to those it wants.
     cut: Sequence[Var]
     equations: Sequence[JaxprEqn]
-    # For each turn.
+    # The bytes that each turn no longer stacks.
     saved_bytes: int
 
 
 def _cheapest_saving(
     flow: Dataflow, wanted: Sequence[Var], tested: Collection[Var], prices: Mapping[Var, int]
 ) -> _Saving:
-    """`tested` are the wanted values that the later loop compares.
+    """Returns the cheapest values to stack, from which the backward loop can compute `wanted`.
 
-    `prices` has the bytes of each value that costs less than its size, as it is in memory anyway.
+    `tested` are the wanted values that it compares. `prices` has the bytes of each value that costs
+    less than its size, as it is in memory anyway.
     """
     rounding_sensitive = flow.leading_to(picks_or_tests, tested)
     repeatable = {eqn for eqn in flow.equations if _is_repeatable(flow, eqn, rounding_sensitive)}
@@ -147,14 +152,14 @@ def _is_repeatable(flow: Dataflow, eqn: JaxprEqn, rounding_sensitive: Collection
 
 
 def _widens_nibbles(eqn: JaxprEqn) -> bool:
-    """No epilogue reads 4 bits, so such a cast does not count as elementwise."""
+    """Whether an equation casts 4-bit values. No epilogue reads those, so it has no element map."""
     return eqn.primitive.name == "convert_element_type" and aval_of(eqn.invars[0]).dtype in NIBBLES
 
 
 def _needed(
     flow: Dataflow, repeatable: Collection[JaxprEqn], wanted: Sequence[Var], given: Collection[Var]
 ) -> list[Var]:
-    """The wanted values, and all those behind them up to a source or a given one, in order."""
+    """Returns the wanted values in order, after all behind them up to a source or a given one."""
 
     def sources(var: Var) -> list[Var]:
         return flow.sources(var) if var not in given and flow.producer(var) in repeatable else []

@@ -48,7 +48,7 @@ from jax_cutlass._primitive.pieces import Shape
 
 
 class Rewrite(NamedTuple):
-    """A new way to compute what a reader gives."""
+    """A new way to compute the result of one consumer of an assembly."""
 
     output: Var
     inputs: Sequence[Atom]
@@ -71,6 +71,7 @@ def _proposals(flow: Dataflow) -> Iterator[Regrouping]:
 
 
 def _distributing(flow: Dataflow, assembly: Assembly) -> Regrouping | None:
+    """Proposes that all consumers of an assembly read its parts, if they all can."""
     views = reshapes_of(flow, assembly.whole)
     copied = [part for part in assembly.parts if _is_in_memory(flow, part)]
     if not copied or len(assembly.parts) > MOST_TERMS or not flow.outputs.isdisjoint(views):
@@ -84,20 +85,20 @@ def _distributing(flow: Dataflow, assembly: Assembly) -> Regrouping | None:
         rewrites[eqn] = rewrite
     dots = [eqn for eqn in rewrites if flow.site_of(eqn)]
     inputs = variables(atom for rewrite in rewrites.values() for atom in rewrite.inputs)
-    outputs = [own.output for own in rewrites.values()]
+    outputs = [rewrite.output for rewrite in rewrites.values()]
     if not dots or flow.needs_any(inputs, outputs):
         return None
 
     def function(values: Values) -> list[jax.Array]:
-        return [own.result(values) for own in rewrites.values()]
+        return [rewrite.result(values) for rewrite in rewrites.values()]
 
     saved = 2 * sum(map(size_in_bytes, copied))
-    added = [2 * own.copied_bytes for own in rewrites.values() if own.copied_bytes]
+    added = [2 * rewrite.copied_bytes for rewrite in rewrites.values() if rewrite.copied_bytes]
     return Regrouping(Replacement.on_values(dots[0], function, inputs, outputs), dots, saved, added)
 
 
 def _is_in_memory(flow: Dataflow, part: Atom) -> bool:
-    """XLA computes any other part in the pass that writes the whole, and copies nothing."""
+    """Whether a part is stored anyway. XLA computes any other as it writes the whole."""
     var = behind_reshapes(flow, part)
     if not isinstance(var, Var):
         return False
@@ -107,7 +108,7 @@ def _is_in_memory(flow: Dataflow, part: Atom) -> bool:
 
 
 def _rewrite(flow: Dataflow, assembly: Assembly, eqn: JaxprEqn, view: Var) -> Rewrite | None:
-    """For an equation that reads `view`, a reshape of the whole."""
+    """Returns a way to compute a consumer of `view`, a reshape of the whole, from the parts."""
     shape = aval_of(view).shape
     if (ranges := assembly.along(shape)) is None:
         return None
@@ -138,9 +139,9 @@ def _sum_of_each_part(eqn: JaxprEqn, assembly: Assembly, shape: Shape, ranges: R
 def _dot_over_parts(
     flow: Dataflow, site: DotSite, side: int, assembly: Assembly, ranges: Ranges
 ) -> Rewrite | None:
-    """The parts lie along K, in the factor on this side."""
+    """Rewrites a dot whose factor on this side has the parts along K."""
     (eqn,), before = site.equations, labels_of(site.inputs[side].axes[: ranges.axis])
-    alternates = ranges.repeats > 1 or any(own in site.spec.contracted for own in before)
+    alternates = ranges.repeats > 1 or any(label in site.spec.contracted for label in before)
     other = behind_reshapes(flow, site.inputs[1 - side].atom)
     if alternates and not assembly_of(flow, other):
         return _part_after_part(site, side, assembly, ranges)
@@ -154,7 +155,7 @@ def _dot_over_parts(
 def _dot_of_each_part(
     flow: Dataflow, site: DotSite, side: int, assembly: Assembly, ranges: Ranges
 ) -> Rewrite:
-    """The parts lie along an axis that only the factor on this side has."""
+    """Rewrites a dot whose factor on this side has the parts along an axis that only it has."""
     (eqn,), factor, other = site.equations, site.inputs[side], site.inputs[1 - side]
     label, before = factor.axes[ranges.axis], labels_of(factor.axes[: ranges.axis])
     assert label is not None
@@ -172,7 +173,7 @@ def _dot_of_each_part(
         return lax.transpose(bind(eqn, factors)[0], order)
 
     # No kernel writes a part in place if its rows or columns alternate with another's.
-    is_scattered = ranges.repeats > 1 or any(own not in other.axes for own in before[-1:])
+    is_scattered = ranges.repeats > 1 or any(outer not in other.axes for outer in before[-1:])
     is_copied = is_scattered and not flow.roots.isdisjoint(reshapes_of(flow, output))
     return Rewrite(
         output,
@@ -187,9 +188,9 @@ def _dot_of_each_part(
 def _part_after_part(
     site: DotSite, side: int, assembly: Assembly, ranges: Ranges
 ) -> Rewrite | None:
-    """For a dot that sums over alternating parts, which are its factor on this side."""
-    (dot,), own, other = site.equations, site.inputs[side], site.inputs[1 - side]
-    summed = tuple(label for label in labels_of(own.axes) if label in site.spec.contracted)
+    """Rewrites a dot that sums over alternating parts, which are its factor on this side."""
+    (dot,), whole, other = site.equations, site.inputs[side], site.inputs[1 - side]
+    summed = tuple(label for label in labels_of(whole.axes) if label in site.spec.contracted)
     labels = [labels_of(factor.axes) for factor in site.inputs]
     free = [tuple(label for label in each if label not in summed) for each in labels]
     # K's axes become one: the first of a factor, or its last.
@@ -197,7 +198,7 @@ def _part_after_part(
     orders = [x[:place] + summed + x[place:] for x, place in zip(free, places, strict=True)]
     if set(free[0]) & set(free[1]) or orders[side] != labels[side]:
         return None
-    axis = other.axes.index(own.axes[ranges.axis])
+    axis = other.axes.index(whole.axes[ranges.axis])
 
     def joined(parts: Iterable[jax.Array], side: int) -> jax.Array:
         place = places[side]
@@ -206,7 +207,7 @@ def _part_after_part(
         return lax.concatenate(flat, place)
 
     def result(values: Values) -> jax.Array:
-        factors = [joined(_parts(assembly, aval_of(own.atom).shape, ranges, values), side)]
+        factors = [joined(_parts(assembly, aval_of(whole.atom).shape, ranges, values), side)]
         factors.insert(1 - side, joined(ranges.cut(read(other.atom, values), axis), 1 - side))
         numbers = tuple((place,) for place in places), ((), ())
         params = dot.params | {"dimension_numbers": numbers, "out_sharding": None}
@@ -217,14 +218,14 @@ def _part_after_part(
 
 
 def _parts(assembly: Assembly, shape: Shape, ranges: Ranges, values: Values) -> Iterator[jax.Array]:
-    """As parts of the whole in this shape."""
+    """Yields an assembly's parts, reshaped to be parts of the whole in this shape."""
     before, after = shape[: ranges.axis], shape[ranges.axis + 1 :]
     for part, size in zip(assembly.parts, ranges.counts, strict=True):
         yield lax.reshape(read(part, values), (*before, ranges.repeats * size, *after))
 
 
 def _summed(reduction: JaxprEqn, part: jax.Array) -> jax.Array:
-    """XLA adds 16-bit numbers in 16 bits, and a part in longer runs than the whole."""
+    """Sums a part in float32: XLA would use 16 bits, and longer runs than for the whole."""
     wide = part.astype(FLOAT32) if part.dtype in HALVES else part
     total: jax.Array = bind(reduction, [wide])[0]
     return total.astype(part.dtype)

@@ -28,7 +28,7 @@ def has_names(jaxpr: Any) -> bool:
 
 
 def without_names(jaxpr: Any, *, is_differentiated: bool, is_final: bool = False) -> Any:
-    """A policy chooses while JAX differentiates, so it has no more use for a name after that.
+    """Drops the names that no policy needs any more. A policy chooses while JAX differentiates.
 
     `is_differentiated` says that this has happened to the jaxpr, or happens with no checkpoint
     around it. `is_final` says that no transformation will see the result.

@@ -39,15 +39,11 @@ def inline_calls(body: Body) -> Body:
 
 
 def _identity(eqn: JaxprEqn, inputs: Sequence[Atom]) -> Hashable:
-    """Equal for equations that compute the same. Flax, say, casts an input once for each layer."""
+    """Returns a key that is equal for repeats. Flax, say, casts an input once for each layer."""
     name = eqn.primitive.name
-    is_shared = (
-        traits_of(eqn).moves_axes
-        or name in ("dot_general", "slice")
-        or is_ragged(eqn)
-        or is_elementwise(eqn)
-    )
-    is_shared = is_shared or reducer_for(eqn) is not None
+    is_view = traits_of(eqn).moves_axes or name == "slice"
+    is_dot = name == "dot_general" or is_ragged(eqn)
+    is_shared = is_view or is_dot or is_elementwise(eqn) or reducer_for(eqn) is not None
     if name == "copy" or not is_ordinary(eqn) or not is_shared:
         return None
     if any(isinstance(atom, Literal) and aval_of(atom).shape for atom in inputs):
@@ -64,7 +60,7 @@ def plain_call_inliner() -> Inliner:
 
 
 def _plain_body(eqn: JaxprEqn) -> Any:
-    """A list of equations has no room for a call's constants."""
+    """Returns a plain call's body, unless it has constants, for which a `Body` has no room."""
     body = _body_with_constants(eqn)
     return None if body is None or open_jaxpr(body).constvars else body
 

@@ -53,25 +53,25 @@ def _proposals(flow: Dataflow) -> Iterator[Regrouping]:
 
 
 def _terms(sums: Sequence[Sum]) -> list[Term]:
-    return [term for own in sums for group in own.groups for term in group]
+    return [term for each in sums for group in each.groups for term in group]
 
 
-def _may_join(flow: Dataflow, own: Sum) -> bool:
-    sites = (flow.site_of(term.dot) for term in _terms([own]))
+def _may_join(flow: Dataflow, total: Sum) -> bool:
+    sites = (flow.site_of(term.dot) for term in _terms([total]))
     is_huge = any(site and site.is_too_long for site in sites)
-    return not is_huge and own.result not in flow.must_round_alike
+    return not is_huge and total.result not in flow.must_round_alike
 
 
 def _inputs(sums: Sequence[Sum]) -> list[Var]:
-    atoms = [atom for own in sums for atom, _ in own.others]
+    atoms = [atom for total in sums for atom, _ in total.others]
     for term in _terms(sums):
         atoms += [*(factor.atom for factor in term.factors), *(atom for atom, _ in term.scales)]
     return variables(atoms)
 
 
 def _is_gate(flow: Dataflow, first: Sum, second: Sum) -> bool:
-    """Whether they are like `x @ w + thin @ b` for one x, and multiply each other elementwise."""
-    if any(len(own.groups) > 1 or not own.groups[0][1].is_thin for own in (first, second)):
+    """Whether two sums are like `x @ w + thin @ b` for one x, and multiply each other."""
+    if any(len(half.groups) > 1 or not half.groups[0][1].is_thin for half in (first, second)):
         return False
     # The halves share x as it is, so neither can lengthen it.
     if any(term.scales for term in (first.groups[0][0], second.groups[0][0])):
@@ -95,32 +95,32 @@ def _is_gate(flow: Dataflow, first: Sum, second: Sum) -> bool:
 
 
 def _joining(sums: Sequence[Sum]) -> Regrouping:
-    """For one sum, or for the two of a gate, which then share their first factor."""
+    """Proposes to join one sum, or the two of a gate, which then share their first factor."""
     aval = aval_of(sums[0].result)
-    joints = [_Joint(groups, aval) for groups in zip(*(own.groups for own in sums), strict=True)]
+    joints = [_Joint(groups, aval) for groups in zip(*(each.groups for each in sums), strict=True)]
     # Addends change places, so a partial sum may be larger than any of the program's.
-    has_partial_sums = len(joints) > 1 or any(own.others for own in sums)
+    has_partial_sums = len(joints) > 1 or any(each.others for each in sums)
     dtype = FLOAT32 if aval.dtype == FLOAT16 and has_partial_sums else aval.dtype
 
     def function(values: Values) -> list[jax.Array]:
         products = zip(*(list(joint.products(values, dtype)) for joint in joints), strict=True)
         results = []
-        for own, (total, *rest) in zip(sums, products, strict=True):
-            others = [(read(atom, values), sign) for atom, sign in own.others]
+        for each, (total, *rest) in zip(sums, products, strict=True):
+            others = [(read(atom, values), sign) for atom, sign in each.others]
             for addend, sign in [*((product, 1) for product in rest), *others]:
                 add = lax.add if sign > 0 else lax.sub
                 total = add(total, lax.convert_element_type(addend, dtype))
-            results.append(as_value_of(own.result, total, tuple(range(total.ndim))))
+            results.append(as_value_of(each.result, total, tuple(range(total.ndim))))
         return results
 
     dots = [term.dot for term in _terms(sums)]
     # XLA reads each further product back, if only in the GEMM that adds it. That GEMM can add
     # nothing else, so a residual takes a pass of three arrays.
-    residuals = sum(any(aval_of(x).size == aval.size for x, _ in own.others) for own in sums)
+    residuals = sum(any(aval_of(x).size == aval.size for x, _ in each.others) for each in sums)
     saved = size_in_bytes(sums[0].result) * (len(dots) - len(sums) * len(joints) + 3 * residuals)
     added = [traffic for joint in joints for traffic in joint.passes()]
     replacement = Replacement.on_values(
-        dots[0], function, _inputs(sums), [own.result for own in sums]
+        dots[0], function, _inputs(sums), [each.result for each in sums]
     )
     return Regrouping(replacement, dots, saved, added)
 
@@ -145,21 +145,21 @@ class _Joint:
         return free + term.summed if self._has_k_last(side) else term.summed + free
 
     def _scaled_side(self, term: Term) -> int | None:
-        """The smaller factor takes the sign and the scales, unless it is shared."""
+        """Returns the side that takes the sign and the scales: the smaller, unless it is shared."""
         if term.sign > 0 and not term.scales:
             return None
         a, b = (size_in_bytes(factor.atom) for factor in term.factors)
         return int(len(self.groups) > 1 or b <= a)
 
     def _is_gated(self, term: Term) -> bool:
-        """Whether its part of A meets zeros in the other group's B."""
+        """Whether a term's part of A meets zeros in the other group's B."""
         return term.is_thin and len(self.groups) > 1
 
     def _block_count(self, term: Term) -> int:
         return 1 + bool(term.scales) + self._is_gated(term)
 
     def passes(self) -> Iterator[int]:
-        """The traffic of each of XLA's passes that prepares factors."""
+        """Yields the traffic of each of XLA's passes that prepares factors."""
         terms = [term for group in self.groups for term in group]
         thin = [term for term in terms if term.is_thin]
         for side in (0, 1):
@@ -184,7 +184,7 @@ class _Joint:
         return len(self._lead.free(side)) if self._has_k_last(side) else 0
 
     def _factor(self, values: Values, term: Term, side: int) -> jax.Array:
-        """With one axis for K, and with the sign. `-(a @ b) = a @ -b` holds for any numbers."""
+        """Returns a factor with one axis for K, and any sign: `-(a @ b) = a @ -b` always holds."""
         source = term.factors[side]
         array = with_axes(read(source.atom, values), source.axes, self._order(term, side))
         if (sharding := self.aval.sharding).mesh.explicit_axes:
@@ -197,7 +197,7 @@ class _Joint:
         return array.reshape(term.k, *array.shape[count:])
 
     def _factors(self, values: Values, term: Term) -> list[jax.Array]:
-        """A term's parts of A and of B, each with the blocks that guard it."""
+        """Returns a term's parts of A and of B, each with the blocks that guard it."""
         a, b = (self._factor(values, term, side) for side in (0, 1))
         scales = [(read(atom, values), exponent) for atom, exponent in term.scales]
         finite = without_infinities(a) if self._is_gated(term) else a
@@ -207,17 +207,17 @@ class _Joint:
         elif scales:
             blocks = scaled_blocks(b, finite, scales)[::-1]
         if self._is_gated(term):
-            blocks = [[*own, x] for own, x in zip(blocks, sign_blocks(a, b, scales), strict=True)]
-        return [self._concatenated(own, side) for side, own in enumerate(blocks)]
+            blocks = [[*run, x] for run, x in zip(blocks, sign_blocks(a, b, scales), strict=True)]
+        return [self._concatenated(run, side) for side, run in enumerate(blocks)]
 
     def _concatenated(self, parts: Sequence[jax.Array], side: int) -> jax.Array:
         return lax.concatenate(parts, self._k_axis(side)) if len(parts) > 1 else parts[0]
 
     def _joined(self, factors: Factors, group: Sequence[Term], side: int) -> jax.Array:
-        """B has zeros where A holds the thin terms of another group."""
+        """Returns a group's A or B. B has zeros where A holds the thin terms of another group."""
         parts = [factors[term.dot][side] for term in group if not term.is_thin]
         axis = self._k_axis(side)
-        thin = [term for own in self.groups for term in own if term.is_thin]
+        thin = [term for terms in self.groups for term in terms if term.is_thin]
 
         def zeros(k: int) -> jax.Array:
             shape = parts[0].shape
@@ -225,7 +225,7 @@ class _Joint:
 
         rest = [
             factors[term.dot][side]
-            if side == 0 or any(term is own for own in group)
+            if side == 0 or any(term is member for member in group)
             else zeros(self._block_count(term) * term.k)
             for term in thin
         ]
@@ -237,7 +237,7 @@ class _Joint:
         return lax.concatenate(parts, axis)
 
     def products(self, values: Values, dtype: DType) -> Iterator[jax.Array]:
-        factors = {term.dot: self._factors(values, term) for own in self.groups for term in own}
+        factors = {term.dot: self._factors(values, term) for terms in self.groups for term in terms}
         a, lead = self._joined(factors, self.groups[0], 0), self._lead
         numbers: Any = (((self._k_axis(0),), (self._k_axis(1),)), ((), ()))
         for group in self.groups:

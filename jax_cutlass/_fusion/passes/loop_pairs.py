@@ -10,9 +10,6 @@ from jax.extend.core import JaxprEqn, Var
 from jax_cutlass._base.jaxprs import (
     Atom,
     aval_of,
-    needed_for,
-    read,
-    run,
     trace_beside,
     variables,
     with_nested,
@@ -24,7 +21,7 @@ from jax_cutlass._fusion.passes.splice import splice
 
 
 def rewrite_pairs(body: Body, rewrite: Callable[[Body, Loop, Loop], Body | None]) -> Body:
-    """`rewrite` gives None for a pair that it leaves alone."""
+    """Applies `rewrite` to each pair of loops. It returns None for a pair that it leaves alone."""
     # A rewrite replaces two loops, and can leave others dead.
     for _ in list(_pairs(body)):
         attempts = (rewrite(body, *pair) for pair in _pairs(body))
@@ -40,7 +37,7 @@ def _has_known_sizes(loop: JaxprEqn) -> bool:
 
 
 def _pairs(body: Body) -> Iterator[tuple[Loop, Loop]]:
-    """Each loop that slices another's stacks, after that other."""
+    """Yields each pair of a loop that makes stacks and a later loop that slices them."""
     loops = [loop for loop in body.loops if _has_known_sizes(loop.eqn)]
     makers = {var: i for i, loop in enumerate(loops) for var in loop.eqn.outvars[loop.carried :]}
     for loop in loops:
@@ -48,11 +45,6 @@ def _pairs(body: Body) -> Iterator[tuple[Loop, Loop]]:
         for earlier in dict.fromkeys(makers[var] for var in stacks if var in makers):
             if loop.eqn.ctx == loops[earlier].eqn.ctx:
                 yield loops[earlier], loop
-
-
-def results_of(equations: Sequence[JaxprEqn], values: Values, outputs: Sequence[Atom]) -> list[Any]:
-    run(needed_for(outputs, equations), values)
-    return [read(atom, values) for atom in outputs]
 
 
 def stacked_values(loop: Loop, outputs: Sequence[Atom]) -> dict[Var, Atom]:
@@ -92,7 +84,7 @@ def with_other_stacks(
 def _scan_like(
     loop: Loop, inputs: Sequence[Var], turn: Callable[[Values], list[Any]]
 ) -> Callable[..., list[jax.Array]]:
-    """A loop like this one, as a function of an array or a stack for each of `inputs`."""
+    """Returns a loop like this one, as a function of an array or a stack for each of `inputs`."""
     carried = loop.parts(loop.jaxpr.invars)[1]
     options = {name: loop.eqn.params[name] for name in ("length", "reverse", "unroll")}
 
@@ -101,11 +93,11 @@ def _scan_like(
         sliced = [var for var in inputs if jax.typeof(values[var]).ndim > aval_of(var).ndim]
 
         def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
-            own = dict(zip([*carried, *sliced], [*carry, *slices], strict=True))
-            results = turn(values | own)
+            given = dict(zip([*carried, *sliced], [*carry, *slices], strict=True))
+            results = turn(values | given)
             return results[: len(carried)], results[len(carried) :]
 
-        starts, stacks = ([values[var] for var in own] for own in (carried, sliced))
+        starts, stacks = ([values[var] for var in names] for names in (carried, sliced))
         carry, results = lax.scan(step, starts, stacks, **options)
         return [*carry, *results]
 

@@ -62,9 +62,9 @@ def _proposal(flow: Dataflow, region: SiteRegion) -> Regrouping | None:
     copied = [var for var, part in parts.items() if _is_copied_out(flow, var, part, whole)]
     if not copied and not all(part.is_direct and _goes_on(flow, v) for v, part in parts.items()):
         return None
-    own = {eqn.outvars[0] for eqn in chain}
+    computed = {eqn.outvars[0] for eqn in chain}
     read_by_chain = [source.atom for source in site.inputs] + [x for e in steps for x in e.invars]
-    inputs = [var for var in variables(read_by_chain) if var not in own]
+    inputs = [var for var in variables(read_by_chain) if var not in computed]
 
     def function(values: Values) -> list[jax.Array]:
         return [part.computed(steps, values, aval_of(var)) for var, part in parts.items()]
@@ -88,26 +88,28 @@ def _chain(flow: Dataflow, region: SiteRegion) -> list[JaxprEqn]:
 def _goes_on(flow: Dataflow, var: Var) -> bool:
     """Whether elementwise work follows a value."""
     maps = (flow.element_maps.get(result) for eqn in flow.users[var] for result in eqn.outvars[:1])
-    return any(not is_move(own) or _goes_on(flow, own.eqn.outvars[0]) for own in maps if own)
+    return any(not is_move(step) or _goes_on(flow, step.eqn.outvars[0]) for step in maps if step)
 
 
 def _is_copied_out(flow: Dataflow, var: Var, part: "_Part", whole: Var) -> bool:
     """Whether XLA needs a part as an array of its own. Its dots would transpose it anyway."""
     views, shape = reshapes_of(flow, var), aval_of(whole).shape
     sizes = [math.prod(size for size, _ in part.cut.digits(axis)) for axis in range(len(shape))]
-    is_factor = any(is_product(eqn) for own in views for eqn in flow.users[own])
+    is_factor = any(is_product(eqn) for view in views for eqn in flow.users[view])
     return tuple(sizes[1:]) != shape[1:] and not is_factor and not flow.roots.isdisjoint(views)
 
 
 @dataclass(frozen=True)
 class _Finder:
+    """Searches the consumers of a product for views that could be products of their own."""
+
     flow: Dataflow
     site: DotSite
     # The elementwise equations between the dot and its views.
     steps: Sequence[JaxprEqn]
 
     def parts(self, var: Var, index: Index) -> dict[Var, "_Part"]:
-        """The views to compute in place of a value: it, or later ones. Empty if there are none."""
+        """Returns the views to compute in place of a value: itself, later ones, or none."""
         flow, later = self.flow, dict[Var, _Part]()
         for eqn, place, result in self.views_of(var):
             moved = index.through(eqn, place)
@@ -124,21 +126,22 @@ class _Finder:
         return later if is_needed else self._alone(var, index)
 
     def views_of(self, var: Var) -> list[tuple[JaxprEqn, int, Var]]:
-        """The results of a value's consumers, if all of those only take views of it."""
+        """Returns the results of a value's consumers, if all of those only take views of it."""
         flow, users = self.flow, self.flow.users[var]
         if var in flow.outputs or not all(
             is_ordinary(eqn) and (traits_of(eqn).moves_axes or traits_of(eqn).cuts) for eqn in users
         ):
             return []
         results = ((eqn, *pair) for eqn in users for pair in enumerate(eqn.outvars))
-        return [own for own in results if flow.users.get(own[2]) or own[2] in flow.outputs]
+        return [view for view in results if flow.users.get(view[2]) or view[2] in flow.outputs]
 
     def _alone(self, var: Var, index: Index) -> dict[Var, "_Part"]:
+        """Returns a value as the only part, or nothing if no product of views gives it."""
         product = aval_of(self.site.outputs[0])
         if (cut := index.along_axes(product.shape)) is None:
             return {}
         by_label = (_pieces(cut, label) for label in labels_of(own_axes(product.shape)))
-        layouts = [tuple(filter(None, own)) for own in (cut.pieces, by_label)]
+        layouts = [tuple(filter(None, pieces)) for pieces in (cut.pieces, by_label)]
         for groups in layouts[: 1 + (sum(layouts[0], ()) == sum(layouts[1], ()))]:
             part = _Part(self.site, cut, groups, is_direct=groups == layouts[0])
             operands = (aval_of(atom).shape for eqn in self.steps for atom in eqn.invars)
@@ -169,11 +172,9 @@ class _Part:
         return _pieces(self.cut, label) if label in self.site.spec.space else self._whole(label)
 
     def _factor_groups(self, side: int) -> list[Group]:
-        """The axes of a new factor, in the order in which they lie in the old one."""
+        """Returns the axes of a new factor, in the order in which they lie in the old one."""
         groups = {piece: group for group in self.groups for piece in group}
-        pieces = (
-            x for label in labels_of(self.site.inputs[side].axes) for x in self._of_label(label)
-        )
+        pieces = sum(map(self._of_label, labels_of(self.site.inputs[side].axes)), ())
         return list(dict.fromkeys(groups.get(piece, (piece,)) for piece in pieces))
 
     @property
@@ -202,12 +203,12 @@ class _Part:
         array = with_axes(array, axes, labels := labels_of(axes))
         for axis, label in reversed(list(enumerate(labels))):
             start = self.cut.starts[label] if label in self.site.spec.space else 0
-            array = take(array, axis, tuple(own.digit for own in self._of_label(label)), start)
+            array = take(array, axis, tuple(piece.digit for piece in self._of_label(label)), start)
         pieces = sum(map(self._of_label, labels), ())
         array = lax.transpose(
-            array, [pieces.index(x) for own in groups for x in own if x in pieces]
+            array, [pieces.index(x) for group in groups for x in group if x in pieces]
         )
-        sizes = (math.prod(x.digit.size for x in own if x in pieces) for own in groups)
+        sizes = (math.prod(x.digit.size for x in group if x in pieces) for group in groups)
         return lax.reshape(array, tuple(sizes))
 
     def _product(self, values: Values) -> jax.Array:
@@ -218,21 +219,19 @@ class _Part:
             for source, groups in zip(self.site.inputs, sides, strict=False)
         ]
         if self._keeps_its_labels:
-            own = [tuple(group[0].axis for group in groups) for groups in (*sides, self.groups)]
+            labels = [tuple(group[0].axis for group in groups) for groups in (*sides, self.groups)]
             rest = [read(source.atom, values) for source in self.site.inputs[2:]]
-            (product,) = bind(dot, [*map(with_axes, factors, own, input_axes(dot)), *rest])
-            return with_axes(product, self.site.starts[dot.outvars[0]], own[2])
+            (product,) = bind(dot, [*map(with_axes, factors, labels, input_axes(dot)), *rest])
+            return with_axes(product, self.site.starts[dot.outvars[0]], labels[2])
         shared = [group for group in sides[0] if group in sides[1]]
         batch = [group for group in shared if group in self.groups]
         summed = [group for group in shared if group not in batch]
-        numbers = tuple(tuple(tuple(map(x.index, own)) for x in sides) for own in (summed, batch))
+        numbers = tuple(tuple(tuple(map(x.index, kind)) for x in sides) for kind in (summed, batch))
         order = batch + [group for groups in sides for group in groups if group not in shared]
         if sharding := dot.params["out_sharding"]:
             entries = aval_of(dot.outvars[0]).sharding.spec
-            own_entries = (
-                entries[g[0].axis] if g == self._whole(g[0].axis) else None for g in order
-            )
-            sharding = sharding.update(spec=jax.P(*own_entries))
+            kept = (entries[g[0].axis] if g == self._whole(g[0].axis) else None for g in order)
+            sharding = sharding.update(spec=jax.P(*kept))
         params = dot.params | {"dimension_numbers": numbers, "out_sharding": sharding}
         (product,) = bind(dot.replace(params=params), factors)
         return lax.transpose(product, list(map(order.index, self.groups)))

@@ -48,6 +48,7 @@ def _multiplies(eqn: JaxprEqn) -> bool:
 
 
 def _opened(loop: Loop) -> JaxprEqn:
+    """Returns a loop in which slices go around each checkpoint's barrier where that is safe."""
     turn = loop.jaxpr
     readers = Counter(var for eqn in turn.eqns for var in set(variables(eqn.invars)))
     # Any other reader might be the forward pass.
@@ -60,9 +61,9 @@ def _opened(loop: Loop) -> JaxprEqn:
         if not _recomputes_on_ours(eqn) or not awaited.isdisjoint(variables(eqn.invars)):
             return eqn
         inner = open_jaxpr(call_body(eqn))
-        ends = (own for own, var in zip(inner.outvars, eqn.outvars, strict=True) if var in exposed)
+        ends = (end for end, var in zip(inner.outvars, eqn.outvars, strict=True) if var in exposed)
         unsafe = _reaching_other_calls(inner.eqns, ends)
-        kept = (atom for atom, own in zip(eqn.invars, inner.invars, strict=True) if own in unsafe)
+        kept = (atom for atom, arg in zip(eqn.invars, inner.invars, strict=True) if arg in unsafe)
         return outside_its_barrier(eqn, slices - set(variables(kept)))
 
     equations = list(map(opened, turn.eqns))
@@ -70,7 +71,7 @@ def _opened(loop: Loop) -> JaxprEqn:
 
 
 def _reaching_other_calls(equations: Sequence[JaxprEqn], ends: Iterable[Atom]) -> set[Var]:
-    """The values that lead to `ends` or to someone else's custom call, with no product between.
+    """Returns the values that reach `ends` or a foreign custom call, with no product between.
 
     Such a call may update its input in place. Given a slice of a stack, XLA ignores that it does,
     and passes it a result buffer that was never filled.

@@ -11,6 +11,7 @@ sums, which is the same if the product of two scales is within float32's range.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import jax
@@ -84,36 +85,39 @@ def _found(body: Body, site: DotSite) -> list[Dequantization | None] | Refusal |
     if site.is_ours or site.is_too_long or not body.flow.reranked.isdisjoint(site.outputs):
         return None
     found = [
-        dequantization_of(body.flow, own.atom) if is_float(own.dtype) else None
-        for own in site.factors
+        dequantization_of(body.flow, factor.atom) if is_float(factor.dtype) else None
+        for factor in site.factors
     ]
     if not any(found):
-        return next(filter(None, (refusal_of(body.flow, own.atom) for own in site.factors)), None)
+        refusals = (refusal_of(body.flow, factor.atom) for factor in site.factors)
+        return next(filter(None, refusals), None)
     # The other factor may be sharded, as the rows of a batch are.
-    stored = [view.array for own in filter(None, found) for view in own.views]
-    stored += [source.atom for source, own in zip(site.factors, found, strict=True) if own]
+    stored = [view.array for parts in filter(None, found) for view in parts.views]
+    stored += [source.atom for source, parts in zip(site.factors, found, strict=True) if parts]
     if any(divided_axes(aval_of(atom)) for atom in stored):
         return Refusal("an Explicit mesh axis", "divides them")
     # Float8 instructions keep fewer bits of a sum.
-    if site.spec.is_precise and all(own and is_float(_dtypes(own)[0]) for own in found):
+    if site.spec.is_precise and all(parts and is_float(_dtypes(parts)[0]) for parts in found):
         return None
     formats = {
-        own and (own.block, tuple(own.values.order), tuple(_dtypes(own))) for own in found[1:]
+        parts and (parts.block, tuple(parts.values.order), tuple(_dtypes(parts)))
+        for parts in found[1:]
     }
     return found if len(formats) == 1 else Refusal("the gate", "has halves in different formats")
 
 
-def _dtypes(own: Dequantization) -> list[Any]:
-    """Of the arrays that the kernel gets."""
-    avals = [aval_of(view.array) for view in own.views]
-    return [array.dtype for array in jax.eval_shape(own.arrays, *avals)]
+def _dtypes(found: Dequantization) -> list[Any]:
+    """Returns the dtypes of the arrays that the kernel gets."""
+    avals = [aval_of(view.array) for view in found.views]
+    return [array.dtype for array in jax.eval_shape(found.arrays, *avals)]
 
 
 def _replacement(site: DotSite, found: Sequence[Dequantization | None]) -> Replacement:
     sources = [*site.factors, *site.spec.named(site.inputs).group_sizes]
     pairs = list(zip(sources, [*found, None], strict=False))
     atoms: list[list[Atom]] = [
-        [view.array for view in own.views] if own else [source.atom] for source, own in pairs
+        [view.array for view in stored.views] if stored else [source.atom]
+        for source, stored in pairs
     ]
     (a, scaling_a), (b, scaling_b) = (_side(*pair) for pair in pairs[:2])
     spec = replace(
@@ -122,28 +126,30 @@ def _replacement(site: DotSite, found: Sequence[Dequantization | None]) -> Repla
 
     def function(*arrays: jax.Array) -> list[jax.Array]:
         values, inputs = iter(arrays), []
-        for (source, own), wanted in zip(pairs, atoms, strict=True):
+        for (source, stored), wanted in zip(pairs, atoms, strict=True):
             given = [next(values) for _ in wanted]
             given = (
-                own.arrays(*given) if own else [lax.convert_element_type(given[0], source.dtype)]
+                stored.arrays(*given)
+                if stored
+                else [lax.convert_element_type(given[0], source.dtype)]
             )
-            inputs.append([drop_unit_axes(array, _side(source, own)[0].axes) for array in given])
-        grouping = [own for (own,) in inputs[len(found) :]]
+            inputs.append([drop_unit_axes(array, _side(source, stored)[0].axes) for array in given])
+        grouping = [sizes for (sizes,) in inputs[len(found) :]]
         results = gemm(spec, *spec.on_factors(inputs[: len(found)], grouping)[1])
         return [
             as_value_of(var, result, site.starts[var])
             for var, result in zip(site.outputs, results, strict=True)
         ]
 
-    return Replacement(site.equations[0], function, [x for own in atoms for x in own], site.outputs)
+    return Replacement(site.equations[0], function, list(chain(*atoms)), site.outputs)
 
 
-def _side(source: Input, own: Dequantization | None) -> tuple[Input, Scaling | None]:
-    """The factor with its axes in the order of the stored values."""
-    if own is None:
+def _side(source: Input, found: Dequantization | None) -> tuple[Input, Scaling | None]:
+    """Returns the factor with its axes in the order of the stored values."""
+    if found is None:
         return source, None
-    scaling = Scaling.along(source.axes, own.block, source.dtype, own.zero_point is not None)
-    axes = tuple(source.axes[axis] for axis in own.values.order)
+    scaling = Scaling.along(source.axes, found.block, source.dtype, found.zero_point is not None)
+    axes = tuple(source.axes[axis] for axis in found.values.order)
     return replace(source, axes=axes), scaling
 
 
@@ -177,7 +183,7 @@ def _gains_with_column_scales(body: Body) -> dict[JaxprEqn, float]:
 
 
 def _scaled_afterwards(flow: Dataflow, dot: JaxprEqn, side: int) -> Replacement | None:
-    """Returns None unless this factor is stored values times scales that are constant along K."""
+    """Moves a factor's scales behind the dot. Returns None unless they are constant along K."""
     factor, axes, product = dot.invars[side], input_axes(dot)[side], aval_of(dot.outvars[0])
     found = dequantization_of(flow, factor)
     if found is None or found.zero_point or any(aval_of(x).dtype != BFLOAT16 for x in dot.invars):

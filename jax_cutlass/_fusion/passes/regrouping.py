@@ -21,7 +21,7 @@ from jax_cutlass._primitive.sharding.local_pieces import shard_of
 
 @dataclass(frozen=True)
 class Regrouping:
-    """A proposed rewrite."""
+    """A proposal to compute some dots as other dots, and what that does to XLA's traffic."""
 
     replacement: Replacement
     # The dots that it replaces.
@@ -51,7 +51,7 @@ def regroup_where_it_pays(body: Body, propose: Callable[[Dataflow], Iterable[Reg
             total = sum(map(seconds.__getitem__, proposal.dots))
             total += memory_seconds(proposal.saved_bytes * _share(proposal.replacement), device)
             total -= sum(pass_seconds(traffic, device) for traffic in proposal.added_passes)
-            baselines |= {var: total * own / sum(work.values()) for var, own in work.items()}
+            baselines |= {var: total * part / sum(work.values()) for var, part in work.items()}
         trial = replace(trial, baselines=baselines)
         paying = [
             proposal

@@ -55,7 +55,7 @@ def _with_float8_saved(body: Body, forward: Loop, backward: Loop) -> Body | None
 
 
 def _of_it_alone(jaxpr: Any, var: Var) -> tuple[list[JaxprEqn], list[Var]]:
-    """The equations that need only this input, and those of their values that others read."""
+    """Returns the equations that need only this input, and their results that others read."""
     known, equations, needed = {var}, [], variables(jaxpr.outvars)
     for eqn in jaxpr.eqns:
         inputs = variables(eqn.invars)
@@ -64,4 +64,4 @@ def _of_it_alone(jaxpr: Any, var: Var) -> tuple[list[JaxprEqn], list[Var]]:
             equations.append(eqn)
         else:
             needed += inputs
-    return equations, [own for own in dict.fromkeys(needed) if own in known]
+    return equations, [value for value in dict.fromkeys(needed) if value in known]

@@ -38,7 +38,7 @@ from jax_cutlass._report.products import quantizes
 
 @dataclass(frozen=True)
 class _Need:
-    """What a product wants of one of its factors."""
+    """A factor, and the form in which a product wants it quantised."""
 
     factor: Var
     form: Form
@@ -63,18 +63,16 @@ def share_quantizers(body: Body) -> Body:
         factors = list(dict.fromkeys(need.factor for need in group))
         prologues = prologues_of(flow, factors, layout.matrices, needs)
         for prologue in prologues if layout.is_in_order else map(Prologue.reading, factors):
-            own = [need for need in group if need.factor in prologue.factors]
-            replacements.append(_quantizer(first_reader[own[0]], layout, prologue, own))
+            served = [need for need in group if need.factor in prologue.factors]
+            replacements.append(_quantizer(first_reader[served[0]], layout, prologue, served))
             outputs = replacements[-1].outputs
-            copies |= {need: outputs[2 * i : 2 * i + 2] for i, need in enumerate(own)}
+            copies |= {need: outputs[2 * i : 2 * i + 2] for i, need in enumerate(served)}
     replacements += [_product(call, [copies[need] for need in needs[call]]) for call in calls]
     return splice(body, replacements)
 
 
 def _may_share(eqn: JaxprEqn) -> bool:
-    """Whether it is a call in float8. One with a literal factor, or with a label of size 1,
-    quantises for itself.
-    """
+    """Whether an equation is a call in float8 with no literal factor and no label of size 1."""
     if not quantizes(eqn):
         return False
     spec = eqn.params["spec"]
@@ -91,9 +89,9 @@ def _needs(flow: Dataflow, call: JaxprEqn) -> Iterator[_Need]:
 
 
 def _with_unit_axes(flow: Dataflow, factor: Var) -> Var:
-    """The value before any axes of size 1 were dropped, which other products read too."""
-    while (own := flow.element_maps.get(factor)) and is_move(own):
-        (source,), (axes,) = own.eqn.invars, own.input_axes(axes_of(factor))
+    """Returns the value before any axes of size 1 were dropped, which other products read too."""
+    while (step := flow.element_maps.get(factor)) and is_move(step):
+        (source,), (axes,) = step.eqn.invars, step.input_axes(axes_of(factor))
         if not isinstance(source, Var) or axes != axes_of(source):
             break
         factor = source
@@ -103,7 +101,7 @@ def _with_unit_axes(flow: Dataflow, factor: Var) -> Var:
 def _quantizer(
     reader: JaxprEqn, layout: Layout, prologue: Prologue, needs: Sequence[_Need]
 ) -> Replacement:
-    """Its outputs are the values and the scales for each need."""
+    """Returns a quantiser whose outputs are the values and the scales for each need."""
     quantizer = Quantizer(
         layout.matrices,
         prologue.program,
@@ -117,7 +115,8 @@ def _quantizer(
         if not layout.is_in_order:
             given = [lax.transpose(array, layout.order) for array in given]
         count = len(prologue.operands)
-        return [x for own in quantize(layout, quantizer, given[:count], given[count:]) for x in own]
+        copies = quantize(layout, quantizer, given[:count], given[count:])
+        return [array for copy in copies for array in copy]
 
     inputs: list[Atom] = [atom for atom, _ in sources]
     outputs = list(map(Var, trace_beside(reader, function, inputs).out_avals))
@@ -131,5 +130,5 @@ def _product(call: JaxprEqn, factors: Sequence[Sequence[Var]]) -> Replacement:
     def function(*arrays: Any) -> Sequence[jax.Array]:
         return product([(arrays[i], arrays[i + 1]) for i in range(0, count, 2)], arrays[count:])
 
-    inputs = [*(var for own in factors for var in own), *call.invars[len(factors) :]]
+    inputs = [*(var for copy in factors for var in copy), *call.invars[len(factors) :]]
     return Replacement(call, function, inputs, call.outvars)

@@ -48,14 +48,14 @@ def simplify(body: Body) -> Body:
 
 
 def _is_idle_constraint(eqn: JaxprEqn) -> bool:
-    """A constraint that first brings a value onto its mesh may choose the program's device."""
+    """Whether a constraint has no effect. One that brings a value onto a mesh may pick a device."""
     if (sharding := constrained_sharding(eqn)) is None or auto_size(sharding.mesh) > 1:
         return False
     return bool(aval_of(eqn.invars[0]).sharding.mesh == sharding.mesh.abstract_mesh)
 
 
 def _as_one_transpose(last: JaxprEqn, moves: dict[Var, JaxprEqn]) -> Replacement | None:
-    """For a chain of moves that regroups axes, and then ends with the axes that it began with."""
+    """Replaces a chain of moves that regroups axes, and ends with the axes that it began with."""
     chain, aval = [last], aval_of(last.outvars[0])
     while isinstance(source := chain[0].invars[0], Var) and source in moves:
         chain.insert(0, moves[source])
@@ -72,7 +72,7 @@ def _as_one_transpose(last: JaxprEqn, moves: dict[Var, JaxprEqn]) -> Replacement
                 return None
             index = moved
         if set(filter(None, index.digits)) == set(filter(None, whole.digits)):
-            axes = tuple(whole.digits.index(own) if own else None for own in index.digits)
+            axes = tuple(whole.digits.index(run) if run else None for run in index.digits)
             function = functools.partial(_transposed, axes, aval)
             return Replacement(last, function, chain[0].invars[:1], last.outvars)
     return None
@@ -83,7 +83,7 @@ def _transposed(axes: Axes, aval: jax.core.ShapedArray, array: jax.Array) -> lis
 
 
 def _without_a_product(dot: JaxprEqn, moves: dict[Var, JaxprEqn]) -> Replacement | None:
-    """For a dot in which one factor scales the other, or both have the same axes."""
+    """Makes elementwise work of a dot in which one factor scales the other, or all axes match."""
     (var,), axes = dot.outvars, input_axes(dot)
     avals = [aval_of(atom) for atom in (*dot.invars, var)]
     (summed, _), (batch, _) = dot.params["dimension_numbers"]
@@ -104,10 +104,10 @@ def _without_a_product(dot: JaxprEqn, moves: dict[Var, JaxprEqn]) -> Replacement
 
     def function(*factors: jax.Array) -> list[jax.Array]:
         a, b = (
-            spread(with_axes(array, own, labels_of(own)), labels_of(own), space).astype(
+            spread(with_axes(array, given, labels_of(given)), labels_of(given), space).astype(
                 avals[2].dtype if is_alike and not summed else FLOAT32
             )
-            for array, own in zip(factors, axes, strict=True)
+            for array, given in zip(factors, axes, strict=True)
         )
         terms = lax.mul(*broadcast_alike(a, b))
         if summed:

@@ -65,19 +65,19 @@ def _in_order(equations: Sequence[JaxprEqn], facts: Facts) -> Iterator[JaxprEqn]
         earlier = [places[var] for var in facts[eqn].variables if var in places]
         if not facts[eqn].is_ordinary:
             earlier, last_effect = earlier + last_effect, [place]
-        if missing := {own for own in earlier if own >= place or own in awaited}:
+        if missing := {other for other in earlier if other >= place or other in awaited}:
             awaited[place] = missing
-            for own in missing:
-                waiting[own].append(place)
+            for other in missing:
+                waiting[other].append(place)
             continue
         ready = [place]
         while ready:
             done = heapq.heappop(ready)
             yield equations[done]
-            for own in waiting.pop(done, ()):
-                awaited[own].remove(done)
-                if not awaited[own]:
-                    del awaited[own]
-                    heapq.heappush(ready, own)
-    stuck = {equations[own]: [equations[i] for i in others] for own, others in awaited.items()}
+            for later in waiting.pop(done, ()):
+                awaited[later].remove(done)
+                if not awaited[later]:
+                    del awaited[later]
+                    heapq.heappush(ready, later)
+    stuck = {equations[place]: [equations[i] for i in awaited[place]] for place in awaited}
     graphlib.TopologicalSorter(stuck).prepare()

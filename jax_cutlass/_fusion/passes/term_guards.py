@@ -58,7 +58,7 @@ def _times(x: Any, values: Sequence[Any], exponents: Sequence[int]) -> jax.Array
 
 
 def _largest(dtype: Any) -> float:
-    """The greatest power of two, which also stays finite when it is rounded to TF32."""
+    """Returns the greatest power of two, which also stays finite when it is rounded to TF32."""
     return 2.0 ** (jnp.finfo(dtype).maxexp - 1)
 
 
@@ -91,7 +91,7 @@ def _divided_transposed(
 
 
 def without_infinities(activations: jax.Array) -> jax.Array:
-    """`a @ 0 = 0` needs `a` to be finite. A NaN stays, as the gate's product is then NaN anyway."""
+    """Zeroes infinities, so that `a @ 0 = 0`. A NaN stays, as the gate's product is NaN anyway."""
     return jnp.where(jnp.isinf(activations), 0, activations)
 
 

@@ -30,7 +30,7 @@ from jax_cutlass._primitive.pieces import Call, Window, pieces_p
 
 def use_pieces(body: Body) -> Body:
     has_calls = any(eqn.primitive is gemm_p for eqn in body.equations)
-    has_pieces = any(own.cuts or own.joins for own in map(traits_of, body.equations))
+    has_pieces = any(traits.cuts or traits.joins for traits in map(traits_of, body.equations))
     if not (body.policy.works_in_place and has_calls and has_pieces):
         return body
     flow = body.flow
@@ -54,9 +54,9 @@ def use_pieces(body: Body) -> Body:
             first, *others = writers
             groups[first] += [groups.pop(other)[0] for other in others]
     replacements = [
-        _replacement(first, own)
+        _replacement(first, joined)
         for first, group in groups.items()
-        if any(map(_has_pieces, own := [calls[eqn] for eqn in group]))
+        if any(map(_has_pieces, joined := [calls[eqn] for eqn in group]))
     ]
     return splice(body, replacements)
 
@@ -71,15 +71,15 @@ def _writing(
     calls: Mapping[JaxprEqn, Call[Atom]],
     readers: Mapping[Var, int],
 ) -> dict[JaxprEqn, Call[Atom]]:
-    """The calls that give its parts, now writing those in place. None unless they all can."""
+    """Returns the calls that would write an assembly's parts in place, if all of them can."""
     writers: dict[JaxprEqn, Call[Atom]] = {}
     for part, window in zip(assembly.parts, assembly.windows, strict=True):
         source = sole_source(flow, part, readers)
         if source is None or (eqn := flow.producer(source)) is None or eqn not in calls:
             return {}
         call, placed = writers.get(eqn, calls[eqn]), replace(window, shape=aval_of(source).shape)
-        results = tuple(placed if own.array is source else own for own in call.results)
-        if all(own is not placed for own in results):
+        results = tuple(placed if old.array is source else old for old in call.results)
+        if all(result is not placed for result in results):
             return {}
         writers[eqn] = replace(call, results=results)
     # Kernels become one equation, so no other result of theirs may be waited for.
@@ -88,7 +88,7 @@ def _writing(
 
 
 def _replacement(anchor: JaxprEqn, calls: Sequence[Call[Atom]]) -> Replacement:
-    own, read, written = numbered(calls)
+    renamed, read, written = numbered(calls)
     types = tuple(map(aval_of, written))
-    function = functools.partial(pieces_p.bind, calls=tuple(own), types=types)
+    function = functools.partial(pieces_p.bind, calls=tuple(renamed), types=types)
     return Replacement(anchor, function, read, variables(written))

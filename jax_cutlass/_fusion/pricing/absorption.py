@@ -1,4 +1,4 @@
-"""What XLA's own GEMM calls take in: work that follows a product, and other products.
+"""Predicts what XLA's own GEMM calls absorb: work that follows a product, and other products.
 
 The rules are read off what XLA emits for an H100, and tests hold them to that.
 """
@@ -29,7 +29,7 @@ _GELU_READS = 3
 
 @dataclass(frozen=True)
 class DotCall:
-    """What one of XLA's GEMM calls does of a region."""
+    """The part of a region that one of XLA's GEMM calls computes."""
 
     # The values that it writes.
     results: frozenset[Var]
@@ -48,7 +48,7 @@ class Absorption:
         self._flow, self._residency, self._region = flow, residency, region
 
     def by_cublas(self, has_triton: bool) -> DotCall:
-        """A constant scale, a bias, a residual and a ReLU. Without Triton, also a GELU."""
+        """Returns cuBLASLt's call: a scale, a bias, a residual, a ReLU; without Triton, a GELU."""
         call = self._follow(self._cublas_role)
         if has_triton or self._region.site.is_ours:
             return call
@@ -60,7 +60,7 @@ class Absorption:
         return DotCall(frozenset(results), call.arrays)
 
     def by_triton(self, costs: XlaCosts) -> DotCall:
-        """Simple arithmetic, for as long as each value is read only once."""
+        """Returns Triton's call: simple arithmetic, for as long as each value is read only once."""
         return self._follow(functools.partial(self._triton_role, costs))
 
     def _follow(self, role_of: _Rule) -> DotCall:
@@ -88,7 +88,7 @@ class Absorption:
         return users[0] if len(users) == 1 and users[0].outvars[0] in self._region.axes else None
 
     def _others(self, eqn: JaxprEqn, var: Var) -> list[Atom]:
-        """An equation's other inputs, from before any broadcasts."""
+        """Returns an equation's other inputs, from before any broadcasts."""
         size, others = aval_of(var).size, []
         for other in (atom for atom in eqn.invars if atom is not var):
             while isinstance(other, Var) and (inner := self._residency.element_map(other, size)):
@@ -154,7 +154,7 @@ class Absorption:
 
 
 def is_merged(flow: Dataflow, region: SiteRegion, costs: XlaCosts) -> bool:
-    """Whether XLA makes one dot of this one and another with the same left factor.
+    """Whether XLA makes one dot of a region's dot and another with the same left factor.
 
     It does so if one is small, neither is far wider, and neither needs the other's result.
     """

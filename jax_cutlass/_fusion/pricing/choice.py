@@ -65,7 +65,7 @@ class Choice:
 def choose_candidates(
     flow: Dataflow, policy: Policy, baselines: Mapping[Var, float]
 ) -> list[Choice]:
-    """One for each region. They go in order, as a kernel can read what earlier ones have stored."""
+    """Decides on each region in order, as a kernel can read what earlier ones have stored."""
     if not policy.may_take_dots:
         return [Choice(None, NOT_TUNED, ())] * len(flow.regions)
     choose = functools.partial(_choose_in_order, flow, policy, baselines)
@@ -82,7 +82,7 @@ def choose_candidates(
 
 @dataclass(frozen=True)
 class _Veto:
-    """What the body as a whole has against kernels that would pay by themselves."""
+    """The objections of the body as a whole to kernels that would pay by themselves."""
 
     # The bytes of the factors that a kernel may need padded.
     most_padded: float = math.inf
@@ -115,6 +115,7 @@ def _choose(
     veto: _Veto,
     baseline: float | None,
 ) -> Choice:
+    """Decides on one region. `baseline` is XLA's time for the dots that a pass replaced."""
     site = region.site
     try:
         appraiser = policy.appraise(flow, residency, region)
@@ -161,7 +162,7 @@ def _pays(offer: _Offer, appraiser: Appraiser) -> bool:
 
 
 def _best_offer(appraiser: Appraiser, *, at_any_cost: bool) -> _Offer:
-    """Unless `at_any_cost`, it does not price a kernel that can only lose."""
+    """Returns the kernel that saves most. Only `at_any_cost` does it price one that must lose."""
     flow, residency, region = appraiser.flow, appraiser.residency, appraiser.region
     site, problem = region.site, appraiser.plain.folded.problem
     if appraiser.plain.is_partial_sum:
@@ -204,7 +205,7 @@ def _best_offer(appraiser: Appraiser, *, at_any_cost: bool) -> _Offer:
 
 
 def _obstacle(flow: Dataflow, region: SiteRegion) -> str | None:
-    """The first reader of the region's values that no epilogue can hold, other than a product.
+    """Names the first consumer of a region that no epilogue can hold, other than a product.
 
     In softmax, `z - max(z)` is such a reader only because it needs the finished maximum. It is then
     the reduction that is named.
@@ -224,7 +225,7 @@ def _obstacle(flow: Dataflow, region: SiteRegion) -> str | None:
 
 
 def _reduction_behind(flow: Dataflow, region: SiteRegion, values: list[Var]) -> str | None:
-    """One of the region's reductions that these values are computed from."""
+    """Names one of the region's reductions that these values are computed from."""
     names = {each.result: each.eqn.primitive.name for each in region.reductions}
     stage = flow.stage(region.site.outputs[0])
 
@@ -238,7 +239,7 @@ def _reduction_behind(flow: Dataflow, region: SiteRegion, values: list[Var]) -> 
 def replaceable_seconds(
     flow: Dataflow, policy: Policy, dots: Container[JaxprEqn], baselines: Mapping[Var, float]
 ) -> dict[JaxprEqn, float]:
-    """What XLA takes for each of these dots, less the work that any kernel's factors need."""
+    """Returns XLA's seconds for each of the dots, less the work that any kernel's factors need."""
     residency, seconds = Residency(flow), dict[JaxprEqn, float]()
     for stage, region in enumerate(flow.regions):
         equations = region.site.equations

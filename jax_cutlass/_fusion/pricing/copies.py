@@ -1,4 +1,4 @@
-"""The copies that XLA makes around a product: for its own dots, and for our kernels."""
+"""Finds the copies that XLA makes around a product: for its own dots, and for our kernels."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from jax_cutlass._primitive.lowering.local_problem import LocalProblem
 
 
 def transposed_sizes(local: LocalProblem, inputs: Sequence[Input], costs: XlaCosts) -> list[float]:
-    """The bytes of each array that the kernel cannot use as it lies."""
+    """Returns the bytes of each array that the kernel cannot use as it lies."""
     folded, problem = local.folded, local.folded.problem
     copied: list[float] = [
         math.prod(folded.sizes[label] for label in order) * source.dtype.itemsize
@@ -41,13 +41,13 @@ def transposed_sizes(local: LocalProblem, inputs: Sequence[Input], costs: XlaCos
 
 
 def sliced_bytes(flow: Dataflow, inputs: Sequence[Input]) -> int:
-    """Of the inputs that a `scan` slices from its stacks."""
+    """Returns the bytes of the inputs that a `scan` slices from its stacks."""
     sliced = flow.outer.slices.intersection(variables(source.atom for source in inputs))
     return sum(map(size_in_bytes, sliced))
 
 
 def bytes_cut_out_for_us(flow: Dataflow, residency: Residency, inputs: Sequence[Input]) -> int:
-    """Of the parts of larger arrays that XLA's own passes read in place, and a custom call cannot.
+    """Returns the bytes of parts of arrays that XLA reads in place, and a custom call cannot.
 
     One such part is a dot's share of a merged dot.
     """
@@ -58,9 +58,9 @@ def bytes_cut_out_for_us(flow: Dataflow, residency: Residency, inputs: Sequence[
 
 
 def regrouped_bytes(flow: Dataflow, site: DotSite) -> int:
-    """Of factors whose batch axes lie apart, as a KV cache's do. XLA's dot needs them together.
+    """Returns the bytes of factors that XLA's dot copies, as their batch axes lie apart.
 
-    A factor does not count if its producer or another product could share the copy.
+    A KV cache is one. It does not count if its producer or another product could share the copy.
     """
     batch, total = set(site.spec.a) & set(site.spec.b) & set(site.spec.space), 0
     for factor in site.factors:
@@ -73,7 +73,7 @@ def regrouped_bytes(flow: Dataflow, site: DotSite) -> int:
 
 
 def padded_for_cublas(flow: Dataflow, stored: Sequence[Var]) -> list[Var]:
-    """Odd-sized factors of later dots. XLA pads those in the pass that computes them."""
+    """Returns the odd-sized factors of later dots. XLA pads those as it computes them."""
 
     def is_odd(aval: Any) -> bool:
         return aval.dtype.itemsize <= 2 and aval.shape[-1] * aval.dtype.itemsize % 16 != 0
@@ -85,7 +85,7 @@ def padded_for_cublas(flow: Dataflow, stored: Sequence[Var]) -> list[Var]:
 def updated_state(
     flow: Dataflow, site: DotSite, read: Sequence[Atom], stored: Sequence[Var]
 ) -> list[Var]:
-    """An optimizer's state, which XLA updates in place but must copy around a custom call."""
+    """Returns an optimizer's state, which XLA updates in place but copies around a custom call."""
     # It is wider than the activations, which have 16 bits even around a product of 8.
     width = max(2, site.inputs[0].dtype.itemsize)
     given = [aval_of(var) for var in variables(read) if var not in flow.definitions]

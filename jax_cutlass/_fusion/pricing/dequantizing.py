@@ -25,25 +25,25 @@ def gain_and_error(
     call: tuple[GemmSpec, Sequence[Any]],
     policy: Policy,
 ) -> tuple[float, float]:
-    """In seconds. `found` is for each of the site's factors, and `call` would replace it."""
+    """Returns the seconds that `call` saves, and their error. `found` is for each factor."""
     device, dense, count = policy.device, bare_problem(site), site.spec.products
     dot = xla.Dot(dense.folded.problem, device, policy.has_triton, dense.seconds(device))
     theirs = bare_seconds = count * dot.seconds
 
     saved_bytes, is_absorbed = 0.0, policy.has_triton
-    for factor, own in zip(site.factors, found, strict=True):
-        if own and isinstance(factor.atom, Var):
+    for factor, parts in zip(site.factors, found, strict=True):
+        if parts and isinstance(factor.atom, Var):
             aval, readers = aval_of(factor.atom), flow.users[factor.atom]
-            stored = aval.size * bits(aval_of(own.values.array).dtype) / 8
+            stored = aval.size * bits(aval_of(parts.values.array).dtype) / 8
             # XLA writes it out once for all its readers, and still has to for any but a product.
             if factor.atom not in flow.outputs and all(map(is_product, readers)):
                 writing = xla.pass_seconds(stored + size_in_bytes(factor.atom), device)
                 theirs += writing / len(readers)
             saved_bytes += size_in_bytes(factor.atom) - stored
             # A scale for each head of a sum over heads is one for each block of K.
-            lengths = dict(zip(factor.axes, own.block, strict=True))
+            lengths = dict(zip(factor.axes, parts.block, strict=True))
             along_k = {lengths[label] for label in site.spec.contracted}
-            is_absorbed = is_absorbed and max(own.block) <= 1 and len(along_k) <= 1
+            is_absorbed = is_absorbed and max(parts.block) <= 1 and len(along_k) <= 1
     if is_absorbed:
         # With no blocks to reshape for, Triton's GEMM can dequantise as it loads.
         theirs = min(theirs, count * dot.converting_seconds(-saved_bytes / count))

@@ -27,7 +27,7 @@ from jax_cutlass._report.products import as_multiplied, launched_problem
 def gain_and_error(
     flow: Dataflow, site: DotSite, call: JaxprEqn, policy: Policy
 ) -> tuple[float, float]:
-    """In seconds, over our own kernel on the factors as they are. `call` would replace the site."""
+    """Returns the seconds that `call` saves over our kernel without float8, and their error."""
     device = policy.device
     avals = list(map(aval_as_read, site.inputs))
     plain, narrow = problem_of(site.spec, site.inputs), launched_problem(as_multiplied(call))
@@ -48,7 +48,7 @@ def gain_and_error(
 
 
 def gain_of_merging(merger: Merger, policy: Policy) -> float:
-    """In seconds, of quantising in the epilogue. It is 0 if no kernel can."""
+    """Returns the seconds saved by quantising in the epilogue, or 0 if no kernel can."""
     device, spec, quantizer = policy.device, merger.spec, merger.quantizer
     # A config that the user has given may be for a tile that holds no whole blocks.
     if spec.config != GemmConfig() or pooled_labels(spec):

@@ -29,7 +29,7 @@ from jax_cutlass._primitive.lowering.local_problem import LocalProblem, local_pr
 
 
 def aval_as_read(source: Input) -> Any:
-    """An input's type as the primitive gets it."""
+    """Returns an input's type as the primitive gets it."""
     aval = aval_of(source.atom)
     kept = [axis for axis, label in enumerate(source.axes) if label is not None]
     spec = PartitionSpec(*(aval.sharding.spec[axis] for axis in kept))
@@ -48,7 +48,7 @@ def problem_of(spec: GemmSpec, inputs: Sequence[Input]) -> LocalProblem:
 
 @functools.lru_cache(maxsize=1024)
 def _problem(spec: GemmSpec, types: tuple[tuple[Any, Axes, DType], ...], _: Any) -> LocalProblem:
-    """The last argument is the current mesh, which counts where no input has one."""
+    """Builds a problem. The last argument is the current mesh, which counts if no input has one."""
     inputs = [Input(Var(aval), axes, dtype) for aval, axes, dtype in types]
     return local_problem(spec, list(map(aval_as_read, inputs)))
 
@@ -108,16 +108,16 @@ class Appraiser:
         self.shards = site.elements // math.prod(sizes[label] for label in self.plain.spec.space)
 
     def measure_against(self, seconds: float, copied: Sequence[Atom]) -> None:
-        """For dots that a pass made. They replace so much of XLA's time, and need these copies."""
+        """Sets XLA's time for dots that a pass made, and the factors that they need copied."""
         self._is_rewritten, self._prepared = True, []
-        self._own_seconds = seconds - self._copy_seconds(map(size_in_bytes, copied))
+        self._site_seconds = seconds - self._copy_seconds(map(size_in_bytes, copied))
 
     @property
     def replaceable_seconds(self) -> float:
-        return self._own_seconds - sum(self._preparing_seconds(*each) for each in self._prepared)
+        return self._site_seconds - sum(self._preparing_seconds(*each) for each in self._prepared)
 
     def saved_seconds(self, epilogue: Epilogue, is_reread: bool) -> float:
-        """The time of XLA's passes that the epilogue replaces, less those that write operands."""
+        """Returns the time of XLA's passes that the epilogue replaces, less any that it adds."""
         # XLA's autotuner takes whichever of its calls is faster.
         saved = min(
             extra
@@ -134,7 +134,7 @@ class Appraiser:
         return saved - self._copy_seconds(size_in_bytes(var) / self.shards for var in copied)
 
     def lost_seconds(self, candidate: Candidate) -> float:
-        """How much longer the kernel takes than the site's own equations."""
+        """Returns how much longer the kernel takes than the site's own equations."""
         local = problem_of(candidate.spec, candidate.inputs)
         transposed = copies.transposed_sizes(local, candidate.inputs, self._costs)
         ours = _kernel_seconds(local, self.device) + self._copy_seconds(transposed)
@@ -145,10 +145,10 @@ class Appraiser:
         if not self._site.is_ours:
             parts = copies.bytes_cut_out_for_us(self.flow, self.residency, candidate.inputs)
             ours += self._side_copy_seconds(parts)
-        return ours + self._wider_sum_seconds() - self._own_seconds
+        return ours + self._wider_sum_seconds() - self._site_seconds
 
     def padded_factors(self, candidate: Candidate) -> list[Var]:
-        """Those that the kernel reads from padded copies, and that the site itself does not."""
+        """Returns the factors that the kernel reads from padded copies, and the site does not."""
         if self._site.is_ours or all(t.is_aligned for t in self.plain.folded.problem.factors):
             return []
         local = problem_of(candidate.spec, candidate.inputs)
@@ -157,7 +157,7 @@ class Appraiser:
         return variables(candidate.inputs[buffer].atom for buffer in recipe.paddings)
 
     def error_seconds(self, candidate: Candidate) -> float:
-        """How far off a gain may be. It must be greater than this to count."""
+        """Returns how far off a gain may be. It must be greater than this to count."""
         costs, bare = self._costs, self._site.spec.products * self._dot.ours
         epilogue = max(0.0, self.kernel_seconds(candidate) - bare)
         error = self.bare_error_seconds + costs.epilogue_error * epilogue
@@ -206,7 +206,7 @@ class Appraiser:
 
     @property
     def _slice_seconds(self) -> float:
-        """Under `scan`, Triton's GEMM gets a copy of a layer's weights."""
+        """The time to copy a layer's weights, which Triton's GEMM needs under `scan`."""
         sliced = copies.sliced_bytes(self.flow, self._site.factors)
         return self._has_triton * self._side_copy_seconds(sliced) * self._costs.slice_copy_share
 
@@ -215,7 +215,7 @@ class Appraiser:
         return self._side_copy_seconds(copies.regrouped_bytes(self.flow, self._site))
 
     def _wider_sum_seconds(self) -> float:
-        """Extra time on the network, if Auto axes turn out to shard a long K.
+        """Returns the extra time on the network, if Auto axes turn out to shard a long K.
 
         We would then sum float32 accumulators over the devices, where XLA sums 16-bit results.
         """
@@ -236,7 +236,7 @@ class Appraiser:
         return [(factor, how) for factor, how in found if how]
 
     @functools.cached_property
-    def _own_seconds(self) -> float:
+    def _site_seconds(self) -> float:
         """The time of the site's own equations, as they stand."""
         site, dot = self._site, self._dot
         copying = self._copy_seconds(copies.transposed_sizes(self.plain, site.inputs, self._costs))

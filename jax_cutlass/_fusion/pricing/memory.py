@@ -21,7 +21,7 @@ from jax_cutlass._primitive.dots import is_product
 def copy_limit(
     flow: Dataflow, residency: Residency, padded: Collection[Var], limits: PaddingLimits
 ) -> float | None:
-    """If padding these factors raises the peak, the most bytes that a kernel may pad instead."""
+    """Returns the most bytes that a kernel may pad, or None if `padded` does not raise the peak."""
     computed = {var for var in padded if var in flow.definitions}
     if not computed:
         return None
@@ -42,7 +42,7 @@ def copy_limit(
 
 
 def _is_computed_by_its_reader(flow: Dataflow, var: Var) -> bool:
-    """Whether it comes from a call that XLA inlines and then treats as elementwise work.
+    """Whether a value comes from a call that XLA inlines and then treats as elementwise work.
 
     A softmax with a custom derivative is such a call. XLA stores only its rows' statistics.
     """
@@ -54,12 +54,12 @@ def _is_computed_by_its_reader(flow: Dataflow, var: Var) -> bool:
 
 
 def _bytes(var: Var) -> int:
-    """Nothing for a token, or for an array of symbolic size."""
+    """Returns a value's size, or 0 for a token or an array of symbolic size."""
     return size_in_bytes(var) if isinstance(getattr(var.aval, "size", None), int) else 0
 
 
 def _last_reads(flow: Dataflow, held: set[Var]) -> dict[Var, int]:
-    """The last step that needs each value. One that is not in memory is computed again there."""
+    """Returns the last step that needs each value. One that is not stored is recomputed there."""
     last_reads = dict.fromkeys(flow.outputs, len(flow.equations))
     for step, eqn in reversed(list(enumerate(flow.equations))):
         if needed := [var for var in eqn.outvars if var in last_reads]:
@@ -73,7 +73,7 @@ def _last_reads(flow: Dataflow, held: set[Var]) -> dict[Var, int]:
 def _peak_bytes(
     flow: Dataflow, residency: Residency, temporaries: dict[Var, int], padded: set[Var]
 ) -> int:
-    """If the equations run in their order. Each temporary comes with the step of its last read."""
+    """Returns the peak if equations run in order. `temporaries` gives each one's last read."""
     ending: dict[int, list[int]] = defaultdict(list)
     for var, step in temporaries.items():
         ending[step].append(_bytes(var))

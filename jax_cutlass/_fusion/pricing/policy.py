@@ -42,7 +42,7 @@ class Policy:
     appraiser: type[Appraiser] = Appraiser
 
     def __hash__(self) -> int:
-        """The user's functions need not be hashable."""
+        """Hashes the user's functions by identity, as they need not be hashable."""
         functions = id(self.take), id(self.float8)
         return hash((self.device, functions, self.has_triton, self.expects_gradient))
 
@@ -56,7 +56,7 @@ class Policy:
         return self.is_tuned and not self.expects_gradient
 
     def appraise(self, flow: Dataflow, residency: Residency, region: SiteRegion) -> Appraiser:
-        """Raises UnfitError if the region's product is too large for a kernel."""
+        """Returns a region's cost model. Raises UnfitError if no kernel fits the product."""
         return self.appraiser(flow, residency, region, self.device, self.has_triton)
 
     def decide(

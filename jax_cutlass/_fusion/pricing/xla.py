@@ -1,4 +1,4 @@
-"""How long XLA takes for a product, and for the work that follows it."""
+"""Estimates how long XLA takes for a product, and for the work that follows it."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ from jax_cutlass._kernels.problem import Problem, Tensor
 
 
 def pass_seconds(traffic: float, device: Device, instructions: float = 0) -> float:
-    """The time of one elementwise kernel that moves `traffic` bytes."""
+    """Returns the time of one elementwise kernel that moves `traffic` bytes."""
     arithmetic = instructions / (device.profile.xla.instructions * device.multiprocessors)
     return device.profile.xla.launch_seconds + max(memory_seconds(traffic, device), arithmetic)
 
@@ -35,7 +35,7 @@ def error_seconds(bare_seconds: float, device: Device) -> float:
 
 
 def disturbance_seconds(flow: Dataflow, residency: Residency, device: Device) -> float:
-    """How much XLA's own passes may lose once custom calls change what it can merge."""
+    """Returns how much XLA's own passes may lose once custom calls change what it can merge."""
     written = (v for v in flow.element_maps if residency.holds(v) and v not in residency.results)
     traffic = sum(2 * size for var in written if isinstance(size := size_in_bytes(var), int))
     return device.profile.xla.disturbed_share * memory_seconds(traffic, device)
@@ -46,7 +46,7 @@ def _matrices(problem: Problem) -> list[Tensor]:
 
 
 def _bounds(problem: Problem, device: Device) -> tuple[float, float]:
-    """The least seconds for a bare product's traffic, and for its arithmetic."""
+    """Returns the least seconds for a bare product's traffic, and for its arithmetic."""
     traffic = sum(tensor.bytes(problem.batch) for tensor in _matrices(problem))
     width = max(bits(problem.a.dtype), bits(problem.b[0].dtype))
     costs = device.profile.xla
@@ -63,7 +63,7 @@ def is_long_arithmetic(problem: Problem, device: Device) -> bool:
 
 
 def awkwardness(problem: Problem, device: Device) -> float:
-    """How many times slower Triton's tensor cores run because of how the matrices lie."""
+    """Returns how many times slower Triton's tensor cores run because of how the matrices lie."""
     costs = device.profile.xla
     if bits(problem.a.dtype) > 16:
         return 1.0
@@ -92,7 +92,9 @@ class Dot:
 
     @property
     def seconds(self) -> float:
-        """Taking XLA to be a little faster than we are, whatever the shape, keeps an error in our
+        """XLA's time for the product.
+
+        Taking XLA to be a little faster than we are, whatever the shape, keeps an error in our
         estimate from passing for a gain.
         """
         problem, costs = self.problem, self.device.profile.xla
@@ -115,12 +117,12 @@ class Dot:
 
     @property
     def memory_bound_seconds(self) -> float:
-        """The time of its traffic, or 0 if its arithmetic takes longer."""
+        """The time of the product's traffic, or 0 if its arithmetic takes longer."""
         traffic, arithmetic = _bounds(self.problem, self.device)
         return traffic * (traffic > arithmetic)
 
     def absorbing_seconds(self, extra_bytes: float) -> float:
-        """In Triton, with elementwise work after it that moves `extra_bytes` more."""
+        """Returns Triton's time, with elementwise work after it that moves `extra_bytes` more."""
         traffic, arithmetic = _bounds(self.problem, self.device)
         costs = self.device.profile.xla
         slower = arithmetic * (1 / costs.absorbing_efficiency - 1)
@@ -128,7 +130,7 @@ class Dot:
         return max(self.seconds + slower, self._latency + traffic)
 
     def converting_seconds(self, extra_bytes: float) -> float:
-        """In Triton, casting or scaling its factors, and so reading `extra_bytes` more."""
+        """Returns Triton's time, if it casts or scales factors and so reads `extra_bytes` more."""
         traffic, arithmetic = _bounds(self.problem, self.device)
         costs = self.device.profile.xla
         traffic += memory_seconds(extra_bytes, self.device)
@@ -137,20 +139,20 @@ class Dot:
 
     @property
     def _latency(self) -> float:
-        """The dots that are merged share one start."""
+        """The time to start the product. Dots that are merged share one start."""
         costs = self.device.profile.xla
         return costs.dot_latency_seconds / (costs.merged_dots if self.is_merged else 1)
 
     @property
     def cropping_seconds(self) -> float:
-        """cuBLASLt writes a padded result, and XLA copies the real one out."""
+        """The time that XLA takes to copy the real result out of cuBLASLt's padded one."""
         result = _matrices(self.problem)[-1]
         is_cropped = self.is_alone and bits(self.problem.a.dtype) <= 16 and not result.is_aligned
         return is_cropped * pass_seconds(2 * result.bytes(self.problem.batch), self.device)
 
     @property
     def _copying_seconds(self) -> float:
-        """cuBLASLt gets padded copies of factors, and transposed ones of 8-bit factors."""
+        """The time to pad factors for cuBLASLt, and to transpose those of 8 bits."""
         copied = [
             factor.bytes(self.problem.batch)
             for factor in self.problem.factors
@@ -161,7 +163,7 @@ class Dot:
 
     @property
     def _merging_seconds(self) -> float:
-        """cuBLASLt needs the merged dots' Bs copied into one matrix."""
+        """The time to copy the merged dots' Bs into one matrix for cuBLASLt."""
         size = self.problem.b[0].bytes(self.problem.batch)
         return self.is_merged * memory_seconds(2 * size, self.device)
 
@@ -181,7 +183,7 @@ def epilogue_seconds(
     shards: int,
     device: Device,
 ) -> float:
-    """The time of the passes after XLA's GEMM that an epilogue makes unnecessary.
+    """Returns the time of the passes after XLA's GEMM that an epilogue makes unnecessary.
 
     `is_reread` says that XLA still has to go over the product's elements afterwards. `shards` is
     the number of devices that share them.
@@ -191,12 +193,12 @@ def epilogue_seconds(
     first_operand, costs = len(region.site.spec.operands), device.profile.xla
 
     def seconds(outputs: Sequence[int], written: Sequence[Var]) -> float:
-        numbers, own_weight = _demands(program, tuple(outputs))
+        numbers, our_instructions = _demands(program, tuple(outputs))
         operands = [epilogue.operands[i - first_operand] for i in numbers]
         arrays = [s.atom for s in operands if aval_of(s.atom).size == region.site.elements]
         moved = [*xla_dot.results, *arrays[len(xla_dot.arrays) :], *written]
         width = sum(aval_of(atom).dtype.itemsize for atom in moved)
-        instructions = costs.instructions_for_each_of_ours * own_weight
+        instructions = costs.instructions_for_each_of_ours * our_instructions
         return pass_seconds(elements * width, device, elements * instructions)
 
     roots = [var for var in epilogue.stored if var in flow.roots and var not in xla_dot.results]
@@ -204,8 +206,8 @@ def epilogue_seconds(
     if is_reread and not roots:
         # That later pass reads what the kernel stores, which may be narrower than XLA's sums.
         theirs, ours = (
-            sum(aval_of(var).dtype.itemsize for var in own)
-            for own in (xla_dot.results, epilogue.stored)
+            sum(aval_of(var).dtype.itemsize for var in values)
+            for values in (xla_dot.results, epilogue.stored)
         )
         total += memory_seconds(elements * (theirs - ours), device)
 
