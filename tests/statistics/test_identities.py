@@ -202,3 +202,14 @@ def test_each_device_holds_only_its_own_exponentials(kind):
     )
     assert compiled.calls == 4
     assert compiled.temporary_bytes < 1.5 * 2 * (tokens // 8) * words
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_an_entropy_of_words_on_several_devices(kind, emulator):
+    def entropies(x, w):
+        return cutlass_gemm(x, w, epilogue=lambda z: entropy(z * np.float32(0.5) + 2**20))
+
+    types = (getattr(jax.sharding.AxisType, kind),)
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), types, devices=jax.devices("cpu")[:2])):
+        actual = jax.jit(entropies)(X, jax.device_put(W, jax.P(None, "model")))
+    assert_close(actual, in_float64(lambda x, w: entropy(x @ w / 2), X, W), 2e-6)
