@@ -30,11 +30,13 @@ from jax_cutlass._fusion.passes.distribute_products import distribute_products
 from jax_cutlass._fusion.passes.drop_names import has_names, without_names
 from jax_cutlass._fusion.passes.inline_calls import inline_calls, with_constants_hoisted
 from jax_cutlass._fusion.passes.join_sums import join_sums
+from jax_cutlass._fusion.passes.make_dots_explicit import make_dots_explicit
 from jax_cutlass._fusion.passes.move_scalars import move_scalars
 from jax_cutlass._fusion.passes.move_views import move_views
 from jax_cutlass._fusion.passes.open_checkpoints import open_checkpoints
 from jax_cutlass._fusion.passes.quantize_in_epilogues import quantize_in_epilogues
 from jax_cutlass._fusion.passes.read_quantized import read_quantized
+from jax_cutlass._fusion.passes.release_factors import release_factors
 from jax_cutlass._fusion.passes.save_float8 import save_float8
 from jax_cutlass._fusion.passes.share_buffers import share_buffers
 from jax_cutlass._fusion.passes.share_quantizers import share_quantizers
@@ -63,6 +65,7 @@ _REWRITTEN: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKe
 def _passes() -> list[Callable[[Body], Body]]:
     return [
         inline_calls,
+        make_dots_explicit,
         simplify,
         choose_residuals,
         _rewrite_nested,
@@ -79,6 +82,7 @@ def _passes() -> list[Callable[[Body], Body]]:
         take_dots,
         share_buffers,
         store_factors,
+        release_factors,
         use_pieces,
         quantize_in_epilogues,
         open_checkpoints,

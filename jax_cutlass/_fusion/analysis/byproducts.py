@@ -47,8 +47,8 @@ def _byproducts(flow: Dataflow) -> Iterator[tuple[SiteRegion, Var, Axes]]:
             for region, axes, arrays in fewest
             if needed <= arrays
             and region.site.elements == aval_of(var).size
-            and region.site.shares_context(flow.definitions[var])
             and not any(eqn in users for eqn in region.site.equations)
+            and region.admits(flow.definitions[var], axes)
         )
         if (place := next(places, None)) and var not in flow.compared:
             yield place

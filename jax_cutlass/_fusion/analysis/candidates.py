@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import Var
 
+from jax_cutlass._base.compat.equations import constrained_sharding
 from jax_cutlass._base.dtypes import HALVES, computed_as, is_narrow_float, product_dtype
 from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import aval_of, variables
@@ -28,6 +29,7 @@ from jax_cutlass._fusion.analysis.rounding import (
 )
 from jax_cutlass._primitive.dots import Input, as_value_of, gemm_on_inputs
 from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.sharding.constraints import Constraints
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Candidate:
     def call(self, *arrays: Any) -> list[jax.Array]:
         """Computes the arrays of `outputs` from those of `inputs`."""
         results = gemm_on_inputs(self.spec, self.inputs, arrays)
+        if constraints := self.epilogue and self.epilogue.constraints:
+            results = list(map(constraints.apply, results, (x.labels for x in self.spec.results)))
         return [as_value_of(out.var, results[out.result], out.axes) for out in self.outputs]
 
     def replacement(self, gain: float | None = None) -> Replacement:
@@ -81,6 +85,8 @@ class Epilogue:
     # The 16-bit values that it computes, and that are rounded only if `rounds_as_written`.
     intermediates: frozenset[Var]
     rounds_as_written: bool
+    # The sharding constraints that it passes through, which move to the kernel's results.
+    constraints: Constraints | None
 
 
 def epilogue_of(
@@ -122,6 +128,9 @@ def epilogue_of(
         tuple(Input(atom, axes, aval_of(atom).dtype) for atom, axes in translation.operands),
         intermediates.difference(stored),
         rounds_as_written(flow, computed, is_shared=is_shared),
+        region.constraints
+        if any(constrained_sharding(x.eqn) for x in element_maps.values() if x)
+        else None,
     )
 
 

@@ -6,41 +6,19 @@ so that each device still works on the tokens and the words that the program gav
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import Var
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from jax_cutlass._base.compat.equations import constrained_sharding
 from jax_cutlass._base.jaxprs import aval_of
-from jax_cutlass._base.labels import Axes, Labels, labels_of
+from jax_cutlass._base.labels import Axes, labels_of
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.heads import Head
 from jax_cutlass._primitive.sharding.assignment import MeshAxes, mesh_axes
+from jax_cutlass._primitive.sharding.constraints import Constraints, dividing_axes
 from jax_cutlass._primitive.softmax.kernels import stored_width
-
-
-@dataclass(frozen=True)
-class Constraints:
-    # None if the head has no constraint.
-    mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh | None
-    # The mesh axes of each label. It is whole if it has none, and left to XLA if it is missing.
-    axes: Mapping[int, MeshAxes]
-
-    def apply(self, array: jax.Array, labels: Labels) -> jax.Array:
-        if self.mesh is None or not labels:
-            return array
-        if jax.typeof(array).sharding.mesh.empty:
-            # Outside `jit`, JAX only constrains an array that is on the mesh, as a copy is.
-            array = jnp.copy(array)
-        entries = (self.axes.get(label, PartitionSpec.UNCONSTRAINED) or None for label in labels)
-        sharding = NamedSharding(self.mesh, PartitionSpec(*entries))
-        constrained: jax.Array = lax.with_sharding_constraint(array, sharding)
-        return constrained
 
 
 def constraints_of(flow: Dataflow, head: Head, computed: Mapping[Var, Axes]) -> Constraints:
@@ -68,7 +46,7 @@ def constraints_of(flow: Dataflow, head: Head, computed: Mapping[Var, Axes]) -> 
         free = tuple(label for label in labels if entries.get(label) is PartitionSpec.UNCONSTRAINED)
         fixed |= set(views.product_labels(labels)) - set(views.product_labels(free))
         for label in labels:
-            if label in free or not (wanted := _dividing(entries.get(label), mesh)):
+            if label in free or not (wanted := dividing_axes(entries.get(label), mesh)):
                 continue
             if (outermost := views.outermost(label)) is None:
                 raise UnfusableError("sharding_constraint shards an inner axis of a reshape")
@@ -84,9 +62,3 @@ def constraints_of(flow: Dataflow, head: Head, computed: Mapping[Var, Axes]) -> 
         if aval_of(factor.atom).size > head.site.elements:
             fixed -= set(factor.axes)
     return Constraints(mesh, dict.fromkeys(fixed, ()) | sharded)
-
-
-def _dividing(entry: str | MeshAxes | None, mesh: jax.sharding.Mesh) -> MeshAxes:
-    """The mesh axes in a PartitionSpec's entry that have several devices."""
-    names = (entry,) if isinstance(entry, str) else entry or ()
-    return tuple(name for name in names if mesh.shape[name] > 1)

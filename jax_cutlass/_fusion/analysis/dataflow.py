@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from jax_cutlass._base.compat.equations import constrained_sharding
 from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import (
     Atom,
@@ -22,7 +23,7 @@ from jax_cutlass._base.jaxprs import (
     variables,
     with_nested,
 )
-from jax_cutlass._base.labels import own_axes
+from jax_cutlass._base.labels import Axes, own_axes
 from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.front_end import Region
 from jax_cutlass._epilogue.scalarize import ElementMap
@@ -37,6 +38,7 @@ from jax_cutlass._fusion.analysis.equations import (
 from jax_cutlass._fusion.analysis.outer_program import OuterProgram
 from jax_cutlass._primitive.dots import Input, LabelledDot, is_product, label_dot
 from jax_cutlass._primitive.notes import LeftToXlaError
+from jax_cutlass._primitive.sharding.constraints import Constraints
 
 _BEFORE_ANY_SITE = -1
 
@@ -46,6 +48,17 @@ class SiteRegion(Region):
     """The region that grows from a site's products, and needs nothing of a later stage."""
 
     site: DotSite
+    # What the sharding constraints among its values agree on.
+    constraints: Constraints | None = None
+
+    def admits(self, eqn: JaxprEqn, axes: Axes) -> bool:
+        """Whether an equation suits the site's context, and any constraint the earlier ones."""
+        if not self.site.shares_context(eqn):
+            return False
+        if (sharding := constrained_sharding(eqn)) is None or element_map_of(eqn) is None:
+            return True
+        self.constraints = self.constraints or Constraints.of(sharding, axes)
+        return self.constraints == Constraints.of(sharding, axes)
 
 
 class EquationFacts:
@@ -248,7 +261,8 @@ class Dataflow:
         for var in self.facts[eqn].variables:
             if var not in region.axes and self._stages.get(var) == stage:
                 return
-        if region.site.shares_context(eqn):
+        # A constraint has one input, whose labels its result keeps.
+        if region.admits(eqn, region.axes.get(self.facts[eqn].variables[0], ())):
             region.add(eqn, self.element_maps.get)
 
     def _pairs(self) -> Iterator[DotSite]:

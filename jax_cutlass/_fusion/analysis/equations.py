@@ -14,6 +14,7 @@ from jax_cutlass._base.compat.equations import (
 from jax_cutlass._base.compat.extended_dtypes import stored_bytes
 from jax_cutlass._base.dtypes import EPILOGUE_DTYPES, is_float
 from jax_cutlass._base.jaxprs import aval_of, is_ordinary, variables, with_nested
+from jax_cutlass._base.labels import own_axes
 from jax_cutlass._base.placement import divided_axes, has_pending_sum
 from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.operations import is_discontinuous, is_elementwise
@@ -21,6 +22,7 @@ from jax_cutlass._epilogue.reducers import reducer_for
 from jax_cutlass._epilogue.scalarize import ElementMap, element_map_for
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.pieces import pieces_p
+from jax_cutlass._primitive.sharding.constraints import divides_among_all_devices
 
 
 def needed_in_memory(eqn: JaxprEqn) -> list[Var]:
@@ -47,13 +49,18 @@ def element_map_of(eqn: JaxprEqn) -> ElementMap | None:
     # `without_names` leaves only those names that a checkpoint's policy may still look for.
     if eqn.primitive.name == "name":
         return None
+    if is_constraint(eqn):
+        # Any other constraint may gather, which costs less for one array than for all our results.
+        shape = aval_of(eqn.outvars[0]).shape
+        is_held = divides_among_all_devices(constrained_sharding(eqn), shape)
+        return ElementMap(eqn, (own_axes(shape),)) if is_held else None
     if has_pending_sum(eqn) or (eqn.primitive.name == "reshard" and _communicates(eqn)):
         return None
     return element_map_for(eqn, eqn.outvars[0])
 
 
 def is_constraint(eqn: JaxprEqn) -> bool:
-    """Whether an equation is a sharding constraint that a head, but no epilogue, may hold."""
+    """Whether an equation is a sharding constraint that could move to a kernel's results."""
     if not constrained_sharding(eqn) or not is_ordinary(eqn) or is_on_host(eqn):
         return False
     return aval_of(eqn.outvars[0]).dtype in EPILOGUE_DTYPES and not has_pending_sum(eqn)

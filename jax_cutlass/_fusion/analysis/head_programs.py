@@ -19,10 +19,11 @@ from jax_cutlass._epilogue.reducers import MAXIMUM, SUM, reducer_for
 from jax_cutlass._epilogue.scalarize import ElementMap, Scalarizer
 from jax_cutlass._epilogue.statistics import Statistics
 from jax_cutlass._epilogue.view_labels import is_view
-from jax_cutlass._fusion.analysis.constraints import Constraints, constraints_of
+from jax_cutlass._fusion.analysis.constraints import constraints_of
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.heads import Head
 from jax_cutlass._fusion.analysis.rounding import add_as_written, add_unrounded, rounds_as_written
+from jax_cutlass._primitive.sharding.constraints import Constraints
 from jax_cutlass._primitive.softmax.kernels import with_repeatable_exponents
 
 

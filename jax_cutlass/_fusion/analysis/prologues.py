@@ -92,7 +92,11 @@ class _Cone:
         if element_map is None or (var in self._flow.roots and var not in self._factors):
             return False
         eqn, context = element_map.eqn, next(iter(self._readers)).ctx
-        if not eqn.invars or eqn.primitive.name == "reshard" or eqn.ctx != context:
+        if (
+            not eqn.invars
+            or eqn.primitive.name in ("reshard", "sharding_constraint")
+            or eqn.ctx != context
+        ):
             return False
         return all(sorted(labels_of(x)) == list(labels_of(x)) for x in element_map.sources)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from jax.extend.core import Var
 
+from jax_cutlass._base.compat.equations import constrained_sharding
 from jax_cutlass._base.dtypes import is_float
 from jax_cutlass._base.jaxprs import aval_of, variables
 from jax_cutlass._base.traits import traits_of
@@ -83,7 +84,7 @@ class Residency:
             is_broadcast = var in flow.element_maps and eqn.primitive.name == "broadcast_in_dim"
             if var in self._stored or (var in flow.roots and not is_broadcast):
                 self._stored.add(var)
-            elif var in flow.element_maps:
+            elif var in flow.element_maps and not constrained_sharding(eqn):
                 self._unexamined.append(var)
             elif traits_of(eqn).is_free_in_xla:
                 self._stored.update([var] if all(map(self.holds, variables(eqn.invars))) else [])

@@ -63,8 +63,10 @@ class Body:
 
     @functools.cached_property
     def head_flow(self) -> Dataflow:
-        """The dataflow for heads, which go on through sharding constraints."""
-        constraints = list(filter(is_constraint, self.equations))
+        """The dataflow for heads, which go on through all sharding constraints."""
+        constraints = [
+            e for e in self.equations if is_constraint(e) and not self.facts[e].element_map
+        ]
         return self._flow_through(constraints) if constraints else self.flow
 
     def _flow_through(self, copies: Sequence[JaxprEqn]) -> Dataflow:

@@ -36,10 +36,10 @@ Factors = dict[JaxprEqn, list[jax.Array]]
 
 
 def join_sums(body: Body) -> Body:
-    return regroup_where_it_pays(body, _proposals) if body.policy.works_in_place else body
+    return regroup_where_it_pays(body, joinable_sums) if body.policy.works_in_place else body
 
 
-def _proposals(flow: Dataflow) -> Iterator[Regrouping]:
+def joinable_sums(flow: Dataflow) -> Iterator[Regrouping]:
     # The halves of a gate share the first factor of their longest term.
     by_factor: dict[int, list[Sum]] = defaultdict(list)
     for each in reversed([each for each in sums_in(flow) if _may_join(flow, each)]):

@@ -42,7 +42,7 @@ from jax_cutlass._fusion.pricing.dequantizing import gain_and_error
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.dots import Input, as_value_of, input_axes
 from jax_cutlass._primitive.gemm_spec import Scaling
-from jax_cutlass._primitive.lowering.local_problem import local_problem
+from jax_cutlass._primitive.lowering.local_problem import likely_problem
 from jax_cutlass._report.products import only_call
 
 WRITTEN_OUT = "XLA dequantises the weights on every call, and may write them out"
@@ -72,7 +72,7 @@ def read_quantized(body: Body) -> Body:
         if gains:
             # The dot and its epilogue pay together, so the epilogue need not clear the cost model's
             # error a second time.
-            seconds = local_problem(spec, avals).seconds(policy.device)
+            seconds = likely_problem(spec, avals).seconds(policy.device)
             baselines[site.outputs[0]] = seconds + max(bare_gain, error)
     new = splice(replace(body, declined=declined), replacements)
     stages = map(new.flow.stage, variables(new.renamed(baselines)))

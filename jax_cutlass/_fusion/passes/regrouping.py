@@ -16,7 +16,7 @@ from jax_cutlass._fusion.pricing.choice import replaceable_seconds
 from jax_cutlass._fusion.pricing.gain import problem_of_dot
 from jax_cutlass._fusion.pricing.xla import memory_seconds, pass_seconds
 from jax_cutlass._primitive.dots import is_product
-from jax_cutlass._primitive.sharding.local_pieces import shard_of
+from jax_cutlass._primitive.sharding.assignment import likely_share
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ def regroup_where_it_pays(body: Body, propose: Callable[[Dataflow], Iterable[Reg
         baselines = dict(body.baselines)
         for proposal, work in zip(proposals, made, strict=True):
             total = sum(map(seconds.__getitem__, proposal.dots))
-            total += memory_seconds(proposal.saved_bytes * _share(proposal.replacement), device)
+            share = likely_share(aval_of(proposal.replacement.outputs[0]))
+            total += memory_seconds(share * proposal.saved_bytes, device)
             total -= sum(pass_seconds(traffic, device) for traffic in proposal.added_passes)
             baselines |= {var: total * part / sum(work.values()) for var, part in work.items()}
         trial = replace(trial, baselines=baselines)
@@ -62,12 +63,6 @@ def regroup_where_it_pays(body: Body, propose: Callable[[Dataflow], Iterable[Reg
             return trial
         proposals = paying
     return body
-
-
-def _share(new: Replacement) -> float:
-    """Returns the share of a replacement's results that one device holds."""
-    aval = aval_of(new.outputs[0])
-    return float(shard_of(aval).size / aval.size)
 
 
 def _dots_made(trial: Body, new: Replacement) -> dict[Var, float]:

@@ -93,7 +93,12 @@ def _without_a_product(dot: JaxprEqn, moves: dict[Var, JaxprEqn]) -> Replacement
         return None
     if any(aval.dtype not in (FLOAT32, *HALVES) for aval in avals):
         return None
-    if dot.params["out_sharding"] is not None and any(map(divided_axes, avals)):
+    # With `out_sharding`, the factors may be sharded in ways that a multiplication refuses.
+    pairs = {
+        (axes[i][x], avals[i].sharding.spec[x]) for i in (0, 1) for x in divided_axes(avals[i])
+    }
+    names = jax.tree.leaves([entry for _, entry in pairs])
+    if len(dict(pairs)) < len(pairs) or len(set(names)) < len(names):
         return None
     kept = own_axes(avals[2].shape)
     # The work is done in the layout of the larger factor, or of one that was not transposed for it.

@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.jaxprs import variables
-from jax_cutlass._fusion.analysis.equations import is_sharded
+from jax_cutlass._fusion.analysis.placements import has_one_device
 from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import splice
@@ -48,9 +48,10 @@ def store_factors(body: Body) -> Body:
 
 def _shared_factors(body: Body) -> Iterator[tuple[Var, Sequence[JaxprEqn]]]:
     """Yields each factor that two large dots read in the same way, with all its large dots."""
+    # On a mesh, XLA would gather a factor once more for each copy behind the barrier.
     readers: dict[Var, list[JaxprEqn]] = defaultdict(list)
     for eqn in body.equations:
-        if eqn.primitive is lax.dot_general_p and not is_sharded(eqn):
+        if eqn.primitive is lax.dot_general_p and has_one_device(eqn.outvars):
             for factor in dict.fromkeys(variables(eqn.invars)):
                 readers[factor].append(eqn)
 

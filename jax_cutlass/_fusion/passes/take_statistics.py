@@ -25,7 +25,7 @@ from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.head_replacements import replacements_for
 from jax_cutlass._fusion.passes.inline_calls import inline_calls
-from jax_cutlass._fusion.passes.join_sums import _proposals as joinable_sums
+from jax_cutlass._fusion.passes.join_sums import joinable_sums
 from jax_cutlass._fusion.passes.regrouping import Regrouping
 from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._fusion.pricing.heads import best_offer

@@ -21,6 +21,7 @@ _TRITON_NAMES = """
     sqrt sub tanh
 """
 _TRITON_OPERATIONS = frozenset(_TRITON_NAMES.split())
+_COPIES = frozenset(["copy", "name", "sharding_constraint", "stop_gradient"])
 # `jax.nn.gelu`, from the cube of its argument on.
 _GELU = ("integer_pow", "mul", "add", "mul", "tanh", "add", "mul", "mul")
 # How many of those equations read the argument itself.
@@ -72,7 +73,7 @@ class Absorption:
             roles: list[str] = []
             while var not in flow.roots and (eqn := self._only_user(var)):
                 is_free = is_move(flow.element_maps[eqn.outvars[0]])
-                if not is_free and eqn.primitive.name not in ("copy", "name", "stop_gradient"):
+                if not is_free and eqn.primitive.name not in _COPIES:
                     if (role := role_of(eqn, var, roles)) is None:
                         break
                     roles.append(role)

@@ -15,7 +15,7 @@ from jax_cutlass._fusion.pricing.gain import bare_problem
 from jax_cutlass._fusion.pricing.policy import Policy
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.gemm_spec import GemmSpec
-from jax_cutlass._primitive.lowering.local_problem import local_problem
+from jax_cutlass._primitive.lowering.local_problem import likely_problem
 
 
 def gain_and_error(
@@ -47,4 +47,4 @@ def gain_and_error(
     if is_absorbed:
         # With no blocks to reshape for, Triton's GEMM can dequantise as it loads.
         theirs = min(theirs, count * dot.converting_seconds(-saved_bytes / count))
-    return theirs - local_problem(*call).seconds(device), xla.error_seconds(bare_seconds, device)
+    return theirs - likely_problem(*call).seconds(device), xla.error_seconds(bare_seconds, device)

@@ -18,7 +18,7 @@ from jax_cutlass._kernels.tiling import UnfitError
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.float8.products import forms_of
 from jax_cutlass._primitive.lowering.custom_call import is_final
-from jax_cutlass._primitive.lowering.local_problem import LocalProblem, local_problem
+from jax_cutlass._primitive.lowering.local_problem import LocalProblem, likely_problem
 from jax_cutlass._primitive.notes import LeftToXlaError
 from jax_cutlass._primitive.ragged import pooled_labels
 from jax_cutlass._report.products import as_multiplied, launched_problem
@@ -30,7 +30,8 @@ def gain_and_error(
     """Returns the seconds that `call` saves over our kernel without float8, and their error."""
     device = policy.device
     avals = list(map(aval_as_read, site.inputs))
-    plain, narrow = problem_of(site.spec, site.inputs), launched_problem(as_multiplied(call))
+    plain, multiplied = problem_of(site.spec, site.inputs), as_multiplied(call)
+    narrow = likely_problem(multiplied.params["spec"], list(map(aval_of, multiplied.invars)))
     before, after = plain.seconds(device), narrow.seconds(device)
     for source, local, form in zip(
         site.inputs, plain.avals, forms_of(site.spec, avals), strict=False
@@ -55,7 +56,7 @@ def gain_of_merging(merger: Merger, policy: Policy) -> float:
         return 0
     try:
         check_limits(spec.program, len(spec.operands), len(spec.results))
-        apart, merged = launched_problem(merger.call), local_problem(spec, merger.types)
+        apart, merged = launched_problem(merger.call), likely_problem(spec, merger.types)
         if apart.is_partial_sum or not _has_blocks_along_n(merged):
             return 0
         before, after = apart.seconds(device), merged.seconds(device)

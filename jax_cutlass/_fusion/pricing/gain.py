@@ -25,7 +25,7 @@ from jax_cutlass._kernels.problem import Partials
 from jax_cutlass._kernels.tiling import UnfitError
 from jax_cutlass._primitive.dots import Input, label_dot
 from jax_cutlass._primitive.gemm_spec import GemmSpec
-from jax_cutlass._primitive.lowering.local_problem import LocalProblem, local_problem
+from jax_cutlass._primitive.lowering.local_problem import LocalProblem, likely_problem
 
 
 def aval_as_read(source: Input) -> Any:
@@ -50,7 +50,7 @@ def problem_of(spec: GemmSpec, inputs: Sequence[Input]) -> LocalProblem:
 def _problem(spec: GemmSpec, types: tuple[tuple[Any, Axes, DType], ...], _: Any) -> LocalProblem:
     """Builds a problem. The last argument is the current mesh, which counts if no input has one."""
     inputs = [Input(Var(aval), axes, dtype) for aval, axes, dtype in types]
-    return local_problem(spec, list(map(aval_as_read, inputs)))
+    return likely_problem(spec, list(map(aval_as_read, inputs)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -145,7 +145,7 @@ class Appraiser:
         if not self._site.is_ours:
             parts = copies.bytes_cut_out_for_us(self.flow, self.residency, candidate.inputs)
             ours += self._side_copy_seconds(parts)
-        return ours + self._wider_sum_seconds() - self._site_seconds
+        return ours - self._site_seconds
 
     def padded_factors(self, candidate: Candidate) -> list[Var]:
         """Returns the factors that the kernel reads from padded copies, and the site does not."""
@@ -213,20 +213,6 @@ class Appraiser:
     @functools.cached_property
     def _regrouping_seconds(self) -> float:
         return self._side_copy_seconds(copies.regrouped_bytes(self.flow, self._site))
-
-    def _wider_sum_seconds(self) -> float:
-        """Returns the extra time on the network, if Auto axes turn out to shard a long K.
-
-        We would then sum float32 accumulators over the devices, where XLA sums 16-bit results.
-        """
-        site, problem = self._site, self.plain.folded.problem
-        product = aval_of(site.outputs[0])
-        mesh = product.sharding.mesh
-        is_auto = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
-        if site.is_ours or not is_auto or problem.k <= min(problem.m, problem.n):
-            return 0.0
-        extra = problem.accumulator.itemsize - product.dtype.itemsize
-        return site.spec.products * site.elements * extra / self._costs.network_bytes_per_second
 
     @functools.cached_property
     def _prepared(self) -> list[tuple[Input, Preparation]]:

@@ -17,6 +17,7 @@ from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._fusion.pricing.absorption import DotCall
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.problem import Problem, Tensor
+from jax_cutlass._primitive.sharding.assignment import likely_share
 
 
 def pass_seconds(traffic: float, device: Device, instructions: float = 0) -> float:
@@ -37,7 +38,8 @@ def error_seconds(bare_seconds: float, device: Device) -> float:
 def disturbance_seconds(flow: Dataflow, residency: Residency, device: Device) -> float:
     """Returns how much XLA's own passes may lose once custom calls change what it can merge."""
     written = (v for v in flow.element_maps if residency.holds(v) and v not in residency.results)
-    traffic = sum(2 * size for var in written if isinstance(size := size_in_bytes(var), int))
+    sizes = ((size_in_bytes(var), likely_share(aval_of(var))) for var in written)
+    traffic = sum(2 * size * share for size, share in sizes if isinstance(size, int))
     return device.profile.xla.disturbed_share * memory_seconds(traffic, device)
 
 

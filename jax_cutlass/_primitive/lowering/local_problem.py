@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from jax_cutlass._primitive.lowering.in_place import fold_pieces, types_of
 from jax_cutlass._primitive.lowering.pooling import pool, pooled_spec
 from jax_cutlass._primitive.pieces import Call
 from jax_cutlass._primitive.ragged import pooled_labels
-from jax_cutlass._primitive.sharding.assignment import mesh_of
+from jax_cutlass._primitive.sharding.assignment import auto_size, mesh_of
 from jax_cutlass._primitive.sharding.local_pieces import local_call, shard_of
 from jax_cutlass._primitive.sharding.per_device import DeviceSplit
 
@@ -44,14 +44,35 @@ class LocalProblem:
         return estimated_seconds(problem, choose(problem, self.spec.config, device), device)
 
 
-def local_problem(spec: GemmSpec, avals: Sequence[Any]) -> LocalProblem:
-    """Follows Explicit mesh axes. How Auto axes divide a product is not known while tracing."""
+def likely_problem(spec: GemmSpec, avals: Sequence[Any]) -> LocalProblem:
+    """Guesses how Auto axes will divide a product, for the cost model.
+
+    A K that is longer than M and N is taken to be sharded, as in the gradient of a weight.
+    Otherwise the devices share the rows, and then the columns.
+    """
+    sizes, devices = spec.sizes([aval.shape for aval in avals]), auto_size(mesh_of(avals))
+    free = [x for x in spec.space if not spec.ragged or x != spec.ragged.groups]
+    rows, columns = ([x for x in free if (x in spec.a) == is_row] for is_row in (True, False))
+    m, n, k = (math.prod(map(sizes.__getitem__, x)) for x in (rows, columns, spec.contracted))
+    counts = {}
+    for label in (*(spec.contracted if k > max(m, n) else ()), *rows, *columns):
+        counts[label] = math.gcd(sizes[label], devices)
+        devices //= counts[label]
+    return local_problem(spec, avals, counts)
+
+
+def local_problem(
+    spec: GemmSpec, avals: Sequence[Any], guessed: Mapping[int, int] | None = None
+) -> LocalProblem:
+    """Follows Explicit mesh axes. `guessed` says how many devices divide labels over Auto ones."""
     split, mesh = DeviceSplit.of(spec, avals), mesh_of(avals)
     sizes = spec.sizes([aval.shape for aval in avals])
     for label, axes in split.factors.items():
         sizes[label] //= math.prod(mesh.shape[axis] for axis in axes)
+    divided = {label: count for label, count in (guessed or {}).items() if count > 1}
+    sizes |= {label: sizes[label] // count for label, count in divided.items()}
     outer = summed_outside(spec, sizes)
-    is_partial_sum = bool(split.contracted or outer)
+    is_partial_sum = bool(split.contracted or outer or divided.keys() & spec.contracted)
     if is_partial_sum:
         spec = spec.partial_sums(spec.factor_dtypes(avals), outer)
     local = [

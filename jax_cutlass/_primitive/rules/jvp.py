@@ -201,7 +201,7 @@ def _from_slopes(
     live = [index for index, column in enumerate(by_result) if any(column)]
     reducers = [spec.results[index].reducer for index in live]
     if any(reducer and not reducer.is_linear for reducer in reducers):
-        raise UnfusableError
+        raise UnfusableError("the derivative of a maximum needs the product itself")
     cores = list(
         dict.fromkeys(
             partial.core
@@ -217,7 +217,7 @@ def _from_slopes(
     room = spec.products * computed_as(carrier).itemsize
     is_larger = sum(dtype.itemsize for dtype in extra) > room
     if is_larger or len(extra) + len(spec.results) > MAX_RESULTS + spec.products:
-        raise UnfusableError
+        raise UnfusableError("the partial derivatives take more room than the product")
     results, arrays = _with_saved(spec, primals, builder, differentiator.outputs, saved)
 
     spec, primals = by_row(spec, primals)

@@ -156,3 +156,9 @@ def has_mixed_axes(avals: Sequence[Any]) -> bool:
     mesh = mesh_of(avals)
     # An Explicit axis counts even if it has one device, as the call's types are on its mesh.
     return auto_size(mesh) > 1 and (auto_size(mesh) < mesh.size or bool(mesh.explicit_axes))
+
+
+def likely_share(aval: Any) -> float:
+    """Returns one device's share of an activation, which any Auto axes are taken to divide."""
+    mesh, names = aval.sharding.mesh, jax.tree.leaves(aval.sharding.spec.partitions)
+    return 1 / (auto_size(mesh) * math.prod(mesh.shape[name] for name in names))

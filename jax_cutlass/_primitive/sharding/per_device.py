@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 
 from jax_cutlass._base.blocks import WHOLE
 from jax_cutlass._base.dtypes import INT32, accumulator_for
+from jax_cutlass._base.labels import Labels, unspread
 from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._primitive.gemm_spec import GemmSpec
@@ -104,10 +105,12 @@ def run_shard(split: DeviceSplit, run: Run, *inputs: jax.Array) -> list[jax.Arra
     (a, *matrices), _, _, operands = spec.named(inputs)
     main = [a, *matrices, *_local_grouping(spec, inputs, split.factors, sizes), *scales]
     if split.contracted:
-        bare = spec.partial_sums(spec.factor_dtypes(inputs))
-        accumulator = accumulator_for(*spec.factor_dtypes(inputs))
-        parts = run(*main, spec=bare)
-        products = [_sum_over_devices(split, part).astype(accumulator) for part in parts]
+        dtypes, order = spec.factor_dtypes(inputs), _order_for_sum(split)
+        bare = replace(spec.partial_sums(dtypes), results=(Result(order),) * spec.products)
+        sums = (_sum_over_devices(split, part, order) for part in run(*main, spec=bare))
+        products = [
+            unspread(x, order, spec.product_labels).astype(accumulator_for(*dtypes)) for x in sums
+        ]
         sizes |= dict(zip(spec.product_labels, products[0].shape, strict=True))
         if spec.ragged and grouped_operands(spec):
             factors = [a, *matrices, *_local_grouping(spec, inputs, split.space, sizes), *scales]
@@ -186,11 +189,24 @@ def _local_grouping(
     return [sizes_within(spec.ragged, grouping[0], start, rows, total)]
 
 
-def _sum_over_devices(split: DeviceSplit, product: jax.Array) -> jax.Array:
+def _order_for_sum(split: DeviceSplit) -> Labels:
+    """Returns the order of a partial product's labels, which is transposed if N is scattered.
+
+    A reduce-scatter divides the outermost axis, and a kernel writes a transpose at no cost.
+    """
+    spec, summed = split.spec, set(mesh_axes(split.contracted))
+    rows = tuple(label for label in spec.product_labels if label not in spec.b)
+    columns = tuple(label for label in spec.product_labels if label not in spec.a)
+    scattered = [label for label in spec.product_labels if summed & {*split.space.get(label, ())}]
+    is_transposed = spec.product_labels == rows + columns and scattered == [*columns[:1]]
+    return columns + rows if is_transposed and not spec.ragged else spec.product_labels
+
+
+def _sum_over_devices(split: DeviceSplit, product: jax.Array, order: Labels) -> jax.Array:
     """Sums partial products, each device receiving only the part that it keeps."""
     summed = mesh_axes(split.contracted)
     scattered: MeshAxes = ()
-    for dimension, label in enumerate(split.spec.product_labels):
+    for dimension, label in enumerate(order):
         finer = split.space.get(label, ())[len(split.factors.get(label, ())) :]
         for is_summed, group in itertools.groupby(finer, summed.__contains__):
             axes = tuple(group)

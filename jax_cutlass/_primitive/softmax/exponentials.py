@@ -25,6 +25,7 @@ from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.statistics import Finish, Request, Statistics, Values
 from jax_cutlass._epilogue.terms import Term, terms_of
 from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.sharding.gathering import gathered
 from jax_cutlass._primitive.softmax.cotangent import Cotangent
 from jax_cutlass._primitive.softmax.kernels import KernelCall, SoftmaxKernels
 from jax_cutlass._primitive.softmax.label_column import with_label_column
@@ -168,6 +169,7 @@ class StoredExponentials(SoftmaxKernels):
         exponents = replace(
             self.bare, program=program, operands=tuple(statistics.operands[i] for i in reads)
         )
+        factors = gathered(self.bare, *factors)
         guess = guessed_shift(exponents, self._label, [*factors, *(values[i] for i in reads)])
         maximum = numbers.index(number_of(self._maximum))
         # Every attempt reads one padded copy.
