@@ -1,5 +1,7 @@
 """Losses on which an identity of real numbers would give another result than plain JAX does."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -139,8 +141,10 @@ def test_a_cast_of_the_cotangent_rounds(rounding, way):
     def loss(z):
         return losses.with_integer_labels(rounding(z / 16), LABELS).mean() / 64, ()
 
-    expected = jax.jit(step(lambda x, w: loss(logits(x, w))))(X, W)
-    assert error(jax.jit(way(loss))(X, W)[1], expected[1]) < 2**-7
+    # On a GPU, XLA otherwise removes a cast that the next one undoes.
+    as_written = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
+    expected = as_written(step(lambda x, w: loss(logits(x, w))))(X, W)
+    assert error(as_written(way(loss))(X, W)[1], expected[1]) < 2**-7
 
 
 def mean_loss(z):
