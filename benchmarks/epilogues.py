@@ -39,7 +39,7 @@ def swiglu(gate: Array, up: Array) -> Array:
     return jax.nn.silu(gate) * up
 
 
-def _gated(target: float, m: int, n: int, k: int) -> Row:
+def gated(target: float, m: int, n: int, k: int) -> Row:
     return Row(
         "fused",
         f"SwiGLU {m}x{n}x{k}",
@@ -117,8 +117,8 @@ ROWS = [
         Normal((16384, 768)),
     ),
     _fused("soft cap", 1.12, (4096, 32768, 2304), lambda z: 30 * jnp.tanh(z / 30)),
-    _gated(1.22, 16384, 2816, 1024),
-    _gated(1.04, 8192, 14336, 4096),
+    gated(1.22, 16384, 2816, 1024),
+    gated(1.04, 8192, 14336, 4096),
     _radial_basis(16384, 16384, 128),
     _quantized("float8_e4m3fn", 8192, 8192, 2048),
     _quantized("int8", 8192, 8192, 2048),

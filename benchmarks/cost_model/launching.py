@@ -9,7 +9,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from jax_cutlass._base.integers import round_up
-from jax_cutlass._kernels.parameter import TENSOR_MAP_WORDS, Field, Pointer, TensorMap
+from jax_cutlass._kernels.parameter import TENSOR_MAP_WORDS, Counter, Field, Pointer, TensorMap
 from jax_cutlass._kernels.plan import Launch
 
 _MAP_BYTES = 8 * TENSOR_MAP_WORDS
@@ -58,7 +58,17 @@ def _encoded(tensor: TensorMap, address: int) -> bytes:
     return ctypes.string_at(place, _MAP_BYTES)
 
 
+@functools.cache
+def _counter() -> int:
+    """One serves all kernels, as they run on one stream."""
+    address = checked(driver.cuMemAlloc(4))
+    checked(driver.cuMemsetD32(address, 0, 1))
+    return int(address)
+
+
 def _packed(field: Field, buffers: Sequence[int]) -> bytes:
+    if isinstance(field, Counter):
+        return struct.pack("<q", _counter())
     if isinstance(field, TensorMap):
         return _encoded(field, buffers[field.buffer])
     return struct.pack("<q", buffers[field.buffer] if isinstance(field, Pointer) else field)

@@ -31,6 +31,9 @@ Driver open_driver() {
   find(driver.set_kernel_attribute, "cuKernelSetAttribute");
   find(driver.encode_tensor_map, "cuTensorMapEncodeTiled");
   find(driver.launch_kernel, "cuLaunchKernelEx");
+  find(driver.allocate_at_once, "cuMemAlloc_v2");
+  find(driver.fill, "cuMemsetD32Async");
+  find(driver.destroy_stream, "cuStreamDestroy_v2");
   find(driver.allocate, "cuMemAllocAsync");
   find(driver.free, "cuMemFreeAsync");
   find(driver.copy, "cuMemcpyDtoDAsync_v2");

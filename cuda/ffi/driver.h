@@ -22,7 +22,12 @@ struct Driver {
   decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
   decltype(&cuLaunchKernelEx) launch_kernel;
 
-  // The rest are called only for a buffer that is not aligned.
+  // These are called once for each device, for its counters.
+  decltype(&cuMemAlloc) allocate_at_once;
+  decltype(&cuMemsetD32Async) fill;
+  decltype(&cuStreamDestroy) destroy_stream;
+
+  // The rest are called for those, or for a buffer that is not aligned.
   decltype(&cuMemAllocAsync) allocate;
   decltype(&cuMemFreeAsync) free;
   decltype(&cuMemcpyDtoDAsync) copy;
@@ -61,6 +66,20 @@ class StreamContext {
  private:
   const Driver& driver_;
   CUcontext context_ = nullptr;
+};
+
+// A thread that records a graph may otherwise neither allocate nor wait, even on another stream.
+class RelaxedCapture {
+ public:
+  explicit RelaxedCapture(const Driver& driver) : driver_(driver) {
+    driver.check(driver.exchange_capture_mode(&mode_), "relaxing the rules of graph capture");
+  }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { driver_.exchange_capture_mode(&mode_); }
+
+ private:
+  const Driver& driver_;
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
 // Opens the installed driver, so that nothing links against it. Throws std::runtime_error.

@@ -1,23 +1,6 @@
 #include "graph_memory.h"
 
 namespace jax_cutlass::ffi {
-namespace {
-
-// A thread that records a graph may otherwise neither allocate nor wait, even on another stream.
-class RelaxedCapture {
- public:
-  explicit RelaxedCapture(const Driver& driver) : driver_(driver) {
-    driver.check(driver.exchange_capture_mode(&mode_), "relaxing the rules of graph capture");
-  }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { driver_.exchange_capture_mode(&mode_); }
-
- private:
-  const Driver& driver_;
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
-
-}  // namespace
 
 CUdeviceptr GraphMemory::reserve(const Buffer& original, int device_ordinal, CUgraph graph) {
   const std::lock_guard lock(mutex_);

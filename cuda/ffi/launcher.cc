@@ -16,6 +16,7 @@ void Launcher::load(std::string_view plan, std::string_view images, int device_o
   const Plan parsed = parse_plan(plan, images);
   for (const KernelLaunch& launch : parsed.steps) {
     const CUkernel kernel = prepare(launch, device_ordinal);
+    if (launch.counter_word) counters_.prepare(device_ordinal, stream);
     // The driver puts off loading a kernel into a context until someone asks for its function.
     const StreamContext context(driver_, stream);
     CUfunction function;
@@ -30,7 +31,10 @@ void Launcher::run(const Plan& plan, std::span<const Buffer> buffers, int device
   check_buffers(plan, buffers);
   const auto start_all = [&](std::span<const Buffer> aligned) {
     for (const KernelLaunch& launch : plan.steps) {
-      start(launch, prepare(launch, device_ordinal), aligned, stream);
+      // Results come last, and a call has at least one.
+      const CUdeviceptr counter =
+          launch.counter_word ? counters_.owned_by(buffers.back().data, device_ordinal, stream) : 0;
+      start(launch, prepare(launch, device_ordinal), aligned, counter, stream);
     }
   };
   for (size_t index = 0; index < buffers.size(); ++index) {
@@ -93,7 +97,7 @@ void Launcher::encode(const TensorMapSlot& slot, void* data, CUtensorMap* map) c
 }
 
 void Launcher::start(const KernelLaunch& launch, CUkernel kernel, std::span<const Buffer> buffers,
-                     CUstream stream) const {
+                     CUdeviceptr counter, CUstream stream) const {
   struct alignas(128) Line {
     char bytes[128];
   };
@@ -112,6 +116,7 @@ void Launcher::start(const KernelLaunch& launch, CUkernel kernel, std::span<cons
     encode(slot, address(slot), &map);
     std::memcpy(parameter + 8 * slot.word, &map, sizeof(map));
   }
+  if (launch.counter_word) std::memcpy(parameter + 8 * *launch.counter_word, &counter, 8);
 
   CUlaunchAttribute cluster{};
   cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;

@@ -6,13 +6,15 @@
 #include <set>
 
 #include "buffers.h"
+#include "counters.h"
 #include "driver.h"
 #include "graph_memory.h"
 
 namespace jax_cutlass::ffi {
 
 // Safe to call from several threads and for several devices. It never waits for a kernel, and a
-// stream may be under graph capture. Only a buffer that is not aligned makes it allocate.
+// stream may be under graph capture. Once a plan is loaded, only a buffer that is not aligned makes
+// it allocate.
 class Launcher {
  public:
   explicit Launcher(const Driver& driver) : driver_(driver) {}
@@ -37,10 +39,11 @@ class Launcher {
   CUkernel prepare(const KernelLaunch& launch, int device_ordinal);
   void encode(const TensorMapSlot& slot, void* data, CUtensorMap* map) const;
   void start(const KernelLaunch& launch, CUkernel kernel, std::span<const Buffer> buffers,
-             CUstream stream) const;
+             CUdeviceptr counter, CUstream stream) const;
 
   const Driver driver_;
   GraphMemory graph_memory_{driver_};
+  Counters counters_{driver_};
   std::mutex mutex_;
   std::map<std::string, LoadedKernel, std::less<>> kernels_by_digest_;
   // Each plan's hash, and a device that it is loaded on.

@@ -86,7 +86,7 @@ TensorMapSlot read_tensor_map(Reader& reader, std::string_view parameter,
   return map;
 }
 
-KernelLaunch read_launch(Reader& reader, std::string_view images,
+KernelLaunch read_launch(Reader& reader, int64_t version, std::string_view images,
                          const std::vector<BufferNeed>& buffers) {
   KernelLaunch launch;
   reader.number("a step's kind", kLaunchStep, kLaunchStep);
@@ -112,6 +112,9 @@ KernelLaunch read_launch(Reader& reader, std::string_view images,
   }
   launch.maps.resize(reader.number("the count of tensor maps", 0, words / 16));
   for (TensorMapSlot& map : launch.maps) map = read_tensor_map(reader, launch.parameter, buffers);
+  if (version > 2 && reader.number("the count of counters", 0, 1) == 1) {
+    launch.counter_word = reader.number("a counter's place", 0, words - 1);
+  }
   return launch;
 }
 
@@ -158,7 +161,7 @@ Plan parse_plan(std::string_view bytes, std::string_view images) {
     }
   }
   plan.steps.resize(reader.number("the count of steps", 1, 16));
-  for (KernelLaunch& step : plan.steps) step = read_launch(reader, images, plan.buffers);
+  for (KernelLaunch& step : plan.steps) step = read_launch(reader, version, images, plan.buffers);
   require(reader.rest().empty(), "it goes on after its last step");
   if (version == 1) migrate_version_1(plan);
   return plan;

@@ -3,13 +3,14 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 namespace jax_cutlass::ffi {
 
-inline constexpr int64_t kPlanVersion = 2;
+inline constexpr int64_t kPlanVersion = 3;
 
 struct BufferNeed {
   int64_t bytes;
@@ -56,6 +57,8 @@ struct KernelLaunch {
   std::string_view parameter;
   std::vector<PointerSlot> pointers;
   std::vector<TensorMapSlot> maps;
+  // The word of the parameter that receives the address of a counter.
+  std::optional<int64_t> counter_word;
 };
 
 // Its views point into the two attributes that it was parsed from.

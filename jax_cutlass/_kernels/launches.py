@@ -7,7 +7,7 @@ from jax_cutlass._base.dtypes import FLOAT32, bits
 from jax_cutlass._kernels import ports
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.grid import grid_for
-from jax_cutlass._kernels.parameter import TensorMap, gemm_parameter, reciprocals, scheduler_members
+from jax_cutlass._kernels.parameter import Counter, TensorMap, gemm_parameter, reciprocals, scheduler_members
 from jax_cutlass._kernels.plan import Launch
 from jax_cutlass._kernels.problem import Factor, Partials, Problem, Tensor
 from jax_cutlass._kernels.source import Outline, gemm_source
@@ -109,6 +109,8 @@ def gemm_launch(work: Work, outline: Outline, device: Device) -> Launch:
     }
     if problem.later_terms:
         scheduler["term_starts"] = problem.term_starts
+    if outline.claims_units:
+        scheduler["counter"] = Counter()
     parameter = gemm_parameter(
         (problem.m, problem.n, problem.k),
         grid.batch,

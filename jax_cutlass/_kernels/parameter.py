@@ -34,7 +34,12 @@ class TensorMap:
     offset_bytes: int = 0
 
 
-Field = int | Pointer | TensorMap
+@dataclass(frozen=True)
+class Counter:
+    """The address of a 32-bit zero that the handler lends, and that the kernel must leave at 0."""
+
+
+Field = int | Pointer | TensorMap | Counter
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 from jax_cutlass._base.integers import round_up
-from jax_cutlass._kernels.parameter import TENSOR_MAP_WORDS, Field, Pointer, TensorMap
+from jax_cutlass._kernels.parameter import TENSOR_MAP_WORDS, Counter, Field, Pointer, TensorMap
 from jax_cutlass._kernels.source import Source
 
-PLAN_VERSION = 2
+PLAN_VERSION = 3
 _LAUNCH_STEP = 1
 
 
@@ -39,7 +39,7 @@ def _pairs(pairs: Sequence[tuple[int, int]]) -> bytes:
 
 def _parameter(fields: Sequence[Field]) -> bytes:
     words: list[int] = []
-    pointers, maps = [], []
+    pointers, maps, counters = [], [], []
     for field in fields:
         if isinstance(field, TensorMap):
             # The swizzle spans a box's line. One of 16 bytes is none.
@@ -51,11 +51,13 @@ def _parameter(fields: Sequence[Field]) -> bytes:
         elif isinstance(field, Pointer):
             pointers.append(_words(len(words), field.buffer))
             words.append(field.offset_bytes)
+        elif isinstance(field, Counter):
+            counters.append(_words(len(words)))
+            words.append(0)
         else:
             words.append(field)
-    return b"".join(
-        [_text(_words(*words)), _words(len(pointers)), *pointers, _words(len(maps)), *maps]
-    )
+    slots = (_words(len(own)) + b"".join(own) for own in (pointers, maps, counters))
+    return _text(_words(*words)) + b"".join(slots)
 
 
 def encode(

@@ -52,6 +52,8 @@ class Outline:
     printed_headers: tuple[tuple[str, str], ...] = ()
     # The template that knows which accumulators a lane holds.
     fragments: str = "FragmentIterator"
+    # Whether clusters claim their units from a counter, and not in a fixed turn.
+    claims_units: bool = False
 
 
 def desc_type(factors: Sequence[Factor], epilogue_tensors: int) -> str:
@@ -95,6 +97,8 @@ def gemm_source(work: Work, outline: Outline, parameter: Parameter) -> Source:
     scheduler = f"WithReciprocals<{scheduler}>"
     if problem.later_terms:
         scheduler = f"WithFurtherTerms<{scheduler}, {len(problem.later_terms)}>"
+    if outline.claims_units:
+        scheduler = f"WithCounter<{scheduler}>"
     arguments.append(scheduler)
 
     operands = ", ".join(map(str, all_ports[: len(problem.operands)]))

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -32,10 +33,11 @@ def load():
             pool.submit(compiler.host_library, "runtime", runtime, "-O2"),
             pool.submit(compiler.host_library, "custom_call", ["custom_call.cc"]),
         ]
-    ctypes.CDLL(libraries[0].result(), mode=ctypes.RTLD_GLOBAL)
+    machine = ctypes.CDLL(libraries[0].result(), mode=ctypes.RTLD_GLOBAL)
     handlers = ctypes.CDLL(libraries[1].result())
     for name in (CALL_NAME, CALL_NAME_ON_SLICES):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handlers[name]), platform="cpu")
+    return machine
 
 
 def target():
@@ -66,6 +68,23 @@ def emulating(architecture="sm_90"):
             yield
     finally:
         _device.set_global(previous)
+
+
+@contextlib.contextmanager
+def crowded(held, seed=0):
+    """Another kernel holds so many multiprocessors. With a seed, clusters start in any order."""
+    load().jax_cutlass_crowd(MULTIPROCESSORS - held, seed)
+    try:
+        yield
+    finally:
+        load().jax_cutlass_crowd(MULTIPROCESSORS, 0)
+
+
+def claimed_units():
+    """How many units each cluster got, in the last kernel that claimed them from a counter."""
+    claims = map(load().jax_cutlass_claims, itertools.count())
+    # A cluster's last claim finds nothing.
+    return [count - 1 for count in itertools.takewhile(lambda count: count >= 0, claims)]
 
 
 register_target("cpu", target)

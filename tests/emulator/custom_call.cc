@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <ffi/aligned_copies.cc>
 #include <ffi/buffers.cc>
+#include <ffi/counters.cc>
 #include <ffi/graph_memory.cc>
 #include <ffi/launcher.cc>
 #include <ffi/migration.cc>

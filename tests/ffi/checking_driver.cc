@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <ffi/aligned_copies.cc>
 #include <ffi/buffers.cc>
+#include <ffi/counters.cc>
 #include <ffi/graph_memory.cc>
 #include <ffi/launcher.cc>
 #include <ffi/migration.cc>
@@ -54,6 +55,13 @@ CUresult allocate(CUdeviceptr* address, size_t bytes, CUstream) {
   return CUDA_SUCCESS;
 }
 
+CUresult allocate_counters(CUdeviceptr* address, size_t) {
+  static CUdeviceptr next = CUdeviceptr{1} << 59;
+  *address = next += CUdeviceptr{1} << 40;
+  calls += 'C';
+  return CUDA_SUCCESS;
+}
+
 CUresult copy(CUdeviceptr, CUdeviceptr source, size_t, CUstream) {
   calls += source < kFirstAllocation ? '<' : '>';
   return CUDA_SUCCESS;
@@ -84,6 +92,9 @@ Driver checking_driver() {
           .set_kernel_attribute = kNoted<'A'>,
           .encode_tensor_map = encode_tensor_map,
           .launch_kernel = kNoted<'K'>,
+          .allocate_at_once = allocate_counters,
+          .fill = kNoted<'0'>,
+          .destroy_stream = succeed,
           .allocate = allocate,
           .free = kNoted<'X'>,
           .copy = copy,
@@ -126,6 +137,15 @@ extern "C" int try_plan(const char* plan, size_t plan_bytes, const char* images,
     return kRefused;
   }
   return escaped ? kEscaped : kAccepted;
+}
+
+// Fills in the counter that each pair of a device and a result's address gets.
+extern "C" void find_counters(const int64_t (*owners)[2], size_t count, CUdeviceptr* found) {
+  const Driver driver = checking_driver();
+  Counters counters(driver);
+  for (const auto& [device, address] : std::span(owners, count)) {
+    *found++ = counters.owned_by(reinterpret_cast<void*>(address), device, nullptr);
+  }
 }
 
 extern "C" const char* driver_calls() { return calls.c_str(); }

@@ -5,6 +5,8 @@ import ctypes
 import functools
 from typing import NamedTuple
 
+import numpy as np
+
 from tests.emulator import compiler
 
 ACCEPTED, REFUSED = 0, 1
@@ -40,12 +42,20 @@ def try_plan(steps, images, buffers, loads=0):
     )
 
 
+def counters_of(owners):
+    """The address of the counter that a new handler gives each device and result's address."""
+    pairs, found = np.array(owners, np.int64), np.zeros(len(owners), np.uint64)
+    _library().find_counters(pairs.ctypes, ctypes.c_size_t(len(owners)), found.ctypes)
+    return found.tolist()
+
+
 def driver_calls():
     """What the last `try_plan` asked of the driver, with a bar between loading and running.
 
     L loads a library, A sets an attribute, F gets a function and K launches a kernel. Brackets
     enter and leave a context. M allocates memory and X frees it. < copies to that memory, and >
     from it. S waits for a stream, R gives a graph a reference, and ~ changes the mode of capture.
+    C allocates counters, and 0 clears them.
     """
     _library().driver_calls.restype = ctypes.c_char_p
     return _library().driver_calls().decode()

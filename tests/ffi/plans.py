@@ -30,12 +30,22 @@ def planned(function, count):
 
 
 def encoded(launches, needs, version, in_place=()):
-    steps, images = plan.encode(launches, needs, lambda source: b"kernel", in_place)
-    if version == 1:
-        # It had no count of in-place pairs after its buffers.
-        end = 24 + 16 * len(needs)
-        steps = struct.pack("<q", 1) + with_checksum(steps[16:end] + steps[end + 8 :])[8:]
-    return steps, images
+    def encode(launches):
+        return plan.encode(launches, needs, lambda source: b"kernel", in_place)
+
+    steps, images = encode(launches)
+    body = steps[16:]
+    if version < 3:
+        # A step did not end with a count of counters.
+        for count in range(len(launches), 0, -1):
+            end = len(encode(launches[:count])[0]) - 16
+            assert body[end - 8 : end] == bytes(8)
+            body = body[: end - 8] + body[end:]
+    if version < 2:
+        # There was no count of in-place pairs after the buffers.
+        end = 8 + 16 * len(needs)
+        body = body[:end] + body[end + 8 :]
+    return struct.pack("<q", version) + with_checksum(body)[8:], images
 
 
 def stored(name):

@@ -17,7 +17,7 @@ def outcome(launches, needs, operands, over, *, shift=0, in_place=(), version=pl
     return try_plan(steps, images, buffers)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("config", [HOPPER, WARP], ids=["hopper", "warp"])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_result_over_a_factor(version, config, transposed):

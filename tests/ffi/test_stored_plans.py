@@ -1,7 +1,9 @@
 """A plan of every released version still opens and runs. These files never change.
 
 Each `version_N.npz` is an int8 product of 48x512 by 512x80 for sm_90, with a transpose, a cluster
-and a split. The others are from version 1, for sm_90, and multiply 256x128 by 128x512 in bfloat16:
+and a split. From version 3, its blocks claim their tiles from a counter.
+
+The others are from version 1, for sm_90, and multiply 256x128 by 128x512 in bfloat16:
 `int4` has 4-bit weights, and `in_place` adds a matrix that XLA may also give it as its result.
 """
 

@@ -35,6 +35,8 @@ MAIN_LOOPS = {
         Product(760, 56, 136),
         hopper("pingpong", (1, 1), split_k=2, split_last_wave=True),
     ),
+    "hopper-claims": (Product(264, 328, 136), hopper("cooperative", (1, 1), split_k=1)),
+    "hopper-cluster-claims": (Product(520, 264, 72), hopper("pingpong", (2, 1), split_k=1)),
     "thin": (Product(1001, 3, 5), "thin"),
     "simt": (Product(67, 44, 36, "float32"), "simt"),
 }

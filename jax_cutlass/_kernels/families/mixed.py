@@ -18,8 +18,9 @@ from jax_cutlass._kernels.factors import (
     table_size,
 )
 from jax_cutlass._kernels.families.hopper import copies, tma, wgmma
+from jax_cutlass._kernels.families.hopper.claims import claims_units
 from jax_cutlass._kernels.families.hopper.scales import promotes_scales, with_widening_as_scales
-from jax_cutlass._kernels.families.hopper.tilings import CONSUMER_WARPS, THREADS
+from jax_cutlass._kernels.families.hopper.tilings import CONSUMER_WARPS, THREADS, UNIT_QUEUE_BYTES
 from jax_cutlass._kernels.families.interface import Family
 from jax_cutlass._kernels.problem import Factor, Problem
 from jax_cutlass._kernels.recipe import Recipe
@@ -143,11 +144,12 @@ class Mixed(Family):
             f"{tiling.warps[1] // 4}, Shape<1, {tiling.cluster[1]}>, {tiling.stages}, {rows}>"
         )
         instruction = wgmma.print_header(a, a, tiling.tile_m, a_in_registers=True)
+        blocks = _blocks(work, device)
         return Outline(
             headers=("gemm/hopper_kernel", "gemm/mixed_mainloop"),
             mainloop=mainloop,
             kernel="HopperKernel",
-            blocks=_blocks(work, device),
+            blocks=blocks,
             threads=THREADS,
             shared_bytes=_shared_bytes(problem, tiling),
             boxes=(
@@ -155,6 +157,7 @@ class Mixed(Family):
                 *[(4 * tiling.warp_tile.columns, tiling.tile_k)] * problem.products,
             ),
             printed_headers=((wgmma.HEADER_NAME, instruction),),
+            claims_units=claims_units(work, blocks, device),
         )
 
     def copy_factors(self, problem: Problem, recipe: Recipe) -> Problem:
@@ -204,7 +207,7 @@ def _stage_bytes(problem: Problem, tiling: Tiling) -> int:
 
 def _shared_bytes(problem: Problem, tiling: Tiling) -> int:
     epilogue = ports.shared_bytes(ports.ports_for(problem, tiling), CONSUMER_WARPS)
-    return tiling.stages * _stage_bytes(problem, tiling) + epilogue
+    return tiling.stages * _stage_bytes(problem, tiling) + epilogue + UNIT_QUEUE_BYTES
 
 
 def _pipelines(

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 
 #include "machine.h"
 
@@ -81,6 +82,18 @@ void barrier_arrive_at(SharedAddress barrier, int rank) {
 
 void barrier_arrive_expecting(SharedAddress barrier, int bytes) {
   arrive_expecting(*self->block, barrier, bytes);
+}
+
+// Like a TMA load, the word lands only when every thread is stuck.
+void barrier_send(SharedAddress barrier, int rank, SharedAddress address, uint32 word) {
+  Block& block = peer(rank);
+  arrive_expecting(block, barrier, sizeof(word));
+  block.shared.begin_async_write("st.async", address, sizeof(word));
+  MemoryBarrier& state = find_barrier(block, barrier);
+  state.loads.push_back([&block, &state, address, word] {
+    std::memcpy(block.shared.end_async_write(address, sizeof(word), false), &word, sizeof(word));
+    deliver_bytes(state, sizeof(word));
+  });
 }
 
 void barrier_wait(SharedAddress barrier, uint32 parity) {

@@ -1,7 +1,10 @@
 #include "driver.h"
 
 #include <dlfcn.h>
+#include <ffi/counters.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <mutex>
 #include <new>
@@ -20,6 +23,9 @@ constexpr std::align_val_t kAllocationAlignment{256};
 thread_local std::string last_error;
 std::mutex limits_mutex;
 std::map<std::pair<const void*, int>, int> shared_limits;
+// The handler's allocations for counters, which lie end to end in the order that it made them.
+std::array<uint32, 32 * ffi::Counters::kPerDevice> counters;
+std::atomic<size_t> allocated_counters;
 
 CUresult refuse(std::string reason) {
   last_error = std::move(reason);
@@ -123,7 +129,8 @@ CUresult launch_kernel(const CUlaunchConfig* config, CUfunction function, void**
                 .threads = int(config->blockDimX),
                 .cluster = 1,
                 .shared_bytes = int(config->sharedMemBytes),
-                .buffers = stream.buffers};
+                .buffers = stream.buffers,
+                .counters = std::span(counters).first(allocated_counters)};
   for (const CUlaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
     if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
       launch.cluster = attribute.value.clusterDim.x;
@@ -149,6 +156,22 @@ CUresult allocate(CUdeviceptr* address, size_t bytes, CUstream stream) {
   poison(data, bytes);
   reinterpret_cast<Stream*>(stream)->buffers.push_back({data, bytes, true});
   *address = CUdeviceptr(data);
+  return CUDA_SUCCESS;
+}
+
+CUresult allocate_counters(CUdeviceptr* address, size_t bytes) {
+  const size_t count = bytes / sizeof(uint32), first = allocated_counters.fetch_add(count);
+  if (first + count > counters.size()) {
+    allocated_counters -= count;
+    return refuse("the emulator has no room for more counters");
+  }
+  poison(&counters[first], bytes);
+  *address = CUdeviceptr(&counters[first]);
+  return CUDA_SUCCESS;
+}
+
+CUresult fill(CUdeviceptr address, unsigned value, size_t count, CUstream) {
+  std::fill_n(reinterpret_cast<uint32*>(address), count, value);
   return CUDA_SUCCESS;
 }
 
@@ -186,10 +209,16 @@ ffi::Driver emulated_driver() {
           .set_kernel_attribute = set_kernel_attribute,
           .encode_tensor_map = encode_tensor_map,
           .launch_kernel = launch_kernel,
+          .allocate_at_once = allocate_counters,
+          .fill = fill,
+          .destroy_stream = succeed,
           .allocate = allocate,
           .free = free_memory,
           .copy = copy,
-          .get_capture_info = get_capture_info};
+          .create_stream = succeed,
+          .synchronize_stream = succeed,
+          .get_capture_info = get_capture_info,
+          .exchange_capture_mode = succeed};
 }
 
 }  // namespace jax_cutlass::emulator

@@ -1,5 +1,6 @@
 // Runs a launch, a cluster at a time. A warp runs until it is stuck, and then another is drawn by
-// a seeded generator, so warps drift as far apart as their barriers allow.
+// a seeded generator, so warps drift as far apart as their barriers allow. Clusters meet only at
+// counters, so a cluster runs until it reaches one, and then another is drawn in the same way.
 #include "machine.h"
 
 #include <algorithm>
@@ -10,6 +11,9 @@
 #include <cstdlib>
 #include <memory>
 #include <mutex>
+#include <numeric>
+#include <random>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -19,6 +23,15 @@ namespace {
 
 Context scheduler;
 std::string failure;
+
+// See `crowded` in __init__.py.
+int free_multiprocessors = 4;
+unsigned order_seed = 0;
+
+// Of the launch that is running.
+std::set<uint32*> used_counters;
+// Of the last launch that used a counter: how often each cluster did.
+std::vector<int> claims_by_cluster;
 
 void suspend(const char* instruction, int which) {
   self->waits_in = instruction;
@@ -48,7 +61,7 @@ void run_thread() {
 }
 
 void run_warp(Warp& warp, bool upwards) {
-  while (warp.runnable != 0) {
+  while (warp.runnable != 0 && !cluster->gives_way) {
     const int lane = upwards ? std::countr_zero(warp.runnable) : std::bit_width(warp.runnable) - 1;
     self = &cluster->threads[warp.index_in_cluster * kWarpSize + lane];
     switch_context(scheduler, self->context);
@@ -83,8 +96,10 @@ void report_deadlock() {
   throw std::runtime_error("deadlock" + report);
 }
 
-void populate(Cluster& state, uint32 first_block) {
-  const Launch& launch = state.launch;
+// Each place on the GPU has fibers of its own.
+std::unique_ptr<Cluster> start_cluster(const Launch& launch, uint32 first_block, int place) {
+  auto started = std::make_unique<Cluster>(Cluster{launch, {}, {}, {}, {}, first_block});
+  Cluster& state = *started;
   state.blocks.resize(launch.cluster);
   state.threads.resize(launch.cluster * launch.threads);
   state.warps.resize(state.threads.size() / kWarpSize);
@@ -100,25 +115,26 @@ void populate(Cluster& state, uint32 first_block) {
   }
   for (int index = 0; index < std::ssize(state.threads); ++index) {
     Thread& thread = state.threads[index];
-    thread.context = fresh_fiber(index, run_thread);
+    thread.context = fresh_fiber(place * state.threads.size() + index, run_thread);
     thread.block = &state.blocks[index / launch.threads];
     thread.warp = &state.warps[index / kWarpSize];
     thread.index = index % launch.threads;
     thread.index_in_cluster = index;
   }
+  return started;
 }
 
-void run_cluster(const Launch& launch, uint32 first_block) {
-  Cluster state{launch, {}, {}, {}, {}};
+// Returns true if the cluster has ended, and false if it gives way.
+bool run_cluster(Cluster& state) {
   cluster = &state;
-  populate(state, first_block);
   std::vector<Warp*> ready;
-  for (unsigned seed = first_block;;) {
+  for (;;) {
+    if (std::exchange(state.gives_way, false)) return false;
     ready.clear();
     for (Warp& warp : state.warps) {
       if (warp.runnable != 0) ready.push_back(&warp);
     }
-    const uint32 draw = rand_r(&seed);
+    const uint32 draw = rand_r(&state.seed);
     if (!ready.empty()) {
       run_warp(*ready[draw / 2 % ready.size()], draw % 2);
     } else if (!land_loads(draw)) {
@@ -128,9 +144,51 @@ void run_cluster(const Launch& launch, uint32 first_block) {
   for (const Block& block : state.blocks) {
     if (block.live_threads > 0) report_deadlock();
   }
+  return true;
+}
+
+// A cluster that finds no place starts when another has ended.
+void run_clusters(const Launch& launch) {
+  std::minstd_rand generator(1 + order_seed);
+  std::vector<uint32> order(launch.blocks / launch.cluster);
+  std::iota(order.begin(), order.end(), 0);
+  if (order_seed != 0) std::ranges::shuffle(order, generator);
+
+  std::vector<std::unique_ptr<Cluster>> places(std::max(1, free_multiprocessors / launch.cluster));
+  for (size_t place = 0, started = 0, ended = 0; ended < order.size();) {
+    std::unique_ptr<Cluster>& resident = places[place];
+    if (!resident && started < order.size()) {
+      resident = start_cluster(launch, order[started++] * launch.cluster, place);
+    }
+    if (resident && run_cluster(*resident)) {
+      resident.reset();
+      ++ended;
+    } else {
+      place = generator() % places.size();
+    }
+  }
+}
+
+// Returns whether they were all 0 already.
+bool clear_counters() {
+  bool were_zero = true;
+  for (uint32* counter : std::exchange(used_counters, {})) {
+    were_zero &= std::exchange(*counter, 0) == 0;
+  }
+  return were_zero;
 }
 
 }  // namespace
+
+extern "C" void jax_cutlass_crowd(int multiprocessors, unsigned seed) {
+  free_multiprocessors = multiprocessors;
+  order_seed = seed;
+}
+
+// Returns -1 beyond the last cluster.
+extern "C" int jax_cutlass_claims(int index) {
+  return index < std::ssize(claims_by_cluster) ? claims_by_cluster[index] : -1;
+}
 
 void run(const Launch& launch) {
   static std::mutex mutex;
@@ -140,7 +198,14 @@ void run(const Launch& launch) {
   std::fegetenv(&environment);
   const std::unique_ptr<std::fenv_t, decltype(&std::fesetenv)> restore(&environment, std::fesetenv);
   std::fesetenv(FE_DFL_ENV);
-  for (uint32 block = 0; block < launch.blocks; block += launch.cluster) run_cluster(launch, block);
+  try {
+    run_clusters(launch);
+  } catch (...) {
+    // On a GPU, a fault would end the process. Here, later launches must still work.
+    clear_counters();
+    throw;
+  }
+  if (!clear_counters()) throw std::runtime_error("the kernel does not leave its counter at 0");
 }
 
 void fault(const char* format, ...) {
@@ -196,6 +261,18 @@ void Phases::wait(uint32 parity, const char* instruction, int which) {
     suspend(instruction, which);
   }
   join(self->warp->clocks, published);
+}
+
+uint32& meet_at_counter(GlobalAddress address) {
+  const Launch& launch = cluster->launch;
+  const uint64 offset = address - uint64(launch.counters.data());
+  if (offset % 4 != 0 || offset >= launch.counters.size_bytes()) fault("atom misses the counters");
+  cluster->gives_way = true;
+  switch_context(self->context, scheduler);
+
+  if (used_counters.empty()) claims_by_cluster.assign(launch.blocks / launch.cluster, 0);
+  ++claims_by_cluster[self->block->index / launch.cluster];
+  return **used_counters.insert(&launch.counters[offset / 4]).first;
 }
 
 Block& peer(int rank) {

@@ -28,6 +28,8 @@ struct Launch {
   int cluster;
   int shared_bytes;
   std::span<const GlobalBuffer> buffers;
+  // The memory that the handler has allocated for counters.
+  std::span<uint32> counters = {};
 };
 
 // Asynchronous operations, which finish only when a wait leaves them no choice.
@@ -131,6 +133,10 @@ struct Cluster {
   std::vector<Warp> warps;
   std::vector<Thread> threads;
   CountingBarrier barrier;
+  // For the order of its warps.
+  unsigned seed;
+  // Whether it has reached a counter, where other clusters get their chance to come first.
+  bool gives_way = false;
 };
 
 // One launch runs at a time in a process, so these are plain globals.
@@ -153,6 +159,9 @@ const Operands& operands_of(int lane) {
 
 // The bytes must lie in one buffer of the call.
 char* global_bytes(const char* instruction, GlobalAddress address, uint64 bytes, bool writes);
+
+// Lets other clusters run for a while, and then returns the counter at this address.
+uint32& meet_at_counter(GlobalAddress address);
 
 // Another block of the cluster, which must not have exited.
 Block& peer(int rank);

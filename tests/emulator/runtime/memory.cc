@@ -1,6 +1,7 @@
 #include <jax_cutlass/arch/memory.h>
 
 #include <cstring>
+#include <utility>
 
 #include "machine.h"
 
@@ -78,6 +79,11 @@ void store_matrix(const uint32* words, SharedAddress address, int matrices, bool
 }  // namespace jax_cutlass::emulator
 
 namespace jax_cutlass::arch {
+
+uint32 increment_global(GlobalAddress address, uint32 last) {
+  uint32& counter = emulator::meet_at_counter(address);
+  return std::exchange(counter, counter >= last ? 0 : counter + 1);
+}
 
 void copy_async_commit() { emulator::self->copies.commit(); }
 

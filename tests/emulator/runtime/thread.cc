@@ -102,6 +102,18 @@ bool all_lanes(bool holds) {
   return own.holds;
 }
 
+uint32 or_of_lanes(uint32 bits) {
+  struct Reduction {
+    mutable uint32 bits;
+  };
+  const Reduction own{bits};
+  if (converge("redux.or", &own)) {
+    for (int lane = 0; lane < kWarpSize; ++lane) bits |= operands_of<Reduction>(lane).bits;
+    for (int lane = 0; lane < kWarpSize; ++lane) operands_of<Reduction>(lane).bits = bits;
+  }
+  return own.bits;
+}
+
 void named_barrier_sync(int barrier, int threads) {
   const uint32 parity = arrive_at_named(barrier, threads);
   self->block->named_barriers[barrier].wait(parity, "bar.sync", barrier);

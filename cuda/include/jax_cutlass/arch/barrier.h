@@ -33,6 +33,19 @@ JC_DEVICE void barrier_arrive_expecting(SharedAddress barrier, int bytes) {
                : "memory");
 }
 
+// Stores a word in another block of the cluster, and arrives at that block's barrier. The phase
+// stays open until the word has landed, so neither side needs a fence.
+JC_DEVICE void barrier_send(SharedAddress barrier, int rank, SharedAddress address, uint32 word) {
+  asm volatile(
+      "{ .reg .b32 remote, place;"
+      "  mapa.shared::cluster.u32 remote, %0, %1; mapa.shared::cluster.u32 place, %2, %1;"
+      "  mbarrier.arrive.expect_tx.shared::cluster.b64 _, [remote], 4;"
+      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [place], %3, [remote]; }" ::
+          "r"(barrier),
+      "r"(rank), "r"(address), "r"(word)
+      : "memory");
+}
+
 // Waits for the end of the phase with this parity. On a fresh barrier, parity 1 has ended.
 JC_DEVICE void barrier_wait(SharedAddress barrier, uint32 parity) {
   asm volatile(

@@ -54,6 +54,16 @@ JC_DEVICE void store_global(GlobalAddress address, const Words<Bytes>& data, boo
 #undef JC_STORE
 }
 
+// Atomically adds 1 to a word, which goes from `last` back to 0. Returns what the word held before,
+// and orders no other access.
+JC_DEVICE uint32 increment_global(GlobalAddress address, uint32 last) {
+  uint32 before;
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(address), "r"(last));
+  return before;
+}
+
 template <int Bytes>
 JC_DEVICE Words<Bytes> load_shared(SharedAddress address) {
   Words<Bytes> data;

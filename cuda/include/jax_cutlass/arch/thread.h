@@ -30,6 +30,9 @@ JC_DEVICE uint32 shuffle(uint32 value, int lane) { return __shfl_sync(~0u, value
 
 JC_DEVICE bool all_lanes(bool holds) { return __all_sync(~0u, holds); }
 
+// The compiler knows that the result is uniform.
+JC_DEVICE uint32 or_of_lanes(uint32 bits) { return __reduce_or_sync(~0u, bits); }
+
 JC_DEVICE void named_barrier_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }

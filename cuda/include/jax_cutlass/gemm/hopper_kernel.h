@@ -2,6 +2,7 @@
 #pragma once
 
 #include <jax_cutlass/gemm/arguments.h>
+#include <jax_cutlass/gemm/unit_sources.h>
 
 namespace jax_cutlass {
 
@@ -17,21 +18,27 @@ class HopperKernel {
   static constexpr int kTablesAt = Mainloop::kSharedBytes + Epilogue::shared_bytes(kConsumerWarps);
   static constexpr int kTableBytes = Ring::kStages * Mainloop::Tables::kStageBytes;
   static constexpr int kBarriersAt = kTablesAt + kTableBytes;
+  static constexpr int kQueueAt = kBarriersAt + Ring::kSharedBytes;
   static constexpr int kScaleWarps = Ring::kFillingWarps;
   static constexpr int kProducerRegisters = kScaleWarps > 0 ? Mainloop::kScaleRegisters : 40;
 
  public:
   static constexpr int kThreads = 3 * kWarpgroupSize;
-  static constexpr int kSharedBytes = kBarriersAt + Ring::kSharedBytes;
+  static constexpr int kSharedBytes = kQueueAt + kUnitQueueBytes;
 
   template <class Arguments>
   static JC_DEVICE void run(const Arguments& arguments) {
     const int warp = arch::warp_index();
     const Ring ring(arch::shared_base() + kBarriersAt);
+    using Units =
+        Conditional<Arguments::Schedule::kHasCounter, ClaimedUnits<Cluster>, FixedUnits<Cluster>>;
+    Units units(arguments.scheduler, arch::shared_base() + kQueueAt);
     if (warp == 0 && arch::elect_one()) {
 #pragma unroll
       for (const TensorMap& map : arguments.maps) arch::tma_prefetch_map(map);
+      units.initialize(kConsumerWarps + kScaleWarps);
       ring.initialize(kTileWarps);
+      units.start();
     }
     if constexpr (Cluster::kCount > 1) {
       arch::cluster_arrive();
@@ -43,58 +50,76 @@ class HopperKernel {
     const auto scheduler = arguments.template tiles<typename Mainloop::TileShape, Cluster>();
     if (warp < 4) {
       arch::shrink_registers<kProducerRegisters>();
-      if (warp == 0 && arch::elect_one()) produce(arguments, scheduler, mainloop);
-      if constexpr (kScaleWarps > 0) {
-        if (warp == 0) return;
-        const int thread = arch::thread_index() - kWarpSize;
-        for (const auto tile : scheduler) mainloop.load_scales(arguments.desc, tile, thread);
+      if (warp == 0) {
+        if (arch::elect_one()) produce(arguments, scheduler, units, mainloop);
+      } else if constexpr (kScaleWarps > 0) {
+        load_scales(arguments, scheduler, units, mainloop);
       }
     } else {
       arch::grow_registers<252 - kProducerRegisters / 2>();
-      consume(arguments, scheduler, mainloop, warp - 4);
+      consume(arguments, scheduler, units, mainloop, warp - 4);
     }
   }
 
  private:
-  template <class Arguments, class Scheduler>
-  static JC_DEVICE void produce(const Arguments& arguments, const Scheduler& scheduler,
+  static JC_DEVICE void produce(const auto& arguments, const auto& scheduler, auto& units,
                                 Mainloop& mainloop) {
-    for (const auto tile : scheduler) mainloop.load(arguments, tile);
+    uint32 turn = 0;
+    for (uint32 unit; (unit = units.for_producer(turn)) < scheduler.end(); ++turn) {
+      mainloop.load(arguments, scheduler.tile(unit));
+    }
+    units.drain(turn);
     // Its peers still signal these barriers, so the block must outlive their last arrival.
     if constexpr (Cluster::kCount > 1) mainloop.drain();
   }
 
-  template <class Arguments, class Scheduler>
-  static JC_DEVICE void consume(const Arguments& arguments, const Scheduler& scheduler,
+  static JC_DEVICE void load_scales(const auto& arguments, const auto& scheduler, const auto& units,
+                                    Mainloop& mainloop) {
+    const int thread = arch::thread_index() - kWarpSize;
+    for (uint32 turn = 0, unit; (unit = units.for_warp(turn)) < scheduler.end(); ++turn) {
+      mainloop.load_scales(arguments.desc, scheduler.tile(unit), thread);
+    }
+  }
+
+  static JC_DEVICE void consume(const auto& arguments, const auto& scheduler, const auto& units,
                                 Mainloop& mainloop, int warp) {
     const int warpgroup = warp / 4;
     const int tile_warp = warp % kTileWarps;
     Epilogue epilogue(arguments, arch::shared_base() + Mainloop::kSharedBytes, kConsumerWarps,
                       warp);
 
-    int turn = 0;
-    for (auto next = scheduler.begin(); next != scheduler.end(); ++turn) {
-      const auto tile = *next;
-      ++next;
-      if (kPingPong && turn % 2 != warpgroup) {
+    const auto is_own = [&](uint32 turn) { return !kPingPong || turn % 2 == warpgroup; };
+    // Taking turns also keeps a warpgroup from mistaking an earlier phase of a stage for its own.
+    const auto take_over = [&](uint32 turn) {
+      if (kPingPong && turn > 0) arch::named_barrier_sync(1 + warpgroup, 2 * kWarpgroupSize);
+    };
+
+    uint32 turn = 0;
+    for (uint32 unit = units.for_warp(0); unit < scheduler.end(); ++turn) {
+      const auto tile = scheduler.tile(unit);
+      if (!is_own(turn)) {
         mainloop.skip(tile);
+        unit = units.for_warp(turn + 1);
         continue;
       }
       const auto place = Epilogue::place(arguments, tile, Mainloop::warp_origin(tile_warp));
       epilogue.prefetch(arguments, place);
 
-      // Taking turns also keeps a warpgroup from mistaking an earlier phase of a stage for its own.
-      if (kPingPong && turn > 0) arch::named_barrier_sync(1 + warpgroup, 2 * kWarpgroupSize);
-      const bool hands_over = kPingPong && next != scheduler.end();
+      take_over(turn);
       typename Mainloop::Accumulators sums;
       mainloop.multiply(
           tile, tile_warp / 4, sums, [&] { epilogue.resume(arguments); },
           [&] {
-            if (hands_over) arch::named_barrier_arrive(2 - warpgroup, 2 * kWarpgroupSize);
+            if (kPingPong) arch::named_barrier_arrive(2 - warpgroup, 2 * kWarpgroupSize);
+            // Either way, the next unit is read while the tensor cores are busy.
+            if (!kPingPong) unit = units.for_warp(turn + 1);
           });
 
       epilogue.store(arguments, place, sums);
+      if (kPingPong) unit = units.for_warp(turn + 1);
     }
+    // The other warpgroup handed over before it knew that no tile was left.
+    if (is_own(turn)) take_over(turn);
     epilogue.resume(arguments);
     epilogue.drain();
   }

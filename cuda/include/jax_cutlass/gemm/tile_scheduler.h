@@ -1,4 +1,4 @@
-// Decides which block computes which tile.
+// Numbers the tiles of a problem, and says where each lies.
 #pragma once
 
 #include <jax_cutlass/core/shape.h>
@@ -34,6 +34,7 @@ struct SchedulerParams {
   // Whether a range of K can stop at any index, with other data after it.
   static constexpr bool kEndsInsideK = false;
   static constexpr int kFurtherTerms = 0;
+  static constexpr bool kHasCounter = false;
 
   // A derived schedule may move a tile here. `Unit` is the GemmShape of a cluster's tiles.
   template <class Unit, int BatchRank>
@@ -63,9 +64,16 @@ struct WithFurtherTerms : Params {
   int64 term_starts[Count];
 };
 
-// Deals units out to clusters in turn, so a grid of any size covers any problem and no block waits
-// for another. Units run down bands of a few rows, and bands alternate in direction, so that the
-// tiles in flight share their operands in L2.
+// A schedule whose units HopperKernel claims from a counter. See ClaimedUnits.
+template <class Params>
+struct WithCounter : Params {
+  static constexpr bool kHasCounter = true;
+  GlobalAddress counter;
+};
+
+// Units run down bands of a few rows, and bands alternate in direction, so that the tiles in flight
+// share their operands in L2. Iterating deals them out to clusters in turn, so a grid of any size
+// covers any problem.
 template <class Desc, class TileShape, class Cluster = Shape<1, 1>, class Params = SchedulerParams>
 class TileScheduler {
  public:
@@ -89,7 +97,7 @@ class TileScheduler {
   JC_DEVICE Iterator begin() const { return {*this, arch::block_index() / Cluster::kCount}; }
   JC_DEVICE uint32 end() const { return uint32(params_.units); }
 
- private:
+  // This block's tile of a unit.
   JC_DEVICE Tile tile(uint32 unit) const {
     const uint32 rows = params_.unit_rows;
     const uint32 columns = params_.unit_columns;
@@ -129,6 +137,7 @@ class TileScheduler {
     return tile;
   }
 
+ private:
   const Desc& desc_;
   const Params& params_;
 };

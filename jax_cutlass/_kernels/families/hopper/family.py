@@ -16,6 +16,7 @@ from jax_cutlass._kernels.families.hopper import (
     tma,
     wgmma,
 )
+from jax_cutlass._kernels.families.hopper.claims import claims_units
 from jax_cutlass._kernels.families.interface import Family
 from jax_cutlass._kernels.problem import Factor, Problem
 from jax_cutlass._kernels.recipe import Recipe
@@ -60,15 +61,17 @@ class Hopper(Family):
         instruction = wgmma.print_header(
             problem.a, problem.b[0], wgmma.width(problem, tiling.tile_n)
         )
+        blocks = cost.blocks(work, device)
         outline = Outline(
             headers=("gemm/hopper_kernel", "gemm/hopper_mainloop"),
             mainloop=_mainloop_type(problem, tiling),
             kernel="HopperKernel",
-            blocks=cost.blocks(work, device),
+            blocks=blocks,
             threads=tilings.THREADS,
             shared_bytes=tilings.shared_bytes(problem, tiling),
             boxes=tuple(boxes),
             printed_headers=((wgmma.HEADER_NAME, instruction),),
+            claims_units=claims_units(work, blocks, device),
         )
         if not (deferred := tilings.deferred_slices(problem, tiling)):
             return outline

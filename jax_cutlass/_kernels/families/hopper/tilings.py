@@ -23,6 +23,7 @@ from jax_cutlass._kernels.tiling import (
 # Of HopperKernel, which runs the `mixed` main loop too.
 THREADS = 384
 CONSUMER_WARPS = 8
+UNIT_QUEUE_BYTES = 80
 _STAGE_DEPTH_BYTES = 128
 # With more, the assembler spills, and the kernel is four times slower.
 MOST_ACCUMULATORS = 192
@@ -67,14 +68,15 @@ def _stage_bytes(problem: Problem, tiling: Tiling, overhang: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _epilogue_bytes(problem: Problem, tile: Tiling, columns: int, lookahead: int) -> int:
+def _bytes_beside_stages(problem: Problem, tile: Tiling, columns: int, lookahead: int) -> int:
+    """The epilogue's shared memory, and that of the queue of units."""
     tiling = changed(tile, slice_columns=columns, lookahead=lookahead)
-    return ports.shared_bytes(ports.ports_for(problem, tiling), CONSUMER_WARPS)
+    return ports.shared_bytes(ports.ports_for(problem, tiling), CONSUMER_WARPS) + UNIT_QUEUE_BYTES
 
 
 def shared_bytes(problem: Problem, tiling: Tiling) -> int:
-    epilogue = _epilogue_bytes(problem, tiling, tiling.slice_columns, tiling.lookahead)
-    return tiling.stages * _stage_bytes(problem, tiling, tiling.overhang) + epilogue
+    rest = _bytes_beside_stages(problem, tiling, tiling.slice_columns, tiling.lookahead)
+    return tiling.stages * _stage_bytes(problem, tiling, tiling.overhang) + rest
 
 
 # Several schedules start from the same tiling, one after the other.
@@ -154,7 +156,7 @@ def _with_stages(
     )
     options = []
     for columns, lookahead in _epilogue_shapes(problem, tile.warp_tile):
-        room = device.shared_bytes - _epilogue_bytes(problem, tile, columns, lookahead)
+        room = device.shared_bytes - _bytes_beside_stages(problem, tile, columns, lookahead)
         stages = min(room // size, most)
         if stages >= wanted and columns > 16 and lookahead:
             break

@@ -30,6 +30,8 @@ void store_global(GlobalAddress address, const Words<Bytes>& data, bool valid) {
   if (valid) emulator::store_global(data.word, address, Bytes);
 }
 
+uint32 increment_global(GlobalAddress address, uint32 last);
+
 template <int Bytes>
 Words<Bytes> load_shared(SharedAddress address) {
   Words<Bytes> data{};

@@ -23,6 +23,7 @@ void sync_block();
 uint32 shuffle_xor(uint32 value, int lane_mask);
 uint32 shuffle(uint32 value, int lane);
 bool all_lanes(bool holds);
+uint32 or_of_lanes(uint32 bits);
 void named_barrier_sync(int barrier, int threads);
 void named_barrier_arrive(int barrier, int threads);
 bool elect_one();
