@@ -107,10 +107,16 @@ def broadcast_sharded(
 
 
 def broadcast_alike(*arrays: jax.Array) -> list[jax.Array]:
-    """Gives arrays of one rank one shape and one sharding, as `select_n` demands."""
+    """Gives arrays of one rank one shape and one sharding, as `select_n` demands.
+
+    Where their shardings conflict, the earlier array's wins.
+    """
     shardings = [jax.typeof(array).sharding for array in arrays]
-    entries = zip(*(sharding.spec for sharding in shardings), strict=True)
-    spec = jax.P(*(next(filter(None, own), None) for own in entries))
+    entries: list[Any] = [None] * len(shardings[0].spec)
+    for axis, entry in (pair for own in shardings for pair in enumerate(own.spec.partitions)):
+        if not entries[axis] and set(jax.tree.leaves(entry)).isdisjoint(jax.tree.leaves(entries)):
+            entries[axis] = entry
+    spec = jax.P(*entries)
     common = next((own.update(spec=spec) for own in shardings if any(own.spec)), None)
     shape = lax.broadcast_shapes(*(array.shape for array in arrays))
     return [broadcast_sharded(array, shape, common) for array in arrays]

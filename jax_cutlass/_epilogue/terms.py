@@ -24,7 +24,7 @@ from jax_cutlass._base.dtypes import (
 )
 from jax_cutlass._epilogue.algebra import Algebra
 from jax_cutlass._epilogue.errors import UnfusableError
-from jax_cutlass._epilogue.masks import are_equal, can_hold
+from jax_cutlass._epilogue.masks import can_hold
 from jax_cutlass._epilogue.program import Node
 
 # Each term may cost the kernel a reduction, and it has room for fewer than this many.
@@ -223,8 +223,14 @@ class _Expansion:
             return False
         is_bare = difference.factor == self._one and not difference.is_rounded
         is_first_power = difference.exponent is None and exponential.base is None
-        is_same = are_equal(self._builder, difference.base, exponential.exponent, None)
+        # Equal values are not enough, as `stop_gradient` or a rule may give one another derivative.
+        is_same = self._unwidened(difference.base) == self._unwidened(exponential.exponent)
         return is_bare and is_first_power and is_same
+
+    def _unwidened(self, number: int) -> int:
+        node = self._builder.nodes[number]
+        is_wider = node.operation == "convert_element_type" and self._widens(node)
+        return self._unwidened(node.arguments[0]) if is_wider else number
 
     def _negated(self, terms: Sequence[Term]) -> list[Term]:
         return [replace(term, scale=self._builder.apply("neg", term.scale)) for term in terms]

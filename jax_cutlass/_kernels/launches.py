@@ -7,7 +7,13 @@ from jax_cutlass._base.dtypes import FLOAT32, bits
 from jax_cutlass._kernels import ports
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.grid import grid_for
-from jax_cutlass._kernels.parameter import Counter, TensorMap, gemm_parameter, reciprocals, scheduler_members
+from jax_cutlass._kernels.parameter import (
+    Counter,
+    TensorMap,
+    gemm_parameter,
+    reciprocals,
+    scheduler_members,
+)
 from jax_cutlass._kernels.plan import Launch
 from jax_cutlass._kernels.problem import Factor, Partials, Problem, Tensor
 from jax_cutlass._kernels.source import Outline, gemm_source

@@ -63,7 +63,9 @@ def test_a_step_has_at_most_one():
 
 
 def test_calls_share_one_only_if_they_write_to_the_same_place():
-    first, other_address, other_device, again = counters_of([(0, 256), (0, 512), (1, 256), (0, 256)])
+    first, other_address, other_device, again = counters_of(
+        [(0, 256), (0, 512), (1, 256), (0, 256)]
+    )
     assert again == first
     assert len({first, other_address, other_device}) == 3
 

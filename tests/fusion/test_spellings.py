@@ -232,3 +232,12 @@ def test_the_values_of_a_gate_on_an_explicit_mesh(name, order, always):
     with jax.set_mesh(mesh):
         arguments = place(mesh, arrays((64, 16), (16, N)), [jax.P("data"), jax.P()])
         check_fused(function, *arguments, tolerance=1e-4)
+
+
+def test_an_addend_may_be_an_iota():
+    def function(x, w):
+        return jnp.tanh(x @ w + jax.lax.broadcasted_iota(x.dtype, (16, 24), 1) / 16)
+
+    check_fused(
+        lambda x, w: function(x, w) + (x[0] + jnp.arange(8.0)).sum(), *arrays((16, 8), (8, 24))
+    )

@@ -112,6 +112,17 @@ def test_an_epilogue_refuses_a_sum_that_could_cancel_or_lose_a_cast(statistic):
         cutlass_gemm(X, W, epilogue=statistic)
 
 
+@pytest.mark.parametrize("stopped", ["probabilities", "logarithms"])
+@pytest.mark.parametrize("order", ["fuse of grad", "grad of fuse"])
+def test_an_entropy_keeps_a_stop_gradient_on_one_of_its_factors(stopped, order):
+    def loss(z):
+        first, second = (lax.stop_gradient(z / 8), z / 8)[:: 1 if stopped == "logarithms" else -1]
+        return -(jax.nn.softmax(second) * jax.nn.log_softmax(first)).sum() + (z * z).mean(), ()
+
+    expected = in_float64(step(lambda x, w: loss(x @ w)), X, W)
+    assert_close(jax.jit(WAYS[order](loss))(X, W), expected, 2**-6)
+
+
 @pytest.mark.sweep
 def test_no_probability_is_above_one(way, kernels):
     """Most rows are one-hot in float32, at any distance from the shift that was guessed."""

@@ -148,7 +148,7 @@ def _term(flow: Dataflow, result: Var, atom: Atom, sign: int) -> Term | None:
         if eqn.primitive is lax.dot_general_p and flow.site_of(eqn):
             term = _labelled(flow, eqn, axes, sign, tuple(scales))
             return term if term and _can_join(term, aval_of(result)) else None
-        if element_map is None:
+        if element_map is None or not eqn.invars:
             break
         atom = eqn.invars[0]
         if is_move(element_map):

@@ -92,12 +92,12 @@ class Cotangent:
         unscaled = other
         if self.scale is not None and self.label in labels:
             scale = spread(self.scale, self._rows, other_labels)
-            other = _times(other.astype(wide), scale).astype(other.dtype)
+            other = _times(scale, other.astype(wide)).astype(other.dtype)
         elif self.scale is not None:
             node = builder.apply("mul", node, operand(self.scale, self._rows))
         if self.offset is not None and self.label in labels:
             offset = spread(self.offset, self._rows, other_labels)
-            sums = _summed(_times(unscaled.astype(wide), offset), other_labels, labels)
+            sums = _summed(_times(offset, unscaled.astype(wide)), other_labels, labels)
             node = builder.apply("add", node, operand(*sums))
         elif self.offset is not None:
             totals = operand(*_summed(unscaled.astype(wide), other_labels, labels))

@@ -175,11 +175,22 @@ def test_a_name_stays_where_a_policy_may_look_for_it():
         assert len(explain(jax.grad(function), *LAYER)) == 2
 
 
-@pytest.mark.parametrize(("shape", "is_fused"), [((1, 1), True), ((2, 4), False)])
+@pytest.mark.parametrize(
+    ("shape", "first", "second", "is_fused"),
+    [
+        ((1, 1), P("data"), P(), True),
+        ((2, 4), LOGITS, LOGITS, True),
+        ((2, 4), P("data"), LOGITS, False),
+        ((2, 4), LOGITS, P("model", "data"), False),
+    ],
+    ids=["one device", "all devices", "some devices", "two that disagree"],
+)
 @pytest.mark.every_jax
-def test_an_epilogue_goes_on_through_a_constraint_on_one_device(shape, is_fused, always):
+def test_an_epilogue_goes_on_through_a_constraint_that_gathers_nothing(
+    shape, first, second, is_fused, always
+):
     def function(x, w):
-        return constrain(jnp.tanh(constrain(x @ w, LOGITS) + 1), LOGITS)
+        return constrain(jnp.tanh(constrain(constrain(x @ w, first) + 1, second)), LOGITS)
 
     with jax.set_mesh(make_mesh(AxisType.Auto, shape=shape)):
         assert (
@@ -194,3 +205,14 @@ def test_a_constraint_still_chooses_the_device(after):
     mesh = jax.make_mesh((1,), ("data",), (AxisType.Auto,), devices=[device])
     fused = take_all(lambda x, w: after(constrain(x @ w, NamedSharding(mesh, P()))))
     assert jax.jit(fused)(*LAYER).devices() == {device}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("rows", [P(None, "data"), P(None, None, "data")], ids=["length", "width"])
+def test_a_head_whose_logits_are_sharded_unlike_its_factor(rows, order):
+    def scalar(layer):
+        logits = jnp.einsum("btk,kn->btn", *layer, out_sharding=P("data"))
+        targets = 0.9 * jax.nn.one_hot(LABELS, VOCABULARY) + 0.1 / VOCABULARY
+        return -(targets * jax.nn.log_softmax(logits)).sum(-1).mean()
+
+    check_on(make_mesh(AxisType.Explicit, shape=(2, 1)), scalar, order, [rows, P()])
