@@ -58,17 +58,18 @@ def conform(value: Any, aval: Any) -> Any:
     return varying_over(value, varying_axes([aval]))
 
 
-def with_sharding_of(like: jax.Array, function: Callable[..., T]) -> Callable[..., T]:
+def with_sharding_of(like: Any, function: Callable[..., T]) -> Callable[..., T]:
     """Leaves any Explicit axes to XLA, for a function whose results have the rank of `like`.
 
-    Each result is sharded as `like` is, along the axes whose sizes allow it.
+    Each result is sharded as that array or type is, along the axes whose sizes allow it.
     """
+    aval = like if isinstance(like, jax.core.ShapedArray) else jax.typeof(like)
 
     def wrapped(*arrays: jax.Array) -> T:
         meshes = (jax.typeof(array).sharding.mesh for array in arrays)
         if (mesh := next((own for own in meshes if own.explicit_axes), None)) is None:
             return function(*arrays)
-        sharding = NamedSharding(mesh, jax.typeof(like).sharding.spec)
+        sharding = NamedSharding(mesh, aval.sharding.spec)
 
         def fitted(result: Any) -> NamedSharding:
             shards = sharding.shard_shape(like.shape)

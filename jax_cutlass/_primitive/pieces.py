@@ -56,6 +56,11 @@ class Window(Generic[T]):
             array = lax.slice_in_dim(array, self.start, end, axis=self.axis)
         return lax.reshape(array, self.shape)
 
+    @staticmethod
+    def on_each(arrays: Sequence[Any], first: int = 0) -> "tuple[Window[int], ...]":
+        """Returns a window on the whole of each array, which are numbered from `first`."""
+        return tuple(Window(first + i, array.shape) for i, array in enumerate(arrays))
+
     def into(self, array: U) -> "Window[U]":
         return Window(array, self.shape, self.axis, self.start)
 
@@ -90,7 +95,9 @@ def spelled_out(
     pieces: list[dict[int, jax.Array]] = [{} for _ in types]
     axes = [0] * len(types)
     for call in calls:
-        for window, result in zip(call.results, _results(call, arrays), strict=True):
+        terms = [[w.of(arrays[w.array]) for w in own] for own in (call.inputs, *call.later_terms)]
+        results = term_by_term(call.spec, terms, [gemm] * len(terms))
+        for window, result in zip(call.results, results, strict=True):
             shape = window.range_shape(types[window.array].shape)
             pieces[window.array][window.start] = lax.reshape(result, shape)
             axes[window.array] = window.axis or 0
@@ -100,20 +107,28 @@ def spelled_out(
     ]
 
 
-def _results(call: Call[int], arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """Each later term is a call of its own, whose rounded results the next call adds."""
-    spec, *terms = call.spec, *([w.of(arrays[w.array]) for w in own] for own in call.later_terms)
-    inputs = [window.of(arrays[window.array]) for window in call.inputs]
-    dtypes = inputs[0].dtype, inputs[1].dtype
-    bare = spec.bare(dtypes, [spec.rounded_dtype(dtypes)] * spec.products)
+def spec_of_later_term(spec: GemmSpec, factors: Sequence[Any]) -> GemmSpec:
+    dtypes = factors[0].dtype, factors[1].dtype
+    return spec.bare(dtypes, [spec.rounded_dtype(dtypes)] * spec.products)
+
+
+def term_by_term(
+    spec: GemmSpec,
+    terms: Sequence[Sequence[jax.Array]],
+    runs: Sequence[Callable[..., Sequence[jax.Array]]],
+) -> Sequence[jax.Array]:
+    """Runs each later term as a call of its own, whose rounded results the next call adds.
+
+    The first term has all of the spec's inputs, and runs last. `runs` has each term's `gemm`.
+    """
     sums: Sequence[jax.Array] = ()
-    for own, given in [*((bare, term) for term in terms), (spec, inputs)]:
+    for number in (*range(1, len(terms)), 0):
+        own = spec_of_later_term(spec, terms[number]) if number else spec
         if sums:
             operands = (*own.operands, *[spec.product_labels] * len(sums))
             program = own.program.with_addends(len(own.operands), sums[0].dtype)
-            sums = gemm(replace(own, program=program, operands=operands), *given, *sums)
-        else:
-            sums = gemm(own, *given)
+            own = replace(own, program=program, operands=operands)
+        sums = runs[number](own, *terms[number], *sums)
     return sums
 
 

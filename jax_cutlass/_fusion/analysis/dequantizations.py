@@ -21,6 +21,7 @@ from jax_cutlass._base.compat.sources import operation_name
 from jax_cutlass._base.dtypes import FLOAT32, HALVES, INT32, QUANTISED, DType, is_float
 from jax_cutlass._base.index import Digit, Index
 from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary
+from jax_cutlass._base.placement import has_pending_sum
 from jax_cutlass._base.refusal import Refusal
 from jax_cutlass._base.traits import traits_of
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
@@ -52,6 +53,9 @@ class View:
         name, result = eqn.primitive.name, aval_of(eqn.outvars[0])
         if name == "convert_element_type":
             return replace(self, casts=(*self.casts, result.dtype))
+        if name == "reshard":
+            # The stored arrays get the factor's sharding in its place.
+            return None if has_pending_sum(eqn) else self
         if name == "slice":
             if any(eqn.params["start_indices"]) or max(eqn.params["strides"] or [1]) > 1:
                 return None

@@ -15,7 +15,7 @@ from jax_cutlass._base.compat.extended_dtypes import stored_bytes
 from jax_cutlass._base.dtypes import EPILOGUE_DTYPES, is_float
 from jax_cutlass._base.jaxprs import aval_of, is_ordinary, variables, with_nested
 from jax_cutlass._base.labels import own_axes
-from jax_cutlass._base.placement import divided_axes, has_pending_sum
+from jax_cutlass._base.placement import has_pending_sum
 from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.operations import is_discontinuous, is_elementwise
 from jax_cutlass._epilogue.reducers import reducer_for
@@ -129,11 +129,6 @@ def widens(eqn: JaxprEqn) -> bool:
         return False
     before, after = aval_of(eqn.invars[0]).dtype, aval_of(eqn.outvars[0]).dtype
     return is_float(before) and is_float(after) and before.itemsize < after.itemsize
-
-
-def is_sharded(eqn: JaxprEqn) -> bool:
-    """Whether an Explicit mesh axis divides one of an equation's inputs or results."""
-    return any(divided_axes(aval_of(atom)) for atom in (*eqn.invars, *eqn.outvars))
 
 
 def runs_our_products(eqn: JaxprEqn) -> bool:

@@ -11,6 +11,7 @@ from jax.extend.core import Var
 from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
 from jax_cutlass._base.labels import labels_of
+from jax_cutlass._base.placement import divided_axes
 from jax_cutlass._fusion.analysis.assemblies import (
     Assembly,
     assembly_of,
@@ -149,8 +150,7 @@ def reshapes_of(flow: Dataflow, var: Var) -> list[Var]:
 
 def copied_factors(flow: Dataflow, site: DotSite, *, works_in_place: bool) -> list[Atom]:
     """Returns the slices and concatenations that a site's kernel cannot read in place."""
-    is_possible = works_in_place and has_known_shards(site.outputs)
-    read = reading_in_place(flow, site).read if is_possible else None
+    read = reading_in_place(flow, site).read if works_in_place else None
     return [
         atom
         for atom in (factor.atom for factor in site.factors)
@@ -160,10 +160,13 @@ def copied_factors(flow: Dataflow, site: DotSite, *, works_in_place: bool) -> li
 
 
 def assemblies_in(flow: Dataflow) -> Iterator[Assembly]:
-    """Yields the assemblies that must be in memory, and that lie on one device."""
+    """Yields the assemblies that must be in memory, and whose parts lie whole on each device."""
     for var in flow.definitions:
         assembly = assembly_of(flow, var)
-        if assembly and not flow.roots.isdisjoint(reshapes_of(flow, var)) and has_one_device([var]):
+        is_local = (
+            assembly and has_known_shards([var]) and assembly.axis not in divided_axes(aval_of(var))
+        )
+        if assembly and is_local and not flow.roots.isdisjoint(reshapes_of(flow, var)):
             yield assembly
 
 
@@ -186,7 +189,7 @@ def with_parts_as_roots(flow: Dataflow) -> Dataflow:
         eqn = flow.producer(part)
         source = eqn.invars[0] if eqn and eqn.primitive.name == "transpose" else part
         region = flow.region_with(source) if source is not part else None
-        return bool(region and source in region.site.outputs)
+        return bool(region and source in region.site.outputs and has_one_device([part]))
 
     for assembly in list(assemblies_in(flow)):
         parts = [behind_reshapes(flow, part) for part in assembly.parts]

@@ -18,7 +18,7 @@ from jax_cutlass._fusion.analysis.equations import is_move, widens
 from jax_cutlass._fusion.analysis.placements import MOST_TERMS, has_known_shards
 from jax_cutlass._kernels.problem import TERM_STEP_BYTES
 from jax_cutlass._primitive.dots import Input
-from jax_cutlass._primitive.sharding.assignment import axes_by_label, mesh_axes
+from jax_cutlass._primitive.sharding.assignment import MeshAxes, axes_by_label, mesh_axes, until
 
 ADDITIONS = {"add": 1, "add_any": 1, "sub": -1}
 # Factors that are ready further apart, counted in products, would have to wait in memory.
@@ -48,9 +48,20 @@ class Term:
         """Whether the term fills no more than one step of the main loop."""
         return self.k * self.factors[0].dtype.itemsize <= TERM_STEP_BYTES
 
+    @property
+    def shared_k(self) -> MeshAxes:
+        """The Explicit mesh axes that shard the outermost axis of K in both factors."""
+        a, b = (_sharding_of(factor).get(self.summed[0], ()) for factor in self.factors)
+        sizes = aval_of(self.factors[0].atom).sharding.mesh.shape
+        return a if a == b and any(sizes[name] > 1 for name in a) else ()
+
     def free(self, side: int) -> Labels:
         """Returns the labels of a factor that are not summed over."""
         return tuple(x for x in labels_of(self.factors[side].axes) if x not in self.summed)
+
+
+def _sharding_of(factor: Input) -> dict[int, MeshAxes]:
+    return axes_by_label(factor.axes, aval_of(factor.atom).sharding.spec)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +84,7 @@ def sums_in(flow: Dataflow) -> Iterator[Sum]:
 
     inner: set[JaxprEqn] = set()
     for eqn in reversed(flow.equations):
-        if eqn in inner or not _is_addition(eqn) or not has_known_shards(eqn.outvars):
+        if eqn in inner or not _is_addition(eqn):
             continue
         addends = list(_addends(flow, eqn, inner))
         result = eqn.outvars[0]
@@ -189,16 +200,24 @@ def _can_join(term: Term, total: Any) -> bool:
     """Whether the factors can take the term's scales, and need no collective that the dot does not.
 
     A factor must not round a scale more coarsely than the sum would. In float16, both factors could
-    underflow under a scale that their product survives.
+    underflow under a scale that their product survives. A scale also lengthens K by a
+    concatenation, which must not run along a sharded axis.
     """
+    may_be_sharded = term.shared_k or not (term.is_thin or has_known_shards(term.dot.outvars))
+    if (term.scales and may_be_sharded) or (term.shared_k and term.is_thin):
+        return False
     wanted = axes_by_label(own_axes(total.shape), total.sharding.spec)
-    a, b = (axes_by_label(x.axes, aval_of(x.atom).sharding.spec) for x in term.factors)
+    # A sum over devices may also scatter the result, which is then sharded more than the factors.
+    wanted = {label: until(axes, term.shared_k) for label, axes in wanted.items()}
+    wanted[term.summed[0]] = term.shared_k
+    a, b = map(_sharding_of, term.factors)
     for given, other in [(a, b), (b, a)]:
         for label, axes in given.items():
             # The dot gathers a K that is sharded as the other factor's rows are.
             is_gathered = label in term.summed and label not in other
             is_gathered = is_gathered and set(axes) <= set(mesh_axes(other))
-            if axes != wanted.get(label) and not is_gathered and total.sharding.mesh.size > 1:
+            is_divided = any(total.sharding.mesh.shape[name] > 1 for name in axes)
+            if is_divided and axes != wanted.get(label) and not is_gathered:
                 return False
     dtype = term.factors[0].dtype
     is_exact = all(
@@ -215,7 +234,7 @@ def _groups(terms: Sequence[Term], depths: dict[Var, int]) -> list[list[Term]]:
 
     alike: dict[Hashable, list[list[Term]]] = defaultdict(list)
     for term in sorted(terms, key=depth):
-        groups = alike[frozenset(term.free(0)), term.factors[0].dtype]
+        groups = alike[frozenset(term.free(0)), term.factors[0].dtype, term.shared_k]
         last = groups[-1] if groups else []
         is_full = not term.is_thin and sum(not member.is_thin for member in last) == MOST_TERMS - 1
         if not last or is_full or depth(term) > depth(last[0]) + _MOST_DELAY:

@@ -37,6 +37,7 @@ from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.placements import (
     MOST_TERMS,
     assemblies_in,
+    has_one_device,
     reshapes_of,
     written_by_one_kernel,
 )
@@ -76,7 +77,7 @@ def _distributing(flow: Dataflow, assembly: Assembly) -> Regrouping | None:
     copied = [part for part in assembly.parts if _is_in_memory(flow, part)]
     if not copied or len(assembly.parts) > MOST_TERMS or not flow.outputs.isdisjoint(views):
         return None
-    if written_by_one_kernel(flow, assembly):
+    if written_by_one_kernel(flow, assembly) or not has_one_device(views):
         return None
     rewrites: dict[JaxprEqn, Rewrite] = {}
     for eqn, view in ((e, var) for var in views for e in flow.users[var] if not is_reshape(e)):

@@ -30,6 +30,7 @@ from jax_cutlass._fusion.passes.regrouping import Regrouping, regroup_where_it_p
 from jax_cutlass._fusion.passes.term_guards import scaled_blocks, sign_blocks, without_infinities
 from jax_cutlass._kernels.problem import VECTOR_BITS
 from jax_cutlass._primitive.dots import as_value_of
+from jax_cutlass._primitive.sharding.assignment import axes_by_label, spec_for, until
 
 # The parts of A and of B, for the dot of each term.
 Factors = dict[JaxprEqn, list[jax.Array]]
@@ -188,8 +189,10 @@ class _Joint:
         source = term.factors[side]
         array = with_axes(read(source.atom, values), source.axes, self._order(term, side))
         if (sharding := self.aval.sharding).mesh.explicit_axes:
-            entries = map(dict(enumerate(sharding.spec)).get, self._order(term, side))
-            array = jax.sharding.reshard(array, sharding.update(spec=jax.P(*entries)))
+            free = axes_by_label(own_axes(self.aval.shape), sharding.spec)
+            wanted = {label: until(axes, term.shared_k) for label, axes in free.items()}
+            spec = spec_for(self._order(term, side), wanted | {term.summed[0]: term.shared_k})
+            array = jax.sharding.reshard(array, sharding.update(spec=spec))
         array = lax.neg(array) if term.sign < 0 and self._scaled_side(term) == side else array
         count = len(term.summed)
         if self._has_k_last(side):
@@ -240,7 +243,12 @@ class _Joint:
         factors = {term.dot: self._factors(values, term) for terms in self.groups for term in terms}
         a, lead = self._joined(factors, self.groups[0], 0), self._lead
         numbers: Any = (((self._k_axis(0),), (self._k_axis(1),)), ((), ()))
+        labels, given = lead.free(0) + lead.free(1), self.aval.sharding
+        sharding = (
+            given.update(spec=jax.P(*(given.spec[x] for x in labels))) if lead.shared_k else None
+        )
         for group in self.groups:
             b = self._joined(factors, group, 1)
-            product = lax.dot_general(a, b, numbers, lead.dot.params["precision"], dtype)
-            yield with_axes(product, lead.free(0) + lead.free(1), own_axes(self.aval.shape))
+            precision = lead.dot.params["precision"]
+            product = lax.dot_general(a, b, numbers, precision, dtype, out_sharding=sharding)
+            yield with_axes(product, labels, own_axes(self.aval.shape))

@@ -20,8 +20,8 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jax_cutlass._base.compat.equations import bind
 from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32
 from jax_cutlass._base.jaxprs import Atom, aval_of
+from jax_cutlass._base.placement import has_pending_sum
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
-from jax_cutlass._fusion.analysis.equations import is_sharded
 from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import splice
@@ -55,7 +55,7 @@ def _replacements(flow: Dataflow) -> Iterator[Replacement]:
 
 
 def _is_thin(flow: Dataflow, dot: JaxprEqn, var: Var) -> bool:
-    if dot.primitive is not lax.dot_general_p or not flow.site_of(dot) or is_sharded(dot):
+    if dot.primitive is not lax.dot_general_p or not flow.site_of(dot) or has_pending_sum(dot):
         return False
     if dot.outvars[0] in flow.must_round_alike:
         return False

@@ -19,8 +19,9 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
+from jax.sharding import NamedSharding
 
-from jax_cutlass._base.compat.equations import bind
+from jax_cutlass._base.compat.equations import bind, constrained_sharding
 from jax_cutlass._base.index import Cut, Digit, Index, Piece, take
 from jax_cutlass._base.jaxprs import aval_of, is_ordinary, read, size_in_bytes, variables
 from jax_cutlass._base.labels import Axes, labels_of, own_axes, with_axes
@@ -29,12 +30,13 @@ from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.operations import is_elementwise
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
-from jax_cutlass._fusion.analysis.equations import is_move
+from jax_cutlass._fusion.analysis.equations import is_constraint, is_move
 from jax_cutlass._fusion.analysis.placements import reshapes_of
 from jax_cutlass._fusion.analysis.replacement import Replacement, Values
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.regrouping import Regrouping, regroup_where_it_pays
 from jax_cutlass._primitive.dots import input_axes, is_product
+from jax_cutlass._primitive.sharding.constraints import dividing_axes
 
 # Each part is a kernel that reads A again. Packed weights hold at most four, as an LSTM's do.
 _MOST_PARTS = 4
@@ -74,12 +76,12 @@ def _proposal(flow: Dataflow, region: SiteRegion) -> Regrouping | None:
 
 
 def _chain(flow: Dataflow, region: SiteRegion) -> list[JaxprEqn]:
-    """Returns the dot, and the elementwise equations that follow it as its only consumers."""
+    """Returns the dot, and the elementwise work and constraints that are its only consumers."""
     chain = [region.site.equations[0]]
     while (var := chain[-1].outvars[0]) not in flow.outputs and len(flow.users[var]) == 1:
         (eqn,) = flow.users[var]
-        is_in_region = is_elementwise(eqn) and eqn.outvars[0] in region.axes
-        if not is_in_region or eqn.params.get("sharding"):
+        is_step = is_constraint(eqn) or (is_elementwise(eqn) and not eqn.params.get("sharding"))
+        if not is_step or eqn.outvars[0] not in region.axes:
             break
         chain.append(eqn)
     return chain
@@ -125,6 +127,16 @@ class _Finder:
         is_needed = is_cut or (part.is_direct and _goes_on(flow, last))
         return later if is_needed else self._alone(var, index)
 
+    @property
+    def _sharded_labels(self) -> set[int | None]:
+        """The labels that a mesh axis divides, in the product, a factor or a constraint."""
+        site = self.site
+        found: set[int | None] = set(divided_axes(aval_of(site.outputs[0])))
+        found.update(x.axes[axis] for x in site.inputs for axis in divided_axes(aval_of(x.atom)))
+        for sharding in filter(None, map(constrained_sharding, self.steps)):
+            found.update(i for i, x in enumerate(sharding.spec) if dividing_axes(x, sharding.mesh))
+        return found
+
     def views_of(self, var: Var) -> list[tuple[JaxprEqn, int, Var]]:
         """Returns the results of a value's consumers, if all of those only take views of it."""
         flow, users = self.flow, self.flow.users[var]
@@ -145,7 +157,9 @@ class _Finder:
         for groups in layouts[: 1 + (sum(layouts[0], ()) == sum(layouts[1], ()))]:
             part = _Part(self.site, cut, groups, is_direct=groups == layouts[0])
             operands = (aval_of(atom).shape for eqn in self.steps for atom in eqn.invars)
-            if part.suits_the_factors() and all(map(part.suits, filter(None, operands))):
+            if part.suits_the_factors(self._sharded_labels) and all(
+                map(part.suits, filter(None, operands))
+            ):
                 return {var: part}
         return {}
 
@@ -181,13 +195,13 @@ class _Part:
     def _keeps_its_labels(self) -> bool:
         return sorted(self.groups) == [_pieces(self.cut, label) for label in self.site.spec.space]
 
-    def suits_the_factors(self) -> bool:
+    def suits_the_factors(self, sharded: set[int | None]) -> bool:
         """Whether each factor gets its axes without a transpose, and no other device's data."""
         spec = self.site.spec
-        fixed = {*divided_axes(aval_of(self.site.outputs[0])), *(set(spec.a) & set(spec.b))}
+        fixed = sharded | (set(spec.a) & set(spec.b))
         if spec.ragged:
             fixed |= set(spec.a) | {spec.ragged.groups}
-        if any(self._whole(label) not in self.groups for label in fixed.intersection(spec.space)):
+        if any(self._whole(label) not in self.groups for label in spec.space if label in fixed):
             return False
         return (not spec.ragged or self._keeps_its_labels) and all(
             sum(self._factor_groups(side), ()) == sum(map(self._of_label, labels), ())
@@ -229,12 +243,15 @@ class _Part:
         numbers = tuple(tuple(tuple(map(x.index, kind)) for x in sides) for kind in (summed, batch))
         order = batch + [group for groups in sides for group in groups if group not in shared]
         if sharding := dot.params["out_sharding"]:
-            entries = aval_of(dot.outvars[0]).sharding.spec
-            kept = (entries[g[0].axis] if g == self._whole(g[0].axis) else None for g in order)
-            sharding = sharding.update(spec=jax.P(*kept))
+            sharding = self._regrouped(sharding, order)
         params = dot.params | {"dimension_numbers": numbers, "out_sharding": sharding}
         (product,) = bind(dot.replace(params=params), factors)
         return lax.transpose(product, list(map(order.index, self.groups)))
+
+    def _regrouped(self, sharding: NamedSharding, groups: Sequence[Group]) -> NamedSharding:
+        """Restates a sharding of the old product for new axes."""
+        entries = {self._whole(label): entry for label, entry in enumerate(sharding.spec)}
+        return sharding.update(spec=jax.P(*map(entries.get, groups)))
 
     def computed(self, steps: Sequence[JaxprEqn], values: Values, aval: Any) -> jax.Array:
         """Runs the new product and the elementwise equations after it, for a view of this type."""
@@ -247,5 +264,9 @@ class _Part:
             return self._view(array, own_axes(shape), self.groups) if shape else array
 
         for eqn in steps:
-            (value,), previous = bind(eqn, list(map(argument, eqn.invars))), eqn.outvars[0]
+            if sharding := constrained_sharding(eqn):
+                value = lax.with_sharding_constraint(value, self._regrouped(sharding, self.groups))
+            else:
+                (value,) = bind(eqn, list(map(argument, eqn.invars)))
+            previous = eqn.outvars[0]
         return conform(lax.reshape(value, aval.shape), aval)

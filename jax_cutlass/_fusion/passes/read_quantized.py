@@ -15,7 +15,6 @@ from itertools import chain
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
@@ -24,7 +23,7 @@ from jax_cutlass._base.compat.equations import bind
 from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, QUANTISED, is_float
 from jax_cutlass._base.jaxprs import Atom, aval_of, variables
 from jax_cutlass._base.labels import drop_unit_axes, labels_of, spread, with_axes
-from jax_cutlass._base.placement import divided_axes
+from jax_cutlass._base.placement import broadcast_alike, divided_axes, with_sharding_of
 from jax_cutlass._base.refusal import Refusal
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dequantizations import (
@@ -33,7 +32,6 @@ from jax_cutlass._fusion.analysis.dequantizations import (
     refusal_of,
 )
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
-from jax_cutlass._fusion.analysis.equations import is_sharded
 from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import splice
@@ -91,11 +89,6 @@ def _found(body: Body, site: DotSite) -> list[Dequantization | None] | Refusal |
     if not any(found):
         refusals = (refusal_of(body.flow, factor.atom) for factor in site.factors)
         return next(filter(None, refusals), None)
-    # The other factor may be sharded, as the rows of a batch are.
-    stored = [view.array for parts in filter(None, found) for view in parts.views]
-    stored += [source.atom for source, parts in zip(site.factors, found, strict=True) if parts]
-    if any(divided_axes(aval_of(atom)) for atom in stored):
-        return Refusal("an Explicit mesh axis", "divides them")
     # Float8 instructions keep fewer bits of a sum.
     if site.spec.is_precise and all(parts and is_float(_dtypes(parts)[0]) for parts in found):
         return None
@@ -110,6 +103,15 @@ def _dtypes(found: Dequantization) -> list[Any]:
     """Returns the dtypes of the arrays that the kernel gets."""
     avals = [aval_of(view.array) for view in found.views]
     return [array.dtype for array in jax.eval_shape(found.arrays, *avals)]
+
+
+def _stored_arrays(found: Dequantization, factor: Atom, given: Sequence[Any]) -> list[jax.Array]:
+    """Returns the kernel's inputs, sharded as the factor is along the axes that allow it."""
+    aval, order = aval_of(factor), found.values.order
+    sharding = aval.sharding.update(spec=jax.P(*(aval.sharding.spec[axis] for axis in order)))
+    like = aval.update(shape=tuple(aval.shape[axis] for axis in order), sharding=sharding)
+    is_divided = any(map(divided_axes, (like, *map(jax.typeof, given))))
+    return (with_sharding_of(like, found.arrays) if is_divided else found.arrays)(*given)
 
 
 def _replacement(site: DotSite, found: Sequence[Dequantization | None]) -> Replacement:
@@ -129,7 +131,7 @@ def _replacement(site: DotSite, found: Sequence[Dequantization | None]) -> Repla
         for (source, stored), wanted in zip(pairs, atoms, strict=True):
             given = [next(values) for _ in wanted]
             given = (
-                stored.arrays(*given)
+                _stored_arrays(stored, source.atom, given)
                 if stored
                 else [lax.convert_element_type(given[0], source.dtype)]
             )
@@ -167,7 +169,7 @@ def _gains_with_column_scales(body: Body) -> dict[JaxprEqn, float]:
         proposal
         for region in flow.regions
         for dot in region.site.equations
-        if dot.primitive is lax.dot_general_p and not is_sharded(dot)
+        if dot.primitive is lax.dot_general_p
         if (proposal := _scaled_afterwards(flow, dot, 1) or _scaled_afterwards(flow, dot, 0))
     ]
     if not (proposals and body.policy.is_tuned):
@@ -197,13 +199,13 @@ def _scaled_afterwards(flow: Dataflow, dot: JaxprEqn, side: int) -> Replacement 
     scale_axes = tuple(label if label in varying else None for label in stored_axes)
 
     def function(other: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
-        values, scale = found.arrays(*arrays)
+        values, scale = _stored_arrays(found, factor, arrays)
         weights = with_axes(values.astype(other.dtype), stored_axes, axes)
         (sums,) = bind(wide, [other, weights] if side else [weights, other])
         scale = drop_unit_axes(scale, scale_axes)
         scale = spread(scale, labels_of(scale_axes), tuple(range(product.ndim)))
         # A cast after the broadcast is done in the kernel, and needs no kernel of its own.
-        return [(sums * jnp.broadcast_to(scale, sums.shape).astype(FLOAT32)).astype(product.dtype)]
+        return [(sums * broadcast_alike(sums, scale)[1].astype(FLOAT32)).astype(product.dtype)]
 
     inputs = [dot.invars[1 - side], *(view.array for view in found.views)]
     return Replacement(dot, function, inputs, dot.outvars)

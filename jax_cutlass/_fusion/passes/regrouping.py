@@ -15,6 +15,7 @@ from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._fusion.pricing.choice import replaceable_seconds
 from jax_cutlass._fusion.pricing.gain import problem_of_dot
 from jax_cutlass._fusion.pricing.xla import memory_seconds, pass_seconds
+from jax_cutlass._kernels.device import Device
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.sharding.assignment import likely_share
 
@@ -52,6 +53,8 @@ def regroup_where_it_pays(body: Body, propose: Callable[[Dataflow], Iterable[Reg
             share = likely_share(aval_of(proposal.replacement.outputs[0]))
             total += memory_seconds(share * proposal.saved_bytes, device)
             total -= sum(pass_seconds(traffic, device) for traffic in proposal.added_passes)
+            total += _network_seconds(proposal.dots, device)
+            total -= _network_seconds(map(trial.flow.definitions.__getitem__, work), device)
             baselines |= {var: total * part / sum(work.values()) for var, part in work.items()}
         trial = replace(trial, baselines=baselines)
         paying = [
@@ -63,6 +66,12 @@ def regroup_where_it_pays(body: Body, propose: Callable[[Dataflow], Iterable[Reg
             return trial
         proposals = paying
     return body
+
+
+def _network_seconds(dots: Iterable[JaxprEqn], device: Device) -> float:
+    """Prices the partial products that dots send. Regrouped dots gather the same factors."""
+    problems = map(problem_of_dot, dots)
+    return sum(each.network_seconds(device) for each in problems if each.is_partial_sum)
 
 
 def _dots_made(trial: Body, new: Replacement) -> dict[Var, float]:

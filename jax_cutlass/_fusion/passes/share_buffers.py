@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from jax.extend.core import JaxprEqn, Var
 
+from jax_cutlass._base.compat.equations import constrained_sharding
 from jax_cutlass._base.jaxprs import variables
 from jax_cutlass._fusion.analysis.assemblies import is_reshape
 from jax_cutlass._fusion.passes.body import Body
@@ -18,9 +19,13 @@ def share_buffers(body: Body) -> Body:
     equations, outputs, stacked = body.equations, body.outputs, body.outer.stacked
     readers = body.count_readers()
     saved = {var for eqn in equations if eqn.primitive is gemm_p for var in eqn.outvars}
+    for eqn in filter(constrained_sharding, equations):
+        if any(var in saved and readers[var] == 1 for var in variables(eqn.invars)):
+            saved.update(eqn.outvars)
     only_stacked = {var for var in variables(outputs[i] for i in stacked) if readers[var] == 1}
     for eqn in reversed(equations):
-        if (is_reshape(eqn) or eqn.primitive.name == "name") and eqn.outvars[0] in only_stacked:
+        is_alias = is_reshape(eqn) or eqn.primitive.name in ("name", "sharding_constraint")
+        if is_alias and eqn.outvars[0] in only_stacked:
             only_stacked.update(var for var in variables(eqn.invars) if readers[var] == 1)
 
     def marked(eqn: JaxprEqn) -> JaxprEqn:

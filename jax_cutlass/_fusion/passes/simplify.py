@@ -1,6 +1,7 @@
 """Gives the spellings of one computation one form, so that the later passes need to know only that.
 
     with_sharding_constraint(z, spec)    ->    z, on a mesh of one device
+    reshard(z, spec)                     ->    z, if it has that sharding
     z.reshape(8, -1).reshape(m, n).T     ->    z.T
     einsum("mn,n->mn", z, scale)         ->    z * scale
 
@@ -49,6 +50,9 @@ def simplify(body: Body) -> Body:
 
 def _is_idle_constraint(eqn: JaxprEqn) -> bool:
     """Whether a constraint has no effect. One that brings a value onto a mesh may pick a device."""
+    if eqn.primitive.name == "reshard":
+        before, after = (aval_of(atom) for atom in (*eqn.invars, *eqn.outvars))
+        return bool(before == after and not after.sharding.mesh.auto_axes)
     if (sharding := constrained_sharding(eqn)) is None or auto_size(sharding.mesh) > 1:
         return False
     return bool(aval_of(eqn.invars[0]).sharding.mesh == sharding.mesh.abstract_mesh)

@@ -20,6 +20,7 @@ from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.head_plans import head_plans
 from jax_cutlass._fusion.analysis.head_programs import head_program
 from jax_cutlass._fusion.analysis.heads import Head, head_of
+from jax_cutlass._fusion.analysis.placements import has_known_shards
 from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._fusion.passes.body import Body
@@ -45,7 +46,8 @@ def take_statistics(body: Body) -> Body:
 
 
 def _promising_sum(body: Body, tried: set[Var]) -> Regrouping | None:
-    products = set(_promising_products(body.head_flow)) - tried
+    # The joined factors are real copies, and Auto axes may shard the K along which they are joined.
+    products = {x for x in _promising_products(body.head_flow) if has_known_shards([x])} - tried
     sums = joinable_sums(body.flow) if len(products) > 1 else ()
     return next((x for x in sums if all(dot.outvars[0] in products for dot in x.dots)), None)
 

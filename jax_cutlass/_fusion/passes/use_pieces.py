@@ -17,7 +17,7 @@ from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.placements import (
     assemblies_in,
     fits,
-    has_known_shards,
+    has_one_device,
     numbered,
     reading_in_place,
 )
@@ -40,7 +40,7 @@ def use_pieces(body: Body) -> Body:
             results=tuple(Window(var, aval_of(var).shape) for var in eqn.outvars),
         )
         for eqn in flow.equations
-        if eqn.primitive is gemm_p and (site := flow.site_of(eqn)) and has_known_shards(eqn.outvars)
+        if eqn.primitive is gemm_p and (site := flow.site_of(eqn))
         if not site.spec.quantizes
     }
     groups = {eqn: [eqn] for eqn in calls}
@@ -83,8 +83,8 @@ def _writing(
             return {}
         writers[eqn] = replace(call, results=results)
     # Kernels become one equation, so no other result of theirs may be waited for.
-    are_apart = len(writers) == 1 or all(len(eqn.outvars) == 1 for eqn in writers)
-    return writers if are_apart and all(map(fits, writers.values())) else {}
+    are_apart = all(len(eqn.outvars) == 1 and has_one_device(eqn.outvars) for eqn in writers)
+    return writers if (len(writers) == 1 or are_apart) and all(map(fits, writers.values())) else {}
 
 
 def _replacement(anchor: JaxprEqn, calls: Sequence[Call[Atom]]) -> Replacement:

@@ -11,6 +11,7 @@ from jax_cutlass._base.compat.sources import operation_name
 from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import size_in_bytes
 from jax_cutlass._epilogue import errors
+from jax_cutlass._fusion.analysis.assemblies import assembly_of
 from jax_cutlass._fusion.analysis.candidates import (
     Candidate,
     bare_candidate,
@@ -19,7 +20,7 @@ from jax_cutlass._fusion.analysis.candidates import (
 )
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.analysis.factors import narrow_factors
-from jax_cutlass._fusion.analysis.placements import copied_factors
+from jax_cutlass._fusion.analysis.placements import copied_factors, has_one_device
 from jax_cutlass._fusion.analysis.residency import Residency
 from jax_cutlass._fusion.analysis.selections import selections
 from jax_cutlass._fusion.pricing import xla
@@ -123,6 +124,9 @@ def _choose(
         return Choice(None, f"{TOO_LONG}: {str(error).removesuffix('.')}", site.outputs)
     if baseline is not None:
         copied = copied_factors(flow, site, works_in_place=policy.works_in_place)
+        if any(assembly_of(flow, x) and not has_one_device([x]) for x in copied):
+            # To join factors along a sharded K, the devices would have to exchange them.
+            return Choice(None, SHARDED_SUM, site.outputs)
         appraiser.measure_against(baseline, copied)
     kept = list(appraiser.xla_dot.results)
     if not flow.reranked.isdisjoint(site.outputs):
@@ -167,7 +171,8 @@ def _best_offer(appraiser: Appraiser, *, at_any_cost: bool) -> _Offer:
     site, problem = region.site, appraiser.plain.folded.problem
     if appraiser.plain.is_partial_sum:
         reason = TOO_LONG if summed_outside(site.spec, site.sizes) else SHARDED_SUM
-        return _Offer(bare_candidate(site), None, reason)
+        gain = -appraiser.lost_seconds(bare_candidate(site)) if appraiser.is_rewritten else None
+        return _Offer(bare_candidate(site), gain, reason)
     if problem.k == 1:
         return _Offer(bare_candidate(site), None, "it sums nothing")
 

@@ -6,7 +6,7 @@ from typing import Any
 from jax.extend.core import Var
 
 from jax_cutlass._base.dtypes import bits
-from jax_cutlass._base.jaxprs import aval_of, size_in_bytes
+from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dequantizations import Dequantization
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
@@ -31,15 +31,20 @@ def gain_and_error(
     theirs = bare_seconds = count * dot.seconds
 
     saved_bytes, is_absorbed = 0.0, policy.has_triton
-    for factor, parts in zip(site.factors, found, strict=True):
+    for factor, local, parts in zip(
+        site.factors, (*dense.avals[:2], dense.avals[1]), found, strict=False
+    ):
         if parts and isinstance(factor.atom, Var):
-            aval, readers = aval_of(factor.atom), flow.users[factor.atom]
-            stored = aval.size * bits(aval_of(parts.values.array).dtype) / 8
+            readers, size = (
+                flow.users[factor.atom],
+                local.size * aval_of(factor.atom).dtype.itemsize,
+            )
+            stored = local.size * bits(aval_of(parts.values.array).dtype) / 8
             # XLA writes it out once for all its readers, and still has to for any but a product.
             if factor.atom not in flow.outputs and all(map(is_product, readers)):
-                writing = xla.pass_seconds(stored + size_in_bytes(factor.atom), device)
+                writing = xla.pass_seconds(stored + size, device)
                 theirs += writing / len(readers)
-            saved_bytes += size_in_bytes(factor.atom) - stored
+            saved_bytes += size - stored
             # A scale for each head of a sum over heads is one for each block of K.
             lengths = dict(zip(factor.axes, parts.block, strict=True))
             along_k = {lengths[label] for label in site.spec.contracted}
@@ -47,4 +52,7 @@ def gain_and_error(
     if is_absorbed:
         # With no blocks to reshape for, Triton's GEMM can dequantise as it loads.
         theirs = min(theirs, count * dot.converting_seconds(-saved_bytes / count))
-    return theirs - likely_problem(*call).seconds(device), xla.error_seconds(bare_seconds, device)
+    # XLA dequantises sharded weights before it gathers them.
+    ours = likely_problem(*call)
+    theirs += count * dense.network_seconds(device) - ours.network_seconds(device)
+    return theirs - ours.seconds(device), xla.error_seconds(bare_seconds, device)

@@ -26,6 +26,7 @@ from jax_cutlass._kernels.tiling import UnfitError
 from jax_cutlass._primitive.dots import Input, label_dot
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.lowering.local_problem import LocalProblem, likely_problem
+from jax_cutlass._primitive.sharding.local_pieces import shard_of
 
 
 def aval_as_read(source: Input) -> Any:
@@ -98,7 +99,7 @@ class Appraiser:
         self.flow, self.residency, self.region = flow, residency, region
         self.device, self._costs, self._has_triton = device, device.profile.xla, has_triton
         self._site = site = region.site
-        self._is_rewritten = False
+        self.is_rewritten = False
         self._absorption = Absorption(flow, residency, region)
         self.xla_dot = self._absorption.by_cublas(has_triton)
         # The existing kernel, or one bare product.
@@ -109,8 +110,9 @@ class Appraiser:
 
     def measure_against(self, seconds: float, copied: Sequence[Atom]) -> None:
         """Sets XLA's time for dots that a pass made, and the factors that they need copied."""
-        self._is_rewritten, self._prepared = True, []
-        self._site_seconds = seconds - self._copy_seconds(map(size_in_bytes, copied))
+        self.is_rewritten, self._prepared = True, []
+        shards = (shard_of(aval_of(atom)) for atom in copied)
+        self._site_seconds = seconds - self._copy_seconds(x.size * x.dtype.itemsize for x in shards)
 
     @property
     def replaceable_seconds(self) -> float:
@@ -177,7 +179,7 @@ class Appraiser:
     def is_slow_in_xla(self) -> bool:
         """Whether even a kernel with no epilogue might gain."""
         problem = self.plain.folded.problem
-        if problem.groups or self._is_rewritten or self._regrouping_seconds:
+        if problem.groups or self.is_rewritten or self._regrouping_seconds:
             return True
         if self._has_triton:
             return xla.awkwardness(problem, self.device) > 1 or self._slice_seconds > 0

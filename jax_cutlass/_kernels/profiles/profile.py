@@ -231,6 +231,8 @@ class XlaCosts:
     converting_efficiency: float
     # Assumed: it normalizes a row of up to this length in one pass, reductions and all.
     longest_row: float
+    # Assumed: NVLink's rate in one direction.
+    network_bytes_per_second: float
     # The error of an expected gain: this many seconds, a share of the bare product's time, and a
     # share of what the epilogue adds to that.
     error_seconds: float

@@ -23,7 +23,7 @@ from jax_cutlass._primitive.lowering.in_place import run_in_place
 from jax_cutlass._primitive.lowering.misaligned_slices import register_beside_slices
 from jax_cutlass._primitive.lowering.quantizing import run_quantizer
 from jax_cutlass._primitive.lowering.together import compile_together
-from jax_cutlass._primitive.pieces import pieces_p
+from jax_cutlass._primitive.pieces import Call, pieces_p
 from jax_cutlass._primitive.reference import reference
 from jax_cutlass._primitive.sharding.assignment import (
     auto_size,
@@ -32,6 +32,7 @@ from jax_cutlass._primitive.sharding.assignment import (
     partitioned_by_xla,
 )
 from jax_cutlass._primitive.sharding.auto_axes import lower_auto
+from jax_cutlass._primitive.sharding.auto_pieces import lower_auto_pieces
 from jax_cutlass._primitive.sharding.explicit_axes import (
     over_explicit_axes,
     pieces_over_explicit_axes,
@@ -79,17 +80,39 @@ def _lower(target: Target | None, context: Any, values: Sequence[Any], spec: Gem
 
 
 def _lower_pieces(target: Target | None, context: Any, values: Sequence[Any], **params: Any) -> Any:
-    """Kernels cannot work in place over Auto axes, and only `hopper` has sums of products."""
-    devices, mesh = _device_count(context), mesh_of(context.avals_in)
-    has_sums = any(call.later_terms for call in params["calls"])
-    function = pieces_p.spelled_out
-    is_explicit = mesh.explicit_axes and not has_mixed_axes(context.avals_in)
-    if target and (devices == 1 or is_explicit) and (target.device.has_wgmma or not has_sums):
-        compile_together(target, (params["calls"], params["types"]), context.avals_in)
-        function = functools.partial(run_in_place, target)
-        function = functools.partial(pieces_over_explicit_axes, mesh) if is_explicit else function
-    with allowing(node.dtype for call in params["calls"] for node in call.spec.program.nodes):
-        return mlir.lower_fun(functools.partial(function, **params))(context, *values)
+    dtypes = (node.dtype for call in params["calls"] for node in call.spec.program.nodes)
+    with allowing(dtypes):
+        return _lower_calls(target, context, values, **params)
+
+
+def _lower_calls(
+    target: Target | None,
+    context: Any,
+    values: Sequence[Any],
+    calls: Sequence[Call[int]],
+    types: Sequence[Any],
+) -> Any:
+    """Only `hopper` has sums of products. Over Auto axes, no kernel writes in place."""
+
+    def lower(function: Callable[..., Any], *first: Any) -> Any:
+        bound = functools.partial(function, *first, calls=calls, types=types)
+        return mlir.lower_fun(bound)(context, *values)
+
+    count, mesh = _device_count(context), mesh_of(context.avals_in)
+    has_sums = any(call.later_terms for call in calls)
+    if not target or has_mixed_axes(context.avals_in) or (has_sums and not target.device.has_wgmma):
+        return lower(pieces_p.spelled_out)
+    if mesh.explicit_axes or count == 1:
+        compile_together(target, (calls, types), context.avals_in)
+        return lower(
+            *((pieces_over_explicit_axes, mesh) if mesh.explicit_axes else (run_in_place, target))
+        )
+    if any(window.axis is not None for call in calls for window in call.results):
+        return lower(pieces_p.spelled_out)
+    target, facts = replace(target, suspects=frozenset()).pinned()
+    runs = functools.partial(run_kernels, target), functools.partial(run_in_place, target)
+    identity = repr((vars(calls[0].spec.without_rules()), calls[0].read, facts))
+    return lower_auto_pieces(runs, identity, count, context, values, *calls)
 
 
 def _lower_quantizer(

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.core import ShapedArray
 
+from jax_cutlass._base.dtypes import bits
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.heuristic import choose
 from jax_cutlass._kernels.outpaced import is_outpaced
@@ -19,7 +21,7 @@ from jax_cutlass._primitive.lowering.pooling import pool, pooled_spec
 from jax_cutlass._primitive.pieces import Call
 from jax_cutlass._primitive.ragged import pooled_labels
 from jax_cutlass._primitive.sharding.assignment import auto_size, mesh_of
-from jax_cutlass._primitive.sharding.local_pieces import local_call, shard_of
+from jax_cutlass._primitive.sharding.local_pieces import local_call, shard_of, with_spec
 from jax_cutlass._primitive.sharding.per_device import DeviceSplit
 
 
@@ -33,10 +35,15 @@ class LocalProblem:
     folded: Folded
     # With K sharded or too long, the kernel is a bare product. XLA sums and runs the epilogue.
     is_partial_sum: bool
+    # The bytes of the factors that it gathers, and of the partial products that it sends.
+    exchanged_bytes: float = 0
 
     def is_outpaced(self, device: Device) -> bool:
         """Whether the lowering leaves it to XLA, which is faster on this GPU."""
         return is_outpaced(self.folded.problem, self.spec.config, device)
+
+    def network_seconds(self, device: Device) -> float:
+        return self.exchanged_bytes / device.profile.xla.network_bytes_per_second
 
     def seconds(self, device: Device) -> float:
         """The cost model's estimate, for the tiling that the heuristic picks."""
@@ -79,18 +86,27 @@ def local_problem(
         jax.ShapeDtypeStruct(shape, aval.dtype)
         for shape, aval in zip(spec.shapes(sizes), avals, strict=False)
     ]
+    gathered = (local[i] for i in spec.places.values if split.gathered_labels(i, avals))
+    exchanged = sum(aval.size * bits(aval.dtype) / 8 for aval in gathered)
+    if is_partial_sum and not outer:
+        elements = math.prod(sizes[label] for label in spec.space)
+        exchanged += sum(elements * dtype.itemsize for dtype in spec.result_dtypes)
     if pooled_labels(spec):
         spec, local = pooled_spec(spec), jax.eval_shape(functools.partial(pool, spec), local)
     folded = fold_axes(spec.without_rules().with_companions()[0], local)
-    return LocalProblem(spec, local, folded, is_partial_sum)
+    return LocalProblem(spec, local, folded, is_partial_sum, exchanged)
 
 
 def problem_in_place(call: Call[int], avals: Sequence[Any], types: Sequence[Any]) -> LocalProblem:
     """For a call on pieces of arrays that have these types. Raises MisplacedError."""
+    is_partial_sum = False
     if mesh_of(avals).explicit_axes:
         local = local_call(call, avals, types)
         call, avals = local.call, list(map(shard_of, local.avals))
         types = list(map(shard_of, types))
-    return LocalProblem(
-        call.spec, types_of(call.inputs, avals), fold_pieces(call, avals, types), False
-    )
+        if is_partial_sum := bool(local.split.contracted):
+            windows = call.spec.named(call.inputs).of_products
+            factors = [ShapedArray(window.shape, avals[window.array].dtype) for window in windows]
+            call, types = with_spec(call, (), local.split.partial_sums(factors), factors, 0)
+    folded = fold_pieces(call, avals, types)
+    return LocalProblem(call.spec, types_of(call.inputs, avals), folded, is_partial_sum)

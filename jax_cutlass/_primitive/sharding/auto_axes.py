@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from hashlib import sha256
 from typing import Any
@@ -31,7 +32,7 @@ def lower_auto(
     run: Run, identity: str, count: int, context: Any, values: Sequence[Any], spec: GemmSpec
 ) -> Any:
     """Lowers a call for `count` devices. `identity` must change whenever `run`'s code would."""
-    definition, rule = functools.partial(reference, spec=spec), _sharding_rule(spec)
+    definition, rule = functools.partial(reference, spec=spec), sharding_rule(spec)
     partition = functools.partial(_partition, run, spec)
     return lower_partitioned(definition, rule, partition, identity, count, context, values)
 
@@ -44,8 +45,12 @@ def lower_partitioned(
     count: int,
     context: Any,
     values: Sequence[Any],
+    around: Callable[..., Any] = operator.call,
 ) -> Any:
-    """`partition` gets the devices, and then the arguments of XLA's callback."""
+    """`partition` gets the devices, and then the arguments of XLA's callback.
+
+    `around` gets the partitioned function and the values, and may do more work around the call.
+    """
     if is_for_export(context):
         raise ValueError(
             "jax_cutlass cannot be exported for several devices under Auto mesh axes, where XLA "
@@ -73,7 +78,7 @@ def lower_partitioned(
         with set_xla_metadata(jax_cutlass=sha256(identity.encode()).hexdigest()):
             return call(*inputs)
 
-    return lower_with_devices(identified, context, values, devices)
+    return lower_with_devices(functools.partial(around, identified), context, values, devices)
 
 
 def _on_one_device(function: Callable[..., Any], x64: bool, *shards: jax.Array) -> Any:
@@ -86,10 +91,14 @@ def _on_one_device(function: Callable[..., Any], x64: bool, *shards: jax.Array) 
         return function(*shards)
 
 
-def _sharding_rule(spec: GemmSpec) -> SdyShardingRule:
+def sharding_rule(
+    spec: GemmSpec, later_terms: int = 0, ranks: Sequence[int] = ()
+) -> SdyShardingRule:
     """Tells XLA's partitioner which axes go together. Each label is one of its factors.
 
-    An interleaved result splits N into two: the panels, and their width.
+    An interleaved result splits N into two: the panels, and their width. The factors of a sum's
+    later terms follow the inputs, and each term has a K of its own. Last come any arrays of these
+    `ranks`, whose axes go with no others.
     """
     widths = {result.labels[-2]: result.interleave for result in spec.results if result.interleave}
 
@@ -109,10 +118,20 @@ def _sharding_rule(spec: GemmSpec) -> SdyShardingRule:
         pairs = enumerate(zip(factors(spec.inputs[place]), spec.block_of(place), strict=True))
         return [own if length == 1 else f"input{place}axis{i}" for i, (own, length) in pairs]
 
+    def term_factors(labels: Labels, term: int) -> list[Any]:
+        pairs = zip(labels, factors(labels), strict=True)
+        return [f"term{term}{own}" if label in spec.contracted else own for label, own in pairs]
+
+    terms, values = range(later_terms), spec.named(spec.inputs).values
+    inputs = list(map(input_factors, range(len(spec.inputs))))
+    inputs += [term_factors(labels, term) for term in terms for labels in values]
+    inputs += [[f"array{i}axis{x}" for x in range(rank)] for i, rank in enumerate(ranks)]
+    summed = factors(spec.contracted)
+    summed += [own for term in terms for own in term_factors(spec.contracted, term)]
     return SdyShardingRule(
-        tuple(ArrayMapping(*input_factors(place)) for place in range(len(spec.inputs))),
+        tuple(ArrayMapping(*own) for own in inputs),
         tuple(ArrayMapping(*result_factors(result)) for result in spec.results),
-        reduction_factors=tuple(f"label{label}" for label in spec.contracted),
+        reduction_factors=tuple(summed),
         need_replication_factors=(f"label{spec.ragged.groups}",) if spec.ragged else (),
     )
 
@@ -126,14 +145,7 @@ def _partition(
     results: Sequence[Any],
 ) -> tuple[Mesh, Any, list[NamedSharding], tuple[NamedSharding, ...]]:
     """XLA's callback: given the shardings that it wants, returns one device's function and ours."""
-    mesh, specs = describe_shardings([*inputs, *results], devices)
-    named = [
-        jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=NamedSharding(mesh, own))
-        for value, own in zip(inputs, specs, strict=False)
-    ]
-    wished = map(axes_by_label, (result.labels for result in spec.results), specs[len(inputs) :])
-    split = DeviceSplit.of(dataclasses.replace(spec, partition=None), named, list(wished))
-
+    mesh, _, split = split_as_wished(spec, devices, inputs, results)
     sharding = functools.partial(NamedSharding, mesh)
     return (
         mesh,
@@ -141,6 +153,20 @@ def _partition(
         list(map(sharding, split.result_specs)),
         tuple(map(sharding, split.input_specs)),
     )
+
+
+def split_as_wished(
+    spec: GemmSpec, devices: Sequence[Any], inputs: Sequence[Any], results: Sequence[Any]
+) -> tuple[Mesh, list[jax.ShapeDtypeStruct], DeviceSplit]:
+    """Returns a mesh for XLA's shardings, the inputs' types on it, and the call's division."""
+    mesh, specs = describe_shardings([*inputs, *results], devices)
+    named = [
+        jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=NamedSharding(mesh, own))
+        for value, own in zip(inputs, specs, strict=False)
+    ]
+    wished = map(axes_by_label, (result.labels for result in spec.results), specs[len(inputs) :])
+    free = dataclasses.replace(spec, partition=None)
+    return mesh, named, DeviceSplit.of(free, named[: len(spec.inputs)], list(wished))
 
 
 def describe_shardings(

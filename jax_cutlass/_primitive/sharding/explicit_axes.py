@@ -2,15 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
 
-from jax_cutlass._primitive.core import abstract_results, gemm
+from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
-from jax_cutlass._primitive.pieces import Call, Window, pieces_p
-from jax_cutlass._primitive.sharding.local_pieces import local_call, shard_of
+from jax_cutlass._primitive.pieces import Call, pieces_p
+from jax_cutlass._primitive.sharding.local_pieces import local_call, shard_of, with_spec
 from jax_cutlass._primitive.sharding.per_device import DeviceSplit, run_shard
 
 
@@ -46,9 +45,10 @@ def pieces_over_explicit_axes(
         bound = functools.partial(pieces_p.bind, calls=calls, types=local_types)
         return _on_each_device(mesh, bound, arrays, (jax.P(),) * len(arrays), out_specs)
     local = local_call(calls[0], list(map(jax.typeof, arrays)), types)
+    kept_types = () if local.split.contracted else local_types
 
     def function(*shards: jax.Array) -> list[jax.Array]:
-        run = functools.partial(_run_in_place, local.call, shards, local_types)
+        run = functools.partial(_run_in_place, local.call, shards, kept_types)
         results = run_shard(local.split, run, *(w.of(shards[w.array]) for w in local.call.inputs))
         written = dict(zip((window.array for window in local.call.results), results, strict=True))
         return [written[place] for place in range(len(types))]
@@ -65,22 +65,8 @@ def _run_in_place(
     *inputs: jax.Array,
     spec: GemmSpec,
 ) -> list[jax.Array]:
-    """Returns the whole array that holds each result.
-
-    `spec` may have more operands and results than the call, for indices and reductions that span
-    devices. Only those operands are taken from `inputs`.
-    """
-
-    def windows(arrays: Sequence[Any], first: int) -> tuple[Window[int], ...]:
-        return tuple(Window(first + i, array.shape) for i, array in enumerate(arrays))
-
+    """Returns the whole array that holds each result."""
     operands = inputs[len(call.inputs) :]
-    companions = abstract_results(*map(jax.typeof, inputs), spec=spec)[len(call.results) :]
-    call = replace(
-        call,
-        spec=spec,
-        inputs=call.inputs + windows(operands, len(shards)),
-        results=call.results + windows(companions, len(types)),
-    )
-    written = pieces_p.bind(*shards, *operands, calls=(call,), types=(*types, *companions))
+    call, types = with_spec(call, types, spec, list(map(jax.typeof, inputs)), len(shards))
+    written = pieces_p.bind(*shards, *operands, calls=(call,), types=types)
     return [written[window.array] for window in call.results]

@@ -1,6 +1,7 @@
 """Says what one device does of a call on pieces of arrays, under Explicit mesh axes.
 
-Each device can work in place where the rows of a batch are sharded, or the columns of the weights.
+Each device can work in place unless a window cuts an axis that is sharded. If K is sharded, a sum's
+terms all take the first one's sharding, and cross between devices as one partial product.
 Inputs are resharded as for any other call, but whole, before a window is cut from them.
 """
 
@@ -14,6 +15,8 @@ from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cutlass._base.placement import divided_axes
+from jax_cutlass._primitive.core import abstract_results
+from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.pieces import Call, MisplacedError, Shape, Window
 from jax_cutlass._primitive.sharding.assignment import mesh_axes, mesh_of
 from jax_cutlass._primitive.sharding.per_device import DeviceSplit
@@ -24,6 +27,10 @@ def shard_of(aval: Any) -> ShapedArray:
     sizes, entries = aval.sharding.mesh.shape, aval.sharding.spec.partitions
     counts = (math.prod(sizes[name] for name in jax.tree.leaves(entry)) for entry in entries)
     return ShapedArray(tuple(n // d for n, d in zip(aval.shape, counts, strict=True)), aval.dtype)
+
+
+def _division(aval: Any) -> dict[int, Any]:
+    return {axis: aval.sharding.spec[axis] for axis in divided_axes(aval)}
 
 
 def _axes_of(window: Window[int], aval: Any) -> list[int]:
@@ -43,8 +50,11 @@ def _type_of(window: Window[int], aval: Any) -> Any:
     return aval.update(shape=window.shape, sharding=aval.sharding.update(spec=jax.P(*entries)))
 
 
-def _placed(window: Window[int], aval: Any, sharding: NamedSharding) -> tuple[Shape, Any]:
+def placed(window: Window[int], aval: Any, sharding: NamedSharding) -> tuple[Shape, Any]:
     """Returns the shape of a window's shard, and its array's type once it is sharded to match."""
+    counts = (math.prod(map(sharding.mesh.shape.get, jax.tree.leaves(x))) for x in sharding.spec)
+    if any(size % count for size, count in zip(window.shape, counts, strict=False)):
+        raise MisplacedError
     part = ShapedArray(window.shape, aval.dtype, sharding=sharding)
     axes = _axes_of(window, aval) if divided_axes(part) else []
     entries = {axis: sharding.spec[i] for i, axis in enumerate(axes) if i in divided_axes(part)}
@@ -64,20 +74,24 @@ class LocalCall:
 
 
 def local_call(call: Call[int], avals: Sequence[Any], types: Sequence[Any]) -> LocalCall:
-    """Raises MisplacedError if K is sharded, or if a window cuts an axis that is."""
+    """Raises MisplacedError if a window cuts a sharded axis, or is to hold a sum over devices."""
     inputs = [_type_of(window, avals[window.array]) for window in call.inputs]
     split, mesh = DeviceSplit.of(call.spec, inputs), mesh_of(avals)
-    if any(mesh.shape[name] > 1 for name in mesh_axes(split.contracted)):
+    if all(mesh.shape[name] == 1 for name in mesh_axes(split.contracted)):
+        split = replace(split, contracted={})
+    elif any(window.axis is not None for window in call.results):
         raise MisplacedError
     arrays: list[Any] = []
 
     def read(window: Window[int], spec: PartitionSpec) -> Window[int]:
-        shape, aval = _placed(window, avals[window.array], NamedSharding(mesh, spec))
+        shape, aval = placed(window, avals[window.array], NamedSharding(mesh, spec))
         arrays.append(aval)
         return replace(window, array=len(arrays) - 1, shape=shape)
 
     def written(window: Window[int], spec: PartitionSpec) -> Window[int]:
-        shape, _ = _placed(window, types[window.array], NamedSharding(mesh, spec))
+        shape, aval = placed(window, types[window.array], NamedSharding(mesh, spec))
+        if _division(aval) != _division(types[window.array]):
+            raise MisplacedError
         return replace(window, shape=shape)
 
     first, *later = (
@@ -85,4 +99,20 @@ def local_call(call: Call[int], avals: Sequence[Any], types: Sequence[Any]) -> L
     )
     results = tuple(map(written, call.results, split.result_specs))
     local = Call(call.spec, first, tuple(later), results)
-    return LocalCall(replace(split, contracted={}), local, arrays)
+    return LocalCall(replace(split, gathers_last_axis=False), local, arrays)
+
+
+def with_spec(
+    call: Call[int], types: Sequence[Any], spec: GemmSpec, inputs: Sequence[Any], first: int
+) -> tuple[Call[int], tuple[Any, ...]]:
+    """Returns a device's call and its results' types, for the spec that `run_shard` asks for.
+
+    That may have more operands and results, for indices and reductions that span devices. The new
+    operands are the last of `inputs`, and are numbered from `first`. If K is sharded, the spec is
+    of bare products, and `types` must be empty.
+    """
+    results = call.results if types else ()
+    added = abstract_results(*inputs, spec=spec)[len(results) :]
+    read = call.inputs[: len(inputs)] + Window.on_each(inputs[len(call.inputs) :], first)
+    written = results + Window.on_each(added, len(types))
+    return replace(call, spec=spec, inputs=read, results=written), (*types, *added)

@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jax_cutlass._base.blocks import WHOLE
-from jax_cutlass._base.dtypes import INT32, accumulator_for
+from jax_cutlass._base.dtypes import HALVES, INT32, accumulator_for
 from jax_cutlass._base.labels import Labels, unspread
 from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._epilogue.results import Result
@@ -24,6 +24,7 @@ from jax_cutlass._primitive.sharding.assignment import (
     MeshAxes,
     assign_contracted,
     assign_space,
+    axes_by_label,
     mesh_axes,
     mesh_of,
     result_spec,
@@ -44,6 +45,9 @@ class DeviceSplit:
     contracted: Assignment
     # The labels whose shards would cut through a quantised factor's blocks.
     uneven: frozenset[int] = frozenset()
+    # Whether B has 16 bits and is gathered along its last axis. XLA's all-gather makes that axis
+    # the outermost in memory, so the kernel reads it as such, and nothing transposes it back.
+    gathers_last_axis: bool = False
 
     @classmethod
     def of(
@@ -59,7 +63,24 @@ class DeviceSplit:
             if length != WHOLE and (axes := split.factors.get(label))
             if sizes[label] % (length * math.prod(mesh.shape[axis] for axis in axes))
         )
-        return replace(split, uneven=uneven)
+        is_plain = inputs[1].dtype in HALVES and not (spec.ragged or any(spec.scalings))
+        gathers = is_plain and not split.gathered_labels(1, inputs).isdisjoint(spec.b[-1:])
+        return replace(split, uneven=uneven, gathers_last_axis=gathers)
+
+    def gathered_labels(self, place: int, inputs: Sequence[Any]) -> set[int]:
+        """Returns the labels along which a factor is sharded over axes that the kernel gathers."""
+        given = axes_by_label(self.spec.inputs[place], inputs[place].sharding.spec)
+        sizes, kept = mesh_of(inputs).shape, self.factors
+        return {
+            label
+            for label, axes in given.items()
+            if any(sizes[axis] > 1 and axis not in kept.get(label, ()) for axis in axes)
+        }
+
+    def partial_sums(self, inputs: Sequence[Any]) -> GemmSpec:
+        """Returns the spec of one device's products, for a K that is sharded."""
+        bare = replace(self.spec, partition=None).partial_sums(self.spec.factor_dtypes(inputs))
+        return replace(bare, results=(Result(_order_for_sum(self)),) * bare.products)
 
     @property
     def factors(self) -> Assignment:
@@ -99,6 +120,10 @@ class DeviceSplit:
 
 def run_shard(split: DeviceSplit, run: Run, *inputs: jax.Array) -> list[jax.Array]:
     """From the shards that `input_specs` describes to those of `result_specs`."""
+    if split.gathers_last_axis:
+        (*rest, last), count = split.spec.b, 1 + split.spec.products
+        split = replace(split, spec=replace(split.spec, b=(last, *rest)))
+        inputs = (inputs[0], *(jnp.moveaxis(b, -1, 0) for b in inputs[1:count]), *inputs[count:])
     spec, companions = replace(split.spec, partition=None).with_companions()
     sizes = spec.sizes([array.shape for array in inputs])
     spec, scales = _local_scales(spec, inputs, split, sizes)
@@ -106,7 +131,7 @@ def run_shard(split: DeviceSplit, run: Run, *inputs: jax.Array) -> list[jax.Arra
     main = [a, *matrices, *_local_grouping(spec, inputs, split.factors, sizes), *scales]
     if split.contracted:
         dtypes, order = spec.factor_dtypes(inputs), _order_for_sum(split)
-        bare = replace(spec.partial_sums(dtypes), results=(Result(order),) * spec.products)
+        bare = replace(split.partial_sums(inputs), scalings=spec.scalings)
         sums = (_sum_over_devices(split, part, order) for part in run(*main, spec=bare))
         products = [
             unspread(x, order, spec.product_labels).astype(accumulator_for(*dtypes)) for x in sums

@@ -1,0 +1,138 @@
+"""A call on pieces over Auto axes, where XLA chooses the shardings only after tracing.
+
+If a sum's terms turn out to be sharded alike along K, each device runs them as one kernel, and at
+most one partial product crosses between devices. Otherwise each term runs by itself, with the
+collectives that XLA's dot would need.
+
+XLA gets each window twice: as a slice, and as the array that it is cut from. If the cut axis turns
+out to be whole on each device, the kernel reads the array in place, and shares any gather of it
+with its other readers. Otherwise it reads the slice. XLA removes whichever is not read.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+from jax.core import ShapedArray
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from jax_cutlass._primitive.core import gemm
+from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.pieces import (
+    Call,
+    MisplacedError,
+    Window,
+    spec_of_later_term,
+    term_by_term,
+)
+from jax_cutlass._primitive.sharding.auto_axes import (
+    lower_partitioned,
+    sharding_rule,
+    split_as_wished,
+)
+from jax_cutlass._primitive.sharding.local_pieces import placed, with_spec
+from jax_cutlass._primitive.sharding.per_device import DeviceSplit, Run, run_shard
+
+T = TypeVar("T")
+# Computes calls on pieces on one device, as `run(*arrays, calls=calls, types=types)`.
+RunPieces = Callable[..., Sequence[jax.Array]]
+
+
+def lower_auto_pieces(
+    runs: tuple[Run, RunPieces],
+    identity: str,
+    count: int,
+    context: Any,
+    values: Sequence[Any],
+    call: Call[int],
+) -> Any:
+    """Lowers a call whose results are whole arrays. The other arguments are as for `lower_auto`."""
+    call = replace(call, spec=call.spec.without_rules())
+    cut = [window.array for window in call.read if window.axis is not None]
+
+    def definition(*arrays: jax.Array) -> Sequence[jax.Array]:
+        terms = _by_term(call, arrays)
+        return term_by_term(call.spec, terms, [gemm] * len(terms))
+
+    def around(partitioned: Callable[..., Any], *arrays: jax.Array) -> list[jax.Array]:
+        slices = (window.of(arrays[window.array]) for window in call.read)
+        results = partitioned(*slices, *(arrays[place] for place in cut))
+        written = dict(zip((window.array for window in call.results), results, strict=True))
+        return [written[place] for place in range(len(written))]
+
+    ranks = [context.avals_in[place].ndim for place in cut]
+    rule = sharding_rule(call.spec, len(call.later_terms), ranks)
+    partition = functools.partial(_partition, *runs, call)
+    return lower_partitioned(definition, rule, partition, identity, count, context, values, around)
+
+
+def _by_term(call: Call[int], items: Sequence[T]) -> list[tuple[T, ...]]:
+    """Divides a list that starts with an item for each of `call.read` among the call's terms."""
+    rest = iter(items)
+    return [tuple(next(rest) for _ in term) for term in (call.inputs, *call.later_terms)]
+
+
+def _partition(
+    run: Run,
+    run_pieces: RunPieces,
+    call: Call[int],
+    devices: Sequence[Any],
+    _: Any,
+    inputs: Sequence[Any],
+    results: Sequence[Any],
+) -> tuple[Any, ...]:
+    """XLA's callback: given the shardings that it wants, returns one device's function and ours."""
+    mesh, named, first = split_as_wished(call.spec, devices, inputs, results)
+    fixed = replace(call.spec, partition=tuple(first.space.items()))
+    later = [DeviceSplit.of(spec_of_later_term(fixed, x), x) for x in _by_term(call, named)[1:]]
+    splits = [first, *later]
+    windows, specs = _windows(call, named, [x for split in splits for x in split.input_specs])
+
+    def alone(split: DeviceSplit, spec: GemmSpec, *shards: jax.Array) -> list[jax.Array]:
+        return run_shard(replace(split, spec=spec), run, *shards)
+
+    def function(*shards: jax.Array) -> Sequence[jax.Array]:
+        terms = _by_term(call, [window.of(shards[window.array]) for window in windows])
+        own, *others = _by_term(call, windows)
+
+        def together(*arrays: jax.Array, spec: GemmSpec) -> Sequence[jax.Array]:
+            local, avals = Call(spec, own, tuple(others)), list(map(jax.typeof, arrays))
+            local, types = with_spec(local, (), spec, avals, len(shards))
+            return run_pieces(*shards, *arrays[len(own) :], calls=(local,), types=types)
+
+        if all(split.contracted == first.contracted for split in later):
+            # A shard may be too short for a kernel's alignment, though the whole is not.
+            with contextlib.suppress(MisplacedError):
+                return run_shard(replace(first, gathers_last_axis=False), together, *terms[0])
+        return term_by_term(first.spec, terms, [functools.partial(alone, x) for x in splits])
+
+    sharding = functools.partial(NamedSharding, mesh)
+    return mesh, function, list(map(sharding, first.result_specs)), tuple(map(sharding, specs))
+
+
+def _windows(
+    call: Call[int], inputs: Sequence[Any], wanted: Sequence[PartitionSpec]
+) -> tuple[list[Window[int]], list[PartitionSpec]]:
+    """Returns where one device finds each of `call.read`, and the sharding of each input.
+
+    `wanted` has the sharding that the kernel needs for each of `call.read`.
+    """
+    mesh = inputs[0].sharding.mesh.abstract_mesh
+    mesh = mesh.update(axis_types=(AxisType.Explicit,) * len(mesh.axis_names))
+    windows, specs = [], [each.sharding.spec for each in inputs]
+    wholes = iter(range(len(call.read), len(inputs)))
+    for place, (window, spec) in enumerate(zip(call.read, wanted, strict=True)):
+        sharding = NamedSharding(mesh, spec)
+        found = Window(place, sharding.shard_shape(window.shape))
+        whole = None if window.axis is None else next(wholes)
+        if whole is not None and not any(specs[whole][window.axis :][:1]):
+            with contextlib.suppress(MisplacedError):
+                aval = ShapedArray(inputs[whole].shape, inputs[whole].dtype)
+                shape, aval = placed(window, aval, sharding)
+                found, spec = replace(window, array=whole, shape=shape), aval.sharding.spec
+        windows.append(found)
+        specs[found.array] = spec
+    return windows, specs
