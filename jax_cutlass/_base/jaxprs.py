@@ -15,7 +15,7 @@ from jax_cutlass._base.compat.equations import (
     replace_equations,
 )
 from jax_cutlass._base.compat.extended_dtypes import stored_bytes
-from jax_cutlass._base.dtypes import is_float
+from jax_cutlass._base.dtypes import is_differentiable
 
 Atom = Var | Literal
 
@@ -41,7 +41,7 @@ def differentiable(equations: Sequence[JaxprEqn], outputs: Iterable[Atom]) -> se
     for eqn in reversed(equations):
         if not is_ordinary(eqn) or (
             eqn.primitive.name != "stop_gradient"
-            and any(var in found and is_float(aval_of(var).dtype) for var in eqn.outvars)
+            and any(var in found and is_differentiable(aval_of(var).dtype) for var in eqn.outvars)
         ):
             found.update(variables(eqn.invars))
     return found

@@ -218,8 +218,11 @@ class GemmSpec:
         accumulator = accumulator_for(*factor_dtypes)
         if self.nominal_dtype not in HALVES or accumulator != FLOAT32:
             return accumulator
-        # Products of other factors may still wait for their scales, and need bfloat16's range.
-        return FLOAT16 if self.rounded_dtype(factor_dtypes) == FLOAT16 else BFLOAT16
+        if self.rounded_dtype(factor_dtypes) == FLOAT16:
+            return FLOAT16
+        # Products of other factors may still wait for their scales, and need bfloat16's range. A
+        # float16 result also needs more digits than that has, unless the factors are quantised.
+        return FLOAT32 if self.nominal_dtype == FLOAT16 and not any(self.scalings) else BFLOAT16
 
     def block_of(self, place: int) -> tuple[int, ...]:
         """Along each axis of an input, how many of its label's indices share an element."""

@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import checkify, jet, sparse
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jax_cutlass import cutlass_gemm, fuse
+from jax_cutlass import cutlass_gemm, explain, fuse
 from tests.fusion.checks import halves, ours
 from tests.lowered import lower_for_cuda
 from tests.oracle import arrays, assert_close
@@ -145,3 +145,12 @@ def test_a_custom_vjp_that_closes_over_a_tracer(closing):
     for wrap in (lambda f: f, jax.jit):
         with pytest.raises(jax.errors.UnexpectedTracerError, match=r"Write fuse\(jax.grad"):
             wrap(jax.grad(fuse(loss)))(X, scale)
+
+
+def test_a_gradient_reaches_a_reduction_through_complex_numbers():
+    def loss(x, w):
+        return abs(jnp.fft.rfft(jnp.tanh(x @ w).sum(-1))).sum()
+
+    layer, taken = arrays((16, 8), (8, 24)), fuse(loss, take=lambda gemm: True)
+    assert "reduce_sum" in explain(taken, *layer)[0].operations
+    assert_close(jax.grad(taken, (0, 1))(*layer), jax.grad(loss, (0, 1))(*layer))

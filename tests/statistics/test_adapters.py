@@ -20,6 +20,8 @@ LOGITS = {
     "a scale between the thin products": lambda x, w, a, b, s: x @ w + 2 * (x @ a) @ b,
     "a large scale": lambda x, w, a, b, s: x @ w + 2 * (x @ a @ b),
     "a small scale": lambda x, w, a, b, s: x @ w + (x @ a @ b) * 0.3,
+    "a divisor": lambda x, w, a, b, s: x @ w + (x @ a @ b) / 4,
+    "two scales, subtracted": lambda x, w, a, b, s: x @ w - (x @ a @ b) * s * 0.5,
     "a traced scale": lambda x, w, a, b, s: s * (x @ a @ b) + x @ w,
     "weights that lie transposed": lambda x, w, a, b, s: x @ jnp.sin(w.T).T + x @ a @ b,
     "two adapters": lambda x, w, a, b, s: x @ w + x @ a @ b + x @ frozen(a) @ frozen(b),

@@ -4,14 +4,13 @@ The search goes on where a region ends, through values that need a finished stat
 `z - max(z)` does, and so into a backward pass as far as the products of the logits' cotangent.
 """
 
-import itertools
 from dataclasses import dataclass, field, replace
 
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import is_own_softmax
 from jax_cutlass._base.graphs import reach
-from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary, variables
+from jax_cutlass._base.jaxprs import aval_of, is_ordinary, variables
 from jax_cutlass._base.labels import Axes, labels_of
 from jax_cutlass._base.refusal import Refusal
 from jax_cutlass._epilogue.front_end import Region
@@ -19,6 +18,7 @@ from jax_cutlass._epilogue.picks import may_be_respelled
 from jax_cutlass._epilogue.view_labels import ViewLabels
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
+from jax_cutlass._fusion.analysis.sums import Scale, scaling_by
 from jax_cutlass._primitive.dots import Input
 
 # Otherwise the search would follow a residual stream through every later layer.
@@ -36,8 +36,9 @@ class Gradient:
     axes: Axes
     # What it multiplies the cotangent by, in the head's labels.
     other: Input
-    # A scalar that the program multiplies the cotangent by, for this product alone.
-    scale: Atom | None = None
+    # What the program applies to the cotangent for this product alone.
+    sign: int = 1
+    scales: tuple[Scale, ...] = ()
 
 
 @dataclass(kw_only=True)
@@ -158,17 +159,18 @@ def _as_gradient(flow: Dataflow, head: Head, site: DotSite, var: Var) -> Gradien
                 found = Gradient(
                     site, var, side, made, replace(factor, atom=other.atom, axes=given)
                 )
-                return found if other.atom is factor.atom else _with_scale_apart(flow, found)
+                return found if other.atom is factor.atom else _with_scales_apart(flow, found)
     return None
 
 
-def _with_scale_apart(flow: Dataflow, gradient: Gradient) -> Gradient:
+def _with_scales_apart(flow: Dataflow, found: Gradient) -> Gradient:
     """`(s * dz) @ b` is `s * (dz @ b)` while that is finite in float32, and can share dz."""
-    eqn = flow.definitions[gradient.cotangent]
-    for scale, array in itertools.permutations(eqn.invars) if eqn.primitive.name == "mul" else ():
-        if isinstance(array, Var) and not aval_of(scale).shape:
-            return replace(gradient, cotangent=array, scale=scale)
-    return gradient
+    while scaling := scaling_by(flow.definitions[found.cotangent]):
+        array, sign, scales = scaling
+        found = replace(
+            found, cotangent=array, sign=sign * found.sign, scales=(*found.scales, *scales)
+        )
+    return found
 
 
 def _is_part_of(flow: Dataflow, part: Input, factor: Input) -> bool:

@@ -24,6 +24,9 @@ ADDITIONS = {"add": 1, "add_any": 1, "sub": -1}
 # Factors that are ready further apart, counted in products, would have to wait in memory.
 _MOST_DELAY = 2
 
+# A scalar with the exponent 1 or -1, to multiply or divide by.
+Scale = tuple[Atom, int]
+
 
 @dataclass(frozen=True)
 class Term:
@@ -34,8 +37,7 @@ class Term:
     factors: tuple[Input, Input]
     summed: Labels
     sign: int
-    # The scalars that it is multiplied by, each with the exponent 1 or -1.
-    scales: tuple[tuple[Atom, int], ...]
+    scales: tuple[Scale, ...]
 
     @property
     def k(self) -> int:
@@ -150,12 +152,11 @@ def _additions_with_terms(flow: Dataflow, root: JaxprEqn) -> set[Var]:
 def _term(flow: Dataflow, result: Var, atom: Atom, sign: int) -> Term | None:
     """Returns an addend as a term, if it is a product that is at most moved, widened and scaled."""
     shape, addition = aval_of(result).shape, flow.definitions[result]
-    axes, scales = own_axes(shape), list[tuple[Atom, int]]()
+    axes, scales = own_axes(shape), list[Scale]()
     if aval_of(atom).shape != shape:
         return None
     while eqn := _absorbable_producer(flow, atom, addition):
-        name, element_map = eqn.primitive.name, flow.element_maps.get(eqn.outvars[0])
-        scalars = [place for place, value in enumerate(eqn.invars) if not aval_of(value).shape]
+        element_map = flow.element_maps.get(eqn.outvars[0])
         if eqn.primitive is lax.dot_general_p and flow.site_of(eqn):
             term = _labelled(flow, eqn, axes, sign, tuple(scales))
             return term if term and _can_join(term, aval_of(result)) else None
@@ -164,18 +165,27 @@ def _term(flow: Dataflow, result: Var, atom: Atom, sign: int) -> Term | None:
         atom = eqn.invars[0]
         if is_move(element_map):
             axes = element_map.input_axes(axes)[0]
-        elif name == "neg":
-            sign = -sign
-        elif (name, scalars) in (("mul", [0]), ("mul", [1]), ("div", [1])):
-            scales.append((eqn.invars[scalars[0]], 1 if name == "mul" else -1))
-            atom = eqn.invars[1 - scalars[0]]
+        elif scaling := scaling_by(eqn):
+            atom, sign, scales = scaling[0], sign * scaling[1], scales + scaling[2]
         elif not widens(eqn):
             break
     return None
 
 
+def scaling_by(eqn: JaxprEqn) -> tuple[Var, int, list[Scale]] | None:
+    """Returns the array that an equation negates or scales, with the sign and any scale."""
+    match eqn.primitive.name, [bool(aval_of(atom).shape) for atom in eqn.invars], eqn.invars:
+        case "neg", _, [Var() as array]:
+            return array, -1, []
+        case "mul" | "div" as name, [True, False], [Var() as array, scale]:
+            return array, 1, [(scale, 1 if name == "mul" else -1)]
+        case "mul", [False, True], [scale, Var() as array]:
+            return array, 1, [(scale, 1)]
+    return None
+
+
 def _labelled(
-    flow: Dataflow, dot: JaxprEqn, axes: Axes, sign: int, scales: tuple[tuple[Atom, int], ...]
+    flow: Dataflow, dot: JaxprEqn, axes: Axes, sign: int, scales: tuple[Scale, ...]
 ) -> Term | None:
     """Returns a dot as a term, if a kernel can join it. `axes` labels the dot's result."""
     site = site_of(dot, flow.element_maps, flow.facts.label_dot)
@@ -213,9 +223,8 @@ def _can_join(term: Term, total: Any) -> bool:
     a, b = map(_sharding_of, term.factors)
     for given, other in [(a, b), (b, a)]:
         for label, axes in given.items():
-            # The dot gathers a K that is sharded as the other factor's rows are.
-            is_gathered = label in term.summed and label not in other
-            is_gathered = is_gathered and set(axes) <= set(mesh_axes(other))
+            # The dot gathers an axis that is sharded as the other factor's rows are.
+            is_gathered = label not in other and set(axes) <= set(mesh_axes(other))
             is_divided = any(total.sharding.mesh.shape[name] > 1 for name in axes)
             if is_divided and axes != wanted.get(label) and not is_gathered:
                 return False

@@ -90,18 +90,18 @@ class _Writer:
         sharding = spec_for(labels, axes_by_label(gradient.axes, aval.sharding.spec))
         shape = [aval.shape[gradient.axes.index(label)] for label in labels]
         wanted = aval.update(shape=shape, sharding=aval.sharding.update(spec=sharding))
-        wanted = wanted if gradient.scale is None else wanted.update(dtype=computed_as(aval.dtype))
-        parts, structure = jax.tree.flatten((cotangent, gradient.scale))
+        wanted = wanted.update(dtype=computed_as(aval.dtype)) if gradient.scales else wanted
+        parts, structure = jax.tree.flatten((cotangent, [atom for atom, _ in gradient.scales]))
 
         def function(array: jax.Array, *parts: jax.Array) -> list[jax.Array]:
             order = self._kernels.bare.inputs[1 - gradient.side]
             factor = unspread(self._factor(array, other), labels_of(other.axes), order)
-            whole, scale = jax.tree.unflatten(structure, parts)
+            whole, scales = jax.tree.unflatten(structure, parts)
             result = whole.factor_gradient(gradient.side, factor, wanted, labels=labels)
-            result = (
-                result if scale is None else result * lax.convert_element_type(scale, result.dtype)
-            )
-            result = self._constrained(result, labels)
+            for scale, (_, exponent) in zip(scales, gradient.scales, strict=True):
+                apply = lax.mul if exponent > 0 else lax.div
+                result = apply(result, lax.convert_element_type(scale, result.dtype))
+            result = self._constrained(result if gradient.sign > 0 else -result, labels)
             result = unspread(result, labels, labels_of(gradient.axes))
             return [as_value_of(var, result, gradient.axes)]
 

@@ -18,7 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import bind, constants_of, custom_body, open_jaxpr
-from jax_cutlass._base.dtypes import is_float
+from jax_cutlass._base.dtypes import is_differentiable
 from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import (
     aval_of,
@@ -144,11 +144,15 @@ def _behind_stop_gradients(
 def _widened(
     segment: _Segment, primal: Any, rewrite: Rewrite
 ) -> Callable[..., Sequence[jax.Array]]:
-    floats = [place for place, var in enumerate(segment.outputs) if is_float(aval_of(var).dtype)]
+    floats = [
+        place for place, var in enumerate(segment.outputs) if is_differentiable(aval_of(var).dtype)
+    ]
 
     def forward(*primals: Any) -> tuple[list[jax.Array], Any]:
         arrays = [each.value for each in primals]
-        perturbed = [i for i, x in enumerate(primals) if x.perturbed and is_float(x.value.dtype)]
+        perturbed = [
+            i for i, x in enumerate(primals) if x.perturbed and is_differentiable(x.value.dtype)
+        ]
 
         def both(arrays: Sequence[Any], cotangents: Sequence[Any]) -> Any:
             def of_perturbed(*moved: Any) -> Any:

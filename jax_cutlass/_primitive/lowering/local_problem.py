@@ -107,6 +107,9 @@ def problem_in_place(call: Call[int], avals: Sequence[Any], types: Sequence[Any]
         if is_partial_sum := bool(local.split.contracted):
             windows = call.spec.named(call.inputs).of_products
             factors = [ShapedArray(window.shape, avals[window.array].dtype) for window in windows]
-            call, types = with_spec(call, (), local.split.partial_sums(factors), factors, 0)
+            call, types = with_spec(
+                call, (), local.split.partial_sums(factors), factors, len(avals)
+            )
+            avals = [*avals, *factors]
     folded = fold_pieces(call, avals, types)
     return LocalProblem(call.spec, types_of(call.inputs, avals), folded, is_partial_sum)

@@ -96,7 +96,8 @@ def assign_contracted(
     mesh = mesh_of(inputs)
     agreed = _assign([{k: axes for k, axes in in_a.items() if in_b.get(k) == axes}], units, mesh)
     others = {label: size for label, size in units.items() if label not in agreed}
-    return agreed | _assign([in_a, in_b], others, mesh, mesh_axes(space) + mesh_axes(agreed))
+    found = agreed | _assign([in_a, in_b], others, mesh, mesh_axes(space) + mesh_axes(agreed))
+    return found if any(mesh.shape[axis] > 1 for axis in mesh_axes(found)) else {}
 
 
 def spec_for(labels: Labels, assignment: Assignment) -> PartitionSpec:

@@ -33,7 +33,7 @@ from jax_cutlass._primitive.sharding.auto_axes import (
     sharding_rule,
     split_as_wished,
 )
-from jax_cutlass._primitive.sharding.local_pieces import placed, with_spec
+from jax_cutlass._primitive.sharding.local_pieces import placed, split_for, with_spec
 from jax_cutlass._primitive.sharding.per_device import DeviceSplit, Run, run_shard
 
 T = TypeVar("T")
@@ -101,12 +101,12 @@ def _partition(
         def together(*arrays: jax.Array, spec: GemmSpec) -> Sequence[jax.Array]:
             local, avals = Call(spec, own, tuple(others)), list(map(jax.typeof, arrays))
             local, types = with_spec(local, (), spec, avals, len(shards))
-            return run_pieces(*shards, *arrays[len(own) :], calls=(local,), types=types)
+            return run_pieces(*shards, *arrays, calls=(local,), types=types)
 
         if all(split.contracted == first.contracted for split in later):
             # A shard may be too short for a kernel's alignment, though the whole is not.
             with contextlib.suppress(MisplacedError):
-                return run_shard(replace(first, gathers_last_axis=False), together, *terms[0])
+                return run_shard(split_for(call, first), together, *terms[0])
         return term_by_term(first.spec, terms, [functools.partial(alone, x) for x in splits])
 
     sharding = functools.partial(NamedSharding, mesh)

@@ -66,7 +66,6 @@ def _run_in_place(
     spec: GemmSpec,
 ) -> list[jax.Array]:
     """Returns the whole array that holds each result."""
-    operands = inputs[len(call.inputs) :]
     call, types = with_spec(call, types, spec, list(map(jax.typeof, inputs)), len(shards))
-    written = pieces_p.bind(*shards, *operands, calls=(call,), types=types)
+    written = pieces_p.bind(*shards, *inputs, calls=(call,), types=types)
     return [written[window.array] for window in call.results]

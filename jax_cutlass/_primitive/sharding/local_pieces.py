@@ -18,7 +18,7 @@ from jax_cutlass._base.placement import divided_axes
 from jax_cutlass._primitive.core import abstract_results
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.pieces import Call, MisplacedError, Shape, Window
-from jax_cutlass._primitive.sharding.assignment import mesh_axes, mesh_of
+from jax_cutlass._primitive.sharding.assignment import mesh_of
 from jax_cutlass._primitive.sharding.per_device import DeviceSplit
 
 
@@ -77,9 +77,7 @@ def local_call(call: Call[int], avals: Sequence[Any], types: Sequence[Any]) -> L
     """Raises MisplacedError if a window cuts a sharded axis, or is to hold a sum over devices."""
     inputs = [_type_of(window, avals[window.array]) for window in call.inputs]
     split, mesh = DeviceSplit.of(call.spec, inputs), mesh_of(avals)
-    if all(mesh.shape[name] == 1 for name in mesh_axes(split.contracted)):
-        split = replace(split, contracted={})
-    elif any(window.axis is not None for window in call.results):
+    if split.contracted and any(window.axis is not None for window in call.results):
         raise MisplacedError
     arrays: list[Any] = []
 
@@ -99,7 +97,13 @@ def local_call(call: Call[int], avals: Sequence[Any], types: Sequence[Any]) -> L
     )
     results = tuple(map(written, call.results, split.result_specs))
     local = Call(call.spec, first, tuple(later), results)
-    return LocalCall(replace(split, gathers_last_axis=False), local, arrays)
+    return LocalCall(split_for(call, split), local, arrays)
+
+
+def split_for(call: Call[int], split: DeviceSplit) -> DeviceSplit:
+    """Keeps `run_shard` from reordering B's axes, where other pieces must lie as B does."""
+    is_whole = all(window.axis is None for window in call.spec.named(call.inputs).values[1:])
+    return split if is_whole and not call.later_terms else replace(split, gathers_last_axis=False)
 
 
 def with_spec(
@@ -107,12 +111,13 @@ def with_spec(
 ) -> tuple[Call[int], tuple[Any, ...]]:
     """Returns a device's call and its results' types, for the spec that `run_shard` asks for.
 
-    That may have more operands and results, for indices and reductions that span devices. The new
-    operands are the last of `inputs`, and are numbered from `first`. If K is sharded, the spec is
-    of bare products, and `types` must be empty.
+    That may have more operands and results, for indices and reductions that span devices. Its
+    `inputs` are numbered from `first`, and replace all windows that cut nothing. If K is sharded,
+    the spec is of bare products, and `types` must be empty.
     """
     results = call.results if types else ()
     added = abstract_results(*inputs, spec=spec)[len(results) :]
-    read = call.inputs[: len(inputs)] + Window.on_each(inputs[len(call.inputs) :], first)
+    cut = {place: window for place, window in enumerate(call.inputs) if window.axis is not None}
+    read = tuple(cut.get(*pair) for pair in enumerate(Window.on_each(inputs, first)))
     written = results + Window.on_each(added, len(types))
     return replace(call, spec=spec, inputs=read, results=written), (*types, *added)

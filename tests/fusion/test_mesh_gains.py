@@ -1,0 +1,155 @@
+"""What gains on one device gains on a mesh, with the same values and no more communication."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, get_abstract_mesh
+from jax.sharding import PartitionSpec as P
+
+from jax_cutlass import explain
+from tests.fusion.pieces import data, fused
+from tests.kernels.harness import integers, recording
+from tests.lowered import collectives
+from tests.primitive.meshes import compile_on, make_mesh, place
+
+M, N, K = 256, 96, 128
+KINDS = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda x: x.name)
+ROWS, BOTH = P("data"), P("data", "model")
+
+pytestmark = pytest.mark.usefixtures("emulator")
+
+
+def sharded(array, spec):
+    is_explicit = get_abstract_mesh().explicit_axes
+    return (jax.sharding.reshard if is_explicit else lax.with_sharding_constraint)(array, spec)
+
+
+def dot(x, w, spec):
+    return jnp.dot(x, w, out_sharding=spec if get_abstract_mesh().explicit_axes else None)
+
+
+def check(function, kind, arguments, specs, shape=(2, 2)):
+    """Returns our launches and the collectives of both programs. The data makes all sums exact."""
+    mesh = make_mesh(kind, shape=shape)
+    with recording() as launches:
+        ours, actual = compile_on(mesh, fused(function), arguments, specs)
+    theirs, expected = compile_on(mesh, function, arguments, specs)
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)
+    assert all(np.any(leaf) for leaf in jax.tree.leaves(expected))
+    assert collectives(ours).total() <= collectives(theirs).total()
+    return launches, collectives(ours)
+
+
+def uses_terms(launches):
+    return any("WithFurtherTerms" in launch.source.text for launch in launches)
+
+
+# The shardings of x, w and the sum.
+SUMS = {
+    "rows": (ROWS, P(), ROWS),
+    "rows and columns": (ROWS, P(None, "model"), BOTH),
+    "weights gathered along K": (P(("data", "model")), P("data"), P(("data", "model"))),
+    "weights gathered along N": (ROWS, P(None, "data"), ROWS),
+    "K": (BOTH, P("model"), ROWS),
+    "K, and weights gathered": (BOTH, P("model", "data"), ROWS),
+    "K, scattered along M": (BOTH, P("model"), P(("data", "model"))),
+    "K, scattered along N": (BOTH, P("model"), BOTH),
+}
+
+
+@KINDS
+@pytest.mark.parametrize("layout", SUMS)
+@pytest.mark.every_jax
+@pytest.mark.sweep
+def test_a_sum_of_products_is_one_kernel(kind, layout):
+    rows, weights, result = SUMS[layout]
+
+    def function(x, w, y, v):
+        return sharded(jax.nn.relu(dot(x, w, result) - dot(y, v, result)), result)
+
+    arguments = data((M, K), (K, N), (M, 2 * K), (2 * K, N))
+    launches, _ = check(function, kind, arguments, [rows, weights] * 2)
+    assert uses_terms(launches)
+
+
+@KINDS
+def test_terms_that_are_sharded_differently_run_apart(kind):
+    def function(x, w, a, b):
+        return sharded(dot(x, w, ROWS) + dot(dot(x, a, ROWS), b, ROWS), ROWS)
+
+    arguments = data((M, K), (K, N), (K, 16), (16, N))
+    launches, _ = check(function, kind, arguments, [BOTH, P("model"), P("model"), P()])
+    assert launches
+    assert not uses_terms(launches)
+
+
+def packed_gate(spec):
+    def loss(x, w, down):
+        gate, up = jnp.split(sharded(dot(x, w, spec), spec), 2, -1)
+        return dot(jax.nn.relu(gate) * up, down, ROWS).astype(np.float32).sum()
+
+    return loss
+
+
+@KINDS
+@pytest.mark.every_jax
+def test_packed_weights_are_gathered_once_and_read_in_place(kind, always):
+    step = jax.value_and_grad(packed_gate(ROWS), (0, 1, 2))
+    arguments, specs = data((M, 64), (64, 2 * N), (N, 64)), [ROWS, ROWS, P(None, "data")]
+    _, sent = check(step, kind, arguments, specs, shape=(2, 1))
+    assert sent["all-gather"] == 64 * 3 * N
+    with jax.set_mesh(mesh := make_mesh(kind, shape=(2, 1))):
+        gate = explain(fused(step), *place(mesh, arguments, specs))[0]
+    assert len(gate.operand_dtypes) == 3
+
+
+def test_packed_weights_whose_cut_axis_turns_out_to_be_sharded(always):
+    def function(x, w):
+        gate, up = jnp.split(x @ w, 2, -1)
+        return jax.nn.relu(gate) * up
+
+    launches, _ = check(
+        function, AxisType.Auto, data((512, 64), (64, 128)), [ROWS, P(None, "model")]
+    )
+    assert launches
+
+
+@pytest.mark.parametrize("view", [lambda z: z.reshape(-1, N), lambda z: z[:, :-1]])
+def test_a_view_of_rows_that_the_product_gathers(view, always):
+    def function(x, w):
+        return jax.nn.relu(
+            view(jnp.einsum("btk,kn->btn", x, w, out_sharding=P(None, None, "model")))
+        )
+
+    check(function, AxisType.Explicit, data((3, 16, K), (K, N)), [P(None, "model")] * 2)
+
+
+@KINDS
+@pytest.mark.parametrize("layout", ["rows and columns", "weights gathered along K", "K"])
+@pytest.mark.parametrize("group", [32, K])
+@pytest.mark.sweep
+def test_sharded_weights_are_read_as_stored(kind, layout, group):
+    rows, weights, result = SUMS[layout]
+
+    def function(x, values, scale):
+        blocks = (
+            values.astype(x.dtype).reshape(-1, group, N) if group < K else values.astype(x.dtype)
+        )
+        scaled = blocks * (scale[:, None] if group < K else scale)
+        return sharded(dot(x, scaled.reshape(K, N), result), result)
+
+    values = integers((K, N), "int8", 1, 2)
+    scale = (2.0 ** integers((K // group, N), "int8", 2, 1)).astype(jnp.bfloat16)
+    arguments = [*data((M, K)), values, scale]
+    specs = [rows, weights, weights if group < K else P(None, *weights[1:])]
+    mesh = make_mesh(kind, shape=(2, 2))
+    compiled, actual = compile_on(mesh, fused(function), arguments, specs)
+    np.testing.assert_array_equal(actual, compile_on(mesh, function, arguments, specs)[1])
+    with jax.set_mesh(mesh):
+        (gemm,) = explain(fused(function), *place(mesh, arguments, specs))
+    assert gemm.operand_dtypes[1] == "int8"
+    assert (
+        "s8[" in "".join(x for x in compiled.as_text().splitlines() if " all-gather(" in x)
+    ) == ("gathered" in layout)
