@@ -1,0 +1,65 @@
+"""Whole sharded steps need no more memory and no more communication under `fuse`."""
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks.meshes import steps
+from benchmarks.meshes.comparison import cases, compare
+from jax_cutlass import fuse
+from tests.compiled import needs_xla_for_gpus
+from tests.fusion.checks import error
+
+CASES = pytest.mark.parametrize(
+    "case", list(cases()), ids=lambda case: f"{case[0].name}, {case[1].name}"
+)
+# Large enough that the cost model takes the gate and the loss.
+SMALL = steps.Sizes(
+    width=1024,
+    hidden=4096,
+    heads=8,
+    vocabulary=32768,
+    layers=2,
+    experts=8,
+    sequences=512,
+    length=128,
+)
+TINY = steps.Sizes(
+    width=32, hidden=64, heads=4, vocabulary=96, layers=2, experts=8, sequences=8, length=16
+)
+
+
+@CASES
+@needs_xla_for_gpus
+def test_no_more_memory_and_no_more_communication(case):
+    found = compare(SMALL, *case)
+    assert found.taken >= 4
+    assert found.fused.temporaries <= found.xla.temporaries
+    assert found.fused.collectives <= 1.001 * found.xla.collectives
+    assert found.fused.passes < found.xla.passes
+
+
+@CASES
+def test_the_values_on_cpu_devices(case):
+    layout, kind = case
+    sizes, names = tuple(layout.mesh.values()), tuple(layout.mesh)
+    mesh = jax.make_mesh(sizes, names, (kind,) * len(names), devices=jax.devices("cpu"))
+    (parameters, _), tokens, labels = steps.argument_types(TINY, layout, mesh)
+    random = np.random.default_rng(0)
+
+    def drawn(like):
+        values = (
+            random.normal(size=like.shape) / 6
+            if like.dtype.kind == "f"
+            else random.integers(96, size=like.shape)
+        )
+        return jax.device_put(values.astype(like.dtype), like.sharding)
+
+    def gradient(*arguments):
+        return jax.value_and_grad(steps.loss, 1)(layout, *arguments)
+
+    arguments = jax.tree.map(drawn, (parameters, tokens, labels))
+    with jax.set_mesh(mesh):
+        expected = jax.jit(gradient)(*arguments)
+        actual = jax.jit(fuse(gradient, take=lambda gemm: True))(*arguments)
+    assert max(jax.tree.leaves(jax.tree.map(error, actual, expected))) < 0.03
