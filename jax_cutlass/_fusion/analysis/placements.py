@@ -111,7 +111,10 @@ def _with_terms(flow: Dataflow, site: DotSite, call: Call[Atom]) -> Iterator[Cal
         is_aligned = not any(length * itemsize * 8 % VECTOR_BITS for length in lengths)
         if len(sizes) <= MOST_TERMS and is_dense and is_aligned:
             parts = (
-                found[2] if found and found[:2] == (label, sizes) else () for found in divisions
+                [behind_reshapes(flow, part) for part in found[2]]
+                if found and found[:2] == (label, sizes)
+                else ()
+                for found in divisions
             )
             columns = [_parts(x, label, sizes, y) for x, y in zip(factors, parts, strict=True)]
             first, *later = zip(*columns, strict=True)

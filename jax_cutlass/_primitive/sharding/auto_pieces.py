@@ -4,9 +4,9 @@ If a sum's terms turn out to be sharded alike along K, each device runs them as 
 most one partial product crosses between devices. Otherwise each term runs by itself, with the
 collectives that XLA's dot would need.
 
-XLA gets each window twice: as a slice, and as the array that it is cut from. If the cut axis turns
-out to be whole on each device, the kernel reads the array in place, and shares any gather of it
-with its other readers. Otherwise it reads the slice. XLA removes whichever is not read.
+XLA gets each window twice: sliced and reshaped, and as the array that it is taken from. If the
+shardings allow it, the kernel reads that array in place, and shares any gather of it with its other
+readers. Otherwise it reads the slice. XLA removes whichever is not read.
 """
 
 import contextlib
@@ -51,7 +51,8 @@ def lower_auto_pieces(
 ) -> Any:
     """Lowers a call whose results are whole arrays. The other arguments are as for `lower_auto`."""
     call = replace(call, spec=call.spec.without_rules())
-    cut = [window.array for window in call.read if window.axis is not None]
+    views = [i for i, x in enumerate(call.read) if x.shape != context.avals_in[x.array].shape]
+    wholes = [call.read[place].array for place in views]
 
     def definition(*arrays: jax.Array) -> Sequence[jax.Array]:
         terms = _by_term(call, arrays)
@@ -59,13 +60,13 @@ def lower_auto_pieces(
 
     def around(partitioned: Callable[..., Any], *arrays: jax.Array) -> list[jax.Array]:
         slices = (window.of(arrays[window.array]) for window in call.read)
-        results = partitioned(*slices, *(arrays[place] for place in cut))
+        results = partitioned(*slices, *(arrays[place] for place in wholes))
         written = dict(zip((window.array for window in call.results), results, strict=True))
         return [written[place] for place in range(len(written))]
 
-    ranks = [context.avals_in[place].ndim for place in cut]
+    ranks = [context.avals_in[place].ndim for place in wholes]
     rule = sharding_rule(call.spec, len(call.later_terms), ranks)
-    partition = functools.partial(_partition, *runs, call)
+    partition = functools.partial(_partition, *runs, call, views)
     return lower_partitioned(definition, rule, partition, identity, count, context, values, around)
 
 
@@ -79,6 +80,7 @@ def _partition(
     run: Run,
     run_pieces: RunPieces,
     call: Call[int],
+    views: Sequence[int],
     devices: Sequence[Any],
     _: Any,
     inputs: Sequence[Any],
@@ -89,7 +91,9 @@ def _partition(
     fixed = replace(call.spec, partition=tuple(first.space.items()))
     later = [DeviceSplit.of(spec_of_later_term(fixed, x), x) for x in _by_term(call, named)[1:]]
     splits = [first, *later]
-    windows, specs = _windows(call, named, [x for split in splits for x in split.input_specs])
+    windows, specs = _windows(
+        call, views, named, [x for split in splits for x in split.input_specs]
+    )
 
     def alone(split: DeviceSplit, spec: GemmSpec, *shards: jax.Array) -> list[jax.Array]:
         return run_shard(replace(split, spec=spec), run, *shards)
@@ -114,21 +118,22 @@ def _partition(
 
 
 def _windows(
-    call: Call[int], inputs: Sequence[Any], wanted: Sequence[PartitionSpec]
+    call: Call[int], views: Sequence[int], inputs: Sequence[Any], wanted: Sequence[PartitionSpec]
 ) -> tuple[list[Window[int]], list[PartitionSpec]]:
     """Returns where one device finds each of `call.read`, and the sharding of each input.
 
-    `wanted` has the sharding that the kernel needs for each of `call.read`.
+    `wanted` has the sharding that the kernel needs for each of `call.read`. The arrays of those at
+    the places `views` are the last inputs.
     """
     mesh = inputs[0].sharding.mesh.abstract_mesh
     mesh = mesh.update(axis_types=(AxisType.Explicit,) * len(mesh.axis_names))
     windows, specs = [], [each.sharding.spec for each in inputs]
-    wholes = iter(range(len(call.read), len(inputs)))
+    wholes = {place: whole for whole, place in enumerate(views, len(call.read))}
     for place, (window, spec) in enumerate(zip(call.read, wanted, strict=True)):
         sharding = NamedSharding(mesh, spec)
         found = Window(place, sharding.shard_shape(window.shape))
-        whole = None if window.axis is None else next(wholes)
-        if whole is not None and not any(specs[whole][window.axis :][:1]):
+        whole = wholes.get(place)
+        if whole and (window.axis is None or not any(specs[whole][window.axis :][:1])):
             with contextlib.suppress(MisplacedError):
                 aval = ShapedArray(inputs[whole].shape, inputs[whole].dtype)
                 shape, aval = placed(window, aval, sharding)

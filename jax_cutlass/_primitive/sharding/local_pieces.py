@@ -33,35 +33,34 @@ def _division(aval: Any) -> dict[int, Any]:
     return {axis: aval.sharding.spec[axis] for axis in divided_axes(aval)}
 
 
-def _axes_of(window: Window[int], aval: Any) -> list[int]:
-    """Returns the array's axis for each of the window's.
+def _reshaped(sharding: NamedSharding, shape: Shape, new_shape: Shape) -> NamedSharding:
+    """Returns the sharding under which each device keeps its elements through a reshape.
 
-    Raises MisplacedError if the window regroups axes, as their shards would then not correspond.
+    Raises MisplacedError if there is none, or if it does not divide the new shape evenly.
     """
-    shape = window.range_shape(aval.shape)
-    axes = [axis for axis, size in enumerate(shape) if size != 1]
-    if tuple(shape[axis] for axis in axes) != window.shape:
-        raise MisplacedError
-    return axes
+    # An axis takes the place of the one that has as many elements before it.
+    places = {math.prod(new_shape[:axis]): axis for axis in range(len(new_shape))}
+    entries: dict[int, Any] = {}
+    for axis, entry in enumerate(sharding.spec.partitions):
+        if (count := math.prod(sharding.mesh.shape[x] for x in jax.tree.leaves(entry))) > 1:
+            place = places.get(math.prod(shape[:axis]))
+            if place is None or shape[axis] % count or new_shape[place] % count:
+                raise MisplacedError
+            entries[place] = entry
+    return sharding.update(spec=jax.P(*map(entries.get, range(len(new_shape)))))
 
 
 def _type_of(window: Window[int], aval: Any) -> Any:
-    entries = [aval.sharding.spec[i] for i in _axes_of(window, aval)] if divided_axes(aval) else []
-    return aval.update(shape=window.shape, sharding=aval.sharding.update(spec=jax.P(*entries)))
+    sharding = _reshaped(aval.sharding, window.range_shape(aval.shape), window.shape)
+    return aval.update(shape=window.shape, sharding=sharding)
 
 
 def placed(window: Window[int], aval: Any, sharding: NamedSharding) -> tuple[Shape, Any]:
     """Returns the shape of a window's shard, and its array's type once it is sharded to match."""
-    counts = (math.prod(map(sharding.mesh.shape.get, jax.tree.leaves(x))) for x in sharding.spec)
-    if any(size % count for size, count in zip(window.shape, counts, strict=False)):
+    whole = _reshaped(sharding, window.shape, window.range_shape(aval.shape))
+    if window.axis is not None and whole.spec[window.axis]:
         raise MisplacedError
-    part = ShapedArray(window.shape, aval.dtype, sharding=sharding)
-    axes = _axes_of(window, aval) if divided_axes(part) else []
-    entries = {axis: sharding.spec[i] for i, axis in enumerate(axes) if i in divided_axes(part)}
-    if window.axis in entries:
-        raise MisplacedError
-    whole = sharding.update(spec=jax.P(*map(entries.get, range(aval.ndim))))
-    return shard_of(part).shape, ShapedArray(aval.shape, aval.dtype, sharding=whole)
+    return sharding.shard_shape(window.shape), ShapedArray(aval.shape, aval.dtype, sharding=whole)
 
 
 @dataclass(frozen=True)

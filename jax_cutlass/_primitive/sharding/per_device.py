@@ -118,12 +118,21 @@ class DeviceSplit:
         return [result_spec(result, self.space) for result in self.spec.results]
 
 
+def as_gathered(
+    split: DeviceSplit, inputs: Sequence[jax.Array]
+) -> tuple[DeviceSplit, tuple[jax.Array, ...]]:
+    """Puts B's axes in the order in which XLA's all-gather leaves them in memory."""
+    if not split.gathers_last_axis:
+        return split, tuple(inputs)
+    (*rest, last), count = split.spec.b, 1 + split.spec.products
+    moved = (jnp.moveaxis(b, -1, 0) for b in inputs[1:count])
+    split = replace(split, spec=replace(split.spec, b=(last, *rest)), gathers_last_axis=False)
+    return split, (inputs[0], *moved, *inputs[count:])
+
+
 def run_shard(split: DeviceSplit, run: Run, *inputs: jax.Array) -> list[jax.Array]:
     """From the shards that `input_specs` describes to those of `result_specs`."""
-    if split.gathers_last_axis:
-        (*rest, last), count = split.spec.b, 1 + split.spec.products
-        split = replace(split, spec=replace(split.spec, b=(last, *rest)))
-        inputs = (inputs[0], *(jnp.moveaxis(b, -1, 0) for b in inputs[1:count]), *inputs[count:])
+    split, inputs = as_gathered(split, inputs)
     spec, companions = replace(split.spec, partition=None).with_companions()
     sizes = spec.sizes([array.shape for array in inputs])
     spec, scales = _local_scales(spec, inputs, split, sizes)
@@ -215,7 +224,7 @@ def _local_grouping(
 
 
 def _order_for_sum(split: DeviceSplit) -> Labels:
-    """Returns the order of a partial product's labels, which is transposed if N is scattered.
+    """Returns the order of a partial product's labels, with the scattered side first.
 
     A reduce-scatter divides the outermost axis, and a kernel writes a transpose at no cost.
     """
@@ -223,8 +232,10 @@ def _order_for_sum(split: DeviceSplit) -> Labels:
     rows = tuple(label for label in spec.product_labels if label not in spec.b)
     columns = tuple(label for label in spec.product_labels if label not in spec.a)
     scattered = [label for label in spec.product_labels if summed & {*split.space.get(label, ())}]
-    is_transposed = spec.product_labels == rows + columns and scattered == [*columns[:1]]
-    return columns + rows if is_transposed and not spec.ragged else spec.product_labels
+    for outer, inner in () if spec.ragged else [(rows, columns), (columns, rows)]:
+        if spec.product_labels == outer + inner and scattered and scattered == [*inner[:1]]:
+            return inner + outer
+    return spec.product_labels
 
 
 def _sum_over_devices(split: DeviceSplit, product: jax.Array, order: Labels) -> jax.Array:

@@ -160,20 +160,21 @@ class StoredExponentials(SoftmaxKernels):
         number_of = statistics.number_of
         numbers = list(map(number_of, self._requests.values()))
         operands = {number: values[number] for number in self.forward_reads}
+        b, factors = gathered(self.bare, *factors)
+        call = replace(self.forward_call, spec=replace(self.forward_call.spec, b=b))
 
         def run(shift: jax.Array, inputs: Any) -> list[jax.Array]:
             factors, operands = inputs
-            return self.forward_call(factors, {**operands, number_of(self._shift): shift})
+            return call(factors, {**operands, number_of(self._shift): shift})
 
         program, reads = statistics.builder.finish([self._normalizer[0]]).compacted()
         exponents = replace(
-            self.bare, program=program, operands=tuple(statistics.operands[i] for i in reads)
+            self.bare, b=b, program=program, operands=tuple(statistics.operands[i] for i in reads)
         )
-        factors = gathered(self.bare, *factors)
         guess = guessed_shift(exponents, self._label, [*factors, *(values[i] for i in reads)])
         maximum = numbers.index(number_of(self._maximum))
         # Every attempt reads one padded copy.
-        inputs = self.forward_call.with_padding(factors), operands
+        inputs = call.with_padding(factors), operands
         shift, *arrays = with_fitting_shift(run, maximum, guess, inputs)
 
         results = {number_of(self._shift): shift}
