@@ -1,9 +1,10 @@
-"""Has all our kernels that read the largest factor finish together, so that XLA can free it.
+"""Runs our kernels that read the largest factor one after another, so that XLA can free it.
 
-    dx = gemm(e, w); dw = gemm(x, e)    ->    dx, dw = optimization_barrier((dx, dw))
+    dx = gemm(e, w); dw = gemm(x, e)    ->    dx, e = barrier(dx, e); dx, dw = barrier(dx, dw)
 
 On a mesh, XLA may put off a weight's gradient to hide a later collective behind it. The logits'
-exponentials would then stay in memory through the backward pass of every layer.
+exponentials would then stay in memory through the backward pass of every layer. The smallest result
+comes first, so the gathered weights are freed before their gradient needs as much room.
 """
 
 from jax import lax
@@ -30,9 +31,13 @@ def release_factors(body: Body) -> Body:
     inputs = variables(atom for eqn in readers for atom in eqn.invars)
     if size_in_bytes(factor) <= sum(map(size_in_bytes, results)) or flow.needs_any(inputs, results):
         return body
-    changed = {eqn: eqn.replace(outvars=[Var(x.aval) for x in eqn.outvars]) for eqn in readers}
-    written = [var for eqn in changed.values() for var in eqn.outvars]
-    barrier = Replacement(
-        changed[readers[0]], lambda *x: lax.optimization_barrier(x), written, results
-    )
-    return splice(body.with_changed(changed), [barrier])
+    readers.sort(key=lambda eqn: sum(map(size_in_bytes, eqn.outvars)))
+    changed, barriers, held = {}, [], [factor]
+    for eqn in readers:
+        invars = [held[0] if atom is factor else atom for atom in eqn.invars]
+        changed[eqn] = new = eqn.replace(invars=invars, outvars=[Var(x.aval) for x in eqn.outvars])
+        given, held = [*held, *new.outvars], [Var(x.aval) for x in (*held, *new.outvars)]
+        if eqn is readers[-1]:
+            given, held = given[1:], [var for each in readers for var in each.outvars]
+        barriers.append(Replacement(new, lambda *x: lax.optimization_barrier(x), given, held))
+    return splice(body.with_changed(changed), barriers)

@@ -17,6 +17,7 @@ from jax_cutlass._kernels.config import inherited
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.sharding.assignment import axes_by_label
+from jax_cutlass._primitive.sharding.gathering import with_whole_k
 
 _TF32_MANTISSA_BITS = 10
 
@@ -78,6 +79,9 @@ class Cotangent:
         """
         space, other_labels = self.bare.space, self.bare.inputs[1 - side]
         labels = self.bare.inputs[side] if labels is None else labels
+        # As in the forward pass, so that both read one copy if XLA transposes what it has gathered.
+        sizes = dict(zip((*space, *other_labels), (*self.matrix.shape, *other.shape), strict=True))
+        other = with_whole_k(self.bare, sizes, other, other_labels) if side == 0 else other
         if self.matrix.dtype == FLOAT32:
             other = other.astype(FLOAT32)
         wide = accumulator_for(self.matrix.dtype, other.dtype)
