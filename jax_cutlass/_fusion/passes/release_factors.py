@@ -39,5 +39,8 @@ def release_factors(body: Body) -> Body:
         given, held = [*held, *new.outvars], [Var(x.aval) for x in (*held, *new.outvars)]
         if eqn is readers[-1]:
             given, held = given[1:], [var for each in readers for var in each.outvars]
+            if body.outer.slices:
+                barriers.append(Replacement(new, lambda *x: x, given, held))
+                break
         barriers.append(Replacement(new, lambda *x: lax.optimization_barrier(x), given, held))
     return splice(body.with_changed(changed), barriers)

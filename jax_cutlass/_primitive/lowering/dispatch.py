@@ -37,6 +37,11 @@ from jax_cutlass._primitive.sharding.explicit_axes import (
     over_explicit_axes,
     pieces_over_explicit_axes,
 )
+from jax_cutlass._primitive.sharding.row_entries import (
+    lower_auto_entries,
+    set_entries,
+    set_entries_p,
+)
 from jax_cutlass._runtime.target import Target, cuda_target
 
 
@@ -130,6 +135,12 @@ def _lower_quantizer(
     return mlir.lower_fun(functools.partial(function, quantizer=quantizer))(context, *values)
 
 
+def _lower_entries(target: Target | None, context: Any, values: Sequence[Any], axis: int) -> Any:
+    if target and (count := _device_count(context)) > 1:
+        return lower_auto_entries(count, context, values, axis)
+    return mlir.lower_fun(functools.partial(set_entries, axis=axis))(context, *values)
+
+
 def _in_xla(widens: bool, *inputs: jax.Array, spec: GemmSpec) -> Sequence[jax.Array]:
     return partitioned_by_xla(functools.partial(reference, spec=spec, widens=widens), spec, inputs)
 
@@ -144,6 +155,7 @@ _RULES: dict[Primitive, Callable[..., Any]] = {
     gemm_p: _lower_product,
     pieces_p: _lower_pieces,
     quantize_p: _lower_quantizer,
+    set_entries_p: _lower_entries,
 }
 
 

@@ -164,7 +164,11 @@ def split_as_wished(
         jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=NamedSharding(mesh, own))
         for value, own in zip(inputs, specs, strict=False)
     ]
-    wished = map(axes_by_label, (result.labels for result in spec.results), specs[len(inputs) :])
+    # Where results want different shardings, the largest has its way and the others are moved.
+    by_size = sorted(
+        zip(spec.results, specs[len(inputs) :], strict=True), key=lambda x: -len(x[0].labels)
+    )
+    wished = (axes_by_label(result.labels, own) for result, own in by_size)
     free = dataclasses.replace(spec, partition=None)
     return mesh, named, DeviceSplit.of(free, named[: len(spec.inputs)], list(wished))
 

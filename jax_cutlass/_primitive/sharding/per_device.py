@@ -142,9 +142,7 @@ def run_shard(split: DeviceSplit, run: Run, *inputs: jax.Array) -> list[jax.Arra
         dtypes, order = spec.factor_dtypes(inputs), _order_for_sum(split)
         bare = replace(split.partial_sums(inputs), scalings=spec.scalings)
         sums = (_sum_over_devices(split, part, order) for part in run(*main, spec=bare))
-        products = [
-            unspread(x, order, spec.product_labels).astype(accumulator_for(*dtypes)) for x in sums
-        ]
+        products = [x.astype(accumulator_for(*dtypes)) for x in sums]
         sizes |= dict(zip(spec.product_labels, products[0].shape, strict=True))
         if spec.ragged and grouped_operands(spec):
             factors = [a, *matrices, *_local_grouping(spec, inputs, split.space, sizes), *scales]
@@ -239,7 +237,10 @@ def _order_for_sum(split: DeviceSplit) -> Labels:
 
 
 def _sum_over_devices(split: DeviceSplit, product: jax.Array, order: Labels) -> jax.Array:
-    """Sums partial products, each device receiving only the part that it keeps."""
+    """Sums partial products, each device receiving only the part that it keeps.
+
+    The all-reduce comes last, so that XLA can merge it with others or move it out of a loop.
+    """
     summed = mesh_axes(split.contracted)
     scattered: MeshAxes = ()
     for dimension, label in enumerate(order):
@@ -253,6 +254,7 @@ def _sum_over_devices(split: DeviceSplit, product: jax.Array, order: Labels) -> 
                 size = product.shape[dimension] // lax.axis_size(axes)
                 start = lax.axis_index(axes) * size
                 product = lax.dynamic_slice_in_dim(product, start, size, dimension)
+    product = unspread(product, order, split.spec.product_labels)
     return lax.psum(product, tuple(axis for axis in summed if axis not in scattered))
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jax_cutlass._primitive.sharding.assignment import under_auto_axes
+from jax_cutlass._primitive.sharding.assignment import auto_size, under_auto_axes
+from jax_cutlass._primitive.sharding.row_entries import set_entries, set_entries_p
 from jax_cutlass._primitive.shortcut import by_shortcut
 from jax_cutlass._primitive.softmax.cotangent import as_multiplied
 
@@ -31,15 +31,18 @@ def with_label_column(
     `matrix` is zero there. The entry's rounding goes into the scale, so the row's largest term is
     exact. Only the product of the two results has a meaning, and a derivative.
     """
+    mesh = jax.typeof(matrix).sharding.mesh
+    is_auto = auto_size(mesh) == mesh.size > 1 and not mesh.explicit_axes
+    write = functools.partial(set_entries_p.bind if is_auto else set_entries, axis=axis)
 
     def placed(function: Callable[..., Any], *inputs: jax.Array) -> list[jax.Array]:
         avals = list(map(jax.typeof, inputs[:2]))
         shardings = tuple(aval.sharding for aval in avals)
-        return list(under_auto_axes(functools.partial(function, axis), inputs, shardings))
+        return list(under_auto_axes(function, inputs, shardings))
 
     matrix, scale = by_shortcut(
-        _opaque(functools.partial(placed, _scaled)),
-        lambda _, *inputs: placed(_unscaled, *inputs[:-1]),
+        _opaque(functools.partial(placed, functools.partial(_scaled, write))),
+        lambda _, *inputs: placed(functools.partial(_unscaled, axis), *inputs[:-1]),
         *(matrix, scale, value, position, largest),
         linear=(1, 2),
     )
@@ -59,7 +62,7 @@ def _opaque(function: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.
 
 
 def _scaled(
-    axis: int,
+    write: Callable[..., list[jax.Array]],
     matrix: jax.Array,
     scale: jax.Array,
     value: jax.Array,
@@ -70,7 +73,7 @@ def _scaled(
     entry = jnp.where(value == 0, 0, jnp.clip(value / scale, -limit, limit))
     entry = as_multiplied(entry, matrix.dtype)
     is_normal = ~(abs(entry) < float(jnp.finfo(matrix.dtype).tiny))
-    return _set(matrix, axis, position, entry), jnp.where(is_normal, value / entry, scale)
+    return write(matrix, position, entry)[0], jnp.where(is_normal, value / entry, scale)
 
 
 def _unscaled(
@@ -78,18 +81,4 @@ def _unscaled(
 ) -> tuple[jax.Array, jax.Array]:
     """Multiplies the scales in, as a scale of 0 would hide the entry's tangent in a derivative."""
     scaled = (matrix.astype(scale.dtype) * jnp.expand_dims(scale, axis)).astype(matrix.dtype)
-    return _set(scaled, axis, position, value), jnp.ones_like(scale)
-
-
-def _set(matrix: jax.Array, axis: int, position: jax.Array, entry: jax.Array) -> jax.Array:
-    numbers = lax.ScatterDimensionNumbers(
-        update_window_dims=(),
-        inserted_window_dims=(axis,),
-        scatter_dims_to_operand_dims=(axis,),
-        operand_batching_dims=tuple(other for other in range(matrix.ndim) if other != axis),
-        scatter_indices_batching_dims=tuple(range(position.ndim)),
-    )
-    entry = entry.astype(matrix.dtype)
-    return lax.scatter(
-        matrix, position[..., None], entry, numbers, unique_indices=True, mode="drop"
-    )
+    return set_entries(scaled, position, value, axis=axis)[0], jnp.ones_like(scale)
