@@ -74,6 +74,8 @@ class Call(Generic[T]):
     # A and the Bs of each later term, whose products are added to the first's.
     later_terms: tuple[tuple[Window[T], ...], ...] = ()
     results: tuple[Window[T], ...] = ()
+    # On a mesh, so many of the primitive's last inputs are `Passengers`, and are its last results.
+    passengers: int = 0
 
     @property
     def read(self) -> tuple[Window[T], ...]:
@@ -84,16 +86,31 @@ class Call(Generic[T]):
             return tuple(window.into(name(window.array)) for window in own)
 
         later_terms = tuple(windows(term, read) for term in self.later_terms)
-        return Call(
-            self.spec, windows(self.inputs, read), later_terms, windows(self.results, written)
-        )
+        inputs, results = windows(self.inputs, read), windows(self.results, written)
+        return Call(self.spec, inputs, later_terms, results, self.passengers)
+
+
+class Passengers:
+    """Arrays that pass through a call unchanged, so that their readers wait for its kernel.
+
+    A barrier on the call's results would also wait for their collectives, and would keep XLA from
+    merging those with others, or moving them out of a loop that accumulates gradients.
+    """
+
+    def __init__(self, call: Call[int], arrays: Sequence[Any]) -> None:
+        self.arrays = list(arrays[len(arrays) - call.passengers :])
+
+    def after(self, results: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        if self.arrays:
+            results, self.arrays = lax.optimization_barrier((results, self.arrays))
+        return results
 
 
 def spelled_out(
     *arrays: jax.Array, calls: Sequence[Call[int]], types: Sequence[Any]
 ) -> list[jax.Array]:
-    pieces: list[dict[int, jax.Array]] = [{} for _ in types]
-    axes = [0] * len(types)
+    pieces: list[dict[int, jax.Array]] = [{} for _ in types[calls[0].passengers :]]
+    axes = [0] * len(pieces)
     for call in calls:
         terms = [[w.of(arrays[w.array]) for w in own] for own in (call.inputs, *call.later_terms)]
         results = term_by_term(call.spec, terms, [gemm] * len(terms))
@@ -104,7 +121,7 @@ def spelled_out(
     return [
         lax.concatenate([own[start] for start in sorted(own)], axis) if len(own) > 1 else own[0]
         for own, axis in zip(pieces, axes, strict=True)
-    ]
+    ] + Passengers(calls[0], arrays).arrays
 
 
 def spec_of_later_term(spec: GemmSpec, factors: Sequence[Any]) -> GemmSpec:

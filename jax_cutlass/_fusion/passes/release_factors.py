@@ -1,21 +1,26 @@
 """Runs our kernels that read the largest factor one after another, so that XLA can free it.
 
-    dx = gemm(e, w); dw = gemm(x, e)    ->    dx, e = barrier(dx, e); dx, dw = barrier(dx, dw)
+    dx = gemm(e, w); dw = gemm(x, e)    ->    dx, e = barrier(dx, e); dw, dx = gemm(x, e), dx
 
 On a mesh, XLA may put off a weight's gradient to hide a later collective behind it. The logits'
-exponentials would then stay in memory through the backward pass of every layer. The smallest result
-comes first, so the gathered weights are freed before their gradient needs as much room.
+exponentials would then stay in memory through the backward pass of every layer. So the call with
+the largest result has the other results as its `Passengers`. It comes last, so that the gathered
+weights are freed before their gradient needs as much room.
 """
 
+from dataclasses import replace
+
+import jax
 from jax import lax
 from jax.extend.core import Var
 
-from jax_cutlass._base.jaxprs import size_in_bytes, variables
-from jax_cutlass._fusion.analysis.placements import has_one_device
+from jax_cutlass._base.jaxprs import aval_of, size_in_bytes, variables
+from jax_cutlass._fusion.analysis.placements import fits, has_one_device, numbered
 from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._primitive.core import gemm_p
+from jax_cutlass._primitive.pieces import Call, Window, pieces_p
 
 
 def release_factors(body: Body) -> Body:
@@ -31,16 +36,21 @@ def release_factors(body: Body) -> Body:
     inputs = variables(atom for eqn in readers for atom in eqn.invars)
     if size_in_bytes(factor) <= sum(map(size_in_bytes, results)) or flow.needs_any(inputs, results):
         return body
-    readers.sort(key=lambda eqn: sum(map(size_in_bytes, eqn.outvars)))
-    changed, barriers, held = {}, [], [factor]
-    for eqn in readers:
-        invars = [held[0] if atom is factor else atom for atom in eqn.invars]
-        changed[eqn] = new = eqn.replace(invars=invars, outvars=[Var(x.aval) for x in eqn.outvars])
-        given, held = [*held, *new.outvars], [Var(x.aval) for x in (*held, *new.outvars)]
-        if eqn is readers[-1]:
-            given, held = given[1:], [var for each in readers for var in each.outvars]
-            if body.outer.slices:
-                barriers.append(Replacement(new, lambda *x: x, given, held))
-                break
-        barriers.append(Replacement(new, lambda *x: lax.optimization_barrier(x), given, held))
-    return splice(body.with_changed(changed), barriers)
+    *first, last = sorted(readers, key=lambda eqn: sum(map(size_in_bytes, eqn.outvars)))
+    windows = (tuple(Window(x, aval_of(x).shape) for x in xs) for xs in (last.invars, last.outvars))
+    call = Call(last.params["spec"], next(windows), (), next(windows))
+    if call.spec.quantizes or not fits(call):
+        return body
+    changed = {eqn: eqn.replace(outvars=[Var(x.aval) for x in eqn.outvars]) for eqn in first}
+    early = [var for eqn in changed.values() for var in eqn.outvars]
+    outputs = [*last.outvars, *(var for eqn in first for var in eqn.outvars)]
+    (tied,), read, _ = numbered([replace(call, passengers=len(early))])
+
+    def function(shared: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+        shared, passengers = lax.optimization_barrier((shared, arrays[len(read) :]))
+        inputs = [shared if atom is factor else x for atom, x in zip(read, arrays, strict=False)]
+        types = tuple(map(aval_of, outputs))
+        return list(pieces_p.bind(*inputs, *passengers, calls=(tied,), types=types))
+
+    new = Replacement(last, function, [factor, *read, *early], outputs)
+    return splice(body.with_changed(changed), [new])

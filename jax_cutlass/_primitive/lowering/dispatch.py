@@ -116,7 +116,7 @@ def _lower_calls(
         return lower(pieces_p.spelled_out)
     target, facts = replace(target, suspects=frozenset()).pinned()
     runs = functools.partial(run_kernels, target), functools.partial(run_in_place, target)
-    identity = repr((vars(calls[0].spec.without_rules()), calls[0].read, facts))
+    identity = repr((vars(calls[0].spec.without_rules()), calls[0].read, len(types), facts))
     return lower_auto_pieces(runs, identity, count, context, values, *calls)
 
 

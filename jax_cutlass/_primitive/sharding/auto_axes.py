@@ -92,13 +92,13 @@ def _on_one_device(function: Callable[..., Any], x64: bool, *shards: jax.Array) 
 
 
 def sharding_rule(
-    spec: GemmSpec, later_terms: int = 0, ranks: Sequence[int] = ()
+    spec: GemmSpec, later_terms: int = 0, ranks: Sequence[int] = (), passengers: int = 0
 ) -> SdyShardingRule:
     """Tells XLA's partitioner which axes go together. Each label is one of its factors.
 
     An interleaved result splits N into two: the panels, and their width. The factors of a sum's
     later terms follow the inputs, and each term has a K of its own. Last come any arrays of these
-    `ranks`, whose axes go with no others.
+    `ranks`, whose axes go with no others. The last `passengers` of those are also results.
     """
     widths = {result.labels[-2]: result.interleave for result in spec.results if result.interleave}
 
@@ -126,11 +126,12 @@ def sharding_rule(
     inputs = list(map(input_factors, range(len(spec.inputs))))
     inputs += [term_factors(labels, term) for term in terms for labels in values]
     inputs += [[f"array{i}axis{x}" for x in range(rank)] for i, rank in enumerate(ranks)]
+    results = [*map(result_factors, spec.results), *inputs[len(inputs) - passengers :]]
     summed = factors(spec.contracted)
     summed += [own for term in terms for own in term_factors(spec.contracted, term)]
     return SdyShardingRule(
         tuple(ArrayMapping(*own) for own in inputs),
-        tuple(ArrayMapping(*result_factors(result)) for result in spec.results),
+        tuple(ArrayMapping(*own) for own in results),
         reduction_factors=tuple(summed),
         need_replication_factors=(f"label{spec.ragged.groups}",) if spec.ragged else (),
     )
@@ -166,7 +167,7 @@ def split_as_wished(
     ]
     # Where results want different shardings, the largest has its way and the others are moved.
     by_size = sorted(
-        zip(spec.results, specs[len(inputs) :], strict=True), key=lambda x: -len(x[0].labels)
+        zip(spec.results, specs[len(inputs) :], strict=False), key=lambda x: -len(x[0].labels)
     )
     wished = (axes_by_label(result.labels, own) for result, own in by_size)
     free = dataclasses.replace(spec, partition=None)

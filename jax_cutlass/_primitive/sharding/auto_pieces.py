@@ -24,6 +24,7 @@ from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.pieces import (
     Call,
     MisplacedError,
+    Passengers,
     Window,
     spec_of_later_term,
     term_by_term,
@@ -53,19 +54,23 @@ def lower_auto_pieces(
     call = replace(call, spec=call.spec.without_rules())
     views = [i for i, x in enumerate(call.read) if x.shape != context.avals_in[x.array].shape]
     wholes = [call.read[place].array for place in views]
+    wholes += Passengers(call, range(len(values))).arrays
 
     def definition(*arrays: jax.Array) -> Sequence[jax.Array]:
         terms = _by_term(call, arrays)
-        return term_by_term(call.spec, terms, [gemm] * len(terms))
+        return [
+            *term_by_term(call.spec, terms, [gemm] * len(terms)),
+            *Passengers(call, arrays).arrays,
+        ]
 
     def around(partitioned: Callable[..., Any], *arrays: jax.Array) -> list[jax.Array]:
         slices = (window.of(arrays[window.array]) for window in call.read)
         results = partitioned(*slices, *(arrays[place] for place in wholes))
-        written = dict(zip((window.array for window in call.results), results, strict=True))
-        return [written[place] for place in range(len(written))]
+        written = dict(zip((window.array for window in call.results), results, strict=False))
+        return [written[place] for place in range(len(written))] + Passengers(call, results).arrays
 
     ranks = [context.avals_in[place].ndim for place in wholes]
-    rule = sharding_rule(call.spec, len(call.later_terms), ranks)
+    rule = sharding_rule(call.spec, len(call.later_terms), ranks, call.passengers)
     partition = functools.partial(_partition, *runs, call, views)
     return lower_partitioned(definition, rule, partition, identity, count, context, values, around)
 
@@ -98,14 +103,18 @@ def _partition(
     def alone(split: DeviceSplit, spec: GemmSpec, *shards: jax.Array) -> list[jax.Array]:
         return run_shard(replace(split, spec=spec), run, *shards)
 
-    def function(*shards: jax.Array) -> Sequence[jax.Array]:
+    def function(*shards: jax.Array) -> list[jax.Array]:
+        passengers = Passengers(call, shards)
+        return [*products(shards, passengers), *passengers.arrays]
+
+    def products(shards: Sequence[jax.Array], passengers: Passengers) -> Sequence[jax.Array]:
         terms = _by_term(call, [window.of(shards[window.array]) for window in windows])
         own, *others = _by_term(call, windows)
 
         def together(*arrays: jax.Array, spec: GemmSpec) -> Sequence[jax.Array]:
             local, avals = Call(spec, own, tuple(others)), list(map(jax.typeof, arrays))
             local, types = with_spec(local, (), spec, avals, len(shards))
-            return run_pieces(*shards, *arrays, calls=(local,), types=types)
+            return passengers.after(run_pieces(*shards, *arrays, calls=(local,), types=types))
 
         if all(split.contracted == first.contracted for split in later):
             # A shard may be too short for a kernel's alignment, though the whole is not.
@@ -114,7 +123,8 @@ def _partition(
         return term_by_term(first.spec, terms, [functools.partial(alone, x) for x in splits])
 
     sharding = functools.partial(NamedSharding, mesh)
-    return mesh, function, list(map(sharding, first.result_specs)), tuple(map(sharding, specs))
+    result_specs = [*first.result_specs, *Passengers(call, specs).arrays]
+    return mesh, function, list(map(sharding, result_specs)), tuple(map(sharding, specs))
 
 
 def _windows(
@@ -123,7 +133,7 @@ def _windows(
     """Returns where one device finds each of `call.read`, and the sharding of each input.
 
     `wanted` has the sharding that the kernel needs for each of `call.read`. The arrays of those at
-    the places `views` are the last inputs.
+    the places `views` are the next inputs.
     """
     mesh = inputs[0].sharding.mesh.abstract_mesh
     mesh = mesh.update(axis_types=(AxisType.Explicit,) * len(mesh.axis_names))

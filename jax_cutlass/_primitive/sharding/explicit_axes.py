@@ -8,7 +8,7 @@ import jax
 
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
-from jax_cutlass._primitive.pieces import Call, pieces_p
+from jax_cutlass._primitive.pieces import Call, Passengers, pieces_p
 from jax_cutlass._primitive.sharding.local_pieces import local_call, shard_of, with_spec
 from jax_cutlass._primitive.sharding.per_device import DeviceSplit, run_shard
 
@@ -45,16 +45,23 @@ def pieces_over_explicit_axes(
         bound = functools.partial(pieces_p.bind, calls=calls, types=local_types)
         return _on_each_device(mesh, bound, arrays, (jax.P(),) * len(arrays), out_specs)
     local = local_call(calls[0], list(map(jax.typeof, arrays)), types)
-    kept_types = () if local.split.contracted else local_types
+    kept_types = () if local.split.contracted else local_types[: len(types) - calls[0].passengers]
 
     def function(*shards: jax.Array) -> list[jax.Array]:
-        run = functools.partial(_run_in_place, local.call, shards, kept_types)
+        passengers = Passengers(calls[0], shards)
+
+        def run(*inputs: jax.Array, spec: GemmSpec) -> Sequence[jax.Array]:
+            return passengers.after(
+                _run_in_place(local.call, shards, kept_types, *inputs, spec=spec)
+            )
+
         results = run_shard(local.split, run, *(w.of(shards[w.array]) for w in local.call.inputs))
         written = dict(zip((window.array for window in local.call.results), results, strict=True))
-        return [written[place] for place in range(len(types))]
+        return [written[place] for place in range(len(written))] + passengers.arrays
 
-    read = tuple(arrays[window.array] for window in calls[0].read)
-    in_specs = tuple(aval.sharding.spec for aval in local.avals)
+    carried = Passengers(calls[0], arrays).arrays
+    read = (*(arrays[window.array] for window in calls[0].read), *carried)
+    in_specs = tuple(aval.sharding.spec for aval in (*local.avals, *map(jax.typeof, carried)))
     return _on_each_device(mesh, function, read, in_specs, out_specs)
 
 
