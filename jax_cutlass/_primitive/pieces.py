@@ -93,17 +93,17 @@ class Call(Generic[T]):
 class Passengers:
     """Arrays that pass through a call unchanged, so that their readers wait for its kernel.
 
-    A barrier on the call's results would also wait for their collectives, and would keep XLA from
-    merging those with others, or moving them out of a loop that accumulates gradients.
+    They also wait for a reduce-scatter, which frees memory, but not for an all-reduce. A barrier on
+    the call's results would keep XLA from moving that out of a loop that accumulates gradients.
     """
 
     def __init__(self, call: Call[int], arrays: Sequence[Any]) -> None:
         self.arrays = list(arrays[len(arrays) - call.passengers :])
 
-    def after(self, results: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    def wait_for(self, results: Sequence[jax.Array]) -> list[jax.Array]:
         if self.arrays:
             results, self.arrays = lax.optimization_barrier((results, self.arrays))
-        return results
+        return list(results)
 
 
 def spelled_out(

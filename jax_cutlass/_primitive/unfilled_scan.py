@@ -3,6 +3,7 @@
 It has the parameters of that `scan`, and every transformation turns it back into one.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +13,9 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 from jax.interpreters import mlir
 
 from jax_cutlass._base.compat.interpreters import StagedPrimitive
-from jax_cutlass._base.compat.lowering import devices_outside_shard_map
 from jax_cutlass._base.compat.rules import define_dead_code_as
 from jax_cutlass._base.loops import count_inputs
+from jax_cutlass._primitive.sharding.allocation import allocate_p
 
 unfilled_scan_p = StagedPrimitive("cutlass_unfilled_scan")
 
@@ -41,20 +42,15 @@ def _as_while(avals: Sequence[Any], *inputs: jax.Array, **params: Any) -> list[j
         stacks = [lax.dynamic_update_index_in_dim(stack, x, **options) for stack, x in pairs]
         return count + 1, results[:carried], stacks
 
-    stacks = [lax.empty(aval.shape, aval.dtype) for aval in avals[carried:]]
-    start = jax.numpy.int32(0), list(inputs[constants:first_stack]), stacks
+    count = lax.full((), 0, "int32")
+    stacks = list(allocate_p.bind(count, types=tuple(avals[carried:])))
+    start = count, list(inputs[constants:first_stack]), stacks
     _, carry, stacks = lax.while_loop(lambda state: state[0] < length, turn, start)
     return [*carry, *stacks]
 
 
 def _lower(context: Any, *values: Any, **params: Any) -> Any:
-    """XLA cannot partition bare memory."""
-
-    def function(*inputs: jax.Array) -> Sequence[jax.Array]:
-        if devices_outside_shard_map(context) == 1:
-            return _as_while(context.avals_out, *inputs, **params)
-        return lax.scan_p.bind(*inputs, **params)
-
+    function = functools.partial(_as_while, context.avals_out, **params)
     return mlir.lower_fun(function)(context, *values)
 
 

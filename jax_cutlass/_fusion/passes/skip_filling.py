@@ -4,6 +4,7 @@ import jax
 
 from jax_cutlass._base.jaxprs import aval_of, size_in_bytes
 from jax_cutlass._base.loops import Loop
+from jax_cutlass._base.placement import has_pending_sum
 from jax_cutlass._fusion.analysis.equations import is_rolled, runs_our_products
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._primitive.unfilled_scan import unfilled
@@ -17,12 +18,10 @@ def skip_filling(body: Body) -> Body:
 
 
 def _gains(loop: Loop, least_bytes: int) -> bool:
+    avals = map(aval_of, loop.eqn.outvars)
     is_plain = all(
-        isinstance(aval.size, int)
-        and aval.sharding.mesh.empty
-        and aval.memory_space is jax.memory.Space.Device
-        for aval in map(aval_of, loop.eqn.outvars)
+        isinstance(x.size, int) and x.memory_space is jax.memory.Space.Device for x in avals
     )
     if not is_plain or sum(map(size_in_bytes, loop.eqn.outvars[loop.carried :])) < least_bytes:
         return False
-    return is_rolled(loop.eqn) and runs_our_products(loop.eqn)
+    return is_rolled(loop.eqn) and not has_pending_sum(loop.eqn) and runs_our_products(loop.eqn)

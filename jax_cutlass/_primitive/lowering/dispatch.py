@@ -25,6 +25,12 @@ from jax_cutlass._primitive.lowering.quantizing import run_quantizer
 from jax_cutlass._primitive.lowering.together import compile_together
 from jax_cutlass._primitive.pieces import Call, pieces_p
 from jax_cutlass._primitive.reference import reference
+from jax_cutlass._primitive.sharding.allocation import (
+    allocate_p,
+    allocate_shards,
+    lower_auto_allocation,
+    zeros,
+)
 from jax_cutlass._primitive.sharding.assignment import (
     auto_size,
     has_mixed_axes,
@@ -141,6 +147,18 @@ def _lower_entries(target: Target | None, context: Any, values: Sequence[Any], a
     return mlir.lower_fun(functools.partial(set_entries, axis=axis))(context, *values)
 
 
+def _lower_allocation(
+    target: Target | None, context: Any, values: Sequence[Any], types: Sequence[Any]
+) -> Any:
+    count = devices_outside_shard_map(context) or auto_size(mesh_of(types))
+    function = zeros
+    if count == 1 or (mesh_of(types).explicit_axes and not has_mixed_axes(types)):
+        function = allocate_shards
+    elif target and not has_mixed_axes(types):
+        return lower_auto_allocation(count, context, values, types)
+    return mlir.lower_fun(functools.partial(function, types=types))(context, *values)
+
+
 def _in_xla(widens: bool, *inputs: jax.Array, spec: GemmSpec) -> Sequence[jax.Array]:
     return partitioned_by_xla(functools.partial(reference, spec=spec, widens=widens), spec, inputs)
 
@@ -155,6 +173,7 @@ _RULES: dict[Primitive, Callable[..., Any]] = {
     gemm_p: _lower_product,
     pieces_p: _lower_pieces,
     quantize_p: _lower_quantizer,
+    allocate_p: _lower_allocation,
     set_entries_p: _lower_entries,
 }
 

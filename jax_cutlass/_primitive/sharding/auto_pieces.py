@@ -114,12 +114,12 @@ def _partition(
         def together(*arrays: jax.Array, spec: GemmSpec) -> Sequence[jax.Array]:
             local, avals = Call(spec, own, tuple(others)), list(map(jax.typeof, arrays))
             local, types = with_spec(local, (), spec, avals, len(shards))
-            return passengers.after(run_pieces(*shards, *arrays, calls=(local,), types=types))
+            return run_pieces(*shards, *arrays, calls=(local,), types=types)
 
         if all(split.contracted == first.contracted for split in later):
             # A shard may be too short for a kernel's alignment, though the whole is not.
             with contextlib.suppress(MisplacedError):
-                return run_shard(split_for(call, first), together, *terms[0])
+                return run_shard(split_for(call, first), together, *terms[0], passengers=passengers)
         return term_by_term(first.spec, terms, [functools.partial(alone, x) for x in splits])
 
     sharding = functools.partial(NamedSharding, mesh)

@@ -49,13 +49,9 @@ def pieces_over_explicit_axes(
 
     def function(*shards: jax.Array) -> list[jax.Array]:
         passengers = Passengers(calls[0], shards)
-
-        def run(*inputs: jax.Array, spec: GemmSpec) -> Sequence[jax.Array]:
-            return passengers.after(
-                _run_in_place(local.call, shards, kept_types, *inputs, spec=spec)
-            )
-
-        results = run_shard(local.split, run, *(w.of(shards[w.array]) for w in local.call.inputs))
+        run = functools.partial(_run_in_place, local.call, shards, kept_types)
+        inputs = (window.of(shards[window.array]) for window in local.call.inputs)
+        results = run_shard(local.split, run, *inputs, passengers=passengers)
         written = dict(zip((window.array for window in local.call.results), results, strict=True))
         return [written[place] for place in range(len(written))] + passengers.arrays
 

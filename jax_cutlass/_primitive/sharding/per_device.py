@@ -17,11 +17,11 @@ from jax_cutlass._base.labels import Labels, unspread
 from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._primitive.gemm_spec import GemmSpec
+from jax_cutlass._primitive.pieces import Passengers
 from jax_cutlass._primitive.ragged import by_row, grouped_operands, sizes_within
 from jax_cutlass._primitive.reference import apply_epilogue
 from jax_cutlass._primitive.sharding.assignment import (
     Assignment,
-    MeshAxes,
     assign_contracted,
     assign_space,
     axes_by_label,
@@ -130,8 +130,11 @@ def as_gathered(
     return split, (inputs[0], *moved, *inputs[count:])
 
 
-def run_shard(split: DeviceSplit, run: Run, *inputs: jax.Array) -> list[jax.Array]:
+def run_shard(
+    split: DeviceSplit, run: Run, *inputs: jax.Array, passengers: Passengers | None = None
+) -> list[jax.Array]:
     """From the shards that `input_specs` describes to those of `result_specs`."""
+    wait_for = passengers.wait_for if passengers else list
     split, inputs = as_gathered(split, inputs)
     spec, companions = replace(split.spec, partition=None).with_companions()
     sizes = spec.sizes([array.shape for array in inputs])
@@ -141,7 +144,10 @@ def run_shard(split: DeviceSplit, run: Run, *inputs: jax.Array) -> list[jax.Arra
     if split.contracted:
         dtypes, order = spec.factor_dtypes(inputs), _order_for_sum(split)
         bare = replace(split.partial_sums(inputs), scalings=spec.scalings)
-        sums = (_sum_over_devices(split, part, order) for part in run(*main, spec=bare))
+        parts = wait_for([_scattered(split, part, order) for part in run(*main, spec=bare)])
+        # The all-reduce comes last, so that XLA can merge it with others or move it out of a loop.
+        rest = tuple(x for x in mesh_axes(split.contracted) if x not in mesh_axes(split.space))
+        sums = (lax.psum(unspread(part, order, spec.product_labels), rest) for part in parts)
         products = [x.astype(accumulator_for(*dtypes)) for x in sums]
         sizes |= dict(zip(spec.product_labels, products[0].shape, strict=True))
         if spec.ragged and grouped_operands(spec):
@@ -152,7 +158,7 @@ def run_shard(split: DeviceSplit, run: Run, *inputs: jax.Array) -> list[jax.Arra
         results: Sequence[jax.Array] = apply_epilogue(spec, sizes, products, [*operands, *starts])
     else:
         spec, starts = _with_global_indices(spec, split.space, sizes)
-        results = run(*main, *operands, *starts, spec=spec)
+        results = wait_for(run(*main, *operands, *starts, spec=spec))
 
     return [
         _merged_over_devices(
@@ -236,26 +242,20 @@ def _order_for_sum(split: DeviceSplit) -> Labels:
     return spec.product_labels
 
 
-def _sum_over_devices(split: DeviceSplit, product: jax.Array, order: Labels) -> jax.Array:
-    """Sums partial products, each device receiving only the part that it keeps.
-
-    The all-reduce comes last, so that XLA can merge it with others or move it out of a loop.
-    """
+def _scattered(split: DeviceSplit, product: jax.Array, order: Labels) -> jax.Array:
+    """Cuts a partial product down to this device's part, summing it over the axes that shard it."""
     summed = mesh_axes(split.contracted)
-    scattered: MeshAxes = ()
     for dimension, label in enumerate(order):
         finer = split.space.get(label, ())[len(split.factors.get(label, ())) :]
         for is_summed, group in itertools.groupby(finer, summed.__contains__):
             axes = tuple(group)
             if is_summed:
                 product = lax.psum_scatter(product, axes, scatter_dimension=dimension, tiled=True)
-                scattered += axes
             else:
                 size = product.shape[dimension] // lax.axis_size(axes)
                 start = lax.axis_index(axes) * size
                 product = lax.dynamic_slice_in_dim(product, start, size, dimension)
-    product = unspread(product, order, split.spec.product_labels)
-    return lax.psum(product, tuple(axis for axis in summed if axis not in scattered))
+    return product
 
 
 def _with_global_indices(
