@@ -31,7 +31,7 @@ CUDA_SOURCES = $(shell find cuda examples tests -name '*.h' -o -name '*.cc' -o -
 
 PYTEST := XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -n auto --maxprocesses 16
 
-.PHONY: example test test-all test-strict lint benchmark sanitize pins
+.PHONY: example test test-all test-strict test-meshes lint benchmark sanitize pins
 
 example: $(VENV)/installed
 	$(BIN)/python examples/digits.py
@@ -45,6 +45,10 @@ test-all: $(VENV)/installed
 # The public functions and `fuse` once more, as for a user who has made promotion strict.
 test-strict: $(VENV)/installed
 	XLA_FLAGS="$(QUICK_COMPILER)" $(PYTEST) -p tests.strictness --sample --thin $(STRICT_TESTS) $(ARGS)
+
+# Whole sharded steps, compiled for eight H100s and run on eight CPU devices.
+test-meshes: $(VENV)/installed
+	XLA_FLAGS="$(QUICK_COMPILER)" $(PYTEST) tests/benchmarks/test_meshes.py $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check

@@ -132,9 +132,11 @@ def _layer(layout: Layout, x: Array, w: Parameters) -> tuple[Array, None]:
     return x + layout.project("bth,hd->btd", hidden, w["down"], tensor), None
 
 
-def loss(layout: Layout, parameters: Parameters, tokens: Array, labels: Array) -> Array:
+def loss(
+    layout: Layout, parameters: Parameters, tokens: Array, labels: Array, dtype: Any = jnp.bfloat16
+) -> Array:
     rows = PartitionSpec("data") if get_abstract_mesh().explicit_axes else None
-    x = parameters["embedding"].astype(jnp.bfloat16).at[tokens].get(out_sharding=rows)
+    x = parameters["embedding"].astype(dtype).at[tokens].get(out_sharding=rows)
     layer = jax.checkpoint(functools.partial(_layer, layout))
     x, _ = lax.scan(layer, layout.place(x, layout.tensor), parameters["layers"])
     logits = layout.project(

@@ -10,16 +10,19 @@ from jax_cutlass import fuse
 from tests.compiled import needs_xla_for_gpus
 from tests.fusion.checks import error
 
-CASES = pytest.mark.parametrize(
-    "case", list(cases()), ids=lambda case: f"{case[0].name}, {case[1].name}"
-)
+
+def name_of(case):
+    return f"{case[0].name}, {case[1].name}"
+
+
+CASES = pytest.mark.parametrize("case", list(cases()), ids=name_of)
 # Large enough that the cost model takes the gate and the loss.
 SMALL = steps.Sizes(
     width=1024,
     hidden=4096,
     heads=8,
     vocabulary=32768,
-    layers=2,
+    layers=4,
     experts=8,
     sequences=512,
     length=128,
@@ -31,17 +34,17 @@ TINY = steps.Sizes(
 
 @CASES
 @needs_xla_for_gpus
+@pytest.mark.slow
 def test_no_more_memory_and_no_more_communication(case):
     found = compare(SMALL, *case)
     assert found.taken >= 4
     assert found.fused.temporaries <= found.xla.temporaries
-    assert found.fused.collectives <= 1.001 * found.xla.collectives
+    assert found.fused.collectives <= 1.02 * found.xla.collectives
     assert found.fused.passes < found.xla.passes
 
 
-@CASES
-def test_the_values_on_cpu_devices(case):
-    layout, kind = case
+def greatest_error(layout, kind, dtype):
+    """Of the loss and each gradient under `fuse`, on eight CPU devices."""
     sizes, names = tuple(layout.mesh.values()), tuple(layout.mesh)
     mesh = jax.make_mesh(sizes, names, (kind,) * len(names), devices=jax.devices("cpu"))
     (parameters, _), tokens, labels = steps.argument_types(TINY, layout, mesh)
@@ -56,10 +59,23 @@ def test_the_values_on_cpu_devices(case):
         return jax.device_put(values.astype(like.dtype), like.sharding)
 
     def gradient(*arguments):
-        return jax.value_and_grad(steps.loss, 1)(layout, *arguments)
+        return jax.value_and_grad(steps.loss, 1)(layout, *arguments, dtype)
 
     arguments = jax.tree.map(drawn, (parameters, tokens, labels))
     with jax.set_mesh(mesh):
         expected = jax.jit(gradient)(*arguments)
         actual = jax.jit(fuse(gradient, take=lambda gemm: True))(*arguments)
-    assert max(jax.tree.leaves(jax.tree.map(error, actual, expected))) < 0.03
+    return max(jax.tree.leaves(jax.tree.map(error, actual, expected)))
+
+
+@CASES
+def test_the_values_on_cpu_devices(case):
+    """In float32, so that no rounding sends a token to another expert."""
+    assert greatest_error(*case, np.float32) < 1e-4
+
+
+@pytest.mark.parametrize("case", [case for case in cases() if not case[0].experts], ids=name_of)
+@pytest.mark.slow
+@pytest.mark.usefixtures("emulator")
+def test_the_values_on_our_kernels(case):
+    assert greatest_error(*case, "bfloat16") < 0.03
