@@ -8,10 +8,13 @@ from jax import lax
 from jax.sharding import AxisType, get_abstract_mesh
 from jax.sharding import PartitionSpec as P
 
-from jax_cutlass import explain
+from jax_cutlass import explain, fuse
+from tests.compiled import compile_for_h100, needs_xla_for_gpus
+from tests.fusion.checks import halves
 from tests.fusion.pieces import data, fused
 from tests.kernels.harness import integers, recording
 from tests.lowered import collectives
+from tests.oracle import assert_close
 from tests.primitive.meshes import compile_on, make_mesh, place
 
 M, N, K = 256, 96, 128
@@ -153,3 +156,72 @@ def test_sharded_weights_are_read_as_stored(kind, layout, group):
     assert (
         "s8[" in "".join(x for x in compiled.as_text().splitlines() if " all-gather(" in x)
     ) == ("gathered" in layout)
+
+
+@pytest.mark.every_jax
+def test_no_logits_cross_between_devices_under_sequence_parallelism(cost_model):
+    """The axis that shards the tokens outside the output layer shards the vocabulary inside it."""
+    cost_model.assume("softmax", least_work_to_store=0, storing_seconds=-1)
+    words = np.arange(4 * 32, dtype=np.int32).reshape(4, 32) * 2
+
+    def loss(x, w, labels):
+        logits = sharded(x @ w, P("data", None, "model")).astype(np.float32)
+        picked = (jax.nn.one_hot(labels, 320) * jax.nn.log_softmax(logits)).sum(-1)
+        return -sharded(picked, BOTH).mean()
+
+    step, mesh = jax.value_and_grad(loss, (0, 1)), make_mesh(AxisType.Auto, shape=(2, 2))
+    arguments, specs = [*data((4, 32, 16), (16, 320)), words], [BOTH, BOTH, BOTH]
+    compiled, actual = compile_on(mesh, fused(step), arguments, specs)
+    assert_close(actual, compile_on(mesh, step, arguments, specs)[1], 2**-6)
+    assert collectives(compiled).total() < 4 * 32 * 320 / 2
+    with jax.set_mesh(mesh):
+        assert "cutlass_set_entries" in str(
+            jax.make_jaxpr(fused(step))(*place(mesh, arguments, specs))
+        )
+
+
+def layers(x, weights):
+    def layer(x, w):
+        return sharded(jnp.tanh(dot(x, w, ROWS)), ROWS), None
+
+    return lax.scan(layer, x, weights)[0].astype(np.float32).sum()
+
+
+@KINDS
+@needs_xla_for_gpus
+def test_each_device_allocates_its_own_stacks_and_does_not_fill_them(kind):
+    step, arguments = jax.grad(layers, 1), halves((8 * 16384, 1024), (8, 1024, 1024))
+    options = {"mesh": ({"data": 8}, kind), "specs": [ROWS, P()]}
+    ours, theirs = (compile_for_h100(f, *arguments, **options) for f in (fused(step), step))
+    assert ours.temporary_bytes <= theirs.temporary_bytes
+    stacks = [x for x in ours.computations[-1].values() if x.elements == 8 * 16384 * 1024]
+    assert any("AllocateBuffer" in each.attributes for each in stacks)
+    assert not any(each.opcode == "fusion" for each in stacks)
+
+
+@needs_xla_for_gpus
+@KINDS
+def test_a_heads_gradient_is_summed_across_devices_once_for_all_microbatches(kind):
+    def loss(w, x):
+        logits = dot(x, w, ROWS).astype(np.float32)
+        return (jax.nn.logsumexp(logits, -1) ** 2).mean()
+
+    def accumulated(w, batches):
+        def add(total, x):
+            dw, dx = jax.grad(loss, (0, 1))(w, x)
+            return total + dw, dx
+
+        return lax.scan(add, jnp.zeros_like(w), batches)
+
+    arguments = halves((1024, 32768), (4, 8 * 8192, 1024))
+    options = {"mesh": ({"data": 8}, kind), "specs": [P(), P(None, "data")]}
+    for function, calls in [(accumulated, 0), (fuse(accumulated), 4)]:
+        compiled = compile_for_h100(function, *arguments, **options)
+        assert compiled.calls == calls
+        is_outside_the_loop = [
+            body is compiled.computations[-1]
+            for body in compiled.computations
+            for each in body.values()
+            if each.opcode in ("all-reduce", "all-reduce-start") and each.elements == 1024 * 32768
+        ]
+        assert is_outside_the_loop == [True], calls

@@ -27,10 +27,10 @@ from jax_cutlass._fusion.analysis.replacement import Replacement, Values
 from jax_cutlass._fusion.analysis.sums import ADDITIONS, Sum, Term, sums_in
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.regrouping import Regrouping, regroup_where_it_pays
-from jax_cutlass._fusion.passes.term_guards import scaled_blocks, sign_blocks, without_infinities
 from jax_cutlass._kernels.problem import VECTOR_BITS
 from jax_cutlass._primitive.dots import as_value_of
 from jax_cutlass._primitive.sharding.assignment import axes_by_label, spec_for, until
+from jax_cutlass._primitive.term_guards import scaled_blocks, sign_blocks, without_infinities
 
 # The parts of A and of B, for the dot of each term.
 Factors = dict[JaxprEqn, list[jax.Array]]

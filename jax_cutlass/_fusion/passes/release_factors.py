@@ -3,16 +3,16 @@
     dx = gemm(e, w); dw = gemm(x, e)    ->    dx, e = barrier(dx, e); dw, dx = gemm(x, e), dx
 
 On a mesh, XLA may put off a weight's gradient to hide a later collective behind it. The logits'
-exponentials would then stay in memory through the backward pass of every layer. So the call with
-the largest result has the other results as its `Passengers`. It comes last, so that the gathered
-weights are freed before their gradient needs as much room.
+exponentials would then stay in memory through the backward pass of every layer. So that gradient's
+call has the other results as its `Passengers`. It comes last, so that the gathered weights are
+freed before their gradient needs as much room.
 """
 
 from dataclasses import replace
 
 import jax
 from jax import lax
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.jaxprs import aval_of, size_in_bytes, variables
 from jax_cutlass._fusion.analysis.placements import fits, has_one_device, numbered
@@ -36,7 +36,7 @@ def release_factors(body: Body) -> Body:
     inputs = variables(atom for eqn in readers for atom in eqn.invars)
     if size_in_bytes(factor) <= sum(map(size_in_bytes, results)) or flow.needs_any(inputs, results):
         return body
-    *first, last = sorted(readers, key=lambda eqn: sum(map(size_in_bytes, eqn.outvars)))
+    *first, last = sorted(readers, key=lambda eqn: _keeps_the_columns(eqn, factor))
     windows = (tuple(Window(x, aval_of(x).shape) for x in xs) for xs in (last.invars, last.outvars))
     call = Call(last.params["spec"], next(windows), (), next(windows))
     if call.spec.quantizes or not fits(call):
@@ -54,3 +54,9 @@ def release_factors(body: Body) -> Body:
 
     new = Replacement(last, function, [factor, *read, *early], outputs)
     return splice(body.with_changed(changed), [new])
+
+
+def _keeps_the_columns(call: JaxprEqn, factor: Var) -> bool:
+    """Whether a call does not sum over the factor's last axis, as a weight's gradient does not."""
+    spec = call.params["spec"]
+    return set(spec.inputs[call.invars[0] is not factor][-1:]) <= set(spec.space)

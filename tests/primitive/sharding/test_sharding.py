@@ -108,6 +108,8 @@ def test_a_sharded_k_is_summed_before_the_epilogue(mesh):
         ("bfloat16", {"out_dtype": "float32"}, "f32"),
         # The scale may be what keeps the sum within float16's range.
         ("float16", {"alpha": 0.25}, "f32"),
+        # bfloat16 would have too few digits for the result.
+        ("float8_e4m3fn", {"out_dtype": "float16"}, "f32"),
     ],
 )
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
