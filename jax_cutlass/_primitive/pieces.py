@@ -36,6 +36,8 @@ class Window(Generic[T]):
     # None for the whole array.
     axis: int | None = None
     start: int = 0
+    # Whether some product reads the whole array, so that a mesh gathers all of it anyway.
+    is_read_whole: bool = False
 
     def lines(self, whole: Shape) -> tuple[int, int, int]:
         """In elements: the start of its first contiguous run, each run's length, their pitch."""
@@ -62,7 +64,7 @@ class Window(Generic[T]):
         return tuple(Window(first + i, array.shape) for i, array in enumerate(arrays))
 
     def into(self, array: U) -> "Window[U]":
-        return Window(array, self.shape, self.axis, self.start)
+        return Window(array, self.shape, self.axis, self.start, self.is_read_whole)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ It has the parameters of that `scan`, and every transformation turns it back int
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,13 +16,25 @@ from jax.interpreters import mlir
 from jax_cutlass._base.compat.interpreters import StagedPrimitive
 from jax_cutlass._base.compat.rules import define_dead_code_as
 from jax_cutlass._base.loops import count_inputs
-from jax_cutlass._primitive.sharding.allocation import allocate_p
+from jax_cutlass._primitive.sharding.allocation import allocate_p, zeros
+from jax_cutlass._primitive.sharding.assignment import mesh_of
 
 unfilled_scan_p = StagedPrimitive("cutlass_unfilled_scan")
 
 
 def unfilled(scan: JaxprEqn) -> JaxprEqn:
     return scan.replace(primitive=unfilled_scan_p)
+
+
+def _stacks(avals: Sequence[Any], scalar: jax.Array) -> list[jax.Array]:
+    """Keys and other extended dtypes have axes that their types do not show, and are filled."""
+    # A constant's stack is on no mesh, but the loop's body is.
+    mesh = mesh_of(avals)
+    types = [aval.update(sharding=aval.sharding.update(mesh=mesh)) for aval in avals]
+    is_plain = [not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended) for aval in types]
+    bare = iter(allocate_p.bind(scalar, types=tuple(itertools.compress(types, is_plain))))
+    pairs = zip(types, is_plain, strict=True)
+    return [next(bare) if flag else zeros(scalar, types=[aval])[0] for aval, flag in pairs]
 
 
 def _as_while(avals: Sequence[Any], *inputs: jax.Array, **params: Any) -> list[jax.Array]:
@@ -43,8 +56,7 @@ def _as_while(avals: Sequence[Any], *inputs: jax.Array, **params: Any) -> list[j
         return count + 1, results[:carried], stacks
 
     count = lax.full((), 0, "int32")
-    stacks = list(allocate_p.bind(count, types=tuple(avals[carried:])))
-    start = count, list(inputs[constants:first_stack]), stacks
+    start = count, list(inputs[constants:first_stack]), _stacks(avals[carried:], count)
     _, carry, stacks = lax.while_loop(lambda state: state[0] < length, turn, start)
     return [*carry, *stacks]
 

@@ -23,7 +23,7 @@ from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._kernels.problem import TERM_STEP_BYTES, VECTOR_BITS
 from jax_cutlass._kernels.tiling import UnfitError
-from jax_cutlass._primitive.dots import Input
+from jax_cutlass._primitive.dots import Input, is_product
 from jax_cutlass._primitive.lowering.local_problem import problem_in_place
 from jax_cutlass._primitive.pieces import Call, MisplacedError, Shape, Window
 from jax_cutlass._primitive.sharding.assignment import auto_size
@@ -82,10 +82,12 @@ def reading_in_place(flow: Dataflow, site: DotSite) -> Call[Atom]:
 
 def _range_of(flow: Dataflow, plain: Window[Atom]) -> Window[Atom] | None:
     window = window_of(flow, plain.array, plain.shape)
-    if window is None or window.axis:
-        return window
+    if window is None or not isinstance(window.array, Var):
+        return None
     whole = aval_of(window.array).shape
-    return None if window.range_shape(whole)[0] == 1 and whole[0] > _LONGEST_PACKED_AXIS else window
+    if window.axis == 0 and window.range_shape(whole)[0] == 1 and whole[0] > _LONGEST_PACKED_AXIS:
+        return None
+    return replace(window, is_read_whole=any(map(is_product, flow.users[window.array])))
 
 
 def _reading(call: Call[Atom], index: int, window: Window[Atom]) -> Call[Atom]:
@@ -142,7 +144,7 @@ def _parts(factor: Input, label: int, sizes: Shape, parts: Sequence[Atom]) -> li
         return list(map(Window, parts, shapes))
     axis, starts = factor.axes.index(label), accumulate(sizes, initial=0)
     pairs = zip(shapes, starts, strict=False)
-    return [Window(factor.atom, shape, axis, start) for shape, start in pairs]
+    return [Window(factor.atom, shape, axis, start, is_read_whole=True) for shape, start in pairs]
 
 
 def reshapes_of(flow: Dataflow, var: Var) -> list[Var]:

@@ -4,6 +4,8 @@ XLA cannot partition `lax.empty`, and would give every device the whole array.
 """
 
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +15,7 @@ from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule
 from jax.sharding import NamedSharding
 
 from jax_cutlass._base.compat.interpreters import StagedPrimitive
+from jax_cutlass._base.integers import divide_up
 from jax_cutlass._base.placement import conform
 from jax_cutlass._primitive.sharding.assignment import mesh_of
 from jax_cutlass._primitive.sharding.auto_axes import describe_shardings, lower_partitioned
@@ -58,8 +61,13 @@ def _partition(devices: Sequence[Any], _: Any, inputs: Any, results: Sequence[An
     mesh, specs = describe_shardings(results, devices)
     shardings = [NamedSharding(mesh, spec) for spec in specs]
 
+    def shard(spec: jax.P, whole: Any) -> jax.Array:
+        """XLA pads the last shards of an axis that the devices do not divide."""
+        counts = (math.prod(mesh.shape[x] for x in jax.tree.leaves(entry)) for entry in spec)
+        pairs = itertools.zip_longest(whole.shape, counts, fillvalue=1)
+        return lax.empty(tuple(itertools.starmap(divide_up, pairs)), whole.dtype)
+
     def function(_: jax.Array) -> list[jax.Array]:
-        pairs = zip(shardings, results, strict=True)
-        return [lax.empty(sharding.shard_shape(x.shape), x.dtype) for sharding, x in pairs]
+        return list(map(shard, specs, results))
 
     return mesh, function, shardings, (NamedSharding(mesh, jax.P()),)

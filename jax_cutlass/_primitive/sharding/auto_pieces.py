@@ -16,7 +16,6 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
-from jax.core import ShapedArray
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jax_cutlass._primitive.core import gemm
@@ -142,11 +141,9 @@ def _windows(
     for place, (window, spec) in enumerate(zip(call.read, wanted, strict=True)):
         sharding = NamedSharding(mesh, spec)
         found = Window(place, sharding.shard_shape(window.shape))
-        whole = wholes.get(place)
-        if whole and (window.axis is None or not any(specs[whole][window.axis :][:1])):
+        if whole := wholes.get(place):
             with contextlib.suppress(MisplacedError):
-                aval = ShapedArray(inputs[whole].shape, inputs[whole].dtype)
-                shape, aval = placed(window, aval, sharding)
+                shape, aval = placed(window, inputs[whole], sharding)
                 found, spec = replace(window, array=whole, shape=shape), aval.sharding.spec
         windows.append(found)
         specs[found.array] = spec

@@ -56,11 +56,19 @@ def _type_of(window: Window[int], aval: Any) -> Any:
 
 
 def placed(window: Window[int], aval: Any, sharding: NamedSharding) -> tuple[Shape, Any]:
-    """Returns the shape of a window's shard, and its array's type once it is sharded to match."""
+    """Returns the shape of a window's shard, and its array's type once it is sharded to match.
+
+    Raises MisplacedError if the window cuts a sharded axis, or if the devices would gather more of
+    the array than they need.
+    """
     whole = _reshaped(sharding, window.shape, window.range_shape(aval.shape))
-    if window.axis is not None and whole.spec[window.axis]:
-        raise MisplacedError
-    return sharding.shard_shape(window.shape), ShapedArray(aval.shape, aval.dtype, sharding=whole)
+    if window.axis is not None:
+        given = _division(aval)
+        moves = any(whole.spec[axis] != entry for axis, entry in given.items())
+        if whole.spec[window.axis] or window.axis in given or (moves and not window.is_read_whole):
+            raise MisplacedError
+    part = shard_of(ShapedArray(window.shape, aval.dtype, sharding=sharding))
+    return part.shape, ShapedArray(aval.shape, aval.dtype, sharding=whole)
 
 
 @dataclass(frozen=True)
