@@ -225,3 +225,63 @@ def test_a_heads_gradient_is_summed_across_devices_once_for_all_microbatches(kin
             if each.opcode in ("all-reduce", "all-reduce-start") and each.elements == 1024 * 32768
         ]
         assert is_outside_the_loop == [True], calls
+
+
+@KINDS
+@needs_xla_for_gpus
+def test_weights_are_gathered_layer_by_layer_behind_our_kernels(kind):
+    """The weights are stacked, and no layer may gather more than its own."""
+
+    def model(x, up, down):
+        for layer in range(8):
+            hidden = jax.nn.gelu(sharded(dot(x, up[layer], ROWS), ROWS))
+            x += sharded(dot(hidden, down[layer], ROWS), ROWS)
+        return x
+
+    arguments = halves((8 * 8192, 2048), (8, 2048, 8192), (8, 8192, 2048))
+    options = {"mesh": ({"data": 8}, kind), "specs": [ROWS, P(None, "data"), P(None, None, "data")]}
+    ours, theirs = (compile_for_h100(f, *arguments, **options) for f in (fuse(model), model))
+    assert ours.calls == 8
+    assert ours.temporary_bytes <= 1.02 * theirs.temporary_bytes
+
+
+BESIDE_THE_ACTIVATIONS = {
+    "an uneven slice": lambda z: z[:-1] * 2,
+    "a constant": lambda z: 0.0,
+    "a key": lambda z: jax.random.fold_in(jax.random.key(0), z.sum().astype(np.int32)),
+}
+
+
+@KINDS
+@pytest.mark.parametrize("extra", BESIDE_THE_ACTIVATIONS)
+@pytest.mark.every_jax
+def test_a_scan_may_stack_anything(kind, extra, cost_model):
+    if (kind, extra) == (AxisType.Explicit, "an uneven slice"):
+        pytest.skip("an Explicit axis must divide an array evenly")
+    cost_model.assume("xla", least_filled_bytes=0)
+
+    def function(x, weights):
+        def layer(x, w):
+            z = sharded(jax.nn.relu(dot(x, w, ROWS)), ROWS)
+            return z, (z, BESIDE_THE_ACTIVATIONS[extra](z))
+
+        stacks = lax.scan(layer, x, weights)[1]
+        return stacks[0], jax.random.key_data(stacks[1]) if extra == "a key" else stacks[1] + 1
+
+    arguments, specs = data((M, K), (2, K, K)), [ROWS, P()]
+    check(function, kind, arguments, specs)
+    with jax.set_mesh(mesh := make_mesh(kind, shape=(2, 2))):
+        assert "unfilled_scan" in str(
+            jax.make_jaxpr(fused(function))(*place(mesh, arguments, specs))
+        )
+
+
+def test_a_sum_inside_a_shard_map_over_some_of_the_explicit_axes():
+    layer = jax.shard_map(
+        lambda x, w: jax.nn.relu(x @ w + abs(x) @ abs(w)),
+        in_specs=(ROWS, P()),
+        out_specs=ROWS,
+        axis_names={"data"},
+    )
+    launches, _ = check(layer, AxisType.Explicit, data((M, K), (K, N)), [P(("data", "model")), P()])
+    assert uses_terms(launches)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jax_cutlass._base.blocks import refined
+from jax_cutlass._base.compat.scheduling import lasting
 from jax_cutlass._base.dtypes import bits
 from jax_cutlass._base.integers import divide_up
 from jax_cutlass._base.labels import Labels, is_in_order, spread, unspread
@@ -19,7 +20,7 @@ from jax_cutlass._epilogue.reducers import SUM_DIFFERENCE
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._kernels import plan, ports
 from jax_cutlass._kernels.outpaced import is_outpaced
-from jax_cutlass._kernels.planning import recipe_for
+from jax_cutlass._kernels.planning import estimated_seconds, recipe_for
 from jax_cutlass._kernels.problem import Partials, Problem
 from jax_cutlass._kernels.tiling import Tiling
 from jax_cutlass._primitive.gemm_spec import GemmSpec, result_shape
@@ -28,6 +29,7 @@ from jax_cutlass._primitive.lowering.misaligned_slices import VECTOR_BYTES, with
 from jax_cutlass._primitive.lowering.pooling import pool, pooled_spec
 from jax_cutlass._primitive.ragged import grouped_operands, with_zero_group
 from jax_cutlass._primitive.reference import apply_epilogue, reference
+from jax_cutlass._primitive.sharding.assignment import mesh_of
 from jax_cutlass._runtime.target import Target
 from jax_cutlass._runtime.tuning import select
 
@@ -122,7 +124,9 @@ def launch(
     aliases = {operand: result - len(buffers) for operand, result in in_place.items()}
     call = jax.ffi.ffi_call(target.call_name, shapes, input_output_aliases=aliases)
     buffers = with_suspects_copied(buffers, needs, target.suspects)
-    arrays = [*buffers, *call(*buffers, plan=steps, images=images)]
+    has_peers = mesh_of(list(map(jax.typeof, buffers))).size > 1
+    with lasting(estimated_seconds(problem, tiling, target.device) if has_peers else None):
+        arrays = [*buffers, *call(*buffers, plan=steps, images=images)]
     # Given `b.at[1].set(gemm(b[1], w))`, XLA would have the kernel read and write inside `b` at
     # once. A barrier gives the result a buffer of its own, and slices are still read in place.
     outputs = [

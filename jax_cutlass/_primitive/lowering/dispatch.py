@@ -12,6 +12,7 @@ from jax.interpreters import mlir
 
 from jax_cutlass._base.compat.lowering import devices_outside_shard_map, platforms_of
 from jax_cutlass._base.dtypes import allowing
+from jax_cutlass._kernels.tiling import UnfitError
 from jax_cutlass._primitive.core import gemm_p, in_own_dtypes
 from jax_cutlass._primitive.float8.auto_axes import lower_auto_quantizer
 from jax_cutlass._primitive.float8.products import in_float8
@@ -20,10 +21,15 @@ from jax_cutlass._primitive.float8.results import quantizing_afterwards
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.lowering.custom_call import run_kernels
 from jax_cutlass._primitive.lowering.in_place import run_in_place
+from jax_cutlass._primitive.lowering.local_problem import (
+    LocalProblem,
+    local_problem,
+    problem_in_place,
+)
 from jax_cutlass._primitive.lowering.misaligned_slices import register_beside_slices
 from jax_cutlass._primitive.lowering.quantizing import run_quantizer
 from jax_cutlass._primitive.lowering.together import compile_together
-from jax_cutlass._primitive.pieces import Call, pieces_p
+from jax_cutlass._primitive.pieces import Call, MisplacedError, pieces_p
 from jax_cutlass._primitive.reference import reference
 from jax_cutlass._primitive.sharding.allocation import (
     allocate_p,
@@ -56,6 +62,16 @@ def _device_count(context: Any) -> int:
     return devices_outside_shard_map(context) or auto_size(mesh_of(context.avals_in))
 
 
+def _share_of_the_time(
+    target: Target, count: int, whole: Callable[[], LocalProblem]
+) -> float | None:
+    """Estimates one device's seconds over Auto axes, unless no kernel could run the whole call."""
+    try:
+        return whole().seconds(target.device) / count
+    except (MisplacedError, UnfitError):
+        return None
+
+
 def _lower(target: Target | None, context: Any, values: Sequence[Any], spec: GemmSpec) -> Any:
     def lower(function: Callable[..., Any], *first: Any) -> Any:
         return mlir.lower_fun(functools.partial(function, *first, spec=spec))(context, *values)
@@ -85,7 +101,8 @@ def _lower(target: Target | None, context: Any, values: Sequence[Any], spec: Gem
     if count > 1:
         target, facts = target.pinned()
         run = functools.partial(run_kernels, target)
-        return lower_auto(run, repr((vars(spec), facts)), count, context, values, spec)
+        seconds = _share_of_the_time(target, count, lambda: local_problem(spec, avals))
+        return lower_auto(run, repr((vars(spec), facts)), seconds, count, context, values, spec)
     compile_together(target, spec, avals)
     return lower(run_kernels, target)
 
@@ -123,7 +140,9 @@ def _lower_calls(
     target, facts = replace(target, suspects=frozenset()).pinned()
     runs = functools.partial(run_kernels, target), functools.partial(run_in_place, target)
     identity = repr((vars(calls[0].spec.without_rules()), calls[0].read, len(types), facts))
-    return lower_auto_pieces(runs, identity, count, context, values, *calls)
+    whole = functools.partial(problem_in_place, calls[0], context.avals_in, types)
+    seconds = _share_of_the_time(target, count, whole)
+    return lower_auto_pieces(runs, identity, seconds, count, context, values, *calls)
 
 
 def _lower_quantizer(

@@ -20,6 +20,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jax_cutlass._base.compat.lowering import backend_devices, is_for_export, lower_with_devices
+from jax_cutlass._base.compat.scheduling import lasting
 from jax_cutlass._base.labels import Labels
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._primitive.gemm_spec import GemmSpec
@@ -29,12 +30,23 @@ from jax_cutlass._primitive.sharding.per_device import DeviceSplit, Run, run_sha
 
 
 def lower_auto(
-    run: Run, identity: str, count: int, context: Any, values: Sequence[Any], spec: GemmSpec
+    run: Run,
+    identity: str,
+    seconds: float | None,
+    count: int,
+    context: Any,
+    values: Sequence[Any],
+    spec: GemmSpec,
 ) -> Any:
-    """Lowers a call for `count` devices. `identity` must change whenever `run`'s code would."""
+    """Lowers a call for `count` devices. `identity` must change whenever `run`'s code would.
+
+    `seconds` is an estimate of each device's time.
+    """
     definition, rule = functools.partial(reference, spec=spec), sharding_rule(spec)
     partition = functools.partial(_partition, run, spec)
-    return lower_partitioned(definition, rule, partition, identity, count, context, values)
+    return lower_partitioned(
+        definition, rule, partition, identity, count, context, values, seconds=seconds
+    )
 
 
 def lower_partitioned(
@@ -46,6 +58,7 @@ def lower_partitioned(
     context: Any,
     values: Sequence[Any],
     around: Callable[..., Any] = operator.call,
+    seconds: float | None = None,
 ) -> Any:
     """`partition` gets the devices, and then the arguments of XLA's callback.
 
@@ -75,7 +88,8 @@ def lower_partitioned(
 
     def identified(*inputs: jax.Array) -> Any:
         # The callback is only an address, which JAX can be told to leave out of its cache key.
-        with set_xla_metadata(jax_cutlass=sha256(identity.encode()).hexdigest()):
+        # XLA replaces the metadata of each device's operations with that of this call.
+        with set_xla_metadata(jax_cutlass=sha256(identity.encode()).hexdigest()), lasting(seconds):
             return call(*inputs)
 
     return lower_with_devices(functools.partial(around, identified), context, values, devices)

@@ -44,6 +44,7 @@ RunPieces = Callable[..., Sequence[jax.Array]]
 def lower_auto_pieces(
     runs: tuple[Run, RunPieces],
     identity: str,
+    seconds: float | None,
     count: int,
     context: Any,
     values: Sequence[Any],
@@ -71,7 +72,9 @@ def lower_auto_pieces(
     ranks = [context.avals_in[place].ndim for place in wholes]
     rule = sharding_rule(call.spec, len(call.later_terms), ranks, call.passengers)
     partition = functools.partial(_partition, *runs, call, views)
-    return lower_partitioned(definition, rule, partition, identity, count, context, values, around)
+    return lower_partitioned(
+        definition, rule, partition, identity, count, context, values, around, seconds
+    )
 
 
 def _by_term(call: Call[int], items: Sequence[T]) -> list[tuple[T, ...]]:
