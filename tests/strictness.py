@@ -1,7 +1,8 @@
 """`pytest -p tests.strictness`: our code runs as it does for a user who has made promotion strict.
 
-The tests' own programs broadcast and mix dtypes freely. So the settings follow the call stack: they
-are strict from each call of the package's code, and standard again from each call of a test's.
+The programs in the tests, examples and benchmarks broadcast and mix dtypes freely. So the settings
+follow the call stack: they are strict from each call of the package's code, and standard again from
+each call of such a program.
 """
 
 import contextlib
@@ -15,7 +16,9 @@ import pytest
 
 import jax_cutlass
 
-_FOLDERS = {str(Path(jax_cutlass.__file__).parent): True, str(Path(__file__).parent): False}
+_FOLDERS = {str(Path(jax_cutlass.__file__).parent): True} | {
+    str(Path(__file__).parents[1] / name): False for name in ("tests", "examples", "benchmarks")
+}
 _TOOL = 3
 _calls = threading.local()
 

@@ -71,6 +71,12 @@ def bind(eqn: JaxprEqn, arguments: Sequence[Any]) -> list[Any]:
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
+def current_mesh_of(eqn: JaxprEqn) -> jax.sharding.AbstractMesh:
+    """The mesh that was set when the equation was traced."""
+    with eqn.ctx.manager:
+        return jax.sharding.get_abstract_mesh()
+
+
 def is_on_host(eqn: JaxprEqn) -> bool:
     """Whether it is under `compute_on("device_host")`."""
     return _is_host_context(eqn.ctx)

@@ -9,6 +9,7 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jax_cutlass._base.compat.equations import current_mesh_of
 from jax_cutlass._base.jaxprs import Atom, aval_of
 from jax_cutlass._base.placement import has_pending_sum
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
@@ -26,7 +27,7 @@ def _leaves_auto_axes(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name != "reshard" or has_pending_sum(eqn):
         return False
     before, after = (aval_of(atom).sharding.mesh for atom in (*eqn.invars, *eqn.outvars))
-    is_typed = after.explicit_axes and not after.auto_axes and eqn.ctx.cur_abstract_mesh == after
+    is_typed = after.explicit_axes and not after.auto_axes and current_mesh_of(eqn) == after
     return bool(before.auto_axes and is_typed)
 
 
