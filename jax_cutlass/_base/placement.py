@@ -1,5 +1,6 @@
 """The parts of an array's type that say where it lies: its sharding and its shard_map axes."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -50,12 +51,46 @@ def fully_summed(value: Any) -> Any:
     return jax.sharding.reshard(value, sharding.update(spec=plain))
 
 
+def resharded(value: Any, sharding: NamedSharding) -> Any:
+    """`jax.sharding.reshard`, but it first gathers a mesh axis that XLA cannot move.
+
+    XLA's partitioner aborts the process if an axis leaves one dimension to share another with an
+    axis of a size that is no multiple or divisor of its own, or the reverse, as on a 2x3 mesh.
+    """
+    old, new = (
+        [jax.tree.leaves(entry) for entry in own.spec.partitions]
+        for own in (jax.typeof(value).sharding, sharding)
+    )
+    pairs = list(itertools.zip_longest(old, new, fillvalue=[]))
+    moved = {x for was, now in pairs for x in was if x not in now} & set(jax.tree.leaves(new))
+    sizes = sharding.mesh.shape
+    groups = (sorted(map(sizes.__getitem__, own)) for own in old + new if moved.intersection(own))
+    if any(larger % smaller for own in groups for smaller, larger in itertools.pairwise(own)):
+        kept = (tuple(itertools.takewhile(lambda x: x not in moved, own)) or None for own in old)
+        value = jax.sharding.reshard(value, sharding.update(spec=jax.P(*kept)))
+    return jax.sharding.reshard(value, sharding)
+
+
 def conform(value: Any, aval: Any) -> Any:
     """Gives a value the sharding and the shard_map axes of a type."""
     if jax.typeof(value).sharding.spec != aval.sharding.spec:
         mesh = (jax.typeof(value) if aval.sharding.mesh.empty else aval).sharding.mesh
-        value = jax.sharding.reshard(value, aval.sharding.update(mesh=mesh))
+        value = resharded(value, aval.sharding.update(mesh=mesh))
     return varying_over(value, varying_axes([aval]))
+
+
+def on_each_device(
+    mesh: Any, function: Callable[..., Any], inputs: Sequence[Any], in_specs: Any, out_specs: Any
+) -> Sequence[jax.Array]:
+    """Reshards the inputs, and calls the function in a `shard_map` over the Explicit axes."""
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(
+            function,
+            in_specs=tuple(in_specs),
+            out_specs=out_specs,
+            axis_names=frozenset(mesh.explicit_axes),
+            check_vma=False,
+        )(*map(resharded, inputs, (NamedSharding(mesh, spec) for spec in in_specs)))
 
 
 def with_sharding_of(like: Any, function: Callable[..., T]) -> Callable[..., T]:

@@ -193,7 +193,8 @@ def test_each_device_allocates_its_own_stacks_and_does_not_fill_them(kind):
     step, arguments = jax.grad(layers, 1), halves((8 * 16384, 1024), (8, 1024, 1024))
     options = {"mesh": ({"data": 8}, kind), "specs": [ROWS, P()]}
     ours, theirs = (compile_for_h100(f, *arguments, **options) for f in (fused(step), step))
-    assert ours.temporary_bytes <= theirs.temporary_bytes
+    # Each scalar, such as a loop's index, takes 256 bytes.
+    assert ours.temporary_bytes <= theirs.temporary_bytes + 4096
     stacks = [x for x in ours.computations[-1].values() if x.elements == 8 * 16384 * 1024]
     assert any("AllocateBuffer" in each.attributes for each in stacks)
     assert not any(each.opcode == "fusion" for each in stacks)
@@ -285,3 +286,22 @@ def test_a_sum_inside_a_shard_map_over_some_of_the_explicit_axes():
     )
     launches, _ = check(layer, AxisType.Explicit, data((M, K), (K, N)), [P(("data", "model")), P()])
     assert uses_terms(launches)
+
+
+@KINDS
+@needs_xla_for_gpus
+def test_a_gradient_that_is_summed_over_devices_is_not_transposed_afterwards(kind):
+    step, arguments = jax.grad(layers, 1), halves((8 * 16384, 1024), (8, 1024, 1024))
+    options = {"mesh": ({"data": 8}, kind), "specs": [ROWS, P()]}
+    assert "transpose" not in compile_for_h100(fused(step), *arguments, **options).copies(1024**2)
+
+
+@pytest.mark.every_jax
+def test_a_mesh_axis_may_join_another_whose_size_it_does_not_divide():
+    def loss(x, w):
+        return jax.nn.relu(dot(x, w, BOTH)).astype(np.float32).sum()
+
+    mesh, step = make_mesh(AxisType.Explicit, shape=(2, 3)), jax.grad(loss, (0, 1))
+    arguments, specs = data((48, 24), (24, 24)), [P(("model", "data")), P()]
+    actual, expected = (compile_on(mesh, f, arguments, specs)[1] for f in (fused(step), step))
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)

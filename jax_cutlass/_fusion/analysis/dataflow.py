@@ -192,6 +192,12 @@ class Dataflow:
         users = self.users[atom] if isinstance(atom, Var) and atom not in self.outputs else ()
         return len(users) == 1 and sum(other is atom for other in users[0].invars) <= 1
 
+    def transposed_products(self, region: SiteRegion) -> list[Var]:
+        """Returns the transposes that alone read its products, which a kernel writes at no cost."""
+        readers = (self.users[var][0] for var in region.site.outputs if self.is_read_once(var))
+        transposes = (eqn.outvars[0] for eqn in readers if eqn.primitive.name == "transpose")
+        return [var for var in transposes if var in region.axes]
+
     def site_of(self, eqn: JaxprEqn) -> DotSite | None:
         return self._sites.get(eqn)
 

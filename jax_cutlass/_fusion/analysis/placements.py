@@ -189,15 +189,10 @@ def written_by_one_kernel(flow: Dataflow, assembly: Assembly) -> bool:
 
 def with_parts_as_roots(flow: Dataflow) -> Dataflow:
     """Marks an assembly's parts as stored, where kernels can write them all and spare a copy."""
-
-    def is_transposed_product(part: Atom) -> bool:
-        eqn = flow.producer(part)
-        source = eqn.invars[0] if eqn and eqn.primitive.name == "transpose" else part
-        region = flow.region_with(source) if source is not part else None
-        return bool(region and source in region.site.outputs and has_one_device([part]))
-
+    transposed = {var for region in flow.regions for var in flow.transposed_products(region)}
     for assembly in list(assemblies_in(flow)):
         parts = [behind_reshapes(flow, part) for part in assembly.parts]
-        if written_by_one_kernel(flow, assembly) or all(map(is_transposed_product, parts)):
+        are_products = all(isinstance(part, Var) and part in transposed for part in parts)
+        if written_by_one_kernel(flow, assembly) or (are_products and has_one_device(parts)):
             flow.roots.update(variables(parts))
     return flow

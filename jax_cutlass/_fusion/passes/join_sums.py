@@ -22,6 +22,7 @@ from jax_cutlass._base.dtypes import FLOAT16, FLOAT32, DType
 from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import aval_of, read, size_in_bytes, variables
 from jax_cutlass._base.labels import Labels, is_in_order, labels_of, own_axes, with_axes
+from jax_cutlass._base.placement import resharded
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.replacement import Replacement, Values
 from jax_cutlass._fusion.analysis.sums import ADDITIONS, Sum, Term, sums_in
@@ -192,7 +193,7 @@ class _Joint:
             free = axes_by_label(own_axes(self.aval.shape), sharding.spec)
             wanted = {label: until(axes, term.shared_k) for label, axes in free.items()}
             spec = spec_for(self._order(term, side), wanted | {term.summed[0]: term.shared_k})
-            array = jax.sharding.reshard(array, sharding.update(spec=spec))
+            array = resharded(array, sharding.update(spec=spec))
         array = lax.neg(array) if term.sign < 0 and self._scaled_side(term) == side else array
         count = len(term.summed)
         if self._has_k_last(side):

@@ -171,8 +171,11 @@ def _best_offer(appraiser: Appraiser, *, at_any_cost: bool) -> _Offer:
     site, problem = region.site, appraiser.plain.folded.problem
     if appraiser.plain.is_partial_sum:
         reason = TOO_LONG if summed_outside(site.spec, site.sizes) else SHARDED_SUM
-        gain = -appraiser.lost_seconds(bare_candidate(site)) if appraiser.is_rewritten else None
-        return _Offer(bare_candidate(site), gain, reason)
+        bare = bare_candidate(site)
+        gain = -appraiser.lost_seconds(bare) if appraiser.is_rewritten else None
+        if len(moved := flow.transposed_products(region)) == len(site.outputs):
+            bare = candidate_of(epilogue_of(flow, residency, region, moved, ()))
+        return _Offer(bare, gain, reason)
     if problem.k == 1:
         return _Offer(bare_candidate(site), None, "it sums nothing")
 

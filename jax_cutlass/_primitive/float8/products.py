@@ -14,6 +14,7 @@ from typing import Any
 import jax
 
 from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, HALVES
+from jax_cutlass._base.placement import on_each_device
 from jax_cutlass._epilogue.program import Builder, Node, Program
 from jax_cutlass._kernels.config import inherited
 from jax_cutlass._kernels.problem import BLOCK
@@ -135,15 +136,7 @@ def _bind(layout: Layout, quantizer: Quantizer, inputs: Sequence[Any]) -> Sequen
     mesh = mesh_of(list(map(jax.typeof, inputs)))
     if not mesh.explicit_axes:
         return run(*inputs)
-    in_specs, out_specs = quantizer.partition_specs(layout.mesh_axes)
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.shard_map(
-            run,
-            in_specs=tuple(in_specs),
-            out_specs=out_specs,
-            axis_names=frozenset(mesh.explicit_axes),
-            check_vma=False,
-        )(*jax.sharding.reshard(list(inputs), in_specs))
+    return on_each_device(mesh, run, inputs, *quantizer.partition_specs(layout.mesh_axes))
 
 
 def multiply(

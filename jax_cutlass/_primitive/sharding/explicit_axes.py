@@ -1,29 +1,17 @@
 """Explicit mesh axes: the inputs' types say how the call is sharded, and `shard_map` divides it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
+from jax_cutlass._base.placement import on_each_device
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.pieces import Call, Passengers, pieces_p
 from jax_cutlass._primitive.sharding.local_pieces import local_call, shard_of, with_spec
 from jax_cutlass._primitive.sharding.per_device import DeviceSplit, run_shard
-
-
-def _on_each_device(
-    mesh: Any, function: Callable[..., Any], inputs: Sequence[Any], in_specs: Any, out_specs: Any
-) -> Sequence[jax.Array]:
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.shard_map(
-            function,
-            in_specs=in_specs,
-            out_specs=out_specs,
-            axis_names=frozenset(mesh.explicit_axes),
-            check_vma=False,
-        )(*jax.sharding.reshard(inputs, in_specs))
 
 
 def over_explicit_axes(mesh: Any, *inputs: jax.Array, spec: GemmSpec) -> Sequence[jax.Array]:
@@ -32,7 +20,7 @@ def over_explicit_axes(mesh: Any, *inputs: jax.Array, spec: GemmSpec) -> Sequenc
 
     split = DeviceSplit.of(spec, list(map(jax.typeof, inputs)))
     function = functools.partial(run_shard, split, run)
-    return _on_each_device(mesh, function, inputs, split.input_specs, split.result_specs)
+    return on_each_device(mesh, function, inputs, split.input_specs, split.result_specs)
 
 
 def pieces_over_explicit_axes(
@@ -43,7 +31,7 @@ def pieces_over_explicit_axes(
     if len(calls) > 1:
         # Calls share a result only on a mesh of one device.
         bound = functools.partial(pieces_p.bind, calls=calls, types=local_types)
-        return _on_each_device(mesh, bound, arrays, (jax.P(),) * len(arrays), out_specs)
+        return on_each_device(mesh, bound, arrays, (jax.P(),) * len(arrays), out_specs)
     local = local_call(calls[0], list(map(jax.typeof, arrays)), types)
     kept_types = () if local.split.contracted else local_types[: len(types) - calls[0].passengers]
 
@@ -58,7 +46,7 @@ def pieces_over_explicit_axes(
     carried = Passengers(calls[0], arrays).arrays
     read = (*(arrays[window.array] for window in calls[0].read), *carried)
     in_specs = tuple(aval.sharding.spec for aval in (*local.avals, *map(jax.typeof, carried)))
-    return _on_each_device(mesh, function, read, in_specs, out_specs)
+    return on_each_device(mesh, function, read, in_specs, out_specs)
 
 
 def _run_in_place(

@@ -9,6 +9,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jax_cutlass._base.labels import Labels
+from jax_cutlass._base.placement import resharded
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.sharding.assignment import auto_size, mesh_of, spec_for
 from jax_cutlass._primitive.sharding.per_device import DeviceSplit, as_gathered
@@ -24,7 +25,7 @@ def gathered(bare: GemmSpec, a: Any, b: Any) -> tuple[Labels, Sequence[jax.Array
     if mesh.explicit_axes:
         split = DeviceSplit.of(bare, avals)
         shardings = [jax.NamedSharding(mesh, spec_for(each, split.factors)) for each in labels]
-        split, factors = as_gathered(split, jax.sharding.reshard([a, b], shardings))
+        split, factors = as_gathered(split, list(map(resharded, (a, b), shardings)))
         return split.spec.b, factors
     sizes = bare.sizes([aval.shape for aval in avals])
     return bare.b, [with_whole_k(bare, sizes, *pair) for pair in zip((a, b), labels, strict=True)]

@@ -230,14 +230,16 @@ def _local_grouping(
 def _order_for_sum(split: DeviceSplit) -> Labels:
     """Returns the order of a partial product's labels, with the scattered side first.
 
-    A reduce-scatter divides the outermost axis, and a kernel writes a transpose at no cost.
+    A reduce-scatter divides the outermost axis, and a kernel writes a transpose at no cost. If
+    nothing is scattered, the order is that of the first result.
     """
     spec, summed = split.spec, set(mesh_axes(split.contracted))
     rows = tuple(label for label in spec.product_labels if label not in spec.b)
     columns = tuple(label for label in spec.product_labels if label not in spec.a)
     scattered = [label for label in spec.product_labels if summed & {*split.space.get(label, ())}]
     for outer, inner in () if spec.ragged else [(rows, columns), (columns, rows)]:
-        if spec.product_labels == outer + inner and scattered and scattered == [*inner[:1]]:
+        swaps = scattered == [*inner[:1]] if scattered else spec.results[0].labels == inner + outer
+        if spec.product_labels == outer + inner and swaps:
             return inner + outer
     return spec.product_labels
 
