@@ -4,7 +4,6 @@ It has the parameters of that `scan`, and every transformation turns it back int
 """
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun
 from jax.interpreters import mlir
 
 from jax_cutlass._base.compat.interpreters import StagedPrimitive
+from jax_cutlass._base.compat.lowering import devices_outside_shard_map
 from jax_cutlass._base.compat.rules import define_dead_code_as
 from jax_cutlass._base.loops import count_inputs
 from jax_cutlass._primitive.sharding.allocation import allocate_p, zeros
@@ -26,19 +26,23 @@ def unfilled(scan: JaxprEqn) -> JaxprEqn:
     return scan.replace(primitive=unfilled_scan_p)
 
 
-def _stacks(avals: Sequence[Any], scalar: jax.Array) -> list[jax.Array]:
-    """Keys and other extended dtypes have axes that their types do not show, and are filled."""
+def _is_plain(aval: Any) -> bool:
+    """Keys and other extended dtypes have axes that their types do not show."""
+    is_array = type(aval) is jax.core.ShapedArray
+    return is_array and not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
+
+
+def _stacks(avals: Sequence[Any], awaited: jax.Array) -> list[jax.Array]:
+    """Allocates the stacks once an array is ready. Those of extended dtypes are filled."""
     # A constant's stack is on no mesh, but the loop's body is.
     mesh = mesh_of(avals)
     types = [aval.update(sharding=aval.sharding.update(mesh=mesh)) for aval in avals]
-    is_plain = [not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended) for aval in types]
-    bare = iter(allocate_p.bind(scalar, types=tuple(itertools.compress(types, is_plain))))
-    pairs = zip(types, is_plain, strict=True)
-    return [next(bare) if flag else zeros(scalar, types=[aval])[0] for aval, flag in pairs]
+    bare = iter(allocate_p.bind(awaited, types=tuple(filter(_is_plain, types))))
+    return [next(bare) if _is_plain(x) else zeros(awaited, types=[x])[0] for x in types]
 
 
-def _as_while(avals: Sequence[Any], *inputs: jax.Array, **params: Any) -> list[jax.Array]:
-    jaxpr, length = params["jaxpr"], params["length"]
+def _as_while(context: Any, *inputs: jax.Array, **params: Any) -> list[jax.Array]:
+    jaxpr, length, avals = params["jaxpr"], params["length"], context.avals_out
     constants, carried = count_inputs(jaxpr, inputs, avals)
     first_stack = constants + carried
 
@@ -55,15 +59,19 @@ def _as_while(avals: Sequence[Any], *inputs: jax.Array, **params: Any) -> list[j
         stacks = [lax.dynamic_update_index_in_dim(stack, x, **options) for stack, x in pairs]
         return count + 1, results[:carried], stacks
 
-    count = lax.full((), 0, "int32")
-    start = count, list(inputs[constants:first_stack]), _stacks(avals[carried:], count)
+    count, carry = lax.full((), 0, "int32"), list(inputs[constants:first_stack])
+    awaited, sizes = count, {i: x.size for i, x in enumerate(carry) if _is_plain(jax.typeof(x))}
+    if sizes and (devices_outside_shard_map(context) or mesh_of(avals).size) > 1:
+        # XLA would shard each use of a constant by itself, and the allocation's not at all.
+        largest = max(sizes, key=sizes.__getitem__)
+        awaited = carry[largest] = lax.optimization_barrier(carry[largest])
+    start = count, carry, _stacks(avals[carried:], awaited)
     _, carry, stacks = lax.while_loop(lambda state: state[0] < length, turn, start)
     return [*carry, *stacks]
 
 
 def _lower(context: Any, *values: Any, **params: Any) -> Any:
-    function = functools.partial(_as_while, context.avals_out, **params)
-    return mlir.lower_fun(function)(context, *values)
+    return mlir.lower_fun(functools.partial(_as_while, context, **params))(context, *values)
 
 
 unfilled_scan_p.spelled_out = lax.scan_p.bind

@@ -289,6 +289,27 @@ def test_a_sum_inside_a_shard_map_over_some_of_the_explicit_axes():
 
 
 @KINDS
+@pytest.mark.parametrize("rows", [M, M - 1])
+@needs_xla_for_gpus
+def test_the_stacks_wait_for_the_carry_and_do_not_move_it(kind, rows, cost_model):
+    if (kind, rows) == (AxisType.Explicit, M - 1):
+        pytest.skip("an Explicit axis must divide an array evenly")
+    cost_model.assume("xla", least_filled_bytes=0)
+
+    def function(x, weights):
+        def layer(carry, w):
+            return sharded(carry + 1, ROWS), sharded(jnp.tanh(dot(x, w, ROWS)), ROWS)
+
+        return lax.scan(layer, sharded(jnp.ones((rows, 2 * K)), ROWS), weights)
+
+    options = {"mesh": ({"data": 8}, kind), "specs": [ROWS, P()]}
+    compiled = compile_for_h100(fused(function), *halves((M, K), (2, K, K)), **options)
+    entry = compiled.computations[-1]
+    (allocation,) = (each for each in entry.values() if "AllocateBuffer" in each.attributes)
+    assert [entry[name].elements for name in allocation.operands] == [M // 8 * 2 * K]
+
+
+@KINDS
 @needs_xla_for_gpus
 def test_a_gradient_that_is_summed_over_devices_is_not_transposed_afterwards(kind):
     step, arguments = jax.grad(layers, 1), halves((8 * 16384, 1024), (8, 1024, 1024))
