@@ -61,7 +61,7 @@ def resharded(value: Any, sharding: NamedSharding) -> Any:
         [jax.tree.leaves(entry) for entry in own.spec.partitions]
         for own in (jax.typeof(value).sharding, sharding)
     )
-    pairs = list(itertools.zip_longest(old, new, fillvalue=[]))
+    pairs = itertools.zip_longest(old, new, fillvalue=())
     moved = {x for was, now in pairs for x in was if x not in now} & set(jax.tree.leaves(new))
     sizes = sharding.mesh.shape
     groups = (sorted(map(sizes.__getitem__, own)) for own in old + new if moved.intersection(own))

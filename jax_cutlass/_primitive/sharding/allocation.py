@@ -22,7 +22,7 @@ from jax_cutlass._primitive.sharding.auto_axes import describe_shardings, lower_
 from jax_cutlass._primitive.sharding.local_pieces import shard_of
 
 
-def zeros(_: jax.Array, *, types: Sequence[Any]) -> list[jax.Array]:
+def zeros(_: jax.Array, /, *, types: Sequence[Any]) -> Sequence[jax.Array]:
     return [conform(lax.full(x.shape, 0, x.dtype, sharding=x.sharding), x) for x in types]
 
 
