@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from jax.extend.core import Var
 
@@ -73,9 +74,12 @@ def regrouped_bytes(flow: Dataflow, site: DotSite) -> int:
 
 def padded_for_cublas(flow: Dataflow, stored: Sequence[Var]) -> list[Var]:
     """Returns the odd-sized factors of later dots. XLA pads those as it computes them."""
-    factors = (x for x in stored if x in flow.element_maps and any(map(is_product, flow.users[x])))
-    narrow = ((x, size) for x in factors if (size := aval_of(x).dtype.itemsize) <= 2)
-    return [x for x, size in narrow if aval_of(x).shape[-1] * size % 16]
+
+    def is_odd(aval: Any) -> bool:
+        return aval.dtype.itemsize <= 2 and aval.shape[-1] * aval.dtype.itemsize % 16 != 0
+
+    factors = (var for var in stored if any(map(is_product, flow.users[var])))
+    return [var for var in factors if var in flow.element_maps and is_odd(aval_of(var))]
 
 
 def updated_state(
