@@ -37,7 +37,8 @@ def _stacks(avals: Sequence[Any], awaited: jax.Array) -> list[jax.Array]:
     # A constant's stack is on no mesh, but the loop's body is.
     mesh = mesh_of(avals)
     types = [aval.update(sharding=aval.sharding.update(mesh=mesh)) for aval in avals]
-    bare = iter(allocate_p.bind(awaited, types=tuple(filter(_is_plain, types))))
+    plain = tuple(filter(_is_plain, types))
+    bare = iter(allocate_p.bind(awaited, types=plain) if plain else ())
     return [next(bare) if _is_plain(x) else zeros(awaited, types=[x])[0] for x in types]
 
 

@@ -277,6 +277,20 @@ def test_a_scan_may_stack_anything(kind, extra, cost_model):
         )
 
 
+@KINDS
+def test_a_scan_may_stack_nothing_but_keys(kind, cost_model):
+    cost_model.assume("xla", least_filled_bytes=0)
+
+    def function(x, weights):
+        def layer(x, w):
+            z = sharded(jax.nn.relu(dot(x, w, ROWS)), ROWS)
+            return x, BESIDE_THE_ACTIVATIONS["a key"](z.max())
+
+        return jax.random.key_data(lax.scan(layer, x, weights)[1])
+
+    check(function, kind, data((M, K), (2, K, K)), [ROWS, P()])
+
+
 def test_a_sum_inside_a_shard_map_over_some_of_the_explicit_axes():
     layer = jax.shard_map(
         lambda x, w: jax.nn.relu(x @ w + abs(x) @ abs(w)),
