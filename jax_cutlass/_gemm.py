@@ -5,9 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+from jax.extend.core import Var
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cutlass._arguments import (
+    Matmul,
     as_config,
     as_dtype,
     as_flags,
@@ -16,8 +18,9 @@ from jax_cutlass._arguments import (
     check_single,
     label_matmul,
 )
-from jax_cutlass._base.dtypes import accumulator_for, product_dtype
-from jax_cutlass._base.labels import labels_of, own_axes
+from jax_cutlass._base.dtypes import DType, accumulator_for, product_dtype
+from jax_cutlass._base.inlining import FlatJaxpr
+from jax_cutlass._base.labels import Axes, labels_of, own_axes, spread
 from jax_cutlass._base.placement import conform
 from jax_cutlass._base.precision import is_precise, may_use_tf32, operand_dtypes
 from jax_cutlass._epilogue.capture import CapturedEpilogue, run_epilogue
@@ -33,6 +36,9 @@ from jax_cutlass._layouts import (
     stored_result,
     stored_shape,
 )
+from jax_cutlass._primitive.chains.checks import check_first_product
+from jax_cutlass._primitive.chains.entry import ChainedEpilogue
+from jax_cutlass._primitive.chains.spec import ChainSpec
 from jax_cutlass._primitive.core import product_type
 from jax_cutlass._primitive.entry import enter
 from jax_cutlass._primitive.gemm_spec import GemmSpec
@@ -72,6 +78,7 @@ def cutlass_gemm(
         epilogue: A JAX function of the whole product, which it sees in the accumulator's dtype. It
             may close over arrays, reshape or slice the product, return a pytree, pick one element
             of each row, and end in `sum`, `mean`, `max`, `min`, `logsumexp`, `argmax` or `argmin`.
+            It may also multiply the product by a second matrix, as in `softmax(z) @ v`.
         transpose_a: Swaps the last two axes of `a`. 16-bit operands are read as they lie.
         transpose_b: The same for `b`.
         precision: As in `jnp.matmul`. float32 uses TF32 unless this is "highest".
@@ -132,9 +139,46 @@ def cutlass_gemm(
             spec = replace(spec, results=fused.results)
         return enter(spec, factors, fused)
 
-    outputs = run_epilogue(traced.jaxpr, axes, jax.tree.leaves(terms), result_dtypes, kernel)
+    def chained(flat: FlatJaxpr, products: dict[Var, Axes], values: dict[Var, Any]) -> list[Any]:
+        first, arrays = _first_products(bare, factors, matmul, min(2, a.ndim), dtypes)
+        return ChainedEpilogue(first, arrays, flat, products, traced.plain, kernel).run(
+            values, result_dtypes
+        )
+
+    arguments = jax.tree.leaves(terms)
+    outputs = run_epilogue(traced.jaxpr, axes, arguments, result_dtypes, kernel, chained)
     if out_layout is None:
         placed = map(conform, outputs, traced.jaxpr.out_avals)
         return jax.tree.unflatten(jax.tree.structure(traced.shapes), placed)
     (output,) = outputs
     return output.reshape(shape_in_memory) if laid_out else rearrange(output, out_layout)
+
+
+def _first_products(
+    bare: GemmSpec, factors: Sequence[jax.Array], matmul: Matmul, rank: int, dtypes: Sequence[DType]
+) -> tuple[ChainSpec, list[jax.Array]]:
+    """Returns a chain of just the first products, and its inputs. `rank` is 1 if A is a vector.
+
+    A chain has labels for M, N and K even where those have the size 1.
+    """
+    column = len(matmul.shape) - 1
+    row, depth = column - 1 if rank == 2 else column + 2, column + 1
+    k = dict(zip(bare.a, factors[0].shape, strict=True)).get(depth, 1)
+    check_first_product(dtypes, k, is_quantized=any(bare.scalings), is_highest=not bare.allows_tf32)
+    inputs, arrays = [], []
+    for factor, own, side in [
+        (factors[0], bare.a, row),
+        *((x, bare.b, column) for x in factors[1:]),
+    ]:
+        inputs.append((*own, *(label for label in (side, depth) if label not in own)))
+        arrays.append(spread(factor, own, inputs[-1]))
+    return ChainSpec(
+        inputs=tuple(inputs),
+        space=(*(label for label in bare.space if label not in (row, column)), row, column),
+        row=row,
+        column=column,
+        products=tuple(((0, place),) for place in range(1, len(factors))),
+        program=bare.program,
+        sums=(),
+        config=bare.config,
+    ), arrays

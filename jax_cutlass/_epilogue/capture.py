@@ -23,6 +23,7 @@ from jax_cutlass._base.jaxprs import (
 from jax_cutlass._base.labels import Axes, Labels, add_unit_axes, labels_of
 from jax_cutlass._base.placement import conform
 from jax_cutlass._epilogue import errors
+from jax_cutlass._epilogue.chains.phases import second_products_in
 from jax_cutlass._epilogue.extremes import Extreme
 from jax_cutlass._epilogue.front_end import Translator, Wanted
 from jax_cutlass._epilogue.phases import Phases
@@ -51,10 +52,12 @@ def run_epilogue(
     arguments: Sequence[Any],
     dtypes: Sequence[DType],
     kernel: Callable[[CapturedEpilogue], Sequence[Any]],
+    chained: Callable[[FlatJaxpr, dict[Var, Axes], dict[Var, Any]], list[Any]] | None = None,
 ) -> list[Any]:
     """Evaluates a jaxpr of products and then `arguments`, and casts its outputs to `dtypes`.
 
     The products have the labels `axes`, and never exist: `kernel` computes what depends on them.
+    If it has second products, `chained` evaluates it instead, given the products and the arguments.
     """
     flat = with_calls_inlined(jaxpr)
     products = flat.inputs[: len(flat.inputs) - len(arguments)]
@@ -64,8 +67,11 @@ def run_epilogue(
     ]
     sizes = [aval_of(var).size for var in (products[0], *parts)]
     flat = with_dense_picks(flat, products, lambda aval: aval.size in sizes)
+    values = dict(zip(flat.inputs[len(products) :], arguments, strict=True))
+    if chained and second_products_in(flat.equations, products):
+        return chained(flat, dict.fromkeys(products, axes), values)
     capture = _Capture(flat, dict.fromkeys(products, axes), dtypes)
-    fused = capture.run_before(dict(zip(flat.inputs[len(products) :], arguments, strict=True)))
+    fused = capture.run_before(values)
     return capture.run_after(kernel(fused) if fused.results else ())
 
 

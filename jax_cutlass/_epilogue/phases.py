@@ -17,11 +17,15 @@ from jax_cutlass._epilogue.view_labels import ViewLabels
 class Phases:
     """Raises EpilogueError for an equation that fits no phase."""
 
+    # Whether the region goes on through reshapes, slices and pads.
+    follows_views = True
+
     def __init__(self, equations: Sequence[JaxprEqn], products: dict[Var, Axes]) -> None:
         self.before: list[JaxprEqn] = []
         product, axes = next(iter(products.items()))
         self.views, self._matrix_axes = ViewLabels(aval_of(product), axes), axes[-2:]
-        self.region = Region(products, views=self.views, finds_positions=True, may_reshard=True)
+        views = self.views if self.follows_views else None
+        self.region = Region(products, views=views, finds_positions=True, may_reshard=True)
         # The region's reductions are among these, as XLA finishes them.
         self.after: list[JaxprEqn] = []
         # How the kernel computes a value. Besides the region's, it may compute masks and the like.

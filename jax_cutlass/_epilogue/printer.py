@@ -96,6 +96,15 @@ def print_functor(
     return f"struct Generated : Functor {{\n{members}}};\n"
 
 
+def print_chain_function(name: str, program: Program, tiles: int) -> str:
+    """Defines a function of so many float tiles, and of the operands that it reads."""
+    operands = {node.detail: node.dtype for node in program.nodes if node.operation == "operand"}
+    parameters = [f"float product{index}" for index in range(tiles)]
+    parameters += [f"{_type(dtype)} operand{index}" for index, dtype in operands.items()]
+    reads = f"  using Reads = Indices<{', '.join(map(str, operands))}>;\n"
+    return f"struct {name} {{\n{reads}{_function('apply', parameters, program)}}};\n"
+
+
 def _function(name: str, parameters: Sequence[str], program: Program) -> str:
     names: list[str] = []
     lines = []

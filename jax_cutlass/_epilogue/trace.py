@@ -27,6 +27,8 @@ class TracedEpilogue:
     # Whether the program scales or widens the product before rounding it. That is how a float16
     # program keeps a value in range, so the product's cotangent needs float32's range too.
     is_wide: bool
+    # The jaxpr for products that are rounded as plain JAX's are, if that differs and can be traced.
+    plain: Any
 
     def nominal_dtype(self, usual: DType, results: Sequence[DType]) -> DType | None:
         """Returns the product's usual dtype, or None if the call asks for a wider one."""
@@ -71,7 +73,8 @@ def trace_epilogue(
             jaxpr = jax.make_jaxpr(whole)(products, terms)
         dtypes = [leaf.dtype for leaf in jax.tree.leaves(shapes)]
         rounded, is_wide = functools.partial(whole, dtype=nominal), "alpha" in terms
-        if nominal != wide and (plain := _as_plain_jax(rounded, products, terms, len(dtypes))):
+        plain = _as_plain_jax(rounded, products, terms, len(dtypes)) if nominal != wide else None
+        if plain:
             dtypes = [
                 jnp.dtype(aval.dtype) if is_float(aval.dtype) and is_float(dtype) else dtype
                 for aval, dtype in zip(plain.out_avals, dtypes, strict=True)
@@ -79,7 +82,7 @@ def trace_epilogue(
             is_wide |= nominal == FLOAT16 and _widens_the_product(plain, len(products))
             if is_float(nominal) and any(map(is_narrow_float, dtypes)):
                 jaxpr = with_limits_of(plain, jaxpr, nominal)
-    return TracedEpilogue(jaxpr, shapes, dtypes, is_wide)
+    return TracedEpilogue(jaxpr, shapes, dtypes, is_wide, plain)
 
 
 def _widens_the_product(jaxpr: Any, products: int) -> bool:

@@ -43,17 +43,24 @@ def _partials(problem: Problem, tiling: Tiling, result: Partials) -> Tensor:
 
 
 def _mapped(problem: Problem, tensor: Tensor, box: tuple[int, int]) -> tuple[TensorMap, Tensor]:
-    """A tensor's TMA map, and the tensor with batch strides counted along the map's third axis."""
-    assert tensor.buffer is not None
-    is_factor = isinstance(tensor, Factor)
     # HopperMainloop starts a group along K at a plane of its own.
-    per_line = is_factor and problem.grouped_axis == "k"
-    plane = math.gcd(*tensor.batch_strides, per_line * tensor.leading_dimension)
+    per_line = isinstance(tensor, Factor) and problem.grouped_axis == "k"
+    return mapped(tensor, problem.batch, box, problem.k if per_line else 0)
+
+
+def mapped(
+    tensor: Tensor, batch: tuple[int, ...], box: tuple[int, int], lines: int = 0
+) -> tuple[TensorMap, Tensor]:
+    """A tensor's TMA map, and the tensor with batch strides counted along the map's third axis.
+
+    Each of the first `lines` lines of a matrix also starts a plane.
+    """
+    assert tensor.buffer is not None
+    plane = math.gcd(*tensor.batch_strides, bool(lines) * tensor.leading_dimension)
     plane = plane or tensor.leading_dimension
     steps = tuple(stride // plane for stride in tensor.batch_strides)
-    planes = problem.k if per_line else 1
-    planes += sum(step * (size - 1) for step, size in zip(steps, problem.batch, strict=True))
-    rounds_to_tf32 = is_factor and tensor.dtype == FLOAT32
+    planes = max(1, lines) + sum(step * (size - 1) for step, size in zip(steps, batch, strict=True))
+    rounds_to_tf32 = isinstance(tensor, Factor) and tensor.dtype == FLOAT32
     order = -1 if tensor.rows_contiguous else 1
     inner, outer = (tensor.rows, tensor.columns)[::order]
     box_inner, box_outer = box[::order]

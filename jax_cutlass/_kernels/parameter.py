@@ -92,15 +92,15 @@ def gemm_parameter(
     a, matrices, epilogue = tensors
     members = [Member("maps", tuple(maps))] if maps else []
     members += [Member(f"desc.{name}", (size,)) for name, size in zip("mnk", sizes, strict=True)]
-    members += [Member("desc.batch_sizes", tuple(batch)), *_tensor_members("desc.a", a)]
+    members += [Member("desc.batch_sizes", tuple(batch)), *tensor_members("desc.a", a)]
     for name, group in [("b", matrices), ("epilogue", epilogue)]:
         for index, tensor in enumerate(group):
-            members += _tensor_members(f"desc.{name}[{index}]", tensor)
+            members += tensor_members(f"desc.{name}[{index}]", tensor)
     scaled = [own.scale_tensors if isinstance(own, Factor) else () for own in (a, *matrices)]
     for index, own in enumerate(scaled if any(scaled) else ()):
         absent = Tensor(None, a.dtype, 0, 0, 0, 0, (0,) * len(batch))
         for place, tensor in enumerate((*own, absent, absent)[:2]):
-            members += _tensor_members(f"desc.scales[{index}][{place}]", tensor)
+            members += tensor_members(f"desc.scales[{index}][{place}]", tensor)
     for name, value in scheduler.items():
         members.append(Member(f"scheduler.{name}", value if isinstance(value, tuple) else (value,)))
     return Parameter(tuple(members))
@@ -132,7 +132,7 @@ def reciprocals(unit_rows: int, unit_columns: int, band_rows: int) -> tuple[Fiel
     return tuple(map(reciprocal, divisors))
 
 
-def _tensor_members(path: str, tensor: Tensor) -> list[Member]:
+def tensor_members(path: str, tensor: Tensor) -> list[Member]:
     data: Field = 0 if tensor.buffer is None else Pointer(tensor.buffer, tensor.offset_bytes)
     return [
         Member(f"{path}.data", (data,)),

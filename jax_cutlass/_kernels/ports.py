@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jax_cutlass._base.dtypes import CPP_NAMES, computed_as
-from jax_cutlass._base.integers import divide_up, round_up
+from jax_cutlass._base.integers import round_up
 from jax_cutlass._kernels.problem import BlockScales, BlockValues, Partials, Problem, Tensor
 from jax_cutlass._kernels.tiling import Tiling
 
@@ -45,24 +45,24 @@ def _slice_bytes(tensor: Tensor, tiling: Tiling) -> int:
 
 
 def operand_port(tensor: Tensor, tiling: Tiling) -> Port:
-    element = CPP_NAMES[tensor.dtype]
-    if tensor.buffer is None:
-        return Port("IndexOperand", "operands")
-    if tensor.column_stride == 0:
-        return Port(
-            "PerRowOperand" if tensor.row_stride else "ScalarOperand", "operands", (element,)
-        )
-    if tensor.row_stride == 0:
-        columns = divide_up(tiling.warp_tile.columns, 32) * 32
-        return Port(
-            "PerColumnOperand", "operands", (element,), columns * computed_as(tensor.dtype).itemsize
-        )
-    if tiling.lookahead and suits_tma(tensor):
+    if tensor.buffer is not None and tiling.lookahead and suits_tma(tensor):
+        arguments = (CPP_NAMES[tensor.dtype], layout_name(tensor), tiling.lookahead)
         ring = tiling.lookahead * (_slice_bytes(tensor, tiling) + 8)
-        return Port(
-            "TmaOperand", "tma_ports", (element, layout_name(tensor), tiling.lookahead), ring, True
-        )
-    return Port("MatrixOperand", "operands", (element, layout_name(tensor), tensor.alignment))
+        return Port("TmaOperand", "tma_ports", arguments, ring, True)
+    return port_without_tma(tensor, tiling.warp_tile.columns)
+
+
+def port_without_tma(operand: Tensor, warp_columns: int) -> Port:
+    element = CPP_NAMES[operand.dtype]
+    if operand.buffer is None:
+        return Port("IndexOperand", "operands")
+    if operand.column_stride == 0:
+        template = "PerRowOperand" if operand.row_stride else "ScalarOperand"
+        return Port(template, "operands", (element,))
+    if operand.row_stride == 0:
+        size = round_up(warp_columns, 32) * computed_as(operand.dtype).itemsize
+        return Port("PerColumnOperand", "operands", (element,), size)
+    return Port("MatrixOperand", "operands", (element, layout_name(operand), operand.alignment))
 
 
 def result_port(result: Tensor | Partials, tiling: Tiling) -> Port:

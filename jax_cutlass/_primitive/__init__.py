@@ -1,5 +1,6 @@
 """The JAX primitive behind every call of our kernels. Importing this registers its rules."""
 
+from jax_cutlass._primitive.chains import rules as chain_rules
 from jax_cutlass._primitive.lowering import dispatch
 from jax_cutlass._primitive.rules import (
     batching,
@@ -13,6 +14,7 @@ from jax_cutlass._primitive.rules import (
 
 __all__ = [
     "batching",
+    "chain_rules",
     "dead_code",
     "dispatch",
     "interpreters",

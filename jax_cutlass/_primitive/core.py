@@ -26,7 +26,7 @@ def in_own_dtypes(rule: Callable[..., T]) -> Callable[..., T]:
     """Lets a rule that takes `spec=` compute in 64 bits if the epilogue does."""
 
     @functools.wraps(rule)
-    def wrapped(*arguments: Any, spec: GemmSpec) -> T:
+    def wrapped(*arguments: Any, spec: Any) -> T:
         with allowing(node.dtype for node in spec.program.nodes):
             return rule(*arguments, spec=spec)
 

@@ -143,7 +143,7 @@ class Mixed(Family):
             f"{problem.products}, GemmShape<{tiling.tile_m}, {tiling.tile_n}, {tiling.tile_k}>, "
             f"{tiling.warps[1] // 4}, Shape<1, {tiling.cluster[1]}>, {tiling.stages}, {rows}>"
         )
-        instruction = wgmma.print_header(a, a, tiling.tile_m, a_in_registers=True)
+        instruction = wgmma.instruction_for(a, a, tiling.tile_m, a_in_registers=True)
         blocks = _blocks(work, device)
         return Outline(
             headers=("gemm/hopper_kernel", "gemm/mixed_mainloop"),
@@ -156,7 +156,7 @@ class Mixed(Family):
                 tma.box(a, replace(tiling, tile_k=_PART), rows, tiling.cluster[1]),
                 *[(4 * tiling.warp_tile.columns, tiling.tile_k)] * problem.products,
             ),
-            printed_headers=((wgmma.HEADER_NAME, instruction),),
+            printed_headers=((wgmma.HEADER_NAME, wgmma.print_header(instruction)),),
             claims_units=claims_units(work, blocks, device),
         )
 

@@ -312,6 +312,28 @@ class PaddingLimits:
     harmless_copy: float
 
 
+@dataclass(frozen=True)
+class ChainCosts:
+    """The kernel for chained products. Times are cycles of one multiprocessor."""
+
+    # To start the kernel.
+    launch: float
+    # For a warpgroup to start a unit and to store its results.
+    unit: float
+    # What a warpgroup waits in each step, for barriers, shuffles and the tensor cores' pipeline.
+    step: float
+    # For each instruction of the program, in a warp.
+    instruction: float
+    # What an online softmax adds for each element, in such instructions.
+    softmax: float
+    # The share of the work on the less busy unit, tensor cores or not, that is not hidden.
+    exposed: float
+    # The bytes that the multiprocessor receives from L2 in a cycle.
+    bytes_per_cycle: float
+    # Registers that a thread needs besides its tiles.
+    spare_registers: int
+
+
 # Equal by identity, which keeps the heuristic's cache keys cheap.
 @dataclass(frozen=True, eq=False)
 class Profile:
@@ -323,6 +345,7 @@ class Profile:
     portable: PortableCosts
     mixed: MixedCosts
     thin: ThinCosts
+    chain: ChainCosts
     xla: XlaCosts
     softmax: SoftmaxCosts
     padding: PaddingLimits

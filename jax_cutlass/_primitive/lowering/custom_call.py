@@ -34,13 +34,17 @@ from jax_cutlass._runtime.target import Target
 from jax_cutlass._runtime.tuning import select
 
 
-def run_kernels(target: Target, *inputs: jax.Array, spec: GemmSpec) -> list[jax.Array]:
-    """Plans and compiles the kernels, and calls them with whatever XLA must do before and after."""
+def check_shapes_are_known(inputs: Sequence[jax.Array]) -> None:
     if not all(isinstance(size, int) for array in inputs for size in array.shape):
         raise ValueError(
             "cutlass_gemm picks its GPU kernel by shape, so it cannot be lowered for symbolic "
             f"shapes such as {inputs[0].shape}. Export it once for each shape."
         )
+
+
+def run_kernels(target: Target, *inputs: jax.Array, spec: GemmSpec) -> list[jax.Array]:
+    """Plans and compiles the kernels, and calls them with whatever XLA must do before and after."""
+    check_shapes_are_known(inputs)
     if any(array.size == 0 for array in inputs):
         # There is nothing to multiply.
         return reference(*inputs, spec=spec)

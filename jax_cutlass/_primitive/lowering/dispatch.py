@@ -13,6 +13,11 @@ from jax.interpreters import mlir
 from jax_cutlass._base.compat.lowering import devices_outside_shard_map, platforms_of
 from jax_cutlass._base.dtypes import allowing
 from jax_cutlass._kernels.tiling import UnfitError
+from jax_cutlass._primitive.chains import sharding as chain_sharding
+from jax_cutlass._primitive.chains.core import chain_p
+from jax_cutlass._primitive.chains.custom_call import run_chain
+from jax_cutlass._primitive.chains.reference import in_xla
+from jax_cutlass._primitive.chains.spec import ChainSpec
 from jax_cutlass._primitive.core import gemm_p, in_own_dtypes
 from jax_cutlass._primitive.float8.auto_axes import lower_auto_quantizer
 from jax_cutlass._primitive.float8.products import in_float8
@@ -72,6 +77,14 @@ def _share_of_the_time(
         return None
 
 
+def _warn_of_mixed_axes(mesh: Any) -> None:
+    warnings.warn(
+        f"XLA runs this product, not jax_cutlass: the mesh {mesh} has Auto axes beside Manual "
+        "or Explicit ones. Make all of its axes Auto, or none.",
+        stacklevel=1,
+    )
+
+
 def _lower(target: Target | None, context: Any, values: Sequence[Any], spec: GemmSpec) -> Any:
     def lower(function: Callable[..., Any], *first: Any) -> Any:
         return mlir.lower_fun(functools.partial(function, *first, spec=spec))(context, *values)
@@ -89,11 +102,7 @@ def _lower(target: Target | None, context: Any, values: Sequence[Any], spec: Gem
     if target is None or any(aval.size == 0 for aval in avals):
         return lower(_in_xla, widens)
     if has_mixed_axes(avals):
-        warnings.warn(
-            f"XLA runs this product, not jax_cutlass: the mesh {mesh} has Auto axes beside Manual "
-            "or Explicit ones. Make all of its axes Auto, or none.",
-            stacklevel=1,
-        )
+        _warn_of_mixed_axes(mesh)
         return lower(_in_xla, widens)
     if mesh.explicit_axes:
         compile_together(target, spec, avals)
@@ -105,6 +114,30 @@ def _lower(target: Target | None, context: Any, values: Sequence[Any], spec: Gem
         return lower_auto(run, repr((vars(spec), facts)), seconds, count, context, values, spec)
     compile_together(target, spec, avals)
     return lower(run_kernels, target)
+
+
+@in_own_dtypes
+def _lower_chain(
+    target: Target | None, context: Any, values: Sequence[Any], spec: ChainSpec
+) -> Any:
+    spec, avals, count = spec.without_rules(), context.avals_in, _device_count(context)
+
+    def lower(function: Callable[..., Any], *first: Any) -> Any:
+        return mlir.lower_fun(functools.partial(function, *first, spec=spec))(context, *values)
+
+    by_xla = functools.partial(in_xla, widens="cpu" in platforms_of(context))
+    if not target or not target.device.has_wgmma or any(aval.size == 0 for aval in avals):
+        return lower(by_xla)
+    if has_mixed_axes(avals):
+        _warn_of_mixed_axes(mesh_of(avals))
+        return lower(by_xla)
+    if mesh_of(avals).explicit_axes:
+        return lower(chain_sharding.over_explicit_axes, mesh_of(avals))
+    if count > 1:
+        target, facts = target.pinned()
+        run, identity = functools.partial(run_chain, target), repr((vars(spec), facts))
+        return chain_sharding.lower_auto_chain(run, identity, count, context, values, spec)
+    return lower(run_chain, target)
 
 
 def _lower_pieces(target: Target | None, context: Any, values: Sequence[Any], **params: Any) -> Any:
@@ -190,6 +223,7 @@ def _lower_product(
 
 _RULES: dict[Primitive, Callable[..., Any]] = {
     gemm_p: _lower_product,
+    chain_p: _lower_chain,
     pieces_p: _lower_pieces,
     quantize_p: _lower_quantizer,
     allocate_p: _lower_allocation,

@@ -35,7 +35,7 @@ def until(axes: MeshAxes, excluded: Iterable[str]) -> MeshAxes:
     return tuple(itertools.takewhile(lambda axis: axis not in stops, axes))
 
 
-def _assign(
+def assign(
     wishes: Iterable[Assignment], units: Mapping[int, Any], mesh: Any, taken: MeshAxes = ()
 ) -> dict[int, MeshAxes]:
     """Gives mesh axes to the labels in `units`, which holds their sizes.
@@ -72,7 +72,7 @@ def assign_space(
             units[result.labels[-2]] //= result.interleave
     fixed = None if spec.partition is None else [dict(spec.partition)]
     wishes = fixed or input_wishes(spec, inputs)
-    return _assign([*preferred, *wishes], units, mesh_of(inputs))
+    return assign([*preferred, *wishes], units, mesh_of(inputs))
 
 
 def pinned(spec: GemmSpec, avals: Sequence[Any], preferred: Sequence[Assignment] = ()) -> GemmSpec:
@@ -94,9 +94,9 @@ def assign_contracted(
     units = {label: sizes[label] for label in spec.contracted}
     in_a, in_b, *_ = input_wishes(spec, inputs)
     mesh = mesh_of(inputs)
-    agreed = _assign([{k: axes for k, axes in in_a.items() if in_b.get(k) == axes}], units, mesh)
+    agreed = assign([{k: axes for k, axes in in_a.items() if in_b.get(k) == axes}], units, mesh)
     others = {label: size for label, size in units.items() if label not in agreed}
-    found = agreed | _assign([in_a, in_b], others, mesh, mesh_axes(space) + mesh_axes(agreed))
+    found = agreed | assign([in_a, in_b], others, mesh, mesh_axes(space) + mesh_axes(agreed))
     return found if any(mesh.shape[axis] > 1 for axis in mesh_axes(found)) else {}
 
 

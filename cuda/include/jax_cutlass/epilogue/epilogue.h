@@ -173,12 +173,12 @@ class Epilogue<EpilogueTraits<Fragments, Functor, List<Operands...>, List<Result
     Outputs outputs;
 #pragma unroll
     for (int element = 0; element < Fragments::kElements; ++element) {
-      const auto product = Fragments::read(sums, 0, slice, element);
+      const auto product = Fragments::at(sums, 0, slice, element);
       if constexpr (Accumulators::kProducts == 1) {
         const auto values = call<IsTypical>(product, get<O>(inputs)[element]...);
         ((get<R>(outputs)[element] = get<R>(values)), ...);
       } else {
-        const auto second = Fragments::read(sums, 1, slice, element);
+        const auto second = Fragments::at(sums, 1, slice, element);
         const auto values = call<IsTypical>(product, second, get<O>(inputs)[element]...);
         ((get<R>(outputs)[element] = get<R>(values)), ...);
       }

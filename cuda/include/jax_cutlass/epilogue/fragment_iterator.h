@@ -60,7 +60,7 @@ struct FragmentIterator {
             column / kColumnRun * 4 * kColumnRun + column % kColumnRun};
   }
 
-  static JC_DEVICE auto read(Accumulators& sums, int product, int slice, int element) {
+  static JC_DEVICE auto& at(Accumulators& sums, int product, int slice, int element) {
     return sums.at(product, strip(slice) * kRows + row_of(element),
                    slice / kStrips * kColumns + column_of(element));
   }

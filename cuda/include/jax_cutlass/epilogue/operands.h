@@ -11,6 +11,7 @@ template <class Fragments, class Element>
 class ScalarOperand : public Port {
  public:
   static constexpr int kPrefetchRegisters = 1;
+  static constexpr bool kVariesByColumn = false;
 
   JC_DEVICE void prefetch(const auto& access, bool) {
     packed_ = access.template matrix<Element, Strided>().load({0, 0}, true);
@@ -34,6 +35,7 @@ template <class Fragments, class Element>
 class PerRowOperand : public Port {
  public:
   static constexpr int kPrefetchRegisters = Fragments::kStrips * Fragments::kRows;
+  static constexpr bool kVariesByColumn = false;
 
   JC_DEVICE void prefetch(const auto& access, bool) {
     const int first = access.origin.row + Fragments::lane_origin(arch::lane_index()).row;
@@ -158,6 +160,22 @@ struct IndexOperand : Port {
 #pragma unroll
     for (int element = 0; element < Fragments::kElements; ++element) {
       values[element] = start + uint32(indices.layout(Fragments::step(element)));
+    }
+    return values;
+  }
+};
+
+// An element's own row or column. Unlike IndexOperand, it needs no multiplication.
+template <class Fragments, bool IsRow>
+struct PositionOperand : Port {
+  JC_DEVICE auto read(const auto& access, int slice) const {
+    const Coord first =
+        access.origin + Fragments::slice_origin(slice) + Fragments::lane_origin(arch::lane_index());
+    typename Fragments::template Values<int32> values;
+#pragma unroll
+    for (int element = 0; element < Fragments::kElements; ++element) {
+      const Coord at = first + Fragments::step(element);
+      values[element] = IsRow ? at.row : at.column;
     }
     return values;
   }

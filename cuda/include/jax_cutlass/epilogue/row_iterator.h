@@ -36,7 +36,7 @@ struct RowIterator {
     return {row_of(element) * kWarpSize, column_of(element)};
   }
 
-  static JC_DEVICE auto read(Accumulators& sums, int product, int /*slice*/, int element) {
+  static JC_DEVICE auto& at(Accumulators& sums, int product, int /*slice*/, int element) {
     return sums.values[product][row_of(element)][column_of(element)];
   }
 

@@ -16,7 +16,7 @@ template <class A, class B, int Products, class TileShape_, int Warpgroups, clas
 class HopperMainloop
     : public RingMainloop<A, B, Products, TileShape_, Warpgroups, Cluster_, Stages> {
   using Base = RingMainloop<A, B, Products, TileShape_, Warpgroups, Cluster_, Stages>;
-  using Base::moved, Base::pin, Base::ring_, Base::stages_, Base::steps, Base::tables_;
+  using Base::ring_, Base::stages_, Base::steps, Base::tables_;
 
  public:
   using Base::Base;
@@ -182,7 +182,7 @@ class HopperMainloop
         const Coord at{64 * strip, 32 * (first % kInstructions)};
 #pragma unroll
         for (int turn = 0; turn < kTurns; ++turn) {
-          const uint64 own = turn == 0 ? b : moved(b, StreamB::kBytes / 16);
+          const uint64 own = turn == 0 ? b : moved_descriptor(b, StreamB::kBytes / 16);
           pin(partial);
           arch::wgmma_fence();
 #pragma unroll
@@ -208,8 +208,9 @@ class HopperMainloop
   JC_DEVICE void issue(Sum (&sums)[kWidth / 2], uint64 a, uint64 b, int strip, int instruction,
                        bool accumulate) const {
     const uint32 stage = ring_.stage() * (kStageBytes / 16);
-    Instruction::multiply(sums, moved(a, stage + StreamA::descriptor_step(64 * strip, instruction)),
-                          moved(b, stage + StreamB::descriptor_step(0, instruction)), accumulate);
+    Instruction::multiply(
+        sums, moved_descriptor(a, stage + StreamA::descriptor_step(64 * strip, instruction)),
+        moved_descriptor(b, stage + StreamB::descriptor_step(0, instruction)), accumulate);
   }
 };
 

@@ -19,7 +19,7 @@ template <class A, class B, int Products, class TileShape_, int Warpgroups, clas
 class MixedMainloop
     : public RingMainloop<A, B, Products, TileShape_, Warpgroups, Cluster_, Stages> {
   using Base = RingMainloop<A, B, Products, TileShape_, Warpgroups, Cluster_, Stages>;
-  using Base::moved, Base::pin, Base::ring_, Base::stages_, Base::steps, Base::tables_;
+  using Base::ring_, Base::stages_, Base::steps, Base::tables_;
 
  public:
   using Base::Base;
@@ -179,15 +179,16 @@ class MixedMainloop
 
   JC_DEVICE void issue(int batch, const uint32 (&registers)[kBatchSteps][Products][kStrips][4],
                        TransposedSums& sums) const {
-    const uint64 a = moved(StreamA::descriptor(stages_), ring_.stage() * (kStageBytes / 16));
+    const uint64 a =
+        moved_descriptor(StreamA::descriptor(stages_), ring_.stage() * (kStageBytes / 16));
     arch::wgmma_fence();
 #pragma unroll
     for (int index = 0; index < kBatchSteps * Products * kStrips; ++index) {
       const int own = index / kStrips / Products, step = batch * kBatchSteps + own;
       const int product = index / kStrips % Products, strip = index % kStrips;
       const uint32 offset = step / 4 * (kPartBytes / 16) + StreamA::descriptor_step(0, step % 4);
-      Instruction::multiply(sums[product][strip], registers[own][product][strip], moved(a, offset),
-                            true);
+      Instruction::multiply(sums[product][strip], registers[own][product][strip],
+                            moved_descriptor(a, offset), true);
     }
     arch::wgmma_commit();
   }

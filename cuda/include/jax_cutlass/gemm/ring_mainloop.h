@@ -5,6 +5,7 @@
 #include <jax_cutlass/gemm/gemm_desc.h>
 #include <jax_cutlass/tile/scale_tables.h>
 #include <jax_cutlass/tile/stage_ring.h>
+#include <jax_cutlass/tile/wgmma_operands.h>
 
 namespace jax_cutlass {
 
@@ -39,17 +40,6 @@ class RingMainloop {
   template <class Tile>
   static JC_DEVICE int steps(const Tile& tile) {
     return divide_up(tile.k_end - tile.k_begin, TileShape::kK);
-  }
-
-  // The address field of a descriptor never carries, so a 32-bit addition is enough.
-  static JC_DEVICE uint64 moved(uint64 descriptor, uint32 step) {
-    return descriptor >> 32 << 32 | (uint32(descriptor) + step);
-  }
-
-  template <class T, int Count>
-  static JC_DEVICE void pin(T (&registers)[Count]) {
-#pragma unroll
-    for (T& value : registers) arch::pin_register(value);
   }
 
   SharedAddress stages_;

@@ -29,13 +29,22 @@ inline constexpr int kUnitSlots = 4;
 // Each slot has two barriers and a word.
 inline constexpr int kUnitQueueBytes = kUnitSlots * (2 * 8 + 4);
 
-// Clusters claim units from a counter in global memory as they become free, so one that starts late
-// finds nothing left. The producer of the cluster's first block claims, and passes each unit on
-// through a queue in every block's shared memory.
+// Claims a cluster's next unit from a counter in global memory, after `turn` earlier claims.
 //
 // The counter must start at 0 and serve no other kernel meanwhile. Each cluster makes exactly one
 // claim too many, so the number of claims is known, and the last one leaves the counter at 0 again.
 // With a null counter, the units come in the fixed turn.
+template <class Cluster>
+JC_DEVICE uint32 claim_unit(GlobalAddress counter, uint32 units, uint32 turn) {
+  const uint32 last_claim = units + arch::block_count() / Cluster::kCount - 1;
+  uint32 unit = FixedUnits<Cluster>::unit_of(turn);
+  if (counter != 0) unit = arch::increment_global(counter, last_claim);
+  return unit;
+}
+
+// Clusters claim units as they become free, so one that starts late finds nothing left. The
+// producer of the cluster's first block claims, and passes each unit on through a queue in every
+// block's shared memory.
 template <class Cluster>
 class ClaimedUnits {
  public:
@@ -88,11 +97,7 @@ class ClaimedUnits {
  private:
   static JC_DEVICE bool is_first_block() { return ClusterPlace<Cluster>::rank() == 0; }
 
-  JC_DEVICE void claim(uint32 turn) {
-    const uint32 last_claim = units_ + arch::block_count() / Cluster::kCount - 1;
-    claimed_ = FixedUnits<Cluster>::unit_of(turn);
-    if (counter_ != 0) claimed_ = arch::increment_global(counter_, last_claim);
-  }
+  JC_DEVICE void claim(uint32 turn) { claimed_ = claim_unit<Cluster>(counter_, units_, turn); }
 
   JC_DEVICE void publish(uint32 turn, uint32 unit) const {
     wait_until_empty(turn);

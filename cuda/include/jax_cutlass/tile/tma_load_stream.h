@@ -4,6 +4,7 @@
 #include <jax_cutlass/arch/tma.h>
 #include <jax_cutlass/tile/cluster.h>
 #include <jax_cutlass/tile/tma_tile_iterator.h>
+#include <jax_cutlass/tile/wgmma_operands.h>
 
 namespace jax_cutlass {
 
@@ -39,11 +40,7 @@ class TmaLoadStream {
 
   // The wgmma descriptor of a stage's tile.
   static JC_DEVICE uint64 descriptor(SharedAddress tile) {
-    constexpr uint64 kSwizzle = kLineBytes == 128 ? 1 : kLineBytes == 64 ? 2 : 3;
-    constexpr uint64 kLeading = kKMajor ? 16 : kBoxBytes;
-    constexpr uint64 kStride = 8 * kLineBytes;
-    return kSwizzle << 62 | kStride / 16 << 32 |
-           uint32(kLeading / 16 << 16 | tile % (1 << 18) / 16);
+    return matrix_descriptor<kKMajor, kLineBytes, kBoxBytes>(tile);
   }
 
   // What to add to it to start at `row` and at the instruction's K step `step`, of four.

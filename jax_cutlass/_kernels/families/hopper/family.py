@@ -58,7 +58,7 @@ class Hopper(Family):
             tma.box(problem.a, tiling, tma.loaded_rows(problem, tiling.tile_m, columns), columns)
         ]
         boxes += [tma.box(b, tiling, tiling.loaded_n, rows) for b in problem.b]
-        instruction = wgmma.print_header(
+        instruction = wgmma.instruction_for(
             problem.a, problem.b[0], wgmma.width(problem, tiling.tile_n)
         )
         blocks = cost.blocks(work, device)
@@ -70,7 +70,7 @@ class Hopper(Family):
             threads=tilings.THREADS,
             shared_bytes=tilings.shared_bytes(problem, tiling),
             boxes=tuple(boxes),
-            printed_headers=((wgmma.HEADER_NAME, instruction),),
+            printed_headers=((wgmma.HEADER_NAME, wgmma.print_header(instruction)),),
             claims_units=claims_units(work, blocks, device),
         )
         if not (deferred := tilings.deferred_slices(problem, tiling)):
@@ -125,7 +125,7 @@ def _check(problem: Problem, device: Device) -> None:
 
 def _mainloop_type(problem: Problem, tiling: Tiling) -> str:
     a, b = (
-        factor_type(factor, step, wgmma.element_name(factor))
+        factor_type(factor, step, wgmma.element_name(factor.dtype))
         for factor, step in zip(problem.factors, scales.steps(problem, tiling), strict=False)
     )
     return (

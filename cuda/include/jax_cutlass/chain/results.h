@@ -1,0 +1,181 @@
+// The three ways in which a chain sums its program's weights. For each unit a result sees
+//
+//   for each step: rescale (under a softmax), take, issue, then pin after the wait; and last, store
+//
+// `EmptyIsZero` says what a softmax gives in a row whose scores are all minus infinity: 0 or NaN.
+#pragma once
+
+#include <jax_cutlass/chain/first_products.h>
+#include <jax_cutlass/chain/online_softmax.h>
+#include <jax_cutlass/epilogue/matrix_result.h>
+#include <jax_cutlass/tile/transformer.h>
+
+namespace jax_cutlass {
+
+// Stores a value for each row. All the lanes of a row must hold it.
+template <class Element>
+JC_DEVICE void store_rows(const auto& access, RowValues values) {
+  using Fragments = FragmentIterator<ChainTile<16>, 16>;
+  const int lane = arch::lane_index();
+  const auto vector = access.template matrix<Element, Strided>();
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const int at = access.origin.row + Fragments::lane_origin(lane).row + 8 * row;
+    vector.store({at, 0}, values[row], Fragments::leads_row(lane) && at < access.extent.row);
+  }
+}
+
+// A tile of sums, which is stored as a row-major matrix.
+template <class Element, int Columns, int SliceColumns, int Alignment>
+class TileSum {
+  using Fragments = FragmentIterator<ChainTile<Columns>, SliceColumns>;
+  using Store = MatrixResult<Fragments, Element, RowMajor, Alignment>;
+
+ public:
+  static constexpr int kBufferBytes = Store::kBufferBytes;
+
+  JC_DEVICE TileSum() { sums_.clear(); }
+
+  JC_DEVICE void rescale(RowValues factors) {
+#pragma unroll
+    for (int index = 0; index < Columns / 2; ++index) {
+      sums_.row_pairs[0][index] *= factors[index / 2 % 2];
+    }
+  }
+
+  JC_DEVICE void store(const auto& access, SharedAddress buffer) {
+    Store port;
+    port.attach(buffer, 0);
+#pragma unroll
+    for (int slice = 0; slice < Fragments::kSlices; ++slice) {
+      typename Fragments::template Values<float> values;
+#pragma unroll
+      for (int element = 0; element < Fragments::kElements; ++element) {
+        values[element] = Fragments::at(sums_, 0, slice, element);
+      }
+      arch::sync_warp();
+      port.write(access, slice, values);
+      arch::sync_warp();
+      port.flush(access, slice);
+    }
+  }
+
+ protected:
+  ChainTile<Columns> sums_;
+};
+
+// weights @ v, for the program's output `Weight` and a ChainFactor. The accumulators of one product
+// lie as the left operand of the next must, so the weights stay in their thread's registers.
+template <int Weight, class V>
+class SecondTerm {
+  using Element = typename V::Element;
+  using Stream = typename V::Stream;
+  static constexpr int kSteps =
+      (V::kIsTransposed ? Stream::kColumns : Stream::kRows) / Stream::kDepth;
+
+ public:
+  JC_DEVICE void take(auto* weights) {
+    const float* values = weights[Weight].row_pairs[0];
+#pragma unroll
+    for (int index = 0; index < 4 * kSteps; ++index) {
+      uint32& word = registers_[index / 4][index % 4];
+      if constexpr (kIsFloat16<Element>) {
+        word = arch::pack_pair<Element>(values[2 * index], values[2 * index + 1]);
+      } else {
+        // A lane holds columns 2i and 2i + 1, where TF32 wants i and i + 4. So the host has put
+        // each eight of v's rows in the order 0, 2, 4, 6, 1, 3, 5, 7.
+        word = arch::round_to_tf32(values[index / 4 * 4 + index % 2 * 2 + index / 2 % 2]);
+      }
+    }
+  }
+
+  template <int Count>
+  JC_DEVICE void issue(const auto& pipeline, float (&sums)[Count]) {
+    using Instruction = arch::Wgmma<Element, Element, 2 * Count, false, !V::kIsTransposed>;
+    const SharedAddress v = pipeline.template tile_of<V>();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      if constexpr (V::kIsTransposed) {
+        Instruction::multiply(sums, registers_[step], Stream::along_rows(v, step), true);
+      } else {
+        Instruction::multiply(sums, registers_[step], Stream::down_columns(v, step), true);
+      }
+    }
+  }
+
+  JC_DEVICE void pin() {
+#pragma unroll
+    for (auto& words : registers_) jax_cutlass::pin(words);
+  }
+
+ private:
+  uint32 registers_[kSteps][4];
+};
+
+// A sum of SecondTerms, in a TileSum.
+template <class Sums, bool EmptyIsZero, class... Terms>
+class SecondProduct : public Sums, Terms... {
+ public:
+  static constexpr bool kEmptyIsZero = EmptyIsZero;
+  static constexpr bool kHasChainColumns = false;
+
+  JC_DEVICE void take(auto* weights) { (Terms::take(weights), ...); }
+  JC_DEVICE void issue(const auto& pipeline) {
+    (Terms::issue(pipeline, this->sums_.row_pairs[0]), ...);
+  }
+  JC_DEVICE void pin() {
+    jax_cutlass::pin(this->sums_.row_pairs[0]);
+    (Terms::pin(), ...);
+  }
+};
+
+// The weights themselves, summed over the visits: the gradient of a bias. A unit then has one tile
+// of columns.
+template <class Sums, int Weight>
+class ElementSum : public Sums {
+ public:
+  static constexpr bool kEmptyIsZero = false;
+  static constexpr bool kHasChainColumns = true;
+
+  template <class Tile>
+  JC_DEVICE void take(Tile* weights) {
+#pragma unroll
+    for (int index = 0; index < 2 * Tile::kColumns; ++index) {
+      this->sums_.row_pairs[0][index] += weights[Weight].row_pairs[0][index];
+    }
+  }
+  JC_DEVICE void issue(const auto&) {}
+  JC_DEVICE void pin() {}
+};
+
+// The sum of each row's weights.
+template <class Element, bool EmptyIsZero, int Weight>
+class RowSum {
+  using Fragments = FragmentIterator<ChainTile<16>, 16>;
+
+ public:
+  static constexpr bool kEmptyIsZero = EmptyIsZero;
+  static constexpr bool kHasChainColumns = false;
+  static constexpr int kBufferBytes = 0;
+
+  JC_DEVICE void rescale(RowValues factors) {
+    sums_ = {{sums_[0] * factors[0], sums_[1] * factors[1]}};
+  }
+
+  JC_DEVICE void take(auto* weights) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) sums_[row] += fold_row<Sum<float>>(weights[Weight], row);
+  }
+  JC_DEVICE void issue(const auto&) {}
+  JC_DEVICE void pin() {}
+
+  JC_DEVICE void store(const auto& access, SharedAddress) const {
+    store_rows<Element>(access, {{Fragments::reduce_row<Sum<float>>(sums_[0]),
+                                  Fragments::reduce_row<Sum<float>>(sums_[1])}});
+  }
+
+ private:
+  RowValues sums_{};
+};
+
+}  // namespace jax_cutlass

@@ -1,0 +1,127 @@
+// Applies generated functions to each element of a chain's tiles, with operands from ports.
+#pragma once
+
+#include <jax_cutlass/core/math.h>
+#include <jax_cutlass/epilogue/operands.h>
+
+namespace jax_cutlass {
+
+// A function has
+//
+//   using Reads = Indices<...>;
+//   static Tuple<float...> apply(an element of each tile..., one of each operand that it reads...);
+//
+// A mask gives it two forms: `General` is right for any tile, and `Open` where the mask hides
+// nothing. If `HasEdge`, the last tile reaches beyond the last column.
+template <class General_, class Open_, bool HasEdge>
+struct Forms {
+  using General = General_;
+  using Open = Open_;
+  static constexpr bool kHasEdge = HasEdge;
+};
+
+// One warp's ports. They read the first of the arguments' tensors.
+template <class Fragments, class Operands, class = IndicesBelow<Operands::kSize>>
+class TileProgram;
+
+template <class Fragments, class... Operands, int... O>
+class TileProgram<Fragments, List<Operands...>, Indices<O...>> {
+  using Tile = typename Fragments::Accumulators;
+
+ public:
+  static constexpr int kBufferBytes = (0 + ... + Operands::kBufferBytes);
+
+  JC_DEVICE explicit TileProgram(SharedAddress buffers) {
+    ((get<O>(ports_).attach(buffers, 0), buffers += Operands::kBufferBytes), ...);
+  }
+
+  // Starts to load the operands that vary by column, or else the others.
+  template <bool VariesByColumn>
+  JC_DEVICE void prefetch(const auto& arguments, const auto& place) {
+    ((Operands::kVariesByColumn == VariesByColumn
+          ? get<O>(ports_).prefetch(access<O>(arguments, place), true)
+          : void()),
+     ...);
+  }
+
+  JC_DEVICE void begin(const auto& arguments, const auto& place) {
+    if constexpr (kBufferBytes > 0) {
+      arch::sync_warp();
+      (get<O>(ports_).begin(access<O>(arguments, place)), ...);
+      arch::sync_warp();
+    }
+  }
+
+  // The value of a function that reads only scalar operands.
+  template <class Function>
+  JC_DEVICE float scalar() const {
+    return scalar<Function>(typename Function::Reads());
+  }
+
+  // Fills `outputs` from the tiles `inputs`, and with `filler` beyond the last column.
+  template <class Function, int Count, class... Inputs>
+  JC_DEVICE void apply(const auto& arguments, const auto& place, bool is_open, float filler,
+                       Tile (&outputs)[Count], Inputs&... inputs) {
+    using General = typename Function::General;
+    using Open = typename Function::Open;
+    if (kSame<General, Open> || is_open) {
+      map<Open>(typename Open::Reads(), arguments, place, outputs, inputs...);
+    } else {
+      map<General>(typename General::Reads(), arguments, place, outputs, inputs...);
+    }
+    if (Function::kHasEdge && place.remaining({0, 0}).column < Fragments::kWarpColumns) {
+      const int columns = place.remaining(Fragments::lane_origin(arch::lane_index())).column;
+#pragma unroll
+      for (Tile& output : outputs) fill_beyond(columns, filler, output);
+    }
+  }
+
+ private:
+  template <int Index, int BatchRank>
+  static JC_DEVICE Access<BatchRank> access(const auto& arguments, const Place<BatchRank>& place) {
+    return {place, arguments.tensors[Index], nullptr};
+  }
+
+  template <class Function, int... Read>
+  JC_DEVICE float scalar(Indices<Read...>) const {
+    return get<0>(Function::apply(get<Read>(ports_).value()...));
+  }
+
+  template <class Function, int... Read, int Count, class... Inputs>
+  JC_DEVICE void map(Indices<Read...>, const auto& arguments, const auto& place,
+                     Tile (&outputs)[Count], Inputs&... inputs) {
+    const auto map_slice = [&](int slice, const auto&... operands) {
+#pragma unroll
+      for (int element = 0; element < Fragments::kElements; ++element) {
+        const auto values =
+            Function::apply(Fragments::at(inputs, 0, slice, element)..., operands[element]...);
+        write(IndicesBelow<Count>(), values, outputs, slice, element);
+      }
+    };
+#pragma unroll
+    for (int slice = 0; slice < Fragments::kSlices; ++slice) {
+      map_slice(slice, get<Read>(ports_).read(access<Read>(arguments, place), slice)...);
+    }
+  }
+
+  template <int... Output>
+  static JC_DEVICE void write(Indices<Output...>, const auto& values, Tile* outputs, int slice,
+                              int element) {
+    ((Fragments::at(outputs[Output], 0, slice, element) = get<Output>(values)), ...);
+  }
+
+  static JC_DEVICE void fill_beyond(int columns, float filler, Tile& tile) {
+#pragma unroll
+    for (int slice = 0; slice < Fragments::kSlices; ++slice) {
+#pragma unroll
+      for (int element = 0; element < Fragments::kElements; ++element) {
+        const Coord at = Fragments::slice_origin(slice) + Fragments::step(element);
+        if (at.column >= columns) Fragments::at(tile, 0, slice, element) = filler;
+      }
+    }
+  }
+
+  Tuple<Operands...> ports_;
+};
+
+}  // namespace jax_cutlass

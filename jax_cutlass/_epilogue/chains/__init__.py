@@ -1,0 +1,1 @@
+"""Epilogues that end in a second product: their passes, their softmax and their masks."""

@@ -1,0 +1,137 @@
+"""Writes a value that needs its row's maximum as a multiple of the row's softmax.
+
+    exp(x - c)    ->    softmax(x) * total(c),    where total(c) is the row's sum of exp(x - c)
+
+A kernel can sum such a value before it knows the maximum, and XLA applies the rest to the sums. In
+a softmax as such, the total cancels and nothing is left for XLA.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from jax_cutlass._base.dtypes import BOOL, FLOAT32, HALVES
+from jax_cutlass._epilogue.masks import are_equal, is_masked_by
+from jax_cutlass._epilogue.program import Builder
+
+
+@dataclass(frozen=True)
+class Total:
+    # The node c, which is the same all along a row.
+    shift: int
+
+
+@dataclass(frozen=True)
+class Form:
+    """The softmax, times `gain`, times a power of each scale."""
+
+    # A float32 node that needs no statistic of this pass.
+    gain: int
+    # Each scale is a total, or a node that is the same all along a row.
+    powers: tuple[tuple[Total | int, int], ...]
+    # Whether a `where` may make it 0 in a row whose softmax is NaN.
+    is_gated: bool = False
+
+    def times(self, scale: Total | int, power: int) -> "Form":
+        powers = Counter(dict(self.powers))
+        powers[scale] += power
+        return replace(self, powers=tuple(pair for pair in powers.items() if pair[1]))
+
+
+class SoftmaxForms:
+    """Finds the forms for one pass, whose maximum is that of the node `maximized`.
+
+    `is_early` says that a node needs nothing from this pass or a later one. `is_scale` says that it
+    is the same all along a row, and needs nothing from a later pass.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        maximized: int,
+        is_early: Callable[[int], bool],
+        is_scale: Callable[[int], bool],
+    ) -> None:
+        self._builder, self._is_early, self._is_scale = builder, is_early, is_scale
+        self._maximized, self._one = maximized, builder.constant(1, FLOAT32)
+        self._score: int | None = None
+        # The operands that are totals, by their numbers.
+        self._totals: dict[int, Total] = {}
+
+    @property
+    def score(self) -> int:
+        """The node x. It may have a derivative where the node that is maximized has none."""
+        return self._maximized if self._score is None else self._score
+
+    def note_sum(self, operand: int, form: Form) -> None:
+        """Says that an operand is the sum of a form along the row."""
+        match form.powers:
+            case [(Total() as total, 1)] if form.gain == self._one:
+                self._totals[operand] = total
+
+    def of(self, number: int) -> Form | None:
+        builder = self._builder
+        node = builder.nodes[self._uncast(number)]
+        match node.operation, node.arguments:
+            case "exp", (difference,) if node.detail is None:
+                return self._exponential(self._uncast(difference))
+            case "mul", (one, other):
+                return self._scaled(one, "mul", other) or self._scaled(other, "mul", one)
+            case "div", (dividend, divisor):
+                return self._scaled(dividend, "div", divisor)
+            case "neg", (source,) if form := self.of(source):
+                return replace(form, gain=builder.apply("neg", form.gain))
+            case "select_n", (gate, *cases) if builder.nodes[gate].dtype == BOOL:
+                if self._is_early(gate) and builder.constant_value(cases[0]) == 0:
+                    return self._gated(cases[1], gate)
+                if self._is_early(gate) and builder.constant_value(cases[1]) == 0:
+                    return self._gated(cases[0], builder.apply("not", gate))
+        return None
+
+    def _uncast(self, number: int) -> int:
+        """Roundings to 16 bits are left out. The kernel rounds each weight once."""
+        node = self._builder.nodes[number]
+        if node.operation != "convert_element_type":
+            return number
+        dtypes = {node.dtype, self._builder.nodes[node.arguments[0]].dtype}
+        return self._uncast(node.arguments[0]) if dtypes <= {FLOAT32, *HALVES} else number
+
+    def _exponential(self, difference: int) -> Form | None:
+        node = self._builder.nodes[difference]
+        if node.operation != "sub":
+            return None
+        score, shift = node.arguments
+        is_score = are_equal(self._builder, score, self._maximized, None) and self._is_early(score)
+        if not (is_score and self._score in (None, score) and self._is_scale(shift)):
+            return None
+        self._score = score
+        return Form(self._one, ((Total(shift), 1),))
+
+    def _scaled(self, number: int, operation: str, other: int) -> Form | None:
+        builder = self._builder
+        if not (self._is_early(other) or self._is_scale(other)) or not (form := self.of(number)):
+            return None
+        if self._is_early(other):
+            gain = builder.apply(operation, form.gain, builder.convert(other, FLOAT32))
+            return replace(form, gain=gain)
+        return self._times_scale(form, other, 1 if operation == "mul" else -1)
+
+    def _times_scale(self, form: Form, scale: int, power: int) -> Form:
+        node = self._builder.nodes[self._uncast(scale)]
+        if node.operation == "operand" and node.detail in self._totals:
+            return form.times(self._totals[node.detail], power)
+        if node.operation == "integer_pow" and node.detail == (-1,):
+            return self._times_scale(form, node.arguments[0], -power)
+        if node.operation == "div" and self._builder.constant_value(node.arguments[0]) == 1:
+            return self._times_scale(form, node.arguments[1], -power)
+        return form.times(scale, power)
+
+    def _gated(self, number: int, gate: int) -> Form | None:
+        """A gate may hide a scale that is NaN, so only totals may remain inside it."""
+        form = self.of(number)
+        if form is None or any(not isinstance(x, Total) or power < 0 for x, power in form.powers):
+            return None
+        if form.gain == self._one and is_masked_by(self._builder, self.score, gate):
+            # The softmax is 0 there already.
+            return replace(form, is_gated=True)
+        return Form(self._builder.masked(form.gain, gate), form.powers, is_gated=True)

@@ -1,0 +1,1 @@
+"""The kernel for chained products: its problem, its tilings and its launch."""

@@ -1,0 +1,178 @@
+"""Prints a chain's kernel, and describes its one launch."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from jax_cutlass._base.dtypes import CPP_NAMES, INT8
+from jax_cutlass._base.integers import divide_up
+from jax_cutlass._epilogue.printer import print_chain_function
+from jax_cutlass._kernels.chains.problem import ChainProblem, Forms, Holder, Output, Position
+from jax_cutlass._kernels.chains.tiling import PANEL_BYTES, ChainTiling
+from jax_cutlass._kernels.device import Device
+from jax_cutlass._kernels.families.hopper import wgmma
+from jax_cutlass._kernels.launches import mapped
+from jax_cutlass._kernels.parameter import Counter, Field, Member, Parameter, tensor_members
+from jax_cutlass._kernels.plan import Launch
+from jax_cutlass._kernels.problem import Tensor
+from jax_cutlass._kernels.source import Source, kernel_text
+
+_WARPGROUP_THREADS = 128
+# The share of L2 that the factors of one band of matrices may take.
+_BAND_SHARE = 0.25
+
+
+def chain_launch(problem: ChainProblem, tiling: ChainTiling, device: Device) -> Launch:
+    parameter = _parameter(problem, tiling, device)
+    threads, shared_bytes = (
+        (1 + tiling.warpgroups) * _WARPGROUP_THREADS,
+        tiling.shared_bytes(problem),
+    )
+    name = f"jax_cutlass_chain_{tiling.rows}x{tiling.columns}"
+    headers = ["chain/chain_kernel", "core/approximate", "core/math"]
+    text = kernel_text(name, headers, _body(problem, tiling), threads, shared_bytes, parameter)
+    instructions = wgmma.print_header(*_instructions(problem, tiling))
+    source = Source(name, text, ((wgmma.HEADER_NAME, instructions),))
+    blocks = min(_units(problem, tiling), device.multiprocessors)
+    return Launch(source, blocks, threads, 1, shared_bytes, parameter.fields)
+
+
+def _units(problem: ChainProblem, tiling: ChainTiling) -> int:
+    return problem.matrices * tiling.parts * tiling.grid(problem)[0]
+
+
+def _tensors(problem: ChainProblem) -> list[Tensor]:
+    operands = [_absent(problem) if isinstance(x, Position) else x for x in problem.operands]
+    statistics = [problem.softmax.maxima, problem.softmax.totals] if problem.softmax else []
+    return [*operands, *(output.tensor for output in problem.outputs), *statistics]
+
+
+def _absent(problem: ChainProblem) -> Tensor:
+    return Tensor(None, INT8, 0, 0, 0, 0, (0,) * len(problem.batch))
+
+
+def _parameter(problem: ChainProblem, tiling: ChainTiling, device: Device) -> Parameter:
+    boxes = (
+        (tiling.tile_of(factor)[0], PANEL_BYTES // factor.tensor.dtype.itemsize)
+        for factor in problem.factors
+    )
+    pairs = zip(problem.factors, boxes, strict=True)
+    maps, factors = zip(*(mapped(x.tensor, problem.batch, box) for x, box in pairs), strict=True)
+    members = [Member("maps", maps), Member("m", (problem.m,)), Member("n", (problem.n,))]
+    members.append(Member("batch_sizes", problem.batch))
+    for name, tensors in [("factors", factors), ("tensors", _tensors(problem))]:
+        for index, tensor in enumerate(tensors):
+            members += tensor_members(f"{name}[{index}]", tensor)
+    members.append(Member("widths", tuple(tensor.columns for tensor in _tensors(problem))))
+    members += tensor_members("table", problem.table or _absent(problem))
+    schedule = _schedule(problem, tiling, device)
+    members += [Member(f"schedule.{name}", (value,)) for name, value in schedule.items()]
+    return Parameter(tuple(members))
+
+
+def _schedule(problem: ChainProblem, tiling: ChainTiling, device: Device) -> dict[str, Field]:
+    row_tiles, tiles = tiling.grid(problem)
+    units, band = _units(problem, tiling), 1
+    if problem.is_masked:
+        # Units differ in length, so the longest of many matrices go first. The bands are of one
+        # size, as a small last one would start its long units too late.
+        streamed = (own.tensor for own in problem.factors if own.holder is not Holder.ROWS)
+        size = sum(tensor.bytes(problem.batch) for tensor in streamed)
+        bands = divide_up(int(size), int(_BAND_SHARE * device.l2_bytes))
+        band = divide_up(problem.matrices, bands) * tiling.parts
+    # A table deals a matrix's open tiles out among its parts.
+    is_dealt = problem.table is not None and not problem.has_chain_columns
+    part_tiles = tiles if is_dealt else divide_up(tiles, tiling.parts)
+    return {
+        "units": units,
+        "row_tiles": row_tiles,
+        "band_matrices": band,
+        "is_descending": problem.is_descending,
+        "part_stride": 0 if is_dealt else part_tiles,
+        "part_tiles": part_tiles,
+        "counter": Counter() if units > device.multiprocessors else 0,
+    }
+
+
+def _instructions(problem: ChainProblem, tiling: ChainTiling) -> Iterator[wgmma.Instruction]:
+    for a, b in (term for terms in problem.products for term in terms):
+        dtypes = (problem.factors[a].tensor.dtype, problem.factors[b].tensor.dtype)
+        yield wgmma.Instruction(*dtypes, tiling.columns, False, False)
+    for output, factor in problem.second_terms:
+        dtype, columns = factor.tensor.dtype, tiling.summed_columns(output)
+        yield wgmma.Instruction(dtype, dtype, columns, False, not factor.is_transposed, True)
+
+
+def _spelled(template: str, *arguments: object) -> str:
+    words = (str(own).lower() if isinstance(own, bool) else str(own) for own in arguments)
+    return f"{template}<{', '.join(words)}>"
+
+
+def _body(problem: ChainProblem, tiling: ChainTiling) -> str:
+    tiles, has_edge = len(problem.products), problem.n % tiling.columns > 0
+    functions, softmax, weights_have_edge = "", "NoSoftmax", has_edge
+    if own := problem.softmax:
+        functions += _print_forms("Score", own.score, tiles, has_edge)
+        functions += print_chain_function("Scale", own.scale, 0)
+        floor = f"{np.float32(own.floor).view(np.uint32):#x}"
+        softmax = _spelled("OnlineSoftmax", "Fragments", "Score", "Scale", floor)
+        # The exponentials themselves are already 0 there.
+        tiles, weights_have_edge = tiles + 1, has_edge and len(problem.weights.general.nodes) > 1
+    functions += _print_forms("Weigh", problem.weights, tiles, weights_have_edge)
+
+    products = (
+        _spelled("FirstProduct", *(f"FirstTerm<Factor{a}, Factor{b}>" for a, b in terms))
+        for terms in problem.products
+    )
+    shape = (tiling.warpgroups, tiling.columns, tiling.row_stages, tiling.stages)
+    counts = map(len, (problem.outer, problem.inner, problem.factors, _tensors(problem)))
+    return f"""{functions}
+{"".join(_factor_types(problem, tiling))}
+struct Traits : {_spelled("ChainTiling", *shape, tiling.overlaps, tiling.takes_turns)} {{
+  using Factors = {_listed(f"Factor{index}" for index in range(len(problem.factors)))};
+  using Products = {_listed(products)};
+  using Operands = {_listed(tiling.ports(problem))};
+  using Softmax = {softmax};
+  using Weights = Weigh;
+  static constexpr int kWeights = {len(problem.weights.general.outputs)};
+  using Results = {_listed(_result_type(output, tiling) for output in problem.outputs)};
+  static constexpr bool kLoadsRowsForEachVisit = {str(problem.loads_rows_for_each_visit).lower()};
+}};
+using Arguments = {_spelled("ChainArguments", *counts)};
+using Kernel = ChainKernel<Traits, Arguments>;
+"""
+
+
+def _listed(types: Iterable[object]) -> str:
+    return _spelled("List", *types)
+
+
+def _print_forms(name: str, forms: Forms, tiles: int, has_edge: bool) -> str:
+    names = {forms.open: f"Open{name}", forms.general: f"General{name}"}
+    text = "".join(print_chain_function(own, program, tiles) for program, own in names.items())
+    both = _spelled("Forms", names[forms.general], names[forms.open], has_edge)
+    return f"{text}using {name} = {both};\n"
+
+
+def _factor_types(problem: ChainProblem, tiling: ChainTiling) -> Iterator[str]:
+    offsets = dict.fromkeys(Holder, 0)
+    for index, factor in enumerate(problem.factors):
+        element = wgmma.element_name(factor.tensor.dtype)
+        stream = _spelled("TmaPanelStream", element, *tiling.tile_of(factor))
+        place = (index, f"Holder::{factor.holder.value}", offsets[factor.holder])
+        spelled = _spelled("ChainFactor", *place, stream, factor.is_transposed)
+        yield f"using Factor{index} = {spelled};\n"
+        offsets[factor.holder] += tiling.bytes_of(factor)
+
+
+def _result_type(output: Output, tiling: ChainTiling) -> str:
+    element, columns = CPP_NAMES[output.tensor.dtype], tiling.summed_columns(output)
+    if not columns:
+        return _spelled("RowSum", element, output.empty_is_zero, output.weight)
+    sums = _spelled(
+        "TileSum", element, columns, tiling.slice_columns(output), output.tensor.alignment
+    )
+    if output.has_chain_columns:
+        return _spelled("ElementSum", sums, output.weight)
+    terms = (f"SecondTerm<{weight}, Factor{factor}>" for weight, factor in output.terms)
+    return _spelled("SecondProduct", sums, output.empty_is_zero, *terms)

@@ -1,0 +1,101 @@
+"""How a chain is cut into tiles, and the registers and shared memory that this takes."""
+
+import math
+from dataclasses import dataclass
+
+from jax_cutlass._base.dtypes import bits
+from jax_cutlass._base.integers import divide_up, round_up
+from jax_cutlass._kernels.chains.problem import ChainFactor, ChainProblem, Holder, Output, Position
+from jax_cutlass._kernels.ports import Port, port_without_tma
+
+WARPGROUP_ROWS = 64
+# What ChainKernel leaves each consuming thread, by the number of warpgroups.
+REGISTERS = {1: 255, 2: 232, 3: 160}
+PANEL_BYTES = 128
+_CONTROL_BYTES = 1024
+_WARP_ROWS = 16
+
+
+@dataclass(frozen=True)
+class ChainTiling:
+    """The C++ ChainTiling, and into how many parts each matrix's columns are split."""
+
+    warpgroups: int
+    columns: int
+    row_stages: int
+    stages: int
+    # Whether a step's second products run beside the next step's program.
+    overlaps: bool
+    takes_turns: bool = False
+    parts: int = 1
+
+    @property
+    def rows(self) -> int:
+        return WARPGROUP_ROWS * self.warpgroups
+
+    def __str__(self) -> str:
+        notes = [f"{self.stages} stage{'s' * (self.stages > 1)}"]
+        notes += ["overlapped"] * self.overlaps + [f"{self.parts} parts"] * (self.parts > 1)
+        return f"chain {self.rows}x{self.columns}, {', '.join(notes)}"
+
+    def grid(self, problem: ChainProblem) -> tuple[int, int]:
+        """How many tiles there are along the rows and the columns."""
+        return divide_up(problem.m, self.rows), divide_up(problem.n, self.columns)
+
+    def tile_of(self, factor: ChainFactor) -> tuple[int, int]:
+        """The rows and columns of a factor's TmaPanelStream."""
+        if factor.is_transposed:
+            return round_up(factor.width, 16), self.columns
+        return self.rows if factor.holder is Holder.ROWS else self.columns, factor.width
+
+    def bytes_of(self, factor: ChainFactor) -> int:
+        rows, columns = self.tile_of(factor)
+        return rows * round_up(columns * factor.tensor.dtype.itemsize, PANEL_BYTES)
+
+    def summed_columns(self, output: Output) -> int:
+        """The columns of a result's accumulators. A sum of rows has none."""
+        if output.has_chain_columns:
+            return self.columns
+        return round_up(output.tensor.columns, 16) if output.terms else 0
+
+    def slice_columns(self, output: Output) -> int:
+        """How many of those are stored at a time."""
+        return math.gcd(self.summed_columns(output), PANEL_BYTES // output.tensor.dtype.itemsize)
+
+    def ports(self, problem: ChainProblem) -> list[Port]:
+        return [
+            Port("PositionOperand", "operands", (str(operand is Position.ROW).lower(),))
+            if isinstance(operand, Position)
+            else port_without_tma(operand, self.columns)
+            for operand in problem.operands
+        ]
+
+    def shared_bytes(self, problem: ChainProblem) -> int:
+        rings = sum(
+            self.bytes_of(own) * (self.row_stages if own.holder is Holder.ROWS else self.stages)
+            for own in problem.factors
+        )
+        slices = [
+            _WARP_ROWS * self.slice_columns(output) * output.tensor.dtype.itemsize
+            for output in problem.outputs
+            if self.summed_columns(output)
+        ]
+        for_warp = max(slices, default=0) + sum(port.bytes_per_warp for port in self.ports(problem))
+        return rings + _CONTROL_BYTES + 4 * self.warpgroups * for_warp
+
+    def registers(self, problem: ChainProblem) -> int:
+        """Estimates what a consuming thread needs for tiles and operands at its fullest."""
+        tile, weights = self.columns // 2, problem.weights.general
+        sums = sum(self.summed_columns(output) // 2 or 2 for output in problem.outputs)
+        rounded = sum(tile * bits(own.tensor.dtype) // 32 for _, own in problem.second_terms)
+        tiles = len(problem.products)
+        if problem.softmax:
+            tiles = max(tiles, len({*weights.inputs("product"), tiles}))
+        tiles = max(tiles, len(set(weights.outputs)))
+        held = tiles * tile + rounded if self.overlaps else max(tiles * tile, rounded) + tile // 4
+        return sums + held + sum(map(_registers_of, self.ports(problem)))
+
+
+def _registers_of(port: Port) -> int:
+    """A matrix has many loads in flight, and other operands hold a value or two, or an address."""
+    return {"MatrixOperand": 16, "PositionOperand": 0, "ScalarOperand": 1}.get(port.template, 2)

@@ -1,0 +1,1 @@
+"""The primitive behind chained products, with its rules and its lowering."""

@@ -1,0 +1,143 @@
+"""Maps a chain's labels to its kernel's rows, columns and batch axes, and its arrays to buffers."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_cutlass._base.dtypes import FLOAT32, INT32, DType
+from jax_cutlass._base.integers import round_up
+from jax_cutlass._base.labels import Labels, spread
+from jax_cutlass._kernels.problem import VECTOR_BITS, Tensor
+from jax_cutlass._primitive.chains.spec import ChainSpec, Sum
+
+# With fewer rows than this, and four times as many columns, heads that share keys share a tile.
+_FEW_ROWS = 128
+# TF32 instructions sum so many columns.
+_TF32_DEPTH = 8
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An array as the kernel reads or writes it."""
+
+    labels: Labels
+    shape: tuple[int, ...]
+    dtype: DType
+    # The input that it is made from.
+    source: int | None = None
+    # Or else the label that it counts along. A result has neither.
+    counted: int | None = None
+    # Whether each eight of its last axis lie in the order that chain/results.h wants for TF32.
+    is_interleaved: bool = False
+
+    def stride(self, label: int | None) -> int:
+        return math.prod(self.shape[self.labels.index(label) + 1 :]) if label in self.labels else 0
+
+    def made_from(self, spec: ChainSpec, inputs: Sequence[jax.Array]) -> jax.Array:
+        """XLA does nothing for this, unless the input must be transposed, broadcast or padded."""
+        if self.source is None:
+            return lax.broadcasted_iota(INT32, self.shape, self.labels.index(self.counted))
+        sizes = spec.sizes(inputs)
+        array = spread(inputs[self.source], spec.inputs[self.source], self.labels)
+        array = jnp.broadcast_to(array, [sizes[label] for label in self.labels])
+        if array.shape != self.shape:
+            array = jnp.pad(
+                array, [(0, x - y) for x, y in zip(self.shape, array.shape, strict=True)]
+            )
+        if self.is_interleaved:
+            array = array.reshape(*self.shape[:-1], -1, _TF32_DEPTH // 2, 2).mT.reshape(self.shape)
+        return array
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    spec: ChainSpec
+    # They include the parts' label.
+    sizes: Mapping[int, int]
+    part: int
+
+    @classmethod
+    def of(cls, spec: ChainSpec, arrays: Sequence[Any], parts: int = 1) -> "Arrangement":
+        return cls(spec, spec.sizes(arrays) | {spec.unused_label: parts}, spec.unused_label)
+
+    @functools.cached_property
+    def rows(self) -> Labels:
+        """The labels that make up the rows. When decoding, a group's query heads are among them."""
+        spec, count = self.spec, self.sizes[self.spec.row]
+        if count >= _FEW_ROWS or 4 * count > self.sizes[spec.column]:
+            return (spec.row,)
+        everywhere = [spec.inputs[a] for pairs in spec.products for a, _ in pairs]
+        everywhere += [labels for labels, _ in spec.results]
+        by_column = [own for own in spec.inputs if spec.column in own and spec.row not in own]
+        shared = set(spec.space).intersection(*everywhere).difference(*by_column, [spec.column])
+        return tuple(x for x in everywhere[0] if x in shared or x == spec.row)
+
+    @functools.cached_property
+    def _batch(self) -> Labels:
+        return tuple(x for x in self.spec.row_labels if x not in self.rows)
+
+    @functools.cached_property
+    def outer(self) -> Labels:
+        kept = set().union(*(labels for labels, _ in self.spec.results))
+        return (*(label for label in self._batch if label in kept), self.part)
+
+    @functools.cached_property
+    def inner(self) -> Labels:
+        return tuple(label for label in self._batch if label not in self.outer)
+
+    def size(self, *labels: int) -> int:
+        return math.prod(self.sizes[label] for label in labels)
+
+    def buffer(
+        self, labels: Labels, last: int | None, dtype: DType, source: int | None = None
+    ) -> Buffer:
+        """Keeps the order of the labels, but for `last` and for rows of several labels."""
+        tail = self.rows if len(self.rows) > 1 and not set(self.rows).isdisjoint(labels) else ()
+        tail += () if last is None else (last,)
+        order = (*(label for label in labels if label not in tail), *tail)
+        return Buffer(order, tuple(self.sizes[label] for label in order), dtype, source)
+
+    def factor(self, place: int, dtype: DType, *, is_transposed: bool = False) -> Buffer:
+        """TMA needs lines of whole vectors."""
+        last = self.spec.column if is_transposed else self.spec.width_of(place)
+        plain = self.buffer(self.spec.inputs[place], last, dtype, place)
+        unit = _TF32_DEPTH if is_transposed else VECTOR_BITS // 8 // dtype.itemsize
+        shape = (*plain.shape[:-1], round_up(plain.shape[-1], unit))
+        return replace(plain, shape=shape, is_interleaved=is_transposed)
+
+    def operand(self, labels: Labels, dtype: DType, source: int | None) -> Buffer:
+        is_moved = len(self.rows) > 1 and self.spec.column in labels
+        return self.buffer(labels, self.spec.column if is_moved else None, dtype, source)
+
+    def result(self, own: Sum) -> Buffer:
+        """It has every outer label and the rows, and XLA sums over those that the result lacks."""
+        factor, has_columns = own.terms[0].factor, self.spec.column in own.labels
+        is_split = self.sizes[self.part] > 1 and not has_columns
+        wanted = (*[self.part] * is_split, *self.outer[:-1], *self.rows)
+        missing = tuple(label for label in wanted if label not in own.labels)
+        last = self.spec.column if has_columns else None
+        last = last if factor is None else self.spec.width_of(factor)
+        dtype = FLOAT32 if self.size(*missing) > 1 else own.dtype
+        return self.buffer((*missing, *own.labels), last, dtype)
+
+    def statistic(self) -> Buffer:
+        return self.buffer((self.part, *self.spec.row_labels), None, FLOAT32)
+
+    def tensor(self, number: int, buffer: Buffer, rows: Labels, column: int | None) -> Tensor:
+        """A buffer as a batch of matrices, whose rows and columns have these labels."""
+        lengths = dict(zip(buffer.labels, buffer.shape, strict=True))
+        return Tensor(
+            number,
+            buffer.dtype,
+            self.size(*rows),
+            1 if column is None else lengths.get(column, self.sizes[column]),
+            buffer.stride(rows[-1]),
+            buffer.stride(column),
+            tuple(buffer.stride(x) * (self.sizes[x] > 1) for x in (*self.outer, *self.inner)),
+        )

@@ -1,0 +1,247 @@
+"""Turns a call of the chain primitive into the problems of its kernels, and picks their tilings."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jax_cutlass._base.dtypes import FLOAT32, INT32, DType, is_narrow_float
+from jax_cutlass._base.labels import Labels
+from jax_cutlass._epilogue.chains.tile_masks import TileMasks, labels_read, tile_masks
+from jax_cutlass._epilogue.optimize import optimize
+from jax_cutlass._epilogue.program import Builder, Node, Program, keep
+from jax_cutlass._kernels.chains.heuristic import choose_tiling
+from jax_cutlass._kernels.chains.problem import (
+    ChainFactor,
+    ChainProblem,
+    Forms,
+    Holder,
+    Output,
+    Position,
+    Softmax,
+)
+from jax_cutlass._kernels.chains.tiling import ChainTiling
+from jax_cutlass._kernels.config import GemmConfig
+from jax_cutlass._kernels.device import Device
+from jax_cutlass._kernels.problem import Factor, Tensor
+from jax_cutlass._kernels.tiling import UnfitError
+from jax_cutlass._primitive.chains.buffers import Arrangement, Buffer
+from jax_cutlass._primitive.chains.spec import ChainSpec, Sum
+from jax_cutlass._primitive.notes import LeftToXlaError
+
+NEEDS_HOPPER = "the kernel for chained products needs sm_90"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One kernel, which gives some of a call's sums."""
+
+    # The positions, in the call, of its sums and of its inputs.
+    sums: Sequence[int]
+    places: Sequence[int]
+    arrangement: Arrangement
+    problem: ChainProblem
+    tiling: ChainTiling
+    masks: TileMasks
+    # The buffers are numbered through `inputs`, any table, and `results`.
+    inputs: Sequence[Buffer]
+    results: Sequence[Buffer]
+    follows_config: bool
+
+
+def plans_for(spec: ChainSpec, avals: Sequence[Any], device: Device) -> list[Plan]:
+    """Takes a spec without rules. Raises LeftToXlaError if no kernel can run it."""
+    if not device.has_wgmma:
+        raise LeftToXlaError(NEEDS_HOPPER)
+
+    def plans(sums: Sequence[int]) -> list[Plan]:
+        own, places = spec.pruned([spec.sums[index] for index in sums])
+        try:
+            return [_plan(own, [avals[place] for place in places], device, sums, places)]
+        except UnfitError as error:
+            if len(sums) < 2:
+                raise LeftToXlaError(str(error)) from None
+            return plans(sums[: len(sums) // 2]) + plans(sums[len(sums) // 2 :])
+
+    # A sum that keeps the columns holds one tile of them, so it cannot share a kernel's steps.
+    apart = [index for index, own in enumerate(spec.sums) if spec.column in own.labels]
+    others = [index for index in range(len(spec.sums)) if index not in apart]
+    groups = [others] * bool(others or not apart) + [[index] for index in apart]
+    return [plan for sums in groups for plan in plans(sums)]
+
+
+def _plan(
+    spec: ChainSpec,
+    avals: Sequence[Any],
+    device: Device,
+    sums: Sequence[int],
+    places: Sequence[int],
+) -> Plan:
+    whole = Arrangement.of(spec, avals)
+    masks = tile_masks(spec.program, spec.has_softmax, spec.inputs, whole.rows, spec.column)
+    dtypes = [aval.dtype for aval in avals]
+    built = _ProblemBuilder(whole, dtypes, masks)
+    try:
+        tiling, follows = choose_tiling(built.problem, spec.config, device), True
+    except UnfitError:
+        # A config is written for the forward kernel, and the others may need more room.
+        tiling, follows = choose_tiling(built.problem, GemmConfig(), device), False
+    if tiling.parts > 1:
+        built = _ProblemBuilder(Arrangement.of(spec, avals, tiling.parts), dtypes, masks)
+    return Plan(
+        sums,
+        places,
+        built.arrangement,
+        built.problem,
+        tiling,
+        masks,
+        built.inputs,
+        built.results,
+        follows,
+    )
+
+
+class _ProblemBuilder:
+    def __init__(self, arrangement: Arrangement, dtypes: Sequence[DType], masks: TileMasks) -> None:
+        self.arrangement, self._spec, self._dtypes = arrangement, arrangement.spec, dtypes
+        self.inputs: list[Buffer] = []
+        self.results: list[Buffer] = []
+        # By the position of an input, and whether it is transposed.
+        self._factors: dict[tuple[int, bool], ChainFactor] = {}
+        self._operands: dict[Node, Tensor | Position] = {}
+        self._is_masked = masks.holds is not None
+        # The program's outputs that are weights, and not the score.
+        self._weights = sorted({term.weight for own in self._spec.sums for term in own.terms})
+
+        spec = self._spec
+        for place in spec.second_factors():
+            self._second_factor(place)
+        products = tuple(
+            tuple((self._factor(a, Holder.ROWS), self._factor(b, Holder.EARLY)) for a, b in pairs)
+            for pairs in spec.products
+        )
+        weights = Forms(self._weighing(masks.general), self._weighing(masks.open))
+        scoring = self._scoring(masks) if spec.has_softmax else None
+        outputs = tuple(map(self._output, spec.sums))
+        self.problem = ChainProblem(
+            m=arrangement.size(*arrangement.rows),
+            n=arrangement.size(spec.column),
+            outer=tuple(map(arrangement.size, arrangement.outer)),
+            inner=tuple(map(arrangement.size, arrangement.inner)),
+            factors=tuple(self._factors.values()),
+            products=products,
+            operands=tuple(self._operands.values()),
+            weights=weights,
+            outputs=outputs,
+            softmax=scoring
+            and Softmax(*scoring, masks.floor, self._statistic(), self._statistic()),
+            is_masked=self._is_masked,
+            # Under a causal mask, late queries and early keys have the most to do.
+            is_descending=spec.row < spec.column,
+        )
+
+    def _read(self, buffer: Buffer, rows: Labels, column: int) -> Tensor:
+        self.inputs.append(buffer)
+        return self.arrangement.tensor(len(self.inputs) - 1, buffer, rows, column)
+
+    def _write(self, buffer: Buffer, column: int | None) -> Tensor:
+        number = len(self.inputs) + self._is_masked + len(self.results)
+        self.results.append(buffer)
+        return self.arrangement.tensor(number, buffer, self.arrangement.rows, column)
+
+    def _second_factor(self, place: int) -> int:
+        return self._factor(place, Holder.LATE, self._dtypes[place] == FLOAT32)
+
+    def _factor(self, place: int, holder: Holder, is_transposed: bool = False) -> int:
+        """A factor of both a first and a second product is loaded once."""
+        key, spec = (place, is_transposed), self._spec
+        if key not in self._factors:
+            buffer = self.arrangement.factor(
+                place, self._dtypes[place], is_transposed=is_transposed
+            )
+            rows = self.arrangement.rows if holder is Holder.ROWS else (spec.column,)
+            rows = (spec.width_of(place),) if is_transposed else rows
+            tensor = self._read(buffer, rows, buffer.labels[-1])
+            self._factors[key] = ChainFactor(Factor.of(tensor), holder, is_transposed)
+        return list(self._factors).index(key)
+
+    def _with_ports(self, program: Program) -> Program:
+        """Numbers a program's operands and indices as the kernel's ports are."""
+
+        def renumber(builder: Builder, node: Node) -> int | None:
+            if node.operation not in ("operand", "index"):
+                return None
+            if node not in self._operands:
+                self._operands[node] = self._operand(node)
+            return builder.add("operand", (), node.dtype, list(self._operands).index(node))
+
+        return program.rewritten(renumber)
+
+    def _operand(self, node: Node) -> Tensor | Position:
+        arrangement, spec = self.arrangement, self._spec
+        if node.operation == "operand":
+            buffer = arrangement.operand(spec.inputs[node.detail], node.dtype, node.detail)
+        elif node.detail == spec.column:
+            return Position.COLUMN
+        elif (node.detail,) == arrangement.rows:
+            return Position.ROW
+        else:
+            buffer = replace(arrangement.operand((node.detail,), INT32, None), counted=node.detail)
+        return self._read(buffer, arrangement.rows, spec.column)
+
+    def _weighing(self, program: Program) -> Program:
+        spec, builder = self._spec, Builder()
+        outputs = builder.inline(program, keep)
+        weights = [builder.convert(outputs[index], FLOAT32) for index in self._weights]
+        if spec.has_softmax:
+            exponential = builder.add("product", (), FLOAT32, len(spec.products))
+            weights = [builder.apply("mul", exponential, weight) for weight in weights]
+        # A weight that a tensor core reads has no more than 11 bits.
+        wide = {
+            term.weight
+            for own in spec.sums
+            for term in own.terms
+            if term.factor is None and not is_narrow_float(own.dtype)
+        }
+        narrow = [index not in wide for index in self._weights]
+        return self._with_ports(optimize(builder.finish(weights), narrow))
+
+    def _scoring(self, masks: TileMasks) -> tuple[Forms, Program]:
+        """Returns the score's forms, and the scale that the open one leaves out."""
+        general, builder = Builder(), Builder()
+        whole = general.convert(general.inline(masks.general, keep)[0], FLOAT32)
+        score = builder.convert(builder.inline(masks.open, keep)[0], FLOAT32)
+        scale, node = builder.constant(1, FLOAT32), builder.nodes[score]
+        if node.operation == "mul":
+            for one, other in (node.arguments, node.arguments[::-1]):
+                if self._is_scalar(builder.finish([other])):
+                    score, scale = one, other
+        # The backward kernels must get the same bits, to subtract the maxima from.
+        exact = functools.partial(optimize, narrow=[False], shifted=[0])
+        programs = (general.finish([whole]), builder.finish([score]), builder.finish([scale]))
+        *forms, factor = (self._with_ports(exact(program)) for program in programs)
+        return Forms(*forms), factor
+
+    def _is_scalar(self, program: Program) -> bool:
+        labels = labels_read(program.nodes, self._spec.inputs)
+        matrix = (*self.arrangement.rows, self._spec.column)
+        return not program.inputs("product") and labels.isdisjoint(matrix)
+
+    def _output(self, own: Sum) -> Output:
+        buffer, has_columns = self.arrangement.result(own), self._spec.column in own.labels
+        terms = tuple(
+            (self._weights.index(term.weight), self._second_factor(term.factor))
+            for term in own.terms
+            if term.factor is not None
+        )
+        return Output(
+            self._write(buffer, buffer.labels[-1] if terms or has_columns else None),
+            terms,
+            self._weights.index(own.terms[0].weight),
+            has_columns,
+            # One part of a row may be empty while another is not.
+            own.empty_is_zero or self.arrangement.size(self.arrangement.part) > 1,
+        )
+
+    def _statistic(self) -> Tensor:
+        return self._write(self.arrangement.statistic(), None)

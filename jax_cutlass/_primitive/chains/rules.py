@@ -1,0 +1,69 @@
+"""Registers the chain's transformations. Those for `vmap` and for dead code are defined here."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad
+
+from jax_cutlass._base.compat.rules import define_batching, define_dead_code
+from jax_cutlass._base.labels import Labels
+from jax_cutlass._primitive.chains.core import chain, chain_p
+from jax_cutlass._primitive.chains.jvp import chain_jvp
+from jax_cutlass._primitive.chains.spec import ChainSpec
+from jax_cutlass._primitive.chains.transpose import chain_transpose
+from jax_cutlass._primitive.core import in_own_dtypes
+
+
+def _batch(
+    axis_data: Any, inputs: Sequence[Any], axes: Sequence[int | None], *, spec: ChainSpec
+) -> tuple[Sequence[jax.Array], list[int | None]]:
+    """Adds a label, and moves no data.
+
+    A result gets the new axis where the first factor of the rows has it. So a model that maps over
+    the heads of [length, heads, width] also gets its result in that layout.
+    """
+    if all(axis is None for axis in axes):
+        return chain(spec, *inputs), [None] * len(spec.results)
+    new, like = spec.unused_label, axes[spec.products[0][0][0]] or 0
+
+    def inserted(labels: Labels, axis: int | None) -> Labels:
+        return labels if axis is None else (*labels[:axis], new, *labels[axis:])
+
+    mesh_axes = tuple(axis_data.explicit_mesh_axis or ())
+    batched = replace(
+        spec,
+        inputs=tuple(map(inserted, spec.inputs, axes)),
+        space=(new, *spec.space),
+        sums=tuple(
+            replace(own, labels=inserted(own.labels, min(like, max(0, len(own.labels) - 1))))
+            for own in spec.sums
+        ),
+        partition=(*spec.partition, *[(new, mesh_axes)] * bool(mesh_axes)),
+    )
+    return chain(batched, *inputs), [labels.index(new) for labels, _ in batched.results]
+
+
+def _prune(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """A softmax always writes its statistics."""
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    spec: ChainSpec = eqn.params["spec"]
+    kept = [index for index, flag in enumerate(used) if flag or index >= len(spec.sums)]
+    if len(kept) == len(used):
+        return [True] * len(eqn.invars), eqn
+    spec, places = spec.pruned([own for own, flag in zip(spec.sums, used, strict=False) if flag])
+    pruned = eqn.replace(
+        invars=[eqn.invars[place] for place in places],
+        outvars=[eqn.outvars[index] for index in kept],
+        params={"spec": spec},
+    )
+    return [place in places for place in range(len(eqn.invars))], pruned
+
+
+ad.primitive_jvps[chain_p] = in_own_dtypes(chain_jvp)
+ad.primitive_transposes[chain_p] = in_own_dtypes(chain_transpose)
+define_batching(chain_p, in_own_dtypes(_batch))
+define_dead_code(chain_p, _prune)
