@@ -78,7 +78,8 @@ def test_a_floating_bias_makes_an_integer_product_float32():
     x, w = (np.round(3 * array).astype(np.int8) for array in (X, W))
     result = ragged_dot(x, w, SIZES, bias=BIAS)
     assert result.dtype == jnp.float32
-    assert_close(result, plain_ragged_dot(np.float32(x), np.float32(w), SIZES, bias=BIAS))
+    values = np.float32(x), np.float32(w), SIZES
+    assert_close(result, in_float64(lambda *own: plain_ragged_dot(*own, bias=BIAS), *values))
 
 
 def test_a_bias_does_not_widen_the_result():

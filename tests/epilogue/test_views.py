@@ -11,7 +11,14 @@ import pytest
 from jax import lax
 
 from jax_cutlass import ColumnMajor, EpilogueError, cutlass_gemm, explain, ragged_dot
-from tests.oracle import arrays, assert_close, check, check_with_gradients, plain_ragged_dot
+from tests.oracle import (
+    arrays,
+    assert_close,
+    check,
+    check_with_gradients,
+    in_float64,
+    plain_ragged_dot,
+)
 from tests.statistics import losses
 
 LAYER = arrays((6, 4, 8), (8, 20))
@@ -150,7 +157,8 @@ def test_a_view_of_ragged_rows():
         return jnp.tanh(z.reshape(3, 4, 4, 5)), jax.nn.logsumexp(z.reshape(3, 4, 20), -1)
 
     actual = ragged_dot(x, w, sizes, epilogue=epilogue, precision="highest")
-    assert_close(actual, plain_ragged_dot(x, w, sizes, epilogue=epilogue))
+    expected = in_float64(functools.partial(plain_ragged_dot, epilogue=epilogue), x, w, sizes)
+    assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("name", ["merged rows", "a custom_jvp", "the next token's loss"])
