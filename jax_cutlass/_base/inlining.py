@@ -1,6 +1,5 @@
 """Turns a jaxpr with calls inside it into one flat list of equations."""
 
-import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,8 +32,9 @@ class Inliner:
         self._body_of, self._identity, self._keeps_lines = body_of, identity, keeps_lines
         self._names: dict[Var, Atom] = {}
         self._known: dict[Hashable, Var] = {}
-        # By primitive and variables, the place of the only such equation, or None for several.
-        self._alike: dict[Hashable, int | None] = {}
+        # By the hash of a primitive and variables, the place of the only such equation, or None for
+        # several. A collision only costs the time to work out two identities.
+        self._alike: dict[int, int | None] = {}
 
     def renamed(self, atoms: Iterable[Atom]) -> list[Atom]:
         """What stands for these variables of the outermost equations now."""
@@ -62,7 +62,7 @@ class Inliner:
 
     def _key(self, eqn: JaxprEqn, inputs: Sequence[Atom]) -> Hashable:
         """Most equations are alone with their primitive and variables, and need no identity."""
-        outline, place = (eqn.primitive, *variables(inputs)), len(self.equations)
+        outline, place = hash((eqn.primitive, *variables(inputs))), len(self.equations)
         if (first := self._alike.setdefault(outline, place)) == place:
             return None
         if first is not None:
@@ -88,17 +88,12 @@ class Inliner:
         ]
         if key is not None:
             self._known[key] = outputs[0]
-        if source is None and _is_same(inputs, eqn.invars) and _is_same(outputs, eqn.outvars):
+        if source is None and inputs == list(eqn.invars) and outputs == list(eqn.outvars):
             # What has been worked out about an equation lasts as long as the object does.
             self.equations.append(eqn)
             return
         names.update(zip(eqn.outvars, outputs, strict=True))
         self.equations.append(eqn.replace(invars=inputs, outvars=outputs, source_info=source))
-
-
-def _is_same(these: Sequence[object], those: Sequence[object]) -> bool:
-    """Whether two sequences hold the very same objects."""
-    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def _renamed(atoms: Iterable[Atom], names: dict[Var, Atom]) -> list[Atom]:

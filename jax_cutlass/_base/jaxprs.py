@@ -74,8 +74,10 @@ def aval_of(atom: Any) -> Any:
 
 def is_ordinary(eqn: JaxprEqn) -> bool:
     """Whether it has no effects and only handles arrays, so that it may be moved or repeated."""
-    kinds = {type(atom.aval) for atom in (*eqn.invars, *eqn.outvars)}
-    return not eqn.effects and kinds <= {ShapedArray}
+    for atom in (*eqn.invars, *eqn.outvars):
+        if type(atom.aval) is not ShapedArray:
+            return False
+    return not eqn.effects
 
 
 def size_in_bytes(atom: Any) -> int:
@@ -85,7 +87,9 @@ def size_in_bytes(atom: Any) -> int:
 def equations_in(jaxpr: Any) -> Iterator[JaxprEqn]:
     """Every equation in order, including those inside loops, branches and calls."""
     for eqn in open_jaxpr(jaxpr).eqns:
-        yield from with_nested(eqn)
+        yield eqn
+        for body in bodies_of(eqn):
+            yield from equations_in(body)
 
 
 def with_nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
@@ -100,10 +104,10 @@ def bodies_of(eqn: JaxprEqn) -> Iterable[Any]:
     return () if eqn.primitive.name == "pallas_call" else jaxprs_in_params(eqn.params)
 
 
-def dtypes_in(jaxpr: Any) -> Iterator[Any]:
-    """The dtype of every value in a jaxpr, with repeats."""
-    for eqn in equations_in(jaxpr):
-        yield from (getattr(atom.aval, "dtype", None) for atom in (*eqn.invars, *eqn.outvars))
+def dtypes_in(jaxpr: Any) -> set[Any]:
+    """The dtypes of a jaxpr's values."""
+    atoms = (atom for eqn in equations_in(jaxpr) for atom in (*eqn.invars, *eqn.outvars))
+    return {getattr(atom.aval, "dtype", None) for atom in atoms}
 
 
 def with_body(jaxpr: Any, equations: Sequence[JaxprEqn], outputs: Sequence[Atom]) -> Any:

@@ -3,7 +3,7 @@
 In `ab,bc->ac`, say, A has the labels (0, 1), B has (1, 2) and the product has (0, 2).
 """
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ Axes = tuple[int | None, ...]
 
 
 def labels_of(axes: Axes) -> Labels:
-    return tuple(label for label in axes if label is not None)
+    return tuple([label for label in axes if label is not None])
 
 
 def is_in_order(labels: Labels, order: Labels) -> bool:
@@ -24,7 +24,8 @@ def is_in_order(labels: Labels, order: Labels) -> bool:
     return tuple(label for label in labels if label in order) == order
 
 
-def own_axes(shape: Sequence[Any]) -> Axes:
+@functools.lru_cache(maxsize=1024)
+def own_axes(shape: tuple[Any, ...]) -> Axes:
     """Labels each axis with its position: the shape (4, 1, 8) gives (0, None, 2)."""
     return tuple(None if size == 1 else axis for axis, size in enumerate(shape))
 

@@ -95,7 +95,7 @@ class Differentiator:
                 template = _custom_template(node.detail, tuple(active))
             else:
                 dtypes = [computed_as(dtype) for dtype in dtypes]
-                signature = replace(node, arguments=(), dtype=wide)
+                signature = node._replace(arguments=(), dtype=wide)
                 template = _template(signature, tuple(dtypes), tuple(active))
             dtypes += [dtypes[position] for position in active]
             arguments = map(builder.convert, [*inputs, *cores], dtypes)

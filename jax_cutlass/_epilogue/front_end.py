@@ -120,7 +120,7 @@ class Region:
                 if not self.may_reshard and _changes_devices(aval_of(atom), source, aval):
                     return Refusal(name, "moves elements to other devices")
                 labels = dict(zip(source, self.axes[atom], strict=True))
-                found.add(tuple(labels.get(axis) for axis in range(aval.ndim)))
+                found.add(tuple(map(labels.get, range(aval.ndim))))
         if len(found) != 1:
             return Refusal(name, "combines different elements of the product")
         (axes,) = found

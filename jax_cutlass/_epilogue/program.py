@@ -1,8 +1,9 @@
 """An epilogue as a scalar program, in static single assignment form."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,8 +12,7 @@ from jax_cutlass._base.dtypes import DType, is_float, is_narrow_float
 _RULES = ("custom", "stop_gradient")
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(NamedTuple):
     """One operation on earlier nodes.
 
     Besides JAX's elementwise primitives, the operations are:
@@ -213,6 +213,11 @@ def with_operands(numbers: Sequence[int]) -> Rewrite:
 
 def casts(accumulator: DType, dtypes: Sequence[DType]) -> Program:
     """The epilogue that only casts each product."""
+    return _casts(accumulator, tuple(dtypes))
+
+
+@functools.cache
+def _casts(accumulator: DType, dtypes: tuple[DType, ...]) -> Program:
     builder = Builder()
     return builder.finish(
         [

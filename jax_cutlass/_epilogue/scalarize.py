@@ -49,7 +49,7 @@ class ElementMap:
     output: int = 0
 
     def input_axes(self, axes: Axes) -> list[Axes]:
-        return [tuple(None if i is None else axes[i] for i in source) for source in self.sources]
+        return [tuple([None if i is None else axes[i] for i in source]) for source in self.sources]
 
 
 def _element_map(eqn: JaxprEqn, var: Var) -> ElementMap | None:

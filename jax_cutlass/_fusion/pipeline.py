@@ -179,7 +179,6 @@ def _rewrite_nested(body: Body) -> Body:
     """Gives the body of each loop, branch and remaining call a run of the passes of its own."""
 
     def rewritten(eqn: JaxprEqn) -> JaxprEqn:
-        outer = body.outer.inside(eqn)
-        return map_bodies(eqn, lambda jaxpr: _rewrite(jaxpr, body.policy, outer))
+        return map_bodies(eqn, lambda jaxpr: _rewrite(jaxpr, body.policy, body.outer.inside(eqn)))
 
     return body.with_changed({eqn: rewritten(eqn) for eqn in body.equations if not is_on_host(eqn)})

@@ -13,9 +13,11 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jax_cutlass._base.index import Digit, Index, take
 from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary
 from jax_cutlass._base.traits import traits_of
-from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.dataflow import Producers
 from jax_cutlass._fusion.analysis.equations import keeps_size
 from jax_cutlass._primitive.pieces import Shape, Window
+
+_JOINS = ("concatenate", "stack", "add_any")
 
 
 class Ranges(NamedTuple):
@@ -81,13 +83,13 @@ def is_reshape(eqn: JaxprEqn) -> bool:
     return not permutes and keeps_size(eqn)
 
 
-def behind_reshapes(flow: Dataflow, atom: Atom) -> Atom:
+def behind_reshapes(flow: Producers, atom: Atom) -> Atom:
     while (eqn := flow.producer(atom)) and is_reshape(eqn):
         atom = eqn.invars[0]
     return atom
 
 
-def sole_source(flow: Dataflow, atom: Atom, readers: Mapping[Var, int]) -> Var | None:
+def sole_source(flow: Producers, atom: Atom, readers: Mapping[Var, int]) -> Var | None:
     """Returns the value behind any reshapes, unless it or one of those has a second consumer."""
     while isinstance(atom, Var) and readers[atom] == 1:
         if (eqn := flow.producer(atom)) is None or not is_reshape(eqn):
@@ -96,7 +98,7 @@ def sole_source(flow: Dataflow, atom: Atom, readers: Mapping[Var, int]) -> Var |
     return None
 
 
-def window_of(flow: Dataflow, atom: Atom, shape: Shape) -> Window[Atom] | None:
+def window_of(flow: Producers, atom: Atom, shape: Shape) -> Window[Atom] | None:
     """Returns a value as a range along one axis of another array, or None if it is not one."""
     part = behind_reshapes(flow, atom)
     eqn = flow.producer(part)
@@ -115,11 +117,11 @@ def window_of(flow: Dataflow, atom: Atom, shape: Shape) -> Window[Atom] | None:
     return None
 
 
-def assembly_of(flow: Dataflow, atom: Atom) -> Assembly | None:
+def assembly_of(flow: Producers, atom: Atom) -> Assembly | None:
     """Returns a value as the parts that it is put together from, or None."""
     if not isinstance(atom, Var) or (eqn := flow.producer(atom)) is None:
         return None
-    if eqn.primitive.name not in ("concatenate", "stack", "add_any") or not is_ordinary(eqn):
+    if eqn.primitive.name not in _JOINS or not is_ordinary(eqn):
         return None
     if not isinstance(aval_of(atom).size, int) or any(aval_of(x).size == 0 for x in eqn.invars):
         return None
@@ -141,6 +143,16 @@ def assembly_of(flow: Dataflow, atom: Atom) -> Assembly | None:
     places = [(window.axis, window.start) for window in assembly.windows]
     is_full = sum(aval_of(part).size for part in assembly.parts) == aval_of(atom).size
     return assembly if is_full and places == [padded[:2] for padded in found] else None
+
+
+def all_assemblies(flow: Producers) -> Iterator[Assembly]:
+    joined = (var for var, eqn in flow.definitions.items() if eqn.primitive.name in _JOINS)
+    return filter(None, (assembly_of(flow, var) for var in joined))
+
+
+def is_piecewise(flow: Producers, atom: Atom) -> bool:
+    """Whether a value is a range of another array, or is put together from parts."""
+    return bool(window_of(flow, atom, ()) or assembly_of(flow, behind_reshapes(flow, atom)))
 
 
 def _padded(eqn: JaxprEqn) -> tuple[int, int, Atom] | None:

@@ -5,7 +5,6 @@ more, that kernel can write it too, and no pass has to read them again.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 from jax.extend.core import Var
 
@@ -17,13 +16,6 @@ from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 
 def with_byproducts(flow: Dataflow) -> Dataflow:
     """Adds byproducts to regions. They keep their stages, so consumers may have to be delayed."""
-    for region, var, axes in list(_byproducts(flow)):
-        region.axes[var] = axes
-    return flow
-
-
-def _byproducts(flow: Dataflow) -> Iterator[tuple[SiteRegion, Var, Axes]]:
-    """Yields each byproduct, with a region that could write it and its labels there."""
     claimed = {var for region in flow.regions for var in region.axes}
     written = [var for var in flow.element_maps if var in flow.roots and var not in claimed]
     factors = [var for var in written if all(map(flow.site_of, flow.users[var]))]
@@ -43,7 +35,7 @@ def _byproducts(flow: Dataflow) -> Iterator[tuple[SiteRegion, Var, Axes]]:
         needed, users = _arrays_behind(flow, var), flow.users[var]
         fewest = min((readers[array] for array in needed), key=len, default=[])
         places = (
-            (region, var, axes)
+            (region, axes)
             for region, axes, arrays in fewest
             if needed <= arrays
             and region.site.elements == aval_of(var).size
@@ -51,7 +43,9 @@ def _byproducts(flow: Dataflow) -> Iterator[tuple[SiteRegion, Var, Axes]]:
             and region.admits(flow.definitions[var], axes)
         )
         if (place := next(places, None)) and var not in flow.compared:
-            yield place
+            region, axes = place
+            region.axes[var] = axes
+    return flow
 
 
 def _awaited(flow: Dataflow) -> set[Var]:

@@ -94,8 +94,18 @@ class Facts(dict[JaxprEqn, EquationFacts]):
         return facts
 
 
-class Dataflow:
-    """The producer and the consumers of each value in a flat list of equations, and its regions."""
+class Producers:
+    """The producer of each value in a flat list of equations, which is cheap to find."""
+
+    def __init__(self, equations: Sequence[JaxprEqn]) -> None:
+        self.definitions = {var: eqn for eqn in equations for var in eqn.outvars}
+
+    def producer(self, atom: Atom) -> JaxprEqn | None:
+        return self.definitions.get(atom) if isinstance(atom, Var) else None
+
+
+class Dataflow(Producers):
+    """Also has the consumers of each value, and the regions."""
 
     def __init__(
         self,
@@ -106,10 +116,9 @@ class Dataflow:
         copies: Iterable[JaxprEqn] = (),
     ) -> None:
         """Analyses the equations. Those in `copies` count as elementwise identities."""
-        self.outer = outer
-        self.equations, self.facts = equations, facts
+        super().__init__(equations)
+        self.equations, self.outer, self.facts = equations, outer, facts
         self.outputs = set(variables(outputs))
-        self.definitions = {var: eqn for eqn in equations for var in eqn.outvars}
         self.element_maps = {
             eqn.outvars[0]: found for eqn in equations if (found := facts[eqn].element_map)
         }
@@ -164,9 +173,6 @@ class Dataflow:
         site = self._sites.get(eqn)
         return variables(read.atom for read in site.inputs) if site else self.facts[eqn].variables
 
-    def producer(self, atom: Atom) -> JaxprEqn | None:
-        return self.definitions.get(atom) if isinstance(atom, Var) else None
-
     def sources(self, var: Var) -> list[Var]:
         """Returns the variables that a value's producer reads, if it has a producer."""
         return self.facts[self.definitions[var]].variables if var in self.definitions else []
@@ -209,21 +215,22 @@ class Dataflow:
         """Whether a value has no consumer but this site. It may still be an output."""
         return not isinstance(atom, Var) or set(self.users[atom]) <= set(site.equations)
 
-    def _is_live(self, eqn: JaxprEqn) -> bool:
-        outputs = eqn.outvars
-        return not (self.users.keys().isdisjoint(outputs) and self.outputs.isdisjoint(outputs))
-
     def _find_users(self) -> None:
+        self._dead: set[JaxprEqn] = set()
+        read, steps = self.users.keys(), self.element_maps.keys()
         for eqn in reversed(self.equations):
-            if self.facts[eqn].is_ordinary and not self._is_live(eqn):
+            is_unused = read.isdisjoint(eqn.outvars) and self.outputs.isdisjoint(eqn.outvars)
+            if is_unused and self.facts[eqn].is_ordinary:
+                self._dead.add(eqn)
                 continue
             inputs = self.inputs(eqn)
             for var in dict.fromkeys(inputs):
                 self.users[var].append(eqn)
-            is_step = not self.element_maps.keys().isdisjoint(eqn.outvars)
-            if traits_of(eqn).is_free_in_xla and not is_step:
+            if not steps.isdisjoint(eqn.outvars):
+                continue
+            if traits_of(eqn).is_free_in_xla:
                 self.roots.update(inputs if eqn.outvars[0] in self.roots else ())
-            elif not is_step:
+            else:
                 self.roots.update(inputs if eqn in self._sites else needed_in_memory(eqn))
 
     def leading_to(self, matches: Callable[[JaxprEqn], bool], ends: Iterable[Var] = ()) -> set[Var]:
@@ -259,16 +266,16 @@ class Dataflow:
                 stage = last_effect = max(stage, last_effect)
             for var in eqn.outvars:
                 self._stages[var] = stage
-            if stage != _BEFORE_ANY_SITE and facts.is_ordinary and self._is_live(eqn):
+            if stage != _BEFORE_ANY_SITE and facts.is_ordinary and eqn not in self._dead:
                 self._extend(self.regions[stage], eqn, stage)
 
     def _extend(self, region: SiteRegion, eqn: JaxprEqn, stage: int) -> None:
         """Adds an equation to the region of its stage, if a tile could compute it."""
-        for var in self.facts[eqn].variables:
+        for var in (inputs := self.facts[eqn].variables):
             if var not in region.axes and self._stages.get(var) == stage:
                 return
         # A constraint has one input, whose labels its result keeps.
-        if region.admits(eqn, region.axes.get(self.facts[eqn].variables[0], ())):
+        if region.admits(eqn, region.axes.get(inputs[0], ())):
             region.add(eqn, self.element_maps.get)
 
     def _pairs(self) -> Iterator[DotSite]:

@@ -45,6 +45,10 @@ class DotSite:
         return self.spec.is_plain and is_simple and self.outputs[0] in self.starts
 
     @property
+    def is_batched(self) -> bool:
+        return any(label in self.spec.a and label in self.spec.b for label in self.spec.space)
+
+    @property
     def is_too_long(self) -> bool:
         """Whether the site has so many rows or so long a sum that it might fit no kernel."""
         return any(aval_of(source.atom).size > LONGEST_AXIS for source in self.inputs)
@@ -62,7 +66,7 @@ class DotSite:
     def sizes(self) -> dict[int, int]:
         return self.spec.sizes([source.shape for source in self.inputs])
 
-    @property
+    @functools.cached_property
     def elements(self) -> int:
         return math.prod(self.sizes[label] for label in self.spec.space)
 

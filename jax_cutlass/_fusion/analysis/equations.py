@@ -94,13 +94,13 @@ def is_stack_of(whole: Any, part: Any) -> bool:
 
 def is_test(eqn: JaxprEqn) -> bool:
     """Whether an equation compares, rounds or quantises floats, so their last bit can matter."""
-    if not eqn.outvars or not is_ordinary(eqn) or not any(map(holds_floats, eqn.invars)):
+    if not eqn.outvars or not is_ordinary(eqn):
         return False
     name, dtype = eqn.primitive.name, aval_of(eqn.outvars[0]).dtype
     quantizes = name == "reduce_precision" or (
         name == "convert_element_type" and stored_bytes(dtype) < 2
     )
-    return quantizes or is_discontinuous(name, dtype)
+    return (quantizes or is_discontinuous(name, dtype)) and any(map(holds_floats, eqn.invars))
 
 
 def picks_or_tests(eqn: JaxprEqn) -> bool:

@@ -58,11 +58,6 @@ class Head(Region):
         return self.site.outputs[0]
 
     @property
-    def is_batched(self) -> bool:
-        spec = self.site.spec
-        return any(label in spec.a and label in spec.b for label in spec.space)
-
-    @property
     def needs_respelling(self) -> bool:
         """Whether one of its values is picked from, and is not just an embedding's update."""
         return any(

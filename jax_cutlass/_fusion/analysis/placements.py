@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
@@ -14,12 +14,14 @@ from jax_cutlass._base.labels import labels_of
 from jax_cutlass._base.placement import divided_axes
 from jax_cutlass._fusion.analysis.assemblies import (
     Assembly,
+    all_assemblies,
     assembly_of,
     behind_reshapes,
+    is_piecewise,
     is_reshape,
     window_of,
 )
-from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.dataflow import Dataflow, Producers
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._kernels.problem import TERM_STEP_BYTES, VECTOR_BITS
 from jax_cutlass._kernels.tiling import UnfitError
@@ -158,20 +160,24 @@ def copied_factors(flow: Dataflow, site: DotSite, *, works_in_place: bool) -> li
     read = reading_in_place(flow, site).read if works_in_place else None
     return [
         atom
-        for atom in (factor.atom for factor in site.factors)
-        if window_of(flow, atom, ()) or assembly_of(flow, behind_reshapes(flow, atom))
+        for atom in (factor.atom for factor in site.factors if is_piecewise(flow, factor.atom))
         if read is None or any(window.array is atom and window.axis is None for window in read)
     ]
 
 
+def meet_pieces(flow: Producers, calls: set[JaxprEqn]) -> bool:
+    """Whether any of these calls reads a piecewise array, or writes a part of an assembly."""
+    parts = (behind_reshapes(flow, x) for assembly in all_assemblies(flow) for x in assembly.parts)
+    reads_one = any(is_piecewise(flow, atom) for eqn in calls for atom in eqn.invars)
+    return reads_one or not calls.isdisjoint(map(flow.producer, parts))
+
+
 def assemblies_in(flow: Dataflow) -> Iterator[Assembly]:
     """Yields the assemblies that must be in memory, and whose parts lie whole on each device."""
-    for var in flow.definitions:
-        assembly = assembly_of(flow, var)
-        is_local = (
-            assembly and has_known_shards([var]) and assembly.axis not in divided_axes(aval_of(var))
-        )
-        if assembly and is_local and not flow.roots.isdisjoint(reshapes_of(flow, var)):
+    for assembly in all_assemblies(flow):
+        var = assembly.whole
+        is_local = has_known_shards([var]) and assembly.axis not in divided_axes(aval_of(var))
+        if is_local and not flow.roots.isdisjoint(reshapes_of(flow, var)):
             yield assembly
 
 

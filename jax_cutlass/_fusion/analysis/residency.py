@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from jax.extend.core import Var
 
@@ -20,8 +20,7 @@ _MOST_ARRAYS = 2
 _MOST_DEPTH = 24
 
 
-@dataclass(frozen=True)
-class _Recomputation:
+class _Recomputation(NamedTuple):
     # The arrays of the value's own size that it is computed from.
     arrays: frozenset[Var]
     depth: int
@@ -95,12 +94,11 @@ class Residency:
         """Returns what it takes to compute a value again in a later kernel, if that pays."""
         size = aval_of(var).size
         sources = [v for v in variables(element_map.eqn.invars) if aval_of(v).size == size]
-        parts = [
-            self._recomputations.get(source, _Recomputation(frozenset([source]), 0))
-            for source in sources
-        ]
-        arrays = frozenset().union(*(part.arrays for part in parts))
-        depth = 1 + max((part.depth for part in parts), default=0)
+        arrays: frozenset[Var] = frozenset()
+        depth = 1
+        for source in sources:
+            part = self._recomputations.get(source) or _Recomputation(frozenset([source]), 0)
+            arrays, depth = arrays | part.arrays, max(depth, 1 + part.depth)
         if is_move(element_map):
             return _Recomputation(arrays, depth - 1)
         if len(arrays) > _MOST_ARRAYS or depth > _MOST_DEPTH:

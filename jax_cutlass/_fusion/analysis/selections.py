@@ -37,8 +37,8 @@ def selections(flow: Dataflow, region: SiteRegion) -> Iterator[Selection]:
     over_rows = [each for each in possible if len(each.source_axes) - 1 not in each.positions]
 
     seen = []
-    for reductions in (possible, over_rows, []):
-        selection = _selection(flow, region, reductions)
+    for reductions in dict.fromkeys([tuple(possible), tuple(over_rows), ()]):
+        selection = _selection(flow, region, list(reductions))
         while unsafe := [e for e in selection.reductions if not _is_safe(flow, e, selection)]:
             safe = [each for each in selection.reductions if each not in unsafe]
             selection = _selection(flow, region, safe)

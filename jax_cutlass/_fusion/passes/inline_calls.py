@@ -66,7 +66,8 @@ def _plain_body(eqn: JaxprEqn) -> Any:
 
 
 def _body_with_constants(eqn: JaxprEqn) -> Any:
-    return body_of_plain_call(eqn) if is_ordinary(eqn) else None
+    body = body_of_plain_call(eqn)
+    return body if body is not None and is_ordinary(eqn) else None
 
 
 def with_constants_hoisted(jaxpr: Any) -> Any:

@@ -22,6 +22,7 @@ from jax.extend.core import JaxprEqn, Var
 from jax.sharding import NamedSharding
 
 from jax_cutlass._base.compat.equations import bind, constrained_sharding
+from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.index import Cut, Digit, Index, Piece, take
 from jax_cutlass._base.jaxprs import aval_of, is_ordinary, read, size_in_bytes, variables
 from jax_cutlass._base.labels import Axes, labels_of, own_axes, with_axes
@@ -58,10 +59,14 @@ def _proposal(flow: Dataflow, region: SiteRegion) -> Regrouping | None:
         return None
     dot, *steps = chain = _chain(flow, region)
     whole, finder = chain[-1].outvars[0], _Finder(flow, site, steps)
-    parts = finder.parts(whole, Index.of(aval_of(whole).shape)) if finder.views_of(whole) else {}
+    views = reach([whole], lambda var: [view for _, _, view in finder.views_of(var)])
+    # The search is slow, and only a view that is stored or computed with can make it pay.
+    if not any(_is_stored(flow, x) or _goes_on(flow, x) for x in views if x not in region.axes):
+        return None
+    parts = finder.parts(whole, Index.of(aval_of(whole).shape))
     if not parts or any(var in region.axes for var in parts):
         return None
-    copied = [var for var, part in parts.items() if _is_copied_out(flow, var, part, whole)]
+    copied = [var for var, part in parts.items() if part.is_strided and _is_stored(flow, var)]
     if not copied and not all(part.is_direct and _goes_on(flow, v) for v, part in parts.items()):
         return None
     computed = {eqn.outvars[0] for eqn in chain}
@@ -93,12 +98,11 @@ def _goes_on(flow: Dataflow, var: Var) -> bool:
     return any(not is_move(step) or _goes_on(flow, step.eqn.outvars[0]) for step in maps if step)
 
 
-def _is_copied_out(flow: Dataflow, var: Var, part: "_Part", whole: Var) -> bool:
-    """Whether XLA needs a part as an array of its own. Its dots would transpose it anyway."""
-    views, shape = reshapes_of(flow, var), aval_of(whole).shape
-    sizes = [math.prod(size for size, _ in part.cut.digits(axis)) for axis in range(len(shape))]
+def _is_stored(flow: Dataflow, var: Var) -> bool:
+    """Whether XLA needs a view as an array of its own. Its dots would transpose it anyway."""
+    views = reshapes_of(flow, var)
     is_factor = any(is_product(eqn) for view in views for eqn in flow.users[view])
-    return tuple(sizes[1:]) != shape[1:] and not is_factor and not flow.roots.isdisjoint(views)
+    return not is_factor and not flow.roots.isdisjoint(views)
 
 
 @dataclass(frozen=True)
@@ -178,6 +182,12 @@ class _Part:
     # follows at which an epilogue must end.
     groups: tuple[Group, ...]
     is_direct: bool
+
+    @property
+    def is_strided(self) -> bool:
+        """Whether it takes only a part of some axis but the first, so that XLA must copy it."""
+        sizes = list(enumerate(aval_of(self.site.outputs[0]).shape))[1:]
+        return any(math.prod(x.size for x in self.cut.digits(axis)) != n for axis, n in sizes)
 
     def _whole(self, label: int) -> Group:
         return (Piece(label, Digit(self.site.sizes[label], 1)),)

@@ -48,7 +48,9 @@ def take_statistics(body: Body) -> Body:
 def _promising_sum(body: Body, tried: set[Var]) -> Regrouping | None:
     # The joined factors are real copies, and Auto axes may shard the K along which they are joined.
     products = {x for x in _promising_products(body.head_flow) if has_known_shards([x])} - tried
-    sums = joinable_sums(body.flow) if len(products) > 1 else ()
+    # Attention's scores are promising too, but no batched product is a term of a sum.
+    sites = (body.head_flow.regions[body.head_flow.stage(x)].site for x in products)
+    sums = joinable_sums(body.flow) if sum(not site.is_batched for site in sites) > 1 else ()
     return next((x for x in sums if all(dot.outvars[0] in products for dot in x.dots)), None)
 
 
@@ -114,7 +116,7 @@ def _heads(flow: Dataflow, products: Iterable[Var]) -> list[Head]:
         for head in filter(None, found)
         if head.has_exponential or head.has_positions or head.needs_respelling
         # Attention's scores were never meant for statistics alone, so they keep their own reason.
-        if not (head.refusal and head.is_batched)
+        if not (head.refusal and head.site.is_batched)
     ]
 
 

@@ -11,13 +11,13 @@ from dataclasses import replace
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.jaxprs import Atom, aval_of, variables
-from jax_cutlass._base.traits import traits_of
 from jax_cutlass._fusion.analysis.assemblies import Assembly, behind_reshapes, sole_source
-from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.dataflow import Dataflow, Producers
 from jax_cutlass._fusion.analysis.placements import (
     assemblies_in,
     fits,
     has_one_device,
+    meet_pieces,
     numbered,
     reading_in_place,
 )
@@ -29,9 +29,8 @@ from jax_cutlass._primitive.pieces import Call, Window, pieces_p
 
 
 def use_pieces(body: Body) -> Body:
-    has_calls = any(eqn.primitive is gemm_p for eqn in body.equations)
-    has_pieces = any(traits.cuts or traits.joins for traits in map(traits_of, body.equations))
-    if not (body.policy.works_in_place and has_calls and has_pieces):
+    ours = {eqn for eqn in body.equations if eqn.primitive is gemm_p}
+    if not (body.policy.works_in_place and ours and meet_pieces(Producers(body.equations), ours)):
         return body
     flow = body.flow
     calls = {
