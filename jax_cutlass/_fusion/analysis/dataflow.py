@@ -7,7 +7,7 @@ only values of earlier stages, so no choice of epilogues can make a cycle.
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, KeysView, Sequence
 from dataclasses import dataclass
 
 from jax import lax
@@ -177,6 +177,10 @@ class Dataflow(Producers):
         """Returns the variables that a value's producer reads, if it has a producer."""
         return self.facts[self.definitions[var]].variables if var in self.definitions else []
 
+    def ancestors(self, values: Iterable[Var], is_end: Callable[[Var], bool]) -> KeysView[Var]:
+        """Returns the values and all that they are computed from, with nothing behind an end."""
+        return reach(values, lambda var: () if is_end(var) else self.sources(var))
+
     @functools.cached_property
     def places(self) -> dict[Var, int]:
         """The position of each value, in the order in which the values are defined."""
@@ -185,7 +189,7 @@ class Dataflow(Producers):
     def needs_any(self, values: Iterable[Var], others: Collection[Var]) -> bool:
         """Whether any value is computed from one of the others. It looks no further back."""
         first = min(map(self.places.__getitem__, others))
-        found = reach(values, lambda x: self.sources(x) if self.places.get(x, -1) > first else ())
+        found = self.ancestors(values, lambda var: self.places.get(var, -1) <= first)
         return not found.isdisjoint(others)
 
     def region_with(self, atom: Atom) -> SiteRegion | None:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import is_own_softmax
-from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import aval_of, is_ordinary, variables
 from jax_cutlass._base.labels import Axes, labels_of
 from jax_cutlass._base.refusal import Refusal
@@ -19,7 +18,7 @@ from jax_cutlass._epilogue.view_labels import ViewLabels
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.sums import Scale, scaling_by
-from jax_cutlass._primitive.dots import Input
+from jax_cutlass._primitive.dots import Input, is_product
 
 # Otherwise the search would follow a residual stream through every later layer.
 _MOST_VALUES = 128
@@ -170,13 +169,9 @@ def _with_scales_apart(flow: Dataflow, found: Gradient) -> Gradient:
 
 def _is_part_of(flow: Dataflow, part: Input, factor: Input) -> bool:
     """Whether a factor is a concatenation, and is made from this array with no product between."""
-
-    def sources(var: Var) -> list[Var]:
-        is_product = var in flow.definitions and flow.facts[flow.definitions[var]].is_product
-        return [] if is_product else flow.sources(var)
-
-    joined = [var for var in variables([factor.atom]) if var in flow.definitions]
-    joined = [var for var in joined if flow.definitions[var].primitive.name == "concatenate"]
-    return aval_of(part.atom).dtype == factor.dtype and any(
-        var is part.atom for var in reach(joined, sources)
-    )
+    eqn = flow.producer(factor.atom)
+    if not eqn or eqn.primitive.name != "concatenate" or aval_of(part.atom).dtype != factor.dtype:
+        return False
+    made_by = flow.definitions
+    found = flow.ancestors(eqn.outvars, lambda var: var not in made_by or is_product(made_by[var]))
+    return any(var is part.atom for var in found)

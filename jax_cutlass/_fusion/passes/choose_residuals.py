@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import is_recomputation
 from jax_cutlass._base.dtypes import NIBBLES
-from jax_cutlass._base.graphs import cheapest_cut, reach
+from jax_cutlass._base.graphs import cheapest_cut
 from jax_cutlass._base.jaxprs import Atom, aval_of, needed_for, read, run, size_in_bytes, variables
 from jax_cutlass._base.loops import Loop
 from jax_cutlass._base.traits import traits_of
@@ -162,10 +162,6 @@ def _needed(
     flow: Dataflow, repeatable: Collection[JaxprEqn], wanted: Sequence[Var], given: Collection[Var]
 ) -> list[Var]:
     """Returns the wanted values in order, after all behind them up to a source or a given one."""
-
-    def sources(var: Var) -> list[Var]:
-        return flow.sources(var) if var not in given and flow.producer(var) in repeatable else []
-
-    found = reach(wanted, sources)
+    found = flow.ancestors(wanted, lambda var: var in given or flow.producer(var) not in repeatable)
     defined = [var for var in flow.definitions if var in found]
     return [var for var in found if var not in flow.definitions] + defined

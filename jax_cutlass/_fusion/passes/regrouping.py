@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import aval_of, variables
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.replacement import Replacement
@@ -81,9 +80,7 @@ def _dots_made(trial: Body, new: Replacement) -> dict[Var, float]:
     def is_made(var: Var) -> bool:
         return var not in inputs and is_product(definitions[var])
 
-    made = reach(
-        variables(trial.renamed(new.outputs)),
-        lambda var: () if var in inputs or is_made(var) else trial.flow.sources(var),
-    )
+    outputs = variables(trial.renamed(new.outputs))
+    made = trial.flow.ancestors(outputs, lambda var: var in inputs or is_made(var))
     device = trial.policy.device
     return {var: problem_of_dot(definitions[var]).seconds(device) for var in made if is_made(var)}

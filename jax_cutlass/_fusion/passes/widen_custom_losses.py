@@ -19,7 +19,6 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import bind, constants_of, custom_body, open_jaxpr
 from jax_cutlass._base.dtypes import is_differentiable
-from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import (
     aval_of,
     dependent_on,
@@ -115,7 +114,7 @@ def _segment(flow: Dataflow, head: Head) -> _Segment | None:
         return var in head.axes or is_whole or is_cheap
 
     starts = [var for eqn in ends for var in variables(eqn.invars)]
-    reached = reach(starts, lambda var: flow.sources(var) if is_inside(var) else ())
+    reached = flow.ancestors(starts, lambda var: not is_inside(var))
     inside = {*ends, *(flow.definitions[var] for var in reached if is_inside(var))}
     inputs = [var for var in reached if not is_inside(var)]
     outputs = [var for eqn in ends for var in eqn.outvars]

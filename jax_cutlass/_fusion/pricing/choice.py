@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.sources import operation_name
-from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import size_in_bytes
 from jax_cutlass._epilogue import errors
 from jax_cutlass._fusion.analysis.assemblies import assembly_of
@@ -240,11 +239,10 @@ def _reduction_behind(flow: Dataflow, region: SiteRegion, values: list[Var]) -> 
     names = {each.result: each.eqn.primitive.name for each in region.reductions}
     stage = flow.stage(region.site.outputs[0])
 
-    def sources(var: Var) -> list[Var]:
-        is_end = var in names or var in region.axes or flow.stage(var) != stage
-        return [] if is_end else flow.sources(var)
+    def is_end(var: Var) -> bool:
+        return var in names or var in region.axes or flow.stage(var) != stage
 
-    return next((names[var] for var in reach(values, sources) if var in names), None)
+    return next((names[var] for var in flow.ancestors(values, is_end) if var in names), None)
 
 
 def replaceable_seconds(
