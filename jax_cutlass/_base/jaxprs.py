@@ -1,8 +1,10 @@
 """Walks, prunes and evaluates the equations of a jaxpr."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Concatenate, ParamSpec
 
 import jax
 from jax.core import ShapedArray
@@ -18,6 +20,7 @@ from jax_cutlass._base.compat.extended_dtypes import stored_bytes
 from jax_cutlass._base.dtypes import is_differentiable
 
 Atom = Var | Literal
+P = ParamSpec("P")
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
@@ -113,6 +116,28 @@ def dtypes_in(jaxpr: Any) -> set[Any]:
 def with_body(jaxpr: Any, equations: Sequence[JaxprEqn], outputs: Sequence[Atom]) -> Any:
     """A jaxpr with the same inputs and constants, and those of the equations that it needs."""
     return replace_equations(jaxpr, needed_for(outputs, equations), outputs)
+
+
+def once_for_each_jaxpr(
+    rewrite: Callable[Concatenate[Any, P], Any],
+) -> Callable[Concatenate[Any, P], Any]:
+    """Caches a rewrite by all its arguments, for as long as the jaxpr that comes first lives.
+
+    JAX compiles a jitted function once for each jaxpr, so a jaxpr must always become the same one.
+    """
+    known: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(rewrite)
+    def cached(jaxpr: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        results, key = known.setdefault(jaxpr, {}), (args, frozenset(kwargs.items()))
+        if key not in results:
+            if (result := rewrite(jaxpr, *args, **kwargs)) is jaxpr:
+                # Storing it would keep it alive.
+                return jaxpr
+            results[key] = result
+        return results[key]
+
+    return cached
 
 
 def trace_beside(eqn: JaxprEqn, function: Callable[..., Any], inputs: Sequence[Atom]) -> Any:

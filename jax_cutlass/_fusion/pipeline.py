@@ -1,8 +1,6 @@
 """Runs the passes over a jaxpr, and over those inside it."""
 
-import functools
-import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +18,7 @@ from jax_cutlass._base.compat.equations import (
     with_constants_as_inputs,
 )
 from jax_cutlass._base.dtypes import allowing
-from jax_cutlass._base.jaxprs import dtypes_in, equations_in, with_body
+from jax_cutlass._base.jaxprs import dtypes_in, equations_in, once_for_each_jaxpr, with_body
 from jax_cutlass._fusion.analysis.float8_exceptions import with_exceptions_noted
 from jax_cutlass._fusion.analysis.outer_program import OuterProgram
 from jax_cutlass._fusion.passes.body import Body
@@ -53,17 +51,15 @@ from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.final_program import standing_for
 from jax_cutlass._primitive.float8.quantizer import quantize_p
 from jax_cutlass._primitive.lowering.together import expect_together
-from jax_cutlass._report.places import current_place
+from jax_cutlass._report.places import Place, current_place
 from jax_cutlass._report.products import quantizes
 from jax_cutlass._runtime.devices import target_device
 from jax_cutlass._runtime.xla_flags import uses_triton_gemms
 
-# JAX compiles a jitted function once for each jaxpr, so one jaxpr must always become the same one.
-_REWRITTEN: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
-
-def _passes() -> list[Callable[[Body], Body]]:
-    return [
+@once_for_each_jaxpr
+def _run_passes(jaxpr: Any, policy: Policy, outer: OuterProgram) -> Any:
+    passes: list[Callable[[Body], Body]] = [
         inline_calls,
         make_dots_explicit,
         simplify,
@@ -88,6 +84,11 @@ def _passes() -> list[Callable[[Body], Body]]:
         open_checkpoints,
         skip_filling,
     ]
+    inner = open_jaxpr(jaxpr)
+    body = Body(inner.eqns, inner.outvars, outer, policy, constants_of(jaxpr))
+    for run_pass in passes:
+        body = run_pass(body)
+    return with_body(jaxpr, body.equations, body.outputs)
 
 
 def policy_for(
@@ -107,17 +108,16 @@ def rewrite_program(jaxpr: Any, policy: Policy) -> Any:
     if [eqn.primitive.name for eqn in inner.eqns] != ["jit"] or is_on_host(inner.eqns[0]):
         return _rewrite_equations(jaxpr, policy)
     with as_part_of(inner.eqns[0]):
-        call = map_bodies(inner.eqns[0], functools.partial(_rewrite_called, policy=policy))
+        call = map_bodies(
+            inner.eqns[0], lambda body: _rewrite_called(body, policy, current_place())
+        )
     return replace_equations(jaxpr, [call], inner.outvars)
 
 
-def _rewrite_called(jaxpr: Any, policy: Policy) -> Any:
-    if not any(map(is_product, equations_in(jaxpr))):
-        return jaxpr
-    known, key = _REWRITTEN.setdefault(jaxpr, {}), (policy, current_place())
-    if key not in known:
-        known[key] = rewrite_program(jaxpr, policy)
-    return known[key]
+@once_for_each_jaxpr
+def _rewrite_called(jaxpr: Any, policy: Policy, _: Place) -> Any:
+    """Rewrites the body of a `jit`. The last argument is the current place, which records show."""
+    return rewrite_program(jaxpr, policy) if any(map(is_product, equations_in(jaxpr))) else jaxpr
 
 
 def _rewrite_equations(jaxpr: Any, policy: Policy) -> Any:
@@ -156,14 +156,7 @@ def _rewrite(jaxpr: Any, policy: Policy, outer: OuterProgram) -> Any:
     if policy.take is None and not callable(policy.float8):
         # Only records have scopes. Without them, layers that share a jaxpr share its rewrite.
         outer = replace(outer, place=replace(outer.place, scopes=()))
-    known = _REWRITTEN.setdefault(jaxpr, {})
-    if (policy, outer) not in known:
-        inner = open_jaxpr(jaxpr)
-        body = Body(inner.eqns, inner.outvars, outer, policy, constants_of(jaxpr))
-        for run_pass in _passes():
-            body = run_pass(body)
-        known[policy, outer] = with_body(jaxpr, body.equations, body.outputs)
-    return known[policy, outer]
+    return _run_passes(jaxpr, policy, outer)
 
 
 def _widen_custom_losses(body: Body) -> Body:

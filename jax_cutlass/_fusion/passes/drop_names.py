@@ -4,7 +4,6 @@ g = checkpoint_name(x @ w, "gate"); h = silu(g)    ->    g = x @ w; h = silu(g)
 """
 
 import functools
-import weakref
 from typing import Any
 
 from jax.extend.core import JaxprEqn
@@ -17,16 +16,14 @@ from jax_cutlass._base.compat.equations import (
     was_differentiated,
 )
 from jax_cutlass._base.inlining import Inliner
-from jax_cutlass._base.jaxprs import equations_in, is_ordinary, trace_beside
-
-# JAX compiles a jitted function once for each jaxpr, so one jaxpr must always become the same one.
-_KNOWN: weakref.WeakKeyDictionary[Any, dict[tuple[bool, bool], Any]] = weakref.WeakKeyDictionary()
+from jax_cutlass._base.jaxprs import equations_in, is_ordinary, once_for_each_jaxpr, trace_beside
 
 
 def has_names(jaxpr: Any) -> bool:
     return any(map(_is_name, equations_in(jaxpr)))
 
 
+@once_for_each_jaxpr
 def without_names(jaxpr: Any, *, is_differentiated: bool, is_final: bool = False) -> Any:
     """Drops the names that no policy needs any more. A policy chooses while JAX differentiates.
 
@@ -35,23 +32,17 @@ def without_names(jaxpr: Any, *, is_differentiated: bool, is_final: bool = False
     """
     if not has_names(jaxpr):
         return jaxpr
-    known = _KNOWN.setdefault(jaxpr, {})
-    if (is_differentiated, is_final) not in known:
-        inner, inliner = open_jaxpr(jaxpr), Inliner(lambda _: None, keeps_lines=True)
-        for eqn in inner.eqns:
-            is_past = is_final or is_differentiated or was_differentiated(eqn)
-            if is_past and _is_name(eqn):
-                inliner.add_call(eqn, trace_beside(eqn, lambda array: array, eqn.invars))
-            elif awaits_policy(eqn) and not is_final:
-                inliner.add(eqn)
-            else:
-                drop = functools.partial(
-                    without_names, is_differentiated=is_past, is_final=is_final
-                )
-                inliner.add(map_bodies(eqn, drop))
-        outputs = inliner.renamed(inner.outvars)
-        known[is_differentiated, is_final] = replace_equations(jaxpr, inliner.equations, outputs)
-    return known[is_differentiated, is_final]
+    inner, inliner = open_jaxpr(jaxpr), Inliner(lambda _: None, keeps_lines=True)
+    for eqn in inner.eqns:
+        is_past = is_final or is_differentiated or was_differentiated(eqn)
+        if is_past and _is_name(eqn):
+            inliner.add_call(eqn, trace_beside(eqn, lambda array: array, eqn.invars))
+        elif awaits_policy(eqn) and not is_final:
+            inliner.add(eqn)
+        else:
+            drop = functools.partial(without_names, is_differentiated=is_past, is_final=is_final)
+            inliner.add(map_bodies(eqn, drop))
+    return replace_equations(jaxpr, inliner.equations, inliner.renamed(inner.outvars))
 
 
 def _is_name(eqn: JaxprEqn) -> bool:
