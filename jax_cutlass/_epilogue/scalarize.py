@@ -48,6 +48,11 @@ class ElementMap:
     body: Program | None = None
     output: int = 0
 
+    @classmethod
+    def of_copy(cls, eqn: JaxprEqn) -> "ElementMap":
+        """The map of an equation whose one output holds the elements of its one input."""
+        return cls(eqn, (own_axes(aval_of(eqn.outvars[0]).shape),))
+
     def input_axes(self, axes: Axes) -> list[Axes]:
         return [tuple([None if i is None else axes[i] for i in source]) for source in self.sources]
 
@@ -90,7 +95,7 @@ def element_map_for(eqn: JaxprEqn, var: Var) -> ElementMap | None:
     It also looks through `reshard`, which `where` inserts. The caller shards the results.
     """
     if eqn.primitive.name == "reshard" and aval_of(var).dtype in EPILOGUE_DTYPES:
-        return ElementMap(eqn, (own_axes(aval_of(var).shape),))
+        return ElementMap.of_copy(eqn)
     return _element_map(eqn, var)
 
 

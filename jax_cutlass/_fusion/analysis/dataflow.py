@@ -15,15 +15,8 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import constrained_sharding
 from jax_cutlass._base.graphs import reach
-from jax_cutlass._base.jaxprs import (
-    Atom,
-    aval_of,
-    differentiable,
-    is_ordinary,
-    variables,
-    with_nested,
-)
-from jax_cutlass._base.labels import Axes, own_axes
+from jax_cutlass._base.jaxprs import Atom, differentiable, is_ordinary, variables, with_nested
+from jax_cutlass._base.labels import Axes
 from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.front_end import Region
 from jax_cutlass._epilogue.scalarize import ElementMap
@@ -122,9 +115,7 @@ class Dataflow(Producers):
         self.element_maps = {
             eqn.outvars[0]: found for eqn in equations if (found := facts[eqn].element_map)
         }
-        for eqn in copies:
-            (var,) = eqn.outvars
-            self.element_maps[var] = ElementMap(eqn, (own_axes(aval_of(var).shape),))
+        self.element_maps |= {eqn.outvars[0]: ElementMap.of_copy(eqn) for eqn in copies}
         # Why a product has no site.
         self.refusals: dict[JaxprEqn, str] = {}
         self._sites: dict[JaxprEqn, DotSite] = {}

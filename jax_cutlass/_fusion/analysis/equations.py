@@ -14,7 +14,6 @@ from jax_cutlass._base.compat.equations import (
 from jax_cutlass._base.compat.extended_dtypes import stored_bytes
 from jax_cutlass._base.dtypes import EPILOGUE_DTYPES, is_float
 from jax_cutlass._base.jaxprs import aval_of, is_ordinary, variables, with_nested
-from jax_cutlass._base.labels import own_axes
 from jax_cutlass._base.placement import has_pending_sum
 from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.operations import is_discontinuous, is_elementwise
@@ -53,7 +52,7 @@ def element_map_of(eqn: JaxprEqn) -> ElementMap | None:
         # Any other constraint may gather, which costs less for one array than for all our results.
         shape = aval_of(eqn.outvars[0]).shape
         is_held = divides_among_all_devices(constrained_sharding(eqn), shape)
-        return ElementMap(eqn, (own_axes(shape),)) if is_held else None
+        return ElementMap.of_copy(eqn) if is_held else None
     if has_pending_sum(eqn) or (eqn.primitive.name == "reshard" and _communicates(eqn)):
         return None
     return element_map_for(eqn, eqn.outvars[0])
@@ -131,6 +130,6 @@ def widens(eqn: JaxprEqn) -> bool:
     return is_float(before) and is_float(after) and before.itemsize < after.itemsize
 
 
-def runs_our_products(eqn: JaxprEqn) -> bool:
-    """Whether an equation is a call of our kernels, or has one anywhere in its bodies."""
-    return any(inner.primitive in (gemm_p, pieces_p) for inner in with_nested(eqn))
+def our_calls_in(eqn: JaxprEqn) -> list[JaxprEqn]:
+    """Returns the calls of our kernels among an equation and all those in its bodies."""
+    return [inner for inner in with_nested(eqn) if inner.primitive in (gemm_p, pieces_p)]

@@ -26,11 +26,7 @@ from jax_cutlass._fusion.analysis.equations import may_round, picks_or_tests
 from jax_cutlass._fusion.analysis.replacement import Values
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.inline_calls import inline_calls
-from jax_cutlass._fusion.passes.loop_pairs import (
-    rewrite_pairs,
-    stacked_values,
-    with_other_stacks,
-)
+from jax_cutlass._fusion.passes.loop_pairs import rewrite_pairs, stacked_values, with_other_stacks
 
 # Besides cuts, these only move elements, and take no index that could reach another device.
 _MOVING = frozenset(["concatenate", "pad", "reshape", "rev"])

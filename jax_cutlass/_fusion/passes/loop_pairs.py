@@ -7,13 +7,7 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.jaxprs import (
-    Atom,
-    aval_of,
-    trace_beside,
-    variables,
-    with_nested,
-)
+from jax_cutlass._base.jaxprs import Atom, aval_of, trace_beside, variables, with_nested
 from jax_cutlass._base.loops import Loop
 from jax_cutlass._fusion.analysis.replacement import Replacement, Values
 from jax_cutlass._fusion.passes.body import Body

@@ -23,7 +23,7 @@ from jax_cutlass._base.compat.lowering import PASSES_SLICES_IN_PLACE
 from jax_cutlass._base.jaxprs import Atom, dependent_on, variables, with_body, with_nested
 from jax_cutlass._base.loops import Loop
 from jax_cutlass._base.traits import traits_of
-from jax_cutlass._fusion.analysis.equations import is_rolled, needed_in_memory, runs_our_products
+from jax_cutlass._fusion.analysis.equations import is_rolled, needed_in_memory, our_calls_in
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.float8.quantizer import quantize_p
@@ -40,7 +40,7 @@ def open_checkpoints(body: Body) -> Body:
 
 
 def _recomputes_on_ours(eqn: JaxprEqn) -> bool:
-    return is_recomputation(eqn) and runs_our_products(eqn)
+    return is_recomputation(eqn) and bool(our_calls_in(eqn))
 
 
 def _multiplies(eqn: JaxprEqn) -> bool:

@@ -138,10 +138,7 @@ def _replacement(site: DotSite, found: Sequence[Dequantization | None]) -> Repla
             inputs.append([drop_unit_axes(array, _side(source, stored)[0].axes) for array in given])
         grouping = [sizes for (sizes,) in inputs[len(found) :]]
         results = gemm(spec, *spec.on_factors(inputs[: len(found)], grouping)[1])
-        return [
-            as_value_of(var, result, site.starts[var])
-            for var, result in zip(site.outputs, results, strict=True)
-        ]
+        return list(map(as_value_of, site.outputs, results, site.starts.values()))
 
     return Replacement(site.equations[0], function, list(chain(*atoms)), site.outputs)
 

@@ -2,14 +2,12 @@
 
 import jax
 
-from jax_cutlass._base.jaxprs import aval_of, size_in_bytes, with_nested
+from jax_cutlass._base.jaxprs import aval_of, size_in_bytes
 from jax_cutlass._base.loops import Loop
 from jax_cutlass._base.placement import has_pending_sum
-from jax_cutlass._fusion.analysis.equations import is_rolled
+from jax_cutlass._fusion.analysis.equations import is_rolled, our_calls_in
 from jax_cutlass._fusion.analysis.placements import has_known_shards
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._primitive.core import gemm_p
-from jax_cutlass._primitive.pieces import pieces_p
 from jax_cutlass._primitive.unfilled_scan import unfilled
 
 
@@ -29,7 +27,7 @@ def _gains(loop: Loop, least_bytes: int) -> bool:
         return False
     # Over Auto axes, bare memory takes a callback from XLA. A loop whose kernels are all inside
     # `shard_map` has none so far, and so can be exported and cached.
-    calls = [eqn for eqn in with_nested(loop.eqn) if eqn.primitive in (gemm_p, pieces_p)]
+    calls = our_calls_in(loop.eqn)
     has_callback = any(not has_known_shards(eqn.outvars) for eqn in calls)
     is_possible = has_callback or has_known_shards(loop.eqn.outvars)
     return bool(calls) and is_possible and is_rolled(loop.eqn) and not has_pending_sum(loop.eqn)

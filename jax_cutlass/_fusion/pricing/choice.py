@@ -190,10 +190,7 @@ def _best_offer(appraiser: Appraiser, *, at_any_cost: bool) -> _Offer:
     if may_be_bare and all(candidate.spec != site.spec for candidate, _ in candidates):
         # With a bare kernel, a bias that XLA's GEMM would have added takes a pass of its own.
         left = appraiser.xla_dot.results - set(site.starts)
-        lost = sum(
-            xla.pass_seconds(2 * size_in_bytes(x) / appraiser.shards, appraiser.device)
-            for x in left
-        )
+        lost = appraiser.copy_seconds(size_in_bytes(var) / appraiser.shards for var in left)
         candidates.append((bare_candidate(site), -lost))
     if narrow is not None:
         candidates += [

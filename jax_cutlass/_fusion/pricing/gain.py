@@ -112,7 +112,7 @@ class Appraiser:
         """Sets XLA's time for dots that a pass made, and the factors that they need copied."""
         self.is_rewritten, self._prepared = True, []
         shards = (shard_of(aval_of(atom)) for atom in copied)
-        self._site_seconds = seconds - self._copy_seconds(x.size * x.dtype.itemsize for x in shards)
+        self._site_seconds = seconds - self.copy_seconds(x.size * x.dtype.itemsize for x in shards)
 
     @property
     def replaceable_seconds(self) -> float:
@@ -133,13 +133,13 @@ class Appraiser:
         copied = copies.updated_state(self.flow, self._site, arrays, epilogue.stored)
         if not self._has_triton:
             copied += copies.padded_for_cublas(self.flow, epilogue.stored)
-        return saved - self._copy_seconds(size_in_bytes(var) / self.shards for var in copied)
+        return saved - self.copy_seconds(size_in_bytes(var) / self.shards for var in copied)
 
     def lost_seconds(self, candidate: Candidate) -> float:
         """Returns how much longer the kernel takes than the site's own equations."""
         local = problem_of(candidate.spec, candidate.inputs)
         transposed = copies.transposed_sizes(local, candidate.inputs, self._costs)
-        ours = _kernel_seconds(local, self.device) + self._copy_seconds(transposed)
+        ours = _kernel_seconds(local, self.device) + self.copy_seconds(transposed)
         read = [source.atom for source in candidate.inputs]
         for factor, how in self._prepared:
             if any(factor.atom is atom for atom in read):
@@ -227,7 +227,7 @@ class Appraiser:
     def _site_seconds(self) -> float:
         """The time of the site's own equations, as they stand."""
         site, dot = self._site, self._dot
-        copying = self._copy_seconds(copies.transposed_sizes(self.plain, site.inputs, self._costs))
+        copying = self.copy_seconds(copies.transposed_sizes(self.plain, site.inputs, self._costs))
         if site.is_ours:
             return dot.ours + copying
         count = site.spec.products
@@ -246,7 +246,7 @@ class Appraiser:
         traffic = self._elements(factor) * (how.bits + bits(factor.dtype)) / 8
         return xla.memory_seconds(traffic, self.device)
 
-    def _copy_seconds(self, sizes: Iterable[float]) -> float:
+    def copy_seconds(self, sizes: Iterable[float]) -> float:
         return sum(xla.pass_seconds(2 * size, self.device) for size in sizes)
 
     def _side_copy_seconds(self, size: int) -> float:

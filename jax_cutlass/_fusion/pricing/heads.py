@@ -123,10 +123,7 @@ def _xla_passes(flow: Dataflow, plan: HeadPlan, device: Device) -> list[int]:
     head, late = plan.source.head, plan.source.late
     passes = set()
     for reduction in head.reductions:
-        shape = aval_of(reduction.source).shape
-        is_short = (
-            reduction.positions == (len(shape) - 1,) and shape[-1] <= device.profile.xla.longest_row
-        )
+        is_short = reduction.is_along_rows_up_to(device.profile.xla.longest_row)
         if reduction not in (*plan.picks, *plan.sums):
             # XLA takes a short row's maximum and sum in one kernel.
             passes.add((reduction.reduced_labels, reduction.source in late and not is_short))

@@ -218,9 +218,7 @@ def epilogue_seconds(
         passes.setdefault(reduction.reduced_labels, []).append(index)
     for indices in passes.values():
         reduction = epilogue.reductions[indices[0]]
-        shape = aval_of(reduction.source).shape
-        is_row = reduction.positions == (len(shape) - 1,) and shape[-1] <= costs.longest_row
-        if is_row and is_reread:
+        if is_reread and reduction.is_along_rows_up_to(costs.longest_row):
             share = 0.0 if reduction.reducer.selects else costs.norm_pass_share
         else:
             share = costs.reduction_pass_share if roots else 1.0
