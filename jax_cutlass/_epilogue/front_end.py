@@ -57,7 +57,7 @@ class Reduction:
     def reduced_labels(self) -> frozenset[int]:
         return frozenset(labels_of(self.source_axes)) - frozenset(labels_of(self.result_axes))
 
-    def is_along_rows_up_to(self, length: int) -> bool:
+    def is_along_rows_up_to(self, length: float) -> bool:
         """Whether it reduces only the last axis, and that has at most this length."""
         shape = aval_of(self.source).shape
         return self.positions == (len(shape) - 1,) and shape[-1] <= length

@@ -100,11 +100,8 @@ def epilogue_of(
     site, elements = region.site, region.site.elements
 
     def element_map(var: Var) -> ElementMap | None:
-        found = (
-            flow.element_maps.get(var)
-            if var in region.axes
-            else residency.element_map(var, elements)
-        )
+        is_inside = var in region.axes
+        found = flow.element_maps.get(var) if is_inside else residency.element_map(var, elements)
         return found if found and site.shares_context(found.eqn) else None
 
     wanted = [Wanted(var, aval_of(var).dtype) for var in stored]
@@ -120,6 +117,7 @@ def epilogue_of(
     intermediates = frozenset(var for var, step in halves.items() if step and may_round(step))
     computed = (var for var in element_maps if var in halves or var in region.axes)
     is_shared = shows_two_numbers(program, program.outputs[: len(stored)])
+    is_constrained = any(constrained_sharding(x.eqn) for x in element_maps.values() if x)
     return Epilogue(
         region,
         tuple(stored),
@@ -128,9 +126,7 @@ def epilogue_of(
         tuple(Input(atom, axes, aval_of(atom).dtype) for atom, axes in translation.operands),
         intermediates.difference(stored),
         rounds_as_written(flow, computed, is_shared=is_shared),
-        region.constraints
-        if any(constrained_sharding(x.eqn) for x in element_maps.values() if x)
-        else None,
+        region.constraints if is_constrained else None,
     )
 
 

@@ -53,10 +53,8 @@ def _plan(source: HeadProgram, method: type[SoftmaxKernels]) -> HeadPlan:
 
     finishes, pending, picks = {}, {}, []
     for reduction, node in zip(source.reductions, nodes, strict=False):
-        reducer, labels = (
-            reduction.reducer,
-            head.views.product_labels(labels_of(reduction.result_axes)),
-        )
+        reducer = reduction.reducer
+        labels = head.views.product_labels(labels_of(reduction.result_axes))
         if reduction not in head.reductions:
             # XLA keeps a sum that a kernel would have to help with, and needs no memory for it.
             if finish := statistics.picked_without_kernel(node, labels):

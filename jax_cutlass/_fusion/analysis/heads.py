@@ -123,11 +123,8 @@ def _add(flow: Dataflow, head: Head, eqn: JaxprEqn, var: Var) -> Refusal | None:
 def _as_gradient(flow: Dataflow, head: Head, site: DotSite, var: Var) -> Gradient | None:
     spec, axes, result = head.site.spec, head.axes[var], site.outputs[0]
     is_plain = site.is_bare and not any(site.spec.scalings + spec.scalings)
-    if (
-        not is_plain
-        or set(labels_of(axes)) != set(spec.space)
-        or aval_of(result).dtype.kind in "biu"
-    ):
+    has_every_label = set(labels_of(axes)) == set(spec.space)
+    if not (is_plain and has_every_label) or aval_of(result).dtype.kind in "biu":
         return None
     for cotangent, other in (site.inputs, site.inputs[::-1]):
         for side, factor in enumerate(head.site.inputs[::-1]):
@@ -150,9 +147,8 @@ def _as_gradient(flow: Dataflow, head: Head, site: DotSite, var: Var) -> Gradien
                 and set(labels_of(given)) == set(labels_of(factor.axes))
                 and set(labels_of(made)) >= set(labels_of(head.site.inputs[side].axes))
             ):
-                found = Gradient(
-                    site, var, side, made, replace(factor, atom=other.atom, axes=given)
-                )
+                relabelled = replace(factor, atom=other.atom, axes=given)
+                found = Gradient(site, var, side, made, relabelled)
                 return found if other.atom is factor.atom else _with_scales_apart(flow, found)
     return None
 

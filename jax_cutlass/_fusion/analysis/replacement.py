@@ -36,12 +36,11 @@ class Replacement:
     ) -> "Replacement":
         """Builds a replacement from a function that looks up the arrays of `atoms` by variable."""
         inputs = list(dict.fromkeys(variables(atoms)))
-        return cls(
-            anchor,
-            lambda *arrays: function(dict(zip(inputs, arrays, strict=True))),
-            inputs,
-            outputs,
-        )
+
+        def on_arrays(*arrays: jax.Array) -> Sequence[jax.Array]:
+            return function(dict(zip(inputs, arrays, strict=True)))
+
+        return cls(anchor, on_arrays, inputs, outputs)
 
     @functools.cached_property
     def jaxpr(self) -> Any:

@@ -139,9 +139,8 @@ def _cheapest_saving(
 def _is_repeatable(flow: Dataflow, eqn: JaxprEqn, rounding_sensitive: Collection[Var]) -> bool:
     if not eqn.outvars or (element_map := flow.element_maps.get(eqn.outvars[0])) is None:
         atoms = (*eqn.invars, *eqn.outvars)
-        is_local = (
-            len({frozenset(aval_of(atom).sharding.spec.partitions) - {None} for atom in atoms}) == 1
-        )
+        divisions = {frozenset(aval_of(atom).sharding.spec.partitions) - {None} for atom in atoms}
+        is_local = len(divisions) == 1
         # A kernel writes the parts of a product apart, and so does not have the whole to save.
         is_cut = traits_of(eqn).cuts and not flow.region_with(behind_reshapes(flow, eqn.invars[0]))
         is_moved = is_cut or eqn.primitive.name in _MOVING

@@ -161,9 +161,8 @@ class _Finder:
         for groups in layouts[: 1 + (sum(layouts[0], ()) == sum(layouts[1], ()))]:
             part = _Part(self.site, cut, groups, is_direct=groups == layouts[0])
             operands = (aval_of(atom).shape for eqn in self.steps for atom in eqn.invars)
-            if part.suits_the_factors(self._sharded_labels) and all(
-                map(part.suits, filter(None, operands))
-            ):
+            suits_the_operands = all(map(part.suits, filter(None, operands)))
+            if suits_the_operands and part.suits_the_factors(self._sharded_labels):
                 return {var: part}
         return {}
 
@@ -229,11 +228,9 @@ class _Part:
             start = self.cut.starts[label] if label in self.site.spec.space else 0
             array = take(array, axis, tuple(piece.digit for piece in self._of_label(label)), start)
         pieces = sum(map(self._of_label, labels), ())
-        array = lax.transpose(
-            array, [pieces.index(x) for group in groups for x in group if x in pieces]
-        )
+        order = [pieces.index(x) for group in groups for x in group if x in pieces]
         sizes = (math.prod(x.digit.size for x in group if x in pieces) for group in groups)
-        return lax.reshape(array, tuple(sizes))
+        return lax.reshape(lax.transpose(array, order), tuple(sizes))
 
     def _product(self, values: Values) -> jax.Array:
         """Returns the new product, with its axes in the order of the groups."""

@@ -130,11 +130,10 @@ def _replacement(site: DotSite, found: Sequence[Dequantization | None]) -> Repla
         values, inputs = iter(arrays), []
         for (source, stored), wanted in zip(pairs, atoms, strict=True):
             given = [next(values) for _ in wanted]
-            given = (
-                _stored_arrays(stored, source.atom, given)
-                if stored
-                else [lax.convert_element_type(given[0], source.dtype)]
-            )
+            if stored:
+                given = _stored_arrays(stored, source.atom, given)
+            else:
+                given = [lax.convert_element_type(given[0], source.dtype)]
             inputs.append([drop_unit_axes(array, _side(source, stored)[0].axes) for array in given])
         grouping = [sizes for (sizes,) in inputs[len(found) :]]
         results = gemm(spec, *spec.on_factors(inputs[: len(found)], grouping)[1])

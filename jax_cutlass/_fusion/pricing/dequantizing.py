@@ -35,10 +35,8 @@ def gain_and_error(
         site.factors, (*dense.avals[:2], dense.avals[1]), found, strict=False
     ):
         if parts and isinstance(factor.atom, Var):
-            readers, size = (
-                flow.users[factor.atom],
-                local.size * aval_of(factor.atom).dtype.itemsize,
-            )
+            readers = flow.users[factor.atom]
+            size = local.size * aval_of(factor.atom).dtype.itemsize
             stored = local.size * bits(aval_of(parts.values.array).dtype) / 8
             # XLA writes it out once for all its readers, and still has to for any but a product.
             if factor.atom not in flow.outputs and all(map(is_product, readers)):

@@ -218,9 +218,8 @@ class Appraiser:
 
     @functools.cached_property
     def _prepared(self) -> list[tuple[Input, Preparation]]:
-        found = (
-            (f, preparation(self.flow, self.residency, self._site, f)) for f in self._site.factors
-        )
+        site = self._site
+        found = ((x, preparation(self.flow, self.residency, site, x)) for x in site.factors)
         return [(factor, how) for factor, how in found if how]
 
     @functools.cached_property
