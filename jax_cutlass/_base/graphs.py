@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, KeysView, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, KeysView, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T", bound=Hashable)
@@ -22,12 +22,14 @@ def reach(starts: Iterable[T], successors: Callable[[T], Iterable[T]]) -> KeysVi
 
 
 def cheapest_cut(
-    inputs: Mapping[T, Sequence[T]], prices: Mapping[T, int], wanted: Iterable[T]
+    inputs: Mapping[T, Sequence[T]], prices: Mapping[T, int], wanted: Collection[T]
 ) -> list[T]:
     """Returns the cheapest values to store, so that the wanted ones can be recomputed from them.
 
     Of the cuts with the least total price, this is the latest, which leaves least to recompute.
     """
+    if not wanted:
+        return []
     # Flow runs from the wanted values back to the sources, through an edge inside each value.
     room: dict[Hashable, dict[Hashable, float]] = defaultdict(dict)
 

@@ -108,9 +108,8 @@ def rewrite_program(jaxpr: Any, policy: Policy) -> Any:
     if [eqn.primitive.name for eqn in inner.eqns] != ["jit"] or is_on_host(inner.eqns[0]):
         return _rewrite_equations(jaxpr, policy)
     with as_part_of(inner.eqns[0]):
-        call = map_bodies(
-            inner.eqns[0], lambda body: _rewrite_called(body, policy, current_place())
-        )
+        place = current_place()
+        call = map_bodies(inner.eqns[0], lambda body: _rewrite_called(body, policy, place))
     return replace_equations(jaxpr, [call], inner.outvars)
 
 

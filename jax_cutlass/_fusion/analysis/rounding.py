@@ -33,25 +33,25 @@ def shows_two_numbers(program: Program, stored: Collection[int]) -> bool:
     If `h = relu(z)` is stored and z is not, then `h - z` could be negative.
     """
     # For each node: the unrounded 16-bit values that reach it directly, and through a rounding.
-    direct: list[frozenset[int]] = []
-    rounded: list[frozenset[int]] = []
+    # Each set of values is a mask, with a bit for each node.
+    direct: list[int] = []
+    rounded: list[int] = []
     for number, node in enumerate(program.nodes):
         sources = node.arguments[:1] if node.operation == "custom" else node.arguments
-        unrounded = frozenset().union(*(direct[source] for source in sources))
-        hidden = frozenset().union(*(rounded[source] for source in sources))
+        unrounded = hidden = 0
+        for source in sources:
+            unrounded, hidden = unrounded | direct[source], hidden | rounded[source]
         if unrounded & hidden:
             return True
         if node.dtype in HALVES and (number in stored or _always_rounds(node)):
-            unrounded, hidden = frozenset(), hidden | unrounded
+            unrounded, hidden = 0, hidden | unrounded
         elif node.dtype in HALVES and (sources or node.operation == "product"):
-            unrounded |= {number}
+            unrounded |= 1 << number
         direct.append(unrounded)
         rounded.append(hidden)
     # Later work may also combine a float32 result with a 16-bit one.
-    hidden = frozenset().union(*(rounded[output] for output in stored))
-    return any(
-        direct[output] & hidden for output in stored if is_float(program.nodes[output].dtype)
-    )
+    floats = (output for output in stored if is_float(program.nodes[output].dtype))
+    return any(direct[output] & rounded[other] for output in floats for other in stored)
 
 
 def add_as_written(builder: Builder, program: Program, products: Sequence[int]) -> list[int]:
