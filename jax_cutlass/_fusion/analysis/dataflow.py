@@ -9,6 +9,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, KeysView, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
@@ -60,7 +61,9 @@ class EquationFacts:
     __slots__ = ("element_map", "is_ordinary", "is_product", "variables")
 
     def __init__(self, eqn: JaxprEqn) -> None:
-        self.variables = variables(eqn.invars)
+        found = variables(eqn.invars)
+        # Most equations read no literal, and each list that is kept slows Python's collector.
+        self.variables = cast(list[Var], eqn.invars) if found == eqn.invars else found
         self.is_ordinary = is_ordinary(eqn)
         self.is_product = is_product(eqn)
         self.element_map = element_map_of(eqn)
