@@ -1,8 +1,10 @@
 """Walks, prunes and evaluates the equations of a jaxpr."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Concatenate, ParamSpec
 
 import jax
 from jax.core import ShapedArray
@@ -18,6 +20,7 @@ from jax_cutlass._base.compat.extended_dtypes import stored_bytes
 from jax_cutlass._base.dtypes import is_differentiable
 
 Atom = Var | Literal
+P = ParamSpec("P")
 
 
 def variables(atoms: Iterable[Atom]) -> list[Var]:
@@ -74,8 +77,10 @@ def aval_of(atom: Any) -> Any:
 
 def is_ordinary(eqn: JaxprEqn) -> bool:
     """Whether it has no effects and only handles arrays, so that it may be moved or repeated."""
-    kinds = {type(atom.aval) for atom in (*eqn.invars, *eqn.outvars)}
-    return not eqn.effects and kinds <= {ShapedArray}
+    for atom in (*eqn.invars, *eqn.outvars):
+        if type(atom.aval) is not ShapedArray:
+            return False
+    return not eqn.effects
 
 
 def size_in_bytes(atom: Any) -> int:
@@ -85,7 +90,9 @@ def size_in_bytes(atom: Any) -> int:
 def equations_in(jaxpr: Any) -> Iterator[JaxprEqn]:
     """Every equation in order, including those inside loops, branches and calls."""
     for eqn in open_jaxpr(jaxpr).eqns:
-        yield from with_nested(eqn)
+        yield eqn
+        for body in bodies_of(eqn):
+            yield from equations_in(body)
 
 
 def with_nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
@@ -100,15 +107,37 @@ def bodies_of(eqn: JaxprEqn) -> Iterable[Any]:
     return () if eqn.primitive.name == "pallas_call" else jaxprs_in_params(eqn.params)
 
 
-def dtypes_in(jaxpr: Any) -> Iterator[Any]:
-    """The dtype of every value in a jaxpr, with repeats."""
-    for eqn in equations_in(jaxpr):
-        yield from (getattr(atom.aval, "dtype", None) for atom in (*eqn.invars, *eqn.outvars))
+def dtypes_in(jaxpr: Any) -> set[Any]:
+    """The dtypes of a jaxpr's values."""
+    atoms = (atom for eqn in equations_in(jaxpr) for atom in (*eqn.invars, *eqn.outvars))
+    return {getattr(atom.aval, "dtype", None) for atom in atoms}
 
 
 def with_body(jaxpr: Any, equations: Sequence[JaxprEqn], outputs: Sequence[Atom]) -> Any:
     """A jaxpr with the same inputs and constants, and those of the equations that it needs."""
     return replace_equations(jaxpr, needed_for(outputs, equations), outputs)
+
+
+def once_for_each_jaxpr(
+    rewrite: Callable[Concatenate[Any, P], Any],
+) -> Callable[Concatenate[Any, P], Any]:
+    """Caches a rewrite by all its arguments, for as long as the jaxpr that comes first lives.
+
+    JAX compiles a jitted function once for each jaxpr, so a jaxpr must always become the same one.
+    """
+    known: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(rewrite)
+    def cached(jaxpr: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        results, key = known.setdefault(jaxpr, {}), (args, frozenset(kwargs.items()))
+        if key not in results:
+            if (result := rewrite(jaxpr, *args, **kwargs)) is jaxpr:
+                # Storing it would keep it alive.
+                return jaxpr
+            results[key] = result
+        return results[key]
+
+    return cached
 
 
 def trace_beside(eqn: JaxprEqn, function: Callable[..., Any], inputs: Sequence[Atom]) -> Any:

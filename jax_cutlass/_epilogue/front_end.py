@@ -57,6 +57,11 @@ class Reduction:
     def reduced_labels(self) -> frozenset[int]:
         return frozenset(labels_of(self.source_axes)) - frozenset(labels_of(self.result_axes))
 
+    def is_along_rows_up_to(self, length: float) -> bool:
+        """Whether it reduces only the last axis, and that has at most this length."""
+        shape = aval_of(self.source).shape
+        return self.positions == (len(shape) - 1,) and shape[-1] <= length
+
     def wanted(self, differentiable: Container[Var]) -> "Wanted":
         """Returns the elements to reduce.
 
@@ -120,7 +125,7 @@ class Region:
                 if not self.may_reshard and _changes_devices(aval_of(atom), source, aval):
                     return Refusal(name, "moves elements to other devices")
                 labels = dict(zip(source, self.axes[atom], strict=True))
-                found.add(tuple(labels.get(axis) for axis in range(aval.ndim)))
+                found.add(tuple(map(labels.get, range(aval.ndim))))
         if len(found) != 1:
             return Refusal(name, "combines different elements of the product")
         (axes,) = found

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import is_recomputation
 from jax_cutlass._base.dtypes import NIBBLES
-from jax_cutlass._base.graphs import cheapest_cut, reach
+from jax_cutlass._base.graphs import cheapest_cut
 from jax_cutlass._base.jaxprs import Atom, aval_of, needed_for, read, run, size_in_bytes, variables
 from jax_cutlass._base.loops import Loop
 from jax_cutlass._base.traits import traits_of
@@ -26,11 +26,7 @@ from jax_cutlass._fusion.analysis.equations import may_round, picks_or_tests
 from jax_cutlass._fusion.analysis.replacement import Values
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.inline_calls import inline_calls
-from jax_cutlass._fusion.passes.loop_pairs import (
-    rewrite_pairs,
-    stacked_values,
-    with_other_stacks,
-)
+from jax_cutlass._fusion.passes.loop_pairs import rewrite_pairs, stacked_values, with_other_stacks
 
 # Besides cuts, these only move elements, and take no index that could reach another device.
 _MOVING = frozenset(["concatenate", "pad", "reshape", "rev"])
@@ -143,9 +139,8 @@ def _cheapest_saving(
 def _is_repeatable(flow: Dataflow, eqn: JaxprEqn, rounding_sensitive: Collection[Var]) -> bool:
     if not eqn.outvars or (element_map := flow.element_maps.get(eqn.outvars[0])) is None:
         atoms = (*eqn.invars, *eqn.outvars)
-        is_local = (
-            len({frozenset(aval_of(atom).sharding.spec.partitions) - {None} for atom in atoms}) == 1
-        )
+        divisions = {frozenset(aval_of(atom).sharding.spec.partitions) - {None} for atom in atoms}
+        is_local = len(divisions) == 1
         # A kernel writes the parts of a product apart, and so does not have the whole to save.
         is_cut = traits_of(eqn).cuts and not flow.region_with(behind_reshapes(flow, eqn.invars[0]))
         is_moved = is_cut or eqn.primitive.name in _MOVING
@@ -162,10 +157,6 @@ def _needed(
     flow: Dataflow, repeatable: Collection[JaxprEqn], wanted: Sequence[Var], given: Collection[Var]
 ) -> list[Var]:
     """Returns the wanted values in order, after all behind them up to a source or a given one."""
-
-    def sources(var: Var) -> list[Var]:
-        return flow.sources(var) if var not in given and flow.producer(var) in repeatable else []
-
-    found = reach(wanted, sources)
+    found = flow.ancestors(wanted, lambda var: var in given or flow.producer(var) not in repeatable)
     defined = [var for var in flow.definitions if var in found]
     return [var for var in found if var not in flow.definitions] + defined

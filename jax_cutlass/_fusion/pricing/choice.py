@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.sources import operation_name
-from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import size_in_bytes
 from jax_cutlass._epilogue import errors
 from jax_cutlass._fusion.analysis.assemblies import assembly_of
@@ -191,10 +190,7 @@ def _best_offer(appraiser: Appraiser, *, at_any_cost: bool) -> _Offer:
     if may_be_bare and all(candidate.spec != site.spec for candidate, _ in candidates):
         # With a bare kernel, a bias that XLA's GEMM would have added takes a pass of its own.
         left = appraiser.xla_dot.results - set(site.starts)
-        lost = sum(
-            xla.pass_seconds(2 * size_in_bytes(x) / appraiser.shards, appraiser.device)
-            for x in left
-        )
+        lost = appraiser.copy_seconds(size_in_bytes(var) / appraiser.shards for var in left)
         candidates.append((bare_candidate(site), -lost))
     if narrow is not None:
         candidates += [
@@ -240,11 +236,10 @@ def _reduction_behind(flow: Dataflow, region: SiteRegion, values: list[Var]) -> 
     names = {each.result: each.eqn.primitive.name for each in region.reductions}
     stage = flow.stage(region.site.outputs[0])
 
-    def sources(var: Var) -> list[Var]:
-        is_end = var in names or var in region.axes or flow.stage(var) != stage
-        return [] if is_end else flow.sources(var)
+    def is_end(var: Var) -> bool:
+        return var in names or var in region.axes or flow.stage(var) != stage
 
-    return next((names[var] for var in reach(values, sources) if var in names), None)
+    return next((names[var] for var in flow.ancestors(values, is_end) if var in names), None)
 
 
 def replaceable_seconds(
