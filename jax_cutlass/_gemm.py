@@ -171,7 +171,7 @@ def _first_products(
         *((x, bare.b, column) for x in factors[1:]),
     ]:
         inputs.append((*own, *(label for label in (side, depth) if label not in own)))
-        arrays.append(spread(factor, own, inputs[-1]))
+        arrays.append(factor if inputs[-1] == own else spread(factor, own, inputs[-1]))
     return ChainSpec(
         inputs=tuple(inputs),
         space=(*(label for label in bare.space if label not in (row, column)), row, column),

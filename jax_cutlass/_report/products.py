@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import open_jaxpr, without_dead_code
 from jax_cutlass._base.jaxprs import aval_of, bodies_of, equations_in, trace_beside
+from jax_cutlass._primitive.chains.core import chain_p
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import check_runs_on_kernels, is_product
 from jax_cutlass._primitive.float8.products import in_float8
@@ -29,7 +30,7 @@ def nested_products(jaxpr: Any) -> Iterator[tuple[JaxprEqn, ...]]:
 
     def search(jaxpr: Any, around: tuple[JaxprEqn, ...]) -> Iterator[tuple[JaxprEqn, ...]]:
         for eqn in open_jaxpr(jaxpr).eqns:
-            if is_product(eqn):
+            if is_product(eqn) or eqn.primitive is chain_p:
                 yield *around, as_multiplied(eqn)
             if eqn.primitive is pieces_p:
                 yield from ((*around, _as_one_call(eqn, call)) for call in eqn.params["calls"])

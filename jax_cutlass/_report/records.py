@@ -38,6 +38,7 @@ class Gemm:
         config: The whole choice of kernel, or None if XLA runs it.
         tiling: The same choice, in words.
         operations: What the epilogue computes, in order, and then its reductions.
+        chain: A number that chained products share if one kernel runs them, or else None.
         reason: Why XLA runs it, or None.
         float8_reason: Why `fuse(float8=...)` did not put it in float8, or None.
     """
@@ -55,12 +56,15 @@ class Gemm:
     config: GemmConfig | None = None
     tiling: str | None = None
     operations: tuple[str, ...] = ()
+    chain: int | None = field(default=None, compare=False)
     reason: str | None = None
     float8_reason: str | None = None
 
     @property
     def kernel(self) -> str:
-        """The product's main loop: "hopper", "mixed", "warp", "simt", "thin" or "xla"."""
+        """Its main loop: "hopper", "mixed", "warp", "simt", "thin", "chain" or "xla"."""
+        if self.chain is not None:
+            return "chain"
         return "xla" if self.config is None else str(self.config.kernel)
 
 
@@ -105,7 +109,7 @@ def describe(eqn: JaxprEqn, device: Device) -> Gemm:
         groups=groups,
         config=config_of(tiling),
         tiling=str(tiling),
-        operations=(*_operations(local.spec.program), *(f"reduce_{name}" for name in reductions)),
+        operations=(*operations_of(local.spec.program), *(f"reduce_{name}" for name in reductions)),
     )
 
 
@@ -131,7 +135,7 @@ def _plain(
     )
 
 
-def _operations(program: Program) -> Iterator[str]:
+def operations_of(program: Program) -> Iterator[str]:
     """Yields an epilogue's operations without casts, as the dtypes show those that matter."""
     for node in program.without_rules().nodes:
         if node.arguments and node.operation != "convert_element_type":

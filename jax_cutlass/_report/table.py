@@ -1,16 +1,19 @@
 """Builds the report that `explain` returns, and prints it as a table."""
 
 import functools
+import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, overload
 
 from jax.extend.core import JaxprEqn
 
 from jax_cutlass._kernels.device import H100, Device
+from jax_cutlass._primitive.chains.core import chain_p
+from jax_cutlass._report.chains import describe_chain
 from jax_cutlass._report.places import Place, users_line
 from jax_cutlass._report.products import nested_products
 from jax_cutlass._report.records import Gemm, describe
@@ -89,12 +92,27 @@ def _cells(gemm: Gemm) -> tuple[str, ...]:
 def report_on(jaxpr: Any) -> Report:
     device = target_device()
     name = f"{device.name} (sm_{device.capability})" if device else "an assumed H100 (no GPU found)"
-    return Report(tuple(_record(nest, device or H100) for nest in nested_products(jaxpr)), name)
+    chains = itertools.count()
+    records = (
+        _placed(gemm, nest)
+        for nest in nested_products(jaxpr)
+        for gemm in _described(nest[-1], device or H100, chains)
+    )
+    return Report(tuple(records), name)
 
 
-def _record(nest: Sequence[JaxprEqn], device: Device) -> Gemm:
+def _described(eqn: JaxprEqn, device: Device, chains: Iterator[int]) -> list[Gemm]:
+    """`chains` numbers the kernels that run several products."""
+    if eqn.primitive is not chain_p:
+        return [describe(eqn, device)]
+    kernels = describe_chain(eqn, device)
+    numbers = [next(chains) if gemms[0].config else None for gemms in kernels]
+    pairs = zip(kernels, numbers, strict=True)
+    return [replace(gemm, chain=number) for gemms, number in pairs for gemm in gemms]
+
+
+def _placed(gemm: Gemm, nest: Sequence[JaxprEqn]) -> Gemm:
     place = functools.reduce(Place.of, nest, Place())
-    gemm = describe(nest[-1], device)
     is_float8 = all(name.startswith("float8") for name in gemm.operand_dtypes)
     return replace(
         gemm,

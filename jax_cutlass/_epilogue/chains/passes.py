@@ -22,6 +22,7 @@ from jax_cutlass._epilogue.chains.softmax_forms import Form, SoftmaxForms
 from jax_cutlass._epilogue.chains.tile_masks import labels_read
 from jax_cutlass._epilogue.constants import fold
 from jax_cutlass._epilogue.front_end import Reduction, Translator, Wanted
+from jax_cutlass._epilogue.masks import are_equal
 from jax_cutlass._epilogue.optimize import is_moderate
 from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._epilogue.reducers import LEAST_EXPONENT, MAXIMUM, MINIMUM, SUM
@@ -32,8 +33,8 @@ Item = Reduction | SecondProduct
 
 @dataclass(frozen=True)
 class SoftmaxPass:
-    # The maximum or minimum that it finds, and the node whose softmax it takes.
-    extreme: Reduction
+    # The maxima or minima that it finds, all of one value, and the node whose softmax it takes.
+    extremes: Sequence[Reduction]
     score: int
     forms: Sequence[tuple[Item, Form]]
 
@@ -113,8 +114,8 @@ class Passes:
                 taken = lone[:1]
                 yield lone[0]
             elif extremes := [item for item in reductions if item.reducer is not SUM]:
-                found = self._softmax_pass(extremes[0], pending)
-                taken = [found.extreme, *(item for item, _ in found.forms)]
+                found = self._softmax_pass(self._alike(extremes), pending)
+                taken = [*found.extremes, *(item for item, _ in found.forms)]
                 yield found
             else:
                 taken = ready
@@ -122,11 +123,19 @@ class Passes:
             results = {item.result for item in taken}
             pending = [item for item in pending if item.result not in results]
 
-    def _softmax_pass(self, extreme: Reduction, pending: Sequence[Item]) -> SoftmaxPass:
+    def _alike(self, extremes: Sequence[Reduction]) -> list[Reduction]:
+        """The extremes that equal the first, as those of `softmax` and `logsumexp` do."""
+        first, node = extremes[0], self.nodes[extremes[0].result]
+        alike = (item for item in extremes if item.reducer is first.reducer)
+        return [
+            item for item in alike if are_equal(self.builder, self.nodes[item.result], node, None)
+        ]
+
+    def _softmax_pass(self, extremes: Sequence[Reduction], pending: Sequence[Item]) -> SoftmaxPass:
         unknown = frozenset(item.result for item in pending)
-        later, node = set(unknown - {extreme.result}), self.nodes[extreme.result]
-        if extreme.reducer is MINIMUM:
-            return SoftmaxPass(extreme, self.builder.apply("neg", node), ())
+        later, node = set(unknown) - {x.result for x in extremes}, self.nodes[extremes[0].result]
+        if extremes[0].reducer is MINIMUM:
+            return SoftmaxPass(extremes, self.builder.apply("neg", node), ())
 
         def is_scale(number: int) -> bool:
             program = self.builder.finish([number])
@@ -146,7 +155,7 @@ class Passes:
                 if isinstance(item, Reduction) and item.reduced_labels == {self._column}:
                     for number in self._operands_for(item):
                         search.note_sum(number, form)
-        return SoftmaxPass(extreme, search.score, forms)
+        return SoftmaxPass(extremes, search.score, forms)
 
     def _operands_for(self, item: Reduction) -> Iterator[int]:
         """The operands that give each row its own value of a reduction, and not another row's."""

@@ -36,6 +36,9 @@ def fitting_tilings(
         is_wanted = request.tile_m in (None, shape.rows) and request.tile_n in (None, columns)
         if not is_wanted or shape.registers(problem) + spare > REGISTERS[warpgroups]:
             continue
+        if warpgroups == 3 and max([columns, *map(shape.summed_columns, problem.outputs)]) > 192:
+            # The assembler wants each instruction to fit the 128 registers that threads start with.
+            continue
         for row_stages in (2, 1):
             deeper = (replace(shape, row_stages=row_stages, stages=count) for count in stages)
             fits = (own for own in deeper if own.shared_bytes(problem) <= device.shared_bytes)

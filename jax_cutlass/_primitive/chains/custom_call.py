@@ -11,9 +11,9 @@ from jax import lax
 
 from jax_cutlass._base.compat.scheduling import lasting
 from jax_cutlass._base.labels import Labels, spread, unspread
+from jax_cutlass._kernels import plan as launch_plan
 from jax_cutlass._kernels.chains.heuristic import estimated_seconds
 from jax_cutlass._kernels.chains.launch import chain_launch
-from jax_cutlass._kernels.plan import encode
 from jax_cutlass._kernels.problem import Tensor
 from jax_cutlass._primitive.chains.planning import Plan, plans_for
 from jax_cutlass._primitive.chains.reference import finite_shift, normalised, reference
@@ -62,7 +62,7 @@ def _launch(target: Target, plan: Plan, inputs: Sequence[jax.Array]) -> Sequence
         for size in [array.dtype.itemsize]
     ]
     launch = chain_launch(problem, plan.tiling, target.device)
-    steps, images = encode([launch], needs, target.compile)
+    steps, images = launch_plan.encode([launch], needs, target.compile)
     has_peers = mesh_of(list(map(jax.typeof, inputs))).size > 1
     with lasting(estimated_seconds(problem, plan.tiling, target.device) if has_peers else None):
         results = jax.ffi.ffi_call(target.call_name, shapes)(*buffers, plan=steps, images=images)

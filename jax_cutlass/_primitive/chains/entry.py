@@ -185,7 +185,8 @@ class ChainedEpilogue:
             if isinstance(item, SecondProduct) or form.gain != one or not form.powers
         }
         *arrays, maxima, totals = self._bind(draft, list(sums.values()), True)
-        self._finish_extreme(each, maxima, rows)
+        for extreme in each.extremes:
+            self._finish_extreme(extreme, maxima, rows)
         results = dict(zip(sums, arrays, strict=True))
         for item, form in each.forms:
             labels = sums[item.result].labels if item.result in sums else rows
@@ -195,12 +196,12 @@ class ChainedEpilogue:
                 array = scale if array is None else array * scale
             self._finish(item, array, labels)
 
-    def _finish_extreme(self, each: SoftmaxPass, maxima: jax.Array, rows: Labels) -> None:
-        item, is_negated = each.extreme, each.extreme.reducer is MINIMUM
+    def _finish_extreme(self, item: Reduction, maxima: jax.Array, rows: Labels) -> None:
+        is_negated = item.reducer is MINIMUM
         if item.result in differentiable(self._flat.equations, self._flat.outputs):
             first_rows = self._first.row_labels
-            node = each.score if is_negated else self._passes.nodes[item.result]
-            draft, (score,) = self._draft([node], self._first.space)
+            draft, (node,) = self._draft([self._passes.nodes[item.result]], self._first.space)
+            score = draft.builder.apply("neg", node) if is_negated else node
             maxima = with_derivative(
                 _first_along(maxima, rows, first_rows), first_rows, draft, score
             )

@@ -1,20 +1,22 @@
-"""Registers the chain's transformations. Those for `vmap` and for dead code are defined here."""
+"""Registers the chain's transformations, and defines those for `vmap`, dead code and checkpoints."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import ad
 
-from jax_cutlass._base.compat.rules import define_batching, define_dead_code
+from jax_cutlass._base.compat.rules import define_batching, define_checkpointing, define_dead_code
+from jax_cutlass._base.jaxprs import variables
 from jax_cutlass._base.labels import Labels
 from jax_cutlass._primitive.chains.core import chain, chain_p
 from jax_cutlass._primitive.chains.jvp import chain_jvp
 from jax_cutlass._primitive.chains.spec import ChainSpec
 from jax_cutlass._primitive.chains.transpose import chain_transpose
 from jax_cutlass._primitive.core import in_own_dtypes
+from jax_cutlass._primitive.rules.remat import saves_dot
 
 
 def _batch(
@@ -63,7 +65,26 @@ def _prune(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None
     return [place in places for place in range(len(eqn.invars))], pruned
 
 
+def _split(
+    policy: Callable[..., Any], unknown: Sequence[bool], available: Sequence[bool], eqn: JaxprEqn
+) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]:
+    """A checkpoint saves the chain's results if its policy would save the first product."""
+    none, every = [False] * len(eqn.outvars), [True] * len(eqn.outvars)
+    residuals = variables(x for x, has in zip(eqn.invars, available, strict=True) if not has)
+    if any(unknown):
+        return None, eqn, every, every, residuals
+    spec: ChainSpec = eqn.params["spec"]
+    pair = spec.products[0][0]
+    a, b = (spec.inputs[place] for place in pair)
+    kinds = ([spec.width_of(pair[0])], [x for x in spec.space if x in a and x in b])
+    numbers = tuple((tuple(map(a.index, own)), tuple(map(b.index, own))) for own in kinds)
+    if saves_dot(policy, [eqn.invars[place] for place in pair], numbers):
+        return eqn, None, none, none, []
+    return eqn, eqn, none, every, residuals
+
+
 ad.primitive_jvps[chain_p] = in_own_dtypes(chain_jvp)
 ad.primitive_transposes[chain_p] = in_own_dtypes(chain_transpose)
 define_batching(chain_p, in_own_dtypes(_batch))
 define_dead_code(chain_p, _prune)
+define_checkpointing(chain_p, _split)

@@ -73,11 +73,13 @@ def lower_auto_chain(
         return tuple(f"label{label}" for label in labels)
 
     results = [labels for labels, _ in spec.results]
-    divisible, labels = spec.divisible, sorted(set().union(*spec.inputs))
+    # Shardy wants each kind of factor in the order in which the inputs first name them.
+    divisible, labels = spec.divisible, dict.fromkeys(x for own in spec.inputs for x in own)
+    summed = [x for x in labels if x in divisible and not any(x in own for own in results)]
     rule = SdyShardingRule(
         tuple(ArrayMapping(*names(own)) for own in spec.inputs),
         tuple(ArrayMapping(*names(own)) for own in results),
-        reduction_factors=names([x for x in divisible if not any(x in own for own in results)]),
+        reduction_factors=names(summed),
         need_replication_factors=names([x for x in labels if x not in divisible]),
     )
     definition, partition = (

@@ -56,7 +56,9 @@ class _Transposer:
         self._spec, self._avals, self._unknown = spec, avals, set(unknown)
         self._builder = Builder()
         self._weights = self._builder.inline(spec.program, keep)
-        self._draft = Draft(spec, inputs, self._builder)
+        # A call needs a first product and each label's size, which unknown inputs may give.
+        arrays = [ad.zeros_like_aval(avals[i]) if i in unknown else x for i, x in enumerate(inputs)]
+        self._draft = Draft(spec, arrays, self._builder)
         # The nodes that follow from an unknown input.
         self._linear: dict[int, Node] = {}
         for number, node in enumerate(self._builder.nodes):

@@ -31,7 +31,8 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
     Softmax softmax;
     Tuple<Results...> results;
   };
-  using Weights = Tile[Traits::kWeights];
+  // A softmax may be wanted only for its statistics, and then there are none.
+  using Weights = Tile[larger(1, Traits::kWeights)];
 
   static JC_CONSTEXPR int result_buffer_bytes() {
     int bytes = 0;
@@ -136,8 +137,10 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
       program_.template apply<typename Softmax::Score>(
           arguments_, place_, is_unscaled, math::lowest<float>(), exponentials, products...);
       softmax.exponentiate(exponentials[0], is_unscaled ? scale : 1);
-      program_.template apply<Function>(arguments_, place_, is_open, 0, weights, products...,
-                                        exponentials[0]);
+      if constexpr (Traits::kWeights > 0) {
+        program_.template apply<Function>(arguments_, place_, is_open, 0, weights, products...,
+                                          exponentials[0]);
+      }
     } else {
       program_.template apply<Function>(arguments_, place_, is_open, 0, weights, products...);
     }
