@@ -297,3 +297,16 @@ def test_muons_update_is_that_of_plain_jax():
         jax.jit(f)(w, x, None) - w for f in (fuse(with_muon, float8=float8), with_muon)
     )
     assert error(actual, expected) < 1e-3
+
+
+def test_logits_are_followed_through_a_reshard():
+    mesh = jax.sharding.AbstractMesh((2,), ("d",), (jax.sharding.AxisType.Explicit,))
+
+    def loss(x, w, output):
+        logits = jax.sharding.reshard(x @ w @ output, jax.P(None, "d"))
+        return jax.nn.logsumexp(logits.astype(jnp.float32), -1).sum()
+
+    whole = jax.NamedSharding(mesh, jax.P())
+    arguments = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole) for x in (X, W, ROUTER)]
+    with jax.sharding.use_abstract_mesh(mesh):
+        check(jax.grad(loss, (0, 1, 2)), *arguments, reason="softmax", left=3)

@@ -67,7 +67,7 @@ class _Graph:
         elif name == "cutlass_repetition":
             # It returns the results that it is given, or computes them again.
             self._link((x, y) for x in inputs for y in outputs if x[1].aval == y[1].aval)
-        elif traits.moves_axes or is_elementwise(eqn):
+        elif traits.keeps_values or is_elementwise(eqn):
             size = aval_of(eqn.outvars[0]).size
             pairs = ((x, outputs[0]) for x in inputs if aval_of(x[1]).size == size)
             # Only these may stand between an exponential and its sum.
