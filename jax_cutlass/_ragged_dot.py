@@ -19,7 +19,7 @@ from jax_cutlass._base.dtypes import (
     product_dtype,
 )
 from jax_cutlass._base.labels import drop_unit_axes, labels_of, own_axes
-from jax_cutlass._base.placement import conform
+from jax_cutlass._base.placement import conform, resharded
 from jax_cutlass._base.precision import is_precise, lax_operand_dtypes, may_use_tf32, operand_dtypes
 from jax_cutlass._epilogue.capture import CapturedEpilogue, run_epilogue
 from jax_cutlass._epilogue.program import Builder, Node, Program, casts
@@ -149,7 +149,7 @@ def ragged_dot(
     result_dtypes = [nominal] if epilogue is None else traced.dtypes
     outputs = run_epilogue(traced.jaxpr, axes, [], result_dtypes, kernel)
     if out_sharding is not None:
-        return jax.sharding.reshard(outputs[0], out_sharding)
+        return resharded(outputs[0], out_sharding)
     placed = map(conform, outputs, traced.jaxpr.out_avals)
     return jax.tree.unflatten(jax.tree.structure(traced.shapes), placed)
 

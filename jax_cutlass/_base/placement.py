@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
+from jax_cutlass._base.compat.equations import constrained_sharding
 from jax_cutlass._base.jaxprs import aval_of
 
 T = TypeVar("T")
@@ -51,23 +52,22 @@ def fully_summed(value: Any) -> Any:
     return jax.sharding.reshard(value, sharding.update(spec=plain))
 
 
-def resharded(value: Any, sharding: NamedSharding) -> Any:
+def resharded(value: Any, sharding: NamedSharding | jax.P) -> Any:
     """`jax.sharding.reshard`, but it first gathers a mesh axis that XLA cannot move.
 
     XLA's partitioner aborts the process if an axis leaves one dimension to share another with an
     axis of a size that is no multiple or divisor of its own, or the reverse, as on a 2x3 mesh.
     """
-    old, new = (
-        [jax.tree.leaves(entry) for entry in own.spec.partitions]
-        for own in (jax.typeof(value).sharding, sharding)
-    )
+    given = jax.typeof(value).sharding
+    specs = given.spec, sharding.spec if isinstance(sharding, NamedSharding) else sharding
+    old, new = ([jax.tree.leaves(entry) for entry in spec.partitions] for spec in specs)
     pairs = itertools.zip_longest(old, new, fillvalue=())
     moved = {x for was, now in pairs for x in was if x not in now} & set(jax.tree.leaves(new))
-    sizes = sharding.mesh.shape
+    sizes = given.mesh.shape
     groups = (sorted(map(sizes.__getitem__, own)) for own in old + new if moved.intersection(own))
     if any(larger % smaller for own in groups for smaller, larger in itertools.pairwise(own)):
         kept = (tuple(itertools.takewhile(lambda x: x not in moved, own)) or None for own in old)
-        value = jax.sharding.reshard(value, sharding.update(spec=jax.P(*kept)))
+        value = jax.sharding.reshard(value, given.update(spec=jax.P(*kept)))
     return jax.sharding.reshard(value, sharding)
 
 
@@ -138,7 +138,7 @@ def broadcast_sharded(
         entries = zip(sizes, sharding.spec, strict=True)
         return sharding.update(spec=jax.P(*(None if n == 1 else entry for n, entry in entries)))
 
-    array = jax.sharding.reshard(array, along(array.shape))
+    array = resharded(array, along(array.shape))
     return lax.broadcast_in_dim(array, shape, range(len(shape)), out_sharding=along(shape))
 
 
@@ -156,6 +156,14 @@ def broadcast_alike(*arrays: jax.Array) -> list[jax.Array]:
     common = next((own.update(spec=spec) for own in shardings if any(own.spec)), None)
     shape = lax.broadcast_shapes(*(array.shape for array in arrays))
     return [broadcast_sharded(array, shape, common) for array in arrays]
+
+
+def only_reshards(eqn: JaxprEqn) -> bool:
+    """Whether an equation only says how to divide a finished array, on the mesh where it is."""
+    if eqn.primitive.name != "reshard" and not constrained_sharding(eqn):
+        return False
+    meshes = {aval_of(atom).sharding.mesh for atom in (*eqn.invars, *eqn.outvars)}
+    return len(meshes) == 1 and not has_pending_sum(eqn)
 
 
 def has_pending_sum(eqn: JaxprEqn) -> bool:

@@ -229,6 +229,24 @@ def test_out_sharding():
     assert_close(result, in_float64(plain_ragged_dot, *values))
 
 
+@pytest.mark.every_jax
+@pytest.mark.parametrize("returns", ["the product", "an operand"])
+def test_out_sharding_may_move_an_axis_away_from_one_whose_size_it_does_not_divide(returns):
+    def function(dot, x, w, c, **options):
+        def call(x, w):
+            y = dot(x, w, SIZES, epilogue=lambda z: c if "operand" in returns else z, **options)
+            return y.sum(), y
+
+        return jax.grad(call, (0, 1), has_aux=True)(x, w)
+
+    mesh, rows = make_mesh(AxisType.Explicit, shape=(2, 3)), P(("model", "data"))
+    ours = functools.partial(function, ragged_dot, out_sharding=P("data", "model"))
+    values = arrays((18, 6), (4, 6, 12), (18, 12))
+    _, results = compile_on(mesh, ours, values, [rows, P(), rows])
+    assert has_spec(results[1], P("data", "model"))
+    assert_close(results, in_float64(functools.partial(function, plain_ragged_dot), *values))
+
+
 def test_expert_parallelism_in_shard_map(emulated_float32):
     """Each device has its own experts, and the tokens that were sent to them."""
 

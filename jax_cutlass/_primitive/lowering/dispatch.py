@@ -46,6 +46,7 @@ from jax_cutlass._primitive.sharding.assignment import (
 from jax_cutlass._primitive.sharding.auto_axes import lower_auto
 from jax_cutlass._primitive.sharding.auto_pieces import lower_auto_pieces
 from jax_cutlass._primitive.sharding.explicit_axes import (
+    as_divided,
     over_explicit_axes,
     pieces_over_explicit_axes,
 )
@@ -179,6 +180,7 @@ def _lower_allocation(
 
 
 def _in_xla(widens: bool, *inputs: jax.Array, spec: GemmSpec) -> Sequence[jax.Array]:
+    inputs = as_divided(spec, inputs)
     return partitioned_by_xla(functools.partial(reference, spec=spec, widens=widens), spec, inputs)
 
 

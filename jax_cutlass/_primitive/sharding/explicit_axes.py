@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 
-from jax_cutlass._base.placement import on_each_device
+from jax_cutlass._base.placement import on_each_device, resharded
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.pieces import Call, Passengers, pieces_p
+from jax_cutlass._primitive.sharding.assignment import mesh_of
 from jax_cutlass._primitive.sharding.local_pieces import local_call, shard_of, with_spec
 from jax_cutlass._primitive.sharding.per_device import DeviceSplit, run_shard
 
@@ -21,6 +22,16 @@ def over_explicit_axes(mesh: Any, *inputs: jax.Array, spec: GemmSpec) -> Sequenc
     split = DeviceSplit.of(spec, list(map(jax.typeof, inputs)))
     function = functools.partial(run_shard, split, run)
     return on_each_device(mesh, function, inputs, split.input_specs, split.result_specs)
+
+
+def as_divided(spec: GemmSpec, inputs: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+    """Shards a call's inputs as each device reads them, which XLA cannot always do by itself."""
+    avals = list(map(jax.typeof, inputs))
+    if not (mesh := mesh_of(avals)).explicit_axes:
+        return tuple(inputs)
+    shardings = (jax.NamedSharding(mesh, own) for own in DeviceSplit.of(spec, avals).input_specs)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return tuple(map(resharded, inputs, shardings))
 
 
 def pieces_over_explicit_axes(

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_cutlass import ColumnMajor, ColumnMajorInterleaved, cutlass_gemm
+from jax_cutlass._base.placement import broadcast_sharded
 from tests.compiled import compile_for_h100, needs_xla_for_gpus
 from tests.emulator import CALL_NAME
 from tests.lowered import collectives
@@ -241,6 +242,16 @@ def test_other_mesh_shapes(mesh, shape):
         smaller, layer, arrays((12, 32), *LAYER[1:]), [*SPLITS["space"], P("model")]
     )
     assert not collectives(compiled)
+
+
+@pytest.mark.every_jax
+def test_a_broadcast_may_move_an_axis_away_from_one_whose_size_it_does_not_divide():
+    mesh, (x,) = make_mesh(AxisType.Explicit, shape=(2, 3)), arrays((12, 6, 1))
+    wanted = NamedSharding(mesh.abstract_mesh, P("data", "model", None))
+    function = functools.partial(broadcast_sharded, shape=(12, 6, 2), sharding=wanted)
+    _, result = compile_on(mesh, function, [x], [P(("model", "data"))])
+    assert has_spec(result, wanted.spec)
+    np.testing.assert_array_equal(result, np.broadcast_to(x, (12, 6, 2)))
 
 
 @pytest.mark.every_jax
