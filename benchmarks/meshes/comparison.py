@@ -29,6 +29,8 @@ class Comparison:
     # How many of the program's products run on our kernels, and how many it has.
     taken: int
     products: int
+    # How many of those taken multiply in float8.
+    in_float8: int
 
 
 def cases() -> Iterator[tuple[Layout, AxisType]]:
@@ -55,4 +57,5 @@ def compare(sizes: Sizes, layout: Layout, kind: AxisType, **options: Any) -> Com
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         report = explain(fused, *arguments)
     taken = sum(gemm.kernel != "xla" for gemm in report)
-    return Comparison(cost(step), cost(fused), taken, len(report))
+    in_float8 = sum(gemm.operand_dtypes[0] == "float8_e4m3fn" for gemm in report)
+    return Comparison(cost(step), cost(fused), taken, len(report), in_float8)

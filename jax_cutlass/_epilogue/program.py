@@ -75,6 +75,40 @@ class Program:
 
         return self.rewritten(add)
 
+    def with_scales(self, count: int) -> "Program":
+        """Multiplies each of `count` products by a new operand. Those come before the others."""
+
+        def scale(builder: Builder, node: Node) -> int | None:
+            if node.operation == "operand":
+                return builder.add("operand", (), node.dtype, count + node.detail)
+            if node.operation != "product":
+                return None
+            inputs = (builder.add(x, (), node.dtype, node.detail) for x in ("product", "operand"))
+            return builder.apply("mul", *inputs)
+
+        return self.rewritten(scale)
+
+    def without_scales(self, count: int) -> "Program | None":
+        """Undoes `with_scales`, but keeps the operands' numbers.
+
+        Returns None if the program reads a product or its scale in any other way.
+        """
+        pairs = [[("product", number), ("operand", number)] for number in range(count)]
+
+        def inputs(nodes: Sequence[Node], numbers: Iterable[int]) -> list[tuple[str, Any]]:
+            return [(nodes[number].operation, nodes[number].detail) for number in numbers]
+
+        def is_scaling(nodes: Sequence[Node], node: Node) -> bool:
+            return node.operation == "mul" and inputs(nodes, node.arguments) in pairs
+
+        others = (node for node in self.nodes if not is_scaling(self.nodes, node))
+        read = [number for node in others for number in node.arguments]
+        if any(x in pair for x in inputs(self.nodes, [*read, *self.outputs]) for pair in pairs):
+            return None
+        return self.rewritten(
+            lambda builder, node: node.arguments[0] if is_scaling(builder.nodes, node) else None
+        )
+
     def compacted(self) -> tuple["Program", list[int]]:
         """Numbers its operands without gaps, and gives their old numbers."""
         kept = self.inputs("operand")

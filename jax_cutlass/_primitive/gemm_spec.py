@@ -122,6 +122,8 @@ class GemmSpec:
     is_precise: bool = False
     # The product's dtype in the program that the call stands for. None means the accumulator's.
     nominal_dtype: DType | None = None
+    # Whether the first operands, one for each product, are scales that belong to a factor.
+    has_factor_scales: bool = False
 
     @property
     def inputs(self) -> tuple[Labels, ...]:
@@ -257,13 +259,39 @@ class GemmSpec:
             operands=(),
             donated=(),
             products=len(dtypes),
+            has_factor_scales=False,
         )
 
+    @property
+    def early_scales(self) -> int:
+        """How many of the first operands multiply partial products before they are sent.
+
+        XLA merges the all-reduces of a sum's terms, and turns one into a reduce-scatter, only if no
+        arithmetic follows them directly. Its own partial products hold a factor's scale too.
+        """
+        if not self.has_factor_scales or not self.program.without_scales(self.products):
+            return 0
+        labels = {label for own in self.operands[: self.products] for label in own}
+        return self.products if labels <= set(self.product_labels) else 0
+
     def partial_sums(self, operand_dtypes: tuple[DType, DType], outer: Labels = ()) -> "GemmSpec":
-        """The products alone, to be summed over the labels `outer`, or else over devices."""
+        """Returns the products that are summed over the labels `outer`, or else over devices.
+
+        Those for devices also read the `early_scales`.
+        """
         dtype = accumulator_for(*operand_dtypes) if outer else self.sent_dtype(operand_dtypes)
         dtypes = [dtype] * self.products
-        return replace(self, space=outer + self.space).bare(operand_dtypes, dtypes)
+        bare = replace(self, space=outer + self.space).bare(operand_dtypes, dtypes)
+        if outer or not (count := self.early_scales):
+            return bare
+        return replace(
+            bare, program=bare.program.with_scales(count), operands=self.operands[:count]
+        )
+
+    def after_partial_sums(self) -> "GemmSpec":
+        """Returns the spec whose program finishes what devices have summed."""
+        program = self.program.without_scales(self.products) if self.early_scales else None
+        return replace(self, program=program or self.program, has_factor_scales=False)
 
     def with_companions(self) -> tuple["GemmSpec", list[list[int]]]:
         """Appends the results that its reducers need, to merge their parts, and that it lacks.

@@ -1,5 +1,7 @@
 """Whole sharded steps need no more memory and no more communication under `fuse`."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ def name_of(case):
 
 
 CASES = pytest.mark.parametrize("case", list(cases()), ids=name_of)
+TENSOR_CASES = pytest.mark.parametrize("case", [x for x in cases() if x[0].tensor], ids=name_of)
 # Large enough that the cost model takes the gate and the loss.
 SMALL = steps.Sizes(
     width=1024,
@@ -27,6 +30,8 @@ SMALL = steps.Sizes(
     sequences=512,
     length=128,
 )
+# Wide enough that it chooses float8 for some of a layer's products, and not for others.
+WIDE = replace(SMALL, width=2048, hidden=8192, heads=16, vocabulary=65536)
 TINY = steps.Sizes(
     width=32, hidden=64, heads=4, vocabulary=96, layers=2, experts=8, sequences=8, length=16
 )
@@ -43,7 +48,36 @@ def test_no_more_memory_and_no_more_communication(case):
     assert found.fused.passes < found.xla.passes
 
 
-def greatest_error(layout, kind, dtype):
+@TENSOR_CASES
+@needs_xla_for_gpus
+@pytest.mark.slow
+def test_an_output_layer_scatters_its_sum_as_xla_does(case):
+    """With one layer, the output layer is much of the step's communication."""
+    found = compare(replace(SMALL, layers=1), *case)
+    assert found.fused.collectives <= 1.005 * found.xla.collectives
+
+
+def is_projection(gemm):
+    """Attention's products are smaller, and the output layer's are wider."""
+    least, middle, _ = sorted([gemm.m, gemm.n, gemm.k])
+    return least > WIDE.length and middle <= WIDE.hidden
+
+
+FLOAT8 = {"as priced": True, "every projection": is_projection}
+
+
+@TENSOR_CASES
+@needs_xla_for_gpus
+@pytest.mark.slow
+@pytest.mark.parametrize("float8", FLOAT8)
+def test_float8_adds_no_communication(case, float8):
+    found = compare(WIDE, *case, float8=FLOAT8[float8])
+    assert found.in_float8 >= 8
+    assert found.fused.temporaries <= 1.1 * found.xla.temporaries
+    assert found.fused.collectives <= 1.02 * found.xla.collectives
+
+
+def greatest_error(layout, kind, dtype, **options):
     """Of the loss and each gradient under `fuse`, on eight CPU devices."""
     sizes, names = tuple(layout.mesh.values()), tuple(layout.mesh)
     mesh = jax.make_mesh(sizes, names, (kind,) * len(names), devices=jax.devices("cpu"))
@@ -64,7 +98,7 @@ def greatest_error(layout, kind, dtype):
     arguments = jax.tree.map(drawn, (parameters, tokens, labels))
     with jax.set_mesh(mesh):
         expected = jax.jit(gradient)(*arguments)
-        actual = jax.jit(fuse(gradient, take=lambda gemm: True))(*arguments)
+        actual = jax.jit(fuse(gradient, take=lambda gemm: True, **options))(*arguments)
     return max(jax.tree.leaves(jax.tree.map(error, actual, expected)))
 
 
@@ -79,3 +113,12 @@ def test_the_values_on_cpu_devices(case):
 @pytest.mark.usefixtures("emulator")
 def test_the_values_on_our_kernels(case):
     assert greatest_error(*case, "bfloat16") < 0.03
+
+
+@TENSOR_CASES
+@pytest.mark.slow
+@pytest.mark.usefixtures("emulator")
+def test_the_values_in_float8(case):
+    """Attention stays in 16 bits."""
+    found = greatest_error(*case, "bfloat16", float8=lambda gemm: gemm.batch == 1)
+    assert 0.03 < found < 0.1

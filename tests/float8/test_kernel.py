@@ -19,7 +19,7 @@ EVERY_WAY = [(transposed, blocks) for transposed in (False, True) for blocks in 
 def check(quantizer, operands, outputs):
     """Each value is the nearest in float8, at a scale that takes the greatest to 448."""
     results = run(lambda *x: quantize(LAYOUT, quantizer, *x), operands, outputs)
-    for copy, (values, scales) in zip(quantizer.copies, results, strict=True):
+    for copy, values, scales in zip(quantizer.copies, results[::2], results[1::2], strict=True):
         x = np.asarray(outputs[copy.output]).astype(np.float32)
         x = x.reshape(len(x), -1, x.shape[-1])
         x = x.mT if copy.is_transposed else x

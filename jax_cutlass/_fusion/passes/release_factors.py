@@ -15,6 +15,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.jaxprs import aval_of, size_in_bytes, variables
+from jax_cutlass._base.placement import only_reshards
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.placements import fits, has_one_device, numbered
 from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
@@ -37,6 +39,7 @@ def release_factors(body: Body) -> Body:
     if size_in_bytes(factor) <= sum(map(size_in_bytes, results)) or flow.needs_any(inputs, results):
         return body
     *first, last = sorted(readers, key=lambda eqn: _keeps_the_columns(eqn, factor))
+    first = [_last_placing(flow, eqn) for eqn in first]
     windows = (tuple(Window(x, aval_of(x).shape) for x in xs) for xs in (last.invars, last.outvars))
     call = Call(last.params["spec"], next(windows), (), next(windows))
     if call.spec.quantizes or not fits(call):
@@ -54,6 +57,13 @@ def release_factors(body: Body) -> Body:
 
     new = Replacement(last, function, [factor, *read, *early], outputs)
     return splice(body.with_changed(changed), [new])
+
+
+def _last_placing(flow: Dataflow, eqn: JaxprEqn) -> JaxprEqn:
+    """Follows a result through its shardings, since no reduce-scatter forms across a barrier."""
+    users = [x for var in eqn.outvars if flow.is_read_once(var) for x in flow.users[var]]
+    is_placed = len(users) == len(eqn.outvars) == 1 and only_reshards(users[0])
+    return _last_placing(flow, users[0]) if is_placed else eqn
 
 
 def _keeps_the_columns(call: JaxprEqn, factor: Var) -> bool:

@@ -7,15 +7,14 @@ The quantiser also does the elementwise work before it, here `h = silu(g) * u`.
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
-from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.jaxprs import Atom, aval_of, trace_beside
+from jax_cutlass._base.compat.equations import constrained_sharding
+from jax_cutlass._base.jaxprs import Atom, aval_of, trace_beside, variables
 from jax_cutlass._base.labels import drop_unit_axes, labels_of
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.equations import is_move
@@ -23,11 +22,11 @@ from jax_cutlass._fusion.analysis.prologues import Prologue, axes_of, prologues_
 from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import splice
+from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.float8.products import (
     Form,
     Layout,
     forms_of,
-    length_of_k,
     multiply,
     quantize,
     why_not_in_float8,
@@ -36,8 +35,7 @@ from jax_cutlass._primitive.float8.quantizer import Quantizer
 from jax_cutlass._report.products import quantizes
 
 
-@dataclass(frozen=True)
-class _Need:
+class _Need(NamedTuple):
     """A factor, and the form in which a product wants it quantised."""
 
     factor: Var
@@ -49,7 +47,13 @@ def share_quantizers(body: Body) -> Body:
     if not calls or body.policy.expects_gradient:
         return body
     flow = body.flow
-    needs = {call: list(_needs(flow, call)) for call in calls}
+    # The factors that a mesh may have to gather in 16 bits, for a quantiser or for another product.
+    others = set(filter(is_product, body.equations)) - set(calls)
+    wanted = (need for call in calls for need in _needs(flow, call, ()))
+    gathered = {x.factor for x in wanted if x.form.gathers or others & {*flow.users[x.factor]}}
+    needs = {call: list(_needs(flow, call, gathered)) for call in calls}
+    # In a program with no constraints, XLA must learn every axis's sharding from the factor.
+    constrained = {x for x in gathered if (eqn := flow.producer(x)) and constrained_sharding(eqn)}
     first_reader = {need: call for call in reversed(calls) for need in needs[call]}
     alike: dict[tuple[Layout, Hashable], list[_Need]] = defaultdict(list)
     for need in dict.fromkeys(need for call in calls for need in needs[call]):
@@ -64,7 +68,7 @@ def share_quantizers(body: Body) -> Body:
         prologues = prologues_of(flow, factors, layout.matrices, needs)
         for prologue in prologues if layout.is_in_order else map(Prologue.reading, factors):
             served = [need for need in group if need.factor in prologue.factors]
-            replacements.append(_quantizer(first_reader[served[0]], layout, prologue, served))
+            replacements.append(_quantizer(first_reader[served[0]], prologue, served, constrained))
             outputs = replacements[-1].outputs
             copies |= {need: outputs[2 * i : 2 * i + 2] for i, need in enumerate(served)}
     replacements += [_product(call, [copies[need] for need in needs[call]]) for call in calls]
@@ -81,11 +85,11 @@ def _may_share(eqn: JaxprEqn) -> bool:
     return is_usual and not why_not_in_float8(spec, list(map(aval_of, eqn.invars)))
 
 
-def _needs(flow: Dataflow, call: JaxprEqn) -> Iterator[_Need]:
-    forms = forms_of(call.params["spec"], list(map(aval_of, call.invars)))
-    for factor, form in zip(call.invars, forms, strict=False):
-        assert isinstance(factor, Var)
-        yield _Need(_with_unit_axes(flow, factor), form)
+def _needs(flow: Dataflow, call: JaxprEqn, gathered: Collection[Var]) -> Iterator[_Need]:
+    spec = call.params["spec"]
+    factors = [_with_unit_axes(flow, x) for x in variables(spec.named(call.invars).values)]
+    places = [place for place, factor in enumerate(factors) if factor in gathered]
+    return map(_Need, factors, forms_of(spec, list(map(aval_of, call.invars)), places))
 
 
 def _with_unit_axes(flow: Dataflow, factor: Var) -> Var:
@@ -99,24 +103,22 @@ def _with_unit_axes(flow: Dataflow, factor: Var) -> Var:
 
 
 def _quantizer(
-    reader: JaxprEqn, layout: Layout, prologue: Prologue, needs: Sequence[_Need]
+    reader: JaxprEqn, prologue: Prologue, needs: Sequence[_Need], gathered: set[Var]
 ) -> Replacement:
     """Returns a quantiser whose outputs are the values and the scales for each need."""
     quantizer = Quantizer(
-        layout.matrices,
+        needs[0].form.layout.matrices,
         prologue.program,
         tuple(labels_of(axes) for _, axes in prologue.operands),
         tuple(need.form.copy_of(prologue.factors.index(need.factor)) for need in needs),
+        shares_gather=gathered.issuperset(prologue.factors),
     )
     sources = [*prologue.operands, *((factor, axes_of(factor)) for factor in prologue.factors)]
 
     def function(*arrays: jax.Array) -> list[jax.Array]:
         given = [drop_unit_axes(x, axes) for x, (_, axes) in zip(arrays, sources, strict=True)]
-        if not layout.is_in_order:
-            given = [lax.transpose(array, layout.order) for array in given]
         count = len(prologue.operands)
-        copies = quantize(layout, quantizer, given[:count], given[count:])
-        return [array for copy in copies for array in copy]
+        return quantize(needs[0].form.layout, quantizer, given[:count], given[count:])
 
     inputs: list[Atom] = [atom for atom, _ in sources]
     outputs = list(map(Var, trace_beside(reader, function, inputs).out_avals))
@@ -124,11 +126,6 @@ def _quantizer(
 
 
 def _product(call: JaxprEqn, factors: Sequence[Sequence[Var]]) -> Replacement:
-    spec, count = call.params["spec"], 2 * len(factors)
-    product = functools.partial(multiply, spec, length_of_k(spec, aval_of(call.invars[0])))
-
-    def function(*arrays: Any) -> Sequence[jax.Array]:
-        return product([(arrays[i], arrays[i + 1]) for i in range(0, count, 2)], arrays[count:])
-
+    function = functools.partial(multiply, call.params["spec"], aval_of(call.invars[0]).shape)
     inputs = [*(var for copy in factors for var in copy), *call.invars[len(factors) :]]
     return Replacement(call, function, inputs, call.outvars)

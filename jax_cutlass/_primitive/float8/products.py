@@ -7,15 +7,15 @@ of its own, so a much smaller A trades places with B.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+from jax import lax
 
 from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, HALVES
 from jax_cutlass._base.placement import on_each_device
-from jax_cutlass._epilogue.program import Builder, Node, Program
 from jax_cutlass._kernels.config import inherited
 from jax_cutlass._kernels.problem import BLOCK
 from jax_cutlass._kernels.quantizing import Copy
@@ -27,10 +27,15 @@ from jax_cutlass._primitive.float8.quantizer import (
     scale_along,
 )
 from jax_cutlass._primitive.gemm_spec import GemmSpec, Scaling
-from jax_cutlass._primitive.sharding.assignment import MeshAxes, axes_by_label, mesh_of
-
-# A factor's values in float8, and its scales.
-Quantized = tuple[jax.Array, jax.Array]
+from jax_cutlass._primitive.sharding.assignment import (
+    MeshAxes,
+    auto_size,
+    axes_by_label,
+    mesh_axes,
+    mesh_of,
+    until,
+)
+from jax_cutlass._primitive.sharding.per_device import DeviceSplit
 
 
 def why_not_in_float8(spec: GemmSpec, avals: Sequence[Any]) -> str | None:
@@ -67,21 +72,31 @@ class Form:
     layout: Layout
     is_transposed: bool
     has_blocks: bool
+    # Whether the factor may have to move between devices before it is quantised.
+    gathers: bool
 
     def copy_of(self, output: int) -> Copy:
         return Copy(output, self.is_transposed, self.has_blocks)
 
 
-def forms_of(spec: GemmSpec, avals: Sequence[Any]) -> list[Form]:
-    """For A and each B."""
+def forms_of(spec: GemmSpec, avals: Sequence[Any], gathered: Collection[int] = ()) -> list[Form]:
+    """Returns the form of A and of each B.
+
+    A factor is quantised where it lies, so that any gather moves 8 bits. Those at the places
+    `gathered` have a reader that needs 16 bits, so they are quantised after the gather they share.
+    """
     may_swap = spec.products == 1 and not spec.ragged
     blocked = int(may_swap and 2 * avals[0].size <= avals[1].size)
     summed = tuple(label for label in spec.inputs[blocked] if label in spec.contracted)
     shared = {*spec.a} & {*spec.b} | {spec.ragged.groups if spec.ragged else None}
     places = spec.places.values
-    sharded = [axes_by_label(spec.inputs[i], avals[i].sharding.spec) for i in places]
+    given = [axes_by_label(spec.inputs[i], avals[i].sharding.spec) for i in places]
+    split = DeviceSplit.of(spec, avals)
+    sharded = [dict(split.factors) if i in gathered else given[i] for i in places]
     if not _keeps_k_in_step(spec, avals, sharded):
-        sharded = [{x: own[x] for x in own if x not in summed} for own in sharded]
+        taken = mesh_axes(split.contracted)
+        free = ({x: until(own[x], taken) for x in own if x not in summed} for own in sharded)
+        sharded = [{**own, **split.contracted} for own in free]
 
     def form(place: int) -> Form:
         labels = wanted = spec.inputs[place]
@@ -98,7 +113,10 @@ def forms_of(spec: GemmSpec, avals: Sequence[Any]) -> list[Form]:
             Matrices(axes[:first], axes[first:second], axes[second:]),
             tuple(sharded[place].get(label, ()) for label in wanted),
         )
-        return Form(layout, is_transposed, place == blocked)
+        moves = layout.mesh_axes != tuple(given[place].get(label, ()) for label in wanted)
+        # Over Auto axes, only K's outermost axis can stay divided.
+        may_move = len(summed) > 1 and auto_size(mesh_of(avals)) > 1
+        return Form(layout, is_transposed, place == blocked, moves or may_move)
 
     return list(map(form, places))
 
@@ -117,8 +135,15 @@ def _keeps_k_in_step(
 
 def quantize(
     layout: Layout, quantizer: Quantizer, operands: Sequence[Any], outputs: Sequence[Any]
-) -> list[Quantized]:
-    """For each copy. `outputs` are the program's, which only the copies without blocks read."""
+) -> list[jax.Array]:
+    """Returns each copy's values, and then its scales.
+
+    `outputs` are the program's, which only the copies without blocks read.
+    """
+    if not layout.is_in_order:
+        operands, outputs = (
+            [lax.transpose(x, layout.order) for x in own] for own in (operands, outputs)
+        )
     whole = [copy for copy in quantizer.copies if not copy.has_blocks]
     if len({copy.is_transposed for copy in whole}) > 1:
         # XLA would read the factor once for each axis.
@@ -128,7 +153,8 @@ def quantize(
         summed = layout.matrices.summed
         scales = [scale_along(outputs[own.output], summed(own.is_transposed)) for own in whole]
     written, given = iter(_bind(layout, quantizer, [*operands, *scales])), iter(scales)
-    return [(next(written), next(written if own.has_blocks else given)) for own in quantizer.copies]
+    sources = ((written, written if copy.has_blocks else given) for copy in quantizer.copies)
+    return [next(source) for pair in sources for source in pair]
 
 
 def _bind(layout: Layout, quantizer: Quantizer, inputs: Sequence[Any]) -> Sequence[jax.Array]:
@@ -139,10 +165,14 @@ def _bind(layout: Layout, quantizer: Quantizer, inputs: Sequence[Any]) -> Sequen
     return on_each_device(mesh, run, inputs, *quantizer.partition_specs(layout.mesh_axes))
 
 
-def multiply(
-    spec: GemmSpec, k: int, factors: Sequence[Quantized], others: Sequence[Any]
-) -> Sequence[jax.Array]:
-    """`k` is K's length before padding. `others` are the call's inputs after its factors."""
+def multiply(spec: GemmSpec, shape: Sequence[int], *inputs: Any) -> Sequence[jax.Array]:
+    """Runs the call on its inputs, among which each factor has become its values and its scales.
+
+    `shape` is that of A before it was quantised and padded.
+    """
+    k = math.prod(shape[spec.a.index(label)] for label in spec.contracted)
+    count = 2 * (1 + spec.products)
+    factors, others = [inputs[i : i + 2] for i in range(0, count, 2)], inputs[count:]
     label = spec.contracted[0]
     a, b = (tuple(x for x in own if x not in spec.contracted) for own in (spec.a, spec.b))
     if factors[0][1].ndim == len(a):
@@ -154,29 +184,17 @@ def multiply(
         spec,
         a=(*a, label),
         b=(*b, label),
-        program=_with_scales(spec.program, len(spec.operands)),
-        operands=(*spec.operands, *[b] * spec.products),
+        program=spec.program.with_scales(spec.products),
+        operands=(*[b] * spec.products, *spec.operands),
+        has_factor_scales=True,
+        donated=tuple(spec.products + number for number in spec.donated),
         config=inherited(spec.config),
         unpadded=(*spec.unpadded, *[(label, k)] * is_padded),
         scalings=(Scaling(BFLOAT16, ((label, BLOCK),)), None),
         quantizes=False,
     )
     of_b, scales = zip(*matrices, strict=True)
-    return gemm(quantized, values, *of_b, *grouping, scale, *operands, *scales)
-
-
-def _with_scales(program: Program, first_operand: int) -> Program:
-    def scale(builder: Builder, node: Node) -> int | None:
-        if node.operation != "product":
-            return None
-        operand = builder.add("operand", (), FLOAT32, first_operand + node.detail)
-        return builder.apply("mul", builder.add("product", (), node.dtype, node.detail), operand)
-
-    return program.rewritten(scale)
-
-
-def length_of_k(spec: GemmSpec, a: Any) -> int:
-    return math.prod(a.shape[spec.a.index(label)] for label in spec.contracted)
+    return gemm(quantized, values, *of_b, *grouping, scale, *scales, *operands)
 
 
 def in_float8(*inputs: Any, spec: GemmSpec) -> Sequence[jax.Array]:
@@ -184,9 +202,8 @@ def in_float8(*inputs: Any, spec: GemmSpec) -> Sequence[jax.Array]:
     avals = list(map(jax.typeof, inputs))
     if why_not_in_float8(spec, avals):
         return gemm(replace(spec, quantizes=False), *inputs)
-    factors = []
+    copies: list[jax.Array] = []
     for form, factor in zip(forms_of(spec, avals), inputs, strict=False):
-        layout, ordered = form.layout, [jax.lax.transpose(factor, form.layout.order)]
-        quantizer = Quantizer.reading(factor.dtype, layout.matrices, form.copy_of(0))
-        factors += quantize(layout, quantizer, ordered, ordered)
-    return multiply(spec, length_of_k(spec, inputs[0]), factors, inputs[len(factors) :])
+        quantizer = Quantizer.reading(factor.dtype, form.layout.matrices, form.copy_of(0))
+        copies += quantize(form.layout, quantizer, [factor], [factor])
+    return multiply(spec, inputs[0].shape, *copies, *inputs[1 + spec.products :])

@@ -60,6 +60,8 @@ class Quantizer:
     # Each in ascending order.
     operands: tuple[Labels, ...]
     copies: tuple[Copy, ...]
+    # Over Auto axes, whether to quantise after any gather, which is needed in 16 bits anyway.
+    shares_gather: bool = False
 
     @classmethod
     def reading(cls, dtype: DType, axes: Matrices, copy: Copy) -> "Quantizer":

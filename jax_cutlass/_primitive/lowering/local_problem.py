@@ -105,11 +105,10 @@ def problem_in_place(call: Call[int], avals: Sequence[Any], types: Sequence[Any]
         call, avals = local.call, list(map(shard_of, local.avals))
         types = list(map(shard_of, types))
         if is_partial_sum := bool(local.split.contracted):
-            windows = call.spec.named(call.inputs).of_products
-            factors = [ShapedArray(window.shape, avals[window.array].dtype) for window in windows]
-            call, types = with_spec(
-                call, (), local.split.partial_sums(factors), factors, len(avals)
-            )
-            avals = [*avals, *factors]
+            inputs = [ShapedArray(x.shape, avals[x.array].dtype) for x in call.inputs]
+            spec = local.split.partial_sums(inputs)
+            inputs = inputs[: len(spec.inputs)]
+            call, types = with_spec(call, (), spec, inputs, len(avals))
+            avals = [*avals, *inputs]
     folded = fold_pieces(call, avals, types)
     return LocalProblem(call.spec, types_of(call.inputs, avals), folded, is_partial_sum)

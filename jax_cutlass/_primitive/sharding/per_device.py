@@ -106,11 +106,12 @@ class DeviceSplit:
             }
             return spec_for(labels, divided)
 
-        named = spec.named(spec.inputs)
+        named, early = spec.named(spec.inputs), spec.early_scales if self.contracted else 0
         return (
             *(spec_for(labels, self.factors) for labels in (*named.values, *named.group_sizes)),
             *map(of_scale, spec.places.scales),
-            *(spec_for(labels, self.space) for labels in self.spec.operands),
+            *(spec_for(labels, self.factors) for labels in spec.operands[:early]),
+            *(spec_for(labels, self.space) for labels in spec.operands[early:]),
         )
 
     @property
@@ -144,7 +145,9 @@ def run_shard(
     if split.contracted:
         dtypes, order = spec.factor_dtypes(inputs), _order_for_sum(split)
         bare = replace(split.partial_sums(inputs), scalings=spec.scalings)
-        parts = wait_for([_scattered(split, part, order) for part in run(*main, spec=bare)])
+        parts = run(*main, *operands[: len(bare.operands)], spec=bare)
+        parts = wait_for([_scattered(split, part, order) for part in parts])
+        spec = spec.after_partial_sums()
         # The all-reduce comes last, so that XLA can merge it with others or move it out of a loop.
         rest = tuple(x for x in mesh_axes(split.contracted) if x not in mesh_axes(split.space))
         sums = (lax.psum(unspread(part, order, spec.product_labels), rest) for part in parts)

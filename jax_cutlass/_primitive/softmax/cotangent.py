@@ -123,6 +123,7 @@ class Cotangent:
             operands=tuple(axes for _, axes in operands),
             config=inherited(self.bare.config),
             partition=tuple(axes_by_label(labels, aval.sharding.spec).items()),
+            has_factor_scales=self.scale is not None and self.label not in labels,
             donated=() if onto is None else (len(operands) - 1,),
         )
         (gradient,) = gemm(spec, left, right, *(array for array, _ in operands))
