@@ -340,3 +340,66 @@ def test_a_mesh_axis_may_join_another_whose_size_it_does_not_divide():
     arguments, specs = data((48, 24), (24, 24)), [P(("model", "data")), P()]
     actual, expected = (compile_on(mesh, f, arguments, specs)[1] for f in (fused(step), step))
     jax.tree.map(np.testing.assert_array_equal, actual, expected)
+
+
+@pytest.mark.parametrize("place", ["before the loop", "in the loop", "closed over"])
+@pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint], ids=["saved", "recomputed"])
+def test_weights_that_are_reduced_in_a_scan(place, around, cost_model):
+    """Their products stay with XLA, which defers the gradient's sum. The others are still taken."""
+    cost_model.assume("xla", least_filled_bytes=0)
+
+    def reduced(w, where):
+        return jax.sharding.reshard(w, P(reduced={"data"})) if place == where else w
+
+    def loss(x, ups, downs):
+        first = reduced(ups[0], "closed over")
+
+        def layer(x, weights):
+            up = first if place == "closed over" else reduced(weights[0], "in the loop")
+            return jax.nn.relu(jax.nn.relu(x @ up) @ weights[1]), None
+
+        stacks = reduced(ups, "before the loop"), downs
+        return lax.scan(around(layer), x, stacks)[0].astype(np.float32).sum()
+
+    arguments = data((64, 32), (2, 32, 32), (2, 32, 32), dtype="float32")
+    step = jax.value_and_grad(loss, (0, 1, 2))
+    launches, _ = check(step, AxisType.Explicit, arguments, [ROWS, P(), P()])
+    assert launches
+
+
+def gated_gradients(x, gate, up, down):
+    def loss(x, gate, up, down):
+        # The square's derivative needs the layer's result, so the gate cannot wait for the kernel.
+        y = dot(jax.nn.relu(dot(x, gate, ROWS)) * dot(x, up, ROWS), down, ROWS)
+        return jnp.square(y).astype(np.float32).sum()
+
+    return jax.grad(loss, (0, 1, 2, 3))(x, gate, up, down)
+
+
+def with_the_gates_gradient_taken(gemm):
+    return len(gemm.result_dtypes) == 2 and "select_n" in gemm.operations
+
+
+@KINDS
+@needs_xla_for_gpus
+def test_a_gates_gradient_overwrites_halves_that_xla_multiplied(kind):
+    arguments = halves((8 * 8192, 512), (512, 8192), (512, 8192), (8192, 512))
+    options = {"mesh": ({"data": 8}, kind), "specs": [ROWS, P(), P(), P()]}
+    step = fuse(gated_gradients, take=with_the_gates_gradient_taken)
+    ours, theirs = (compile_for_h100(f, *arguments, **options) for f in (step, gated_gradients))
+    assert ours.calls == 1
+    assert ours.temporary_bytes <= theirs.temporary_bytes + 4096
+    assert not ours.copies(8192 * 8192)
+
+
+@KINDS
+def test_the_values_of_a_gates_gradient_that_overwrites_its_halves(kind):
+    arguments = data((M, 32), (32, K), (32, K), (K, 32), dtype="float32")
+    step, mesh = fuse(gated_gradients, take=with_the_gates_gradient_taken), make_mesh(kind)
+    with recording() as launches:
+        actual, expected = (
+            compile_on(mesh, f, arguments, [ROWS, P(), P(), P()])[1]
+            for f in (step, gated_gradients)
+        )
+    assert launches
+    assert_close(actual, expected)
