@@ -72,9 +72,9 @@ def test_vmap(chains, axes):
 
 
 @pytest.mark.parametrize(
-    ("policy", "kernels"), [(None, 4), (jax.checkpoint_policies.dots_saveable, 3)]
+    ("policy", "count"), [(None, 4), (jax.checkpoint_policies.dots_saveable, 3)]
 )
-def test_checkpoint_and_scan(chains, policy, kernels):
+def test_checkpoint_and_scan(chains, policy, count):
     def function(gemm, x, keys, values):
         @functools.partial(jax.checkpoint, policy=policy)
         def layer(x, memory):
@@ -82,7 +82,7 @@ def test_checkpoint_and_scan(chains, policy, kernels):
 
         return jax.lax.scan(layer, x, (keys, values))[0]
 
-    check(with_gradients(function), *normal((40, 8), (2, 50, 8), (2, 50, 8)), kernels=kernels)
+    check(with_gradients(function), *normal((40, 8), (2, 50, 8), (2, 50, 8)), kernels=count)
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, with_gradients, with_tangent])
