@@ -48,13 +48,8 @@ class TileSum {
     port.attach(buffer, 0);
 #pragma unroll
     for (int slice = 0; slice < Fragments::kSlices; ++slice) {
-      typename Fragments::template Values<float> values;
-#pragma unroll
-      for (int element = 0; element < Fragments::kElements; ++element) {
-        values[element] = Fragments::at(sums_, 0, slice, element);
-      }
       arch::sync_warp();
-      port.write(access, slice, values);
+      port.write(access, slice, Fragments::read(sums_, slice));
       arch::sync_warp();
       port.flush(access, slice);
     }

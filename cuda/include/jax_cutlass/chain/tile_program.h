@@ -90,17 +90,18 @@ class TileProgram<Fragments, List<Operands...>, Indices<O...>> {
   template <class Function, int... Read, int Count, class... Inputs>
   JC_DEVICE void map(Indices<Read...>, const auto& arguments, const auto& place,
                      Tile (&outputs)[Count], Inputs&... inputs) {
-    const auto map_slice = [&](int slice, const auto&... operands) {
-#pragma unroll
-      for (int element = 0; element < Fragments::kElements; ++element) {
-        const auto values =
-            Function::apply(Fragments::at(inputs, 0, slice, element)..., operands[element]...);
-        write(IndicesBelow<Count>(), values, outputs, slice, element);
-      }
-    };
 #pragma unroll
     for (int slice = 0; slice < Fragments::kSlices; ++slice) {
-      map_slice(slice, get<Read>(ports_).read(access<Read>(arguments, place), slice)...);
+      map_slice<Function>(slice, outputs, Fragments::read(inputs, slice)...,
+                          get<Read>(ports_).read(access<Read>(arguments, place), slice)...);
+    }
+  }
+
+  template <class Function, int Count, class... Values>
+  static JC_DEVICE void map_slice(int slice, Tile (&outputs)[Count], const Values&... values) {
+#pragma unroll
+    for (int element = 0; element < Fragments::kElements; ++element) {
+      write(IndicesBelow<Count>(), Function::apply(values[element]...), outputs, slice, element);
     }
   }
 

@@ -65,6 +65,16 @@ struct FragmentIterator {
                    slice / kStrips * kColumns + column_of(element));
   }
 
+  // A slice of the first product.
+  static JC_DEVICE auto read(Accumulators& sums, int slice) {
+    Values<float> values;
+#pragma unroll
+    for (int element = 0; element < kElements; ++element) {
+      values[element] = at(sums, 0, slice, element);
+    }
+    return values;
+  }
+
   // Numbers the warps down M, given the first row of one. Four of them interleave their strips
   // where the pitch leaves room.
   static JC_CONSTEXPR int warp_row_index(uint32 row) {

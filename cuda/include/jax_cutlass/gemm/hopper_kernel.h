@@ -111,12 +111,11 @@ class HopperKernel {
           tile, tile_warp / 4, sums, [&] { epilogue.resume(arguments); },
           [&] {
             if (kPingPong) arch::named_barrier_arrive(2 - warpgroup, 2 * kWarpgroupSize);
-            // Either way, the next unit is read while the tensor cores are busy.
-            if (!kPingPong) unit = units.for_warp(turn + 1);
+            // The next unit is read while the tensor cores are busy.
+            unit = units.for_warp(turn + 1);
           });
 
       epilogue.store(arguments, place, sums);
-      if (kPingPong) unit = units.for_warp(turn + 1);
     }
     // The other warpgroup handed over before it knew that no tile was left.
     if (is_own(turn)) take_over(turn);
