@@ -1,7 +1,7 @@
 """Sorts an epilogue's equations into those before, in and after the kernel."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -12,6 +12,15 @@ from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.front_end import Region
 from jax_cutlass._epilogue.scalarize import ElementMap, element_map_for
 from jax_cutlass._epilogue.view_labels import ViewLabels
+
+
+def follows_xla(eqn: JaxprEqn, var: Var, left_to_xla: Container[Var]) -> bool:
+    """Whether an elementwise result is better read than computed by a kernel.
+
+    XLA adds elementwise work to a producer's kernel for free, and may narrow its result.
+    """
+    sources = (source for source in variables(eqn.invars) if source in left_to_xla)
+    return any(aval_of(source).size == aval_of(var).size for source in sources)
 
 
 class Phases:
@@ -80,12 +89,7 @@ class Phases:
         self.before.append(eqn)
         for var in eqn.outvars:
             element_map = element_map_for(eqn, var)
-            # XLA adds elementwise work to a producer's kernel for free, and may narrow its result.
-            follows_xla = any(
-                source in self._left_to_xla and aval_of(source).size == aval_of(var).size
-                for source in variables(eqn.invars)
-            )
-            if element_map is None or eqn.effects or follows_xla:
+            if element_map is None or eqn.effects or follows_xla(eqn, var, self._left_to_xla):
                 self._left_to_xla.add(var)
             else:
                 self.element_maps[var] = element_map

@@ -1,11 +1,11 @@
-"""Puts the sums and statistics of a chained epilogue into passes over the first product.
+"""Puts the sums and statistics of a chain into passes over its first products.
 
-Each pass is one kernel, which computes the product again. A value that needs a statistic waits for
+Each pass is one kernel, which computes the products again. A value that needs a statistic waits for
 a later pass, and reads the statistic as an operand. Only a softmax needs no such wait.
 """
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,22 +13,26 @@ import jax
 import numpy as np
 from jax.extend.core import Var
 
-from jax_cutlass._base.dtypes import FLOAT32, HALVES, DType, computed_as, is_float
-from jax_cutlass._base.jaxprs import Atom, aval_of, variables
+from jax_cutlass._base.dtypes import FLOAT32, DType, computed_as, is_float
+from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._base.labels import labels_of
 from jax_cutlass._epilogue import errors
-from jax_cutlass._epilogue.chains.phases import ChainPhases, SecondProduct
+from jax_cutlass._epilogue.chains.graph import ChainGraph, Item, SecondProduct
+from jax_cutlass._epilogue.chains.monomials import Monomial
 from jax_cutlass._epilogue.chains.softmax_forms import Form, SoftmaxForms
-from jax_cutlass._epilogue.chains.tile_masks import labels_read
+from jax_cutlass._epilogue.chains.sources import SourceTable
 from jax_cutlass._epilogue.constants import fold
-from jax_cutlass._epilogue.front_end import Reduction, Translator, Wanted
-from jax_cutlass._epilogue.masks import are_equal
+from jax_cutlass._epilogue.front_end import Operand, Reduction, Translator, Wanted
+from jax_cutlass._epilogue.masks import are_equal, unwrapped
 from jax_cutlass._epilogue.optimize import is_moderate
-from jax_cutlass._epilogue.program import Builder, Node
+from jax_cutlass._epilogue.program import Builder, Node, Program
 from jax_cutlass._epilogue.reducers import LEAST_EXPONENT, MAXIMUM, MINIMUM, SUM
 
-# An equation that takes the columns away from one of the region's values.
-Item = Reduction | SecondProduct
+# Where XLA runs the chain, it may round a score differently when it computes it again.
+TOLERANCE = 2.0**-21
+
+# Changes the precision of a program, which has these operands and an output for each item.
+Rounding = Callable[[Program, Sequence[Operand]], Program]
 
 
 @dataclass(frozen=True)
@@ -42,49 +46,52 @@ class SoftmaxPass:
 @dataclass(frozen=True)
 class PlainPass:
     items: Sequence[Item]
+    is_transposed: bool
+
+
+@dataclass(frozen=True)
+class ImpliedSum:
+    """A sum along rows that needs no pass, as a second product has done its work.
+
+    With `o = p @ v` and `dp = do @ v.T`, the sum of `scale * p * dp` is that of `scale * do * o`.
+    """
+
+    item: Reduction
+    product: SecondProduct
+    # The first product's factor of the rows, such as `do`.
+    factor: Operand
+    scale: int
 
 
 # A lone reduction is one that only the ordinary kernels have, such as `argmax`.
-Pass = SoftmaxPass | PlainPass | Reduction
+Pass = SoftmaxPass | PlainPass | ImpliedSum | Reduction
 
 
 class Passes:
-    """The program of a chained epilogue. `stored` are the region's values that it returns."""
+    """The program of a chain. `stored` are the values that an ordinary kernel is to write."""
 
     def __init__(
         self,
-        phases: ChainPhases,
-        products: Sequence[Var],
-        stored: Sequence[tuple[Var, DType]],
+        graph: ChainGraph,
         constants: Mapping[Var, Any],
-        column: int,
+        stored: Sequence[tuple[Var, DType]] = (),
+        rounding: Rounding = lambda program, _: program,
     ) -> None:
-        self._column, self._constants = column, constants
-        by_result: dict[Var, Item] = {
-            item.result: item for item in (*phases.region.reductions, *phases.second_products)
-        }
-        # The items that each value after them needs.
-        self._needs: dict[Var, frozenset[Var]] = {}
-        for eqn in phases.after:
-            needs = self._needed_by(eqn.invars)
-            self._needs |= {x: frozenset([x]) if x in by_result else needs for x in eqn.outvars}
-        self._items = [by_result[var] for var in self._needs if var in by_result]
-
-        sources = [x.source if isinstance(x, Reduction) else x.weights for x in self._items]
-        wanted = [Wanted(var, computed_as(aval_of(var).dtype)) for var in sources]
+        self.graph, self._constants = graph, constants
+        wanted = [Wanted(x.source, computed_as(aval_of(x.source).dtype)) for x in graph.items]
         wanted += [Wanted(*each) for each in stored]
-        translator = Translator(phases.region, products, phases.element_maps.get)
-        outputs = [translator.output(each, phases.region.axes[each.var]) for each in wanted]
+        translator = Translator(graph.region, graph.products, graph.element_maps.get)
+        outputs = [translator.output(each, graph.region.axes[each.var]) for each in wanted]
         program = translator.finish(outputs)
         self.operands = translator.operands
-        self._labels = [labels_of(operand.axes) for operand in self.operands]
         errors.check_limits(program, len(self.operands), len(wanted))
 
         self.builder = Builder()
-        nodes = self.builder.inline(program, self._simplify)
+        self.sources = SourceTable(graph, self.operands, self.builder.nodes)
+        nodes = self.builder.inline(rounding(program, self.operands), self._simplify)
         # The node that each item reduces, by the item's result.
-        self.nodes = {item.result: node for item, node in zip(self._items, nodes, strict=False)}
-        self.stored = nodes[len(self._items) :]
+        self.nodes = {item.result: node for item, node in zip(graph.items, nodes, strict=False)}
+        self.stored = nodes[len(graph.items) :]
 
     def _simplify(self, builder: Builder, node: Node) -> int | None:
         """Lets the kernel see the value of a mask, and turns division into multiplication."""
@@ -103,25 +110,90 @@ class Passes:
                 return builder.apply("mul", dividend, builder.constant(1 / float(value), FLOAT32))
         return None
 
+    def lean(self, numbers: Sequence[int]) -> list[int]:
+        """Respells the nodes of a plain pass, in which earlier passes' statistics are known."""
+        return self.builder.inline(self.builder.finish(numbers), self._with_statistics)
+
+    def _with_statistics(self, builder: Builder, node: Node) -> int | None:
+        is_statistic = self.sources.is_statistic
+        if node.operation == "exp" and node.detail is None and node.dtype == FLOAT32:
+            # The score must get the bits that it had when its maximum was taken.
+            inner = builder.nodes[node.arguments[0]]
+            if inner.operation == "sub" and is_statistic(inner.arguments[1]):
+                return builder.apply("exp_difference", *inner.arguments)
+        if node.operation == "div" and node.dtype == FLOAT32:
+            dividend, divisor = node.arguments
+            if is_statistic(divisor) and not is_statistic(dividend):
+                reciprocal = builder.apply("div", builder.constant(1, FLOAT32), divisor)
+                return builder.apply("mul", dividend, reciprocal)
+        if node.operation == "eq":
+            return self._reaching(*node.arguments, node) or self._reaching(*node.arguments[::-1], node)
+        return None
+
+    def _reaching(self, value: int, extreme: int, test: Node) -> int | None:
+        """Some element of each row must equal the row's maximum, as its derivative counts them."""
+        builder = self.builder
+        source = builder.nodes[unwrapped(builder, extreme)]
+        if source.operation != "operand" or builder.nodes[extreme].dtype != FLOAT32:
+            return None
+        atom = self.operands[source.detail].atom
+        for item in (item for item in self.graph.region.reductions if item.result is atom):
+            is_extreme = item.reducer in (MAXIMUM, MINIMUM)
+            if is_extreme and are_equal(builder, self.nodes[item.result], value, None):
+                signed = TOLERANCE if item.reducer is MINIMUM else -TOLERANCE
+                magnitude = builder.apply("abs", extreme)
+                margin = builder.apply("mul", magnitude, builder.constant(signed, FLOAT32))
+                bound = builder.apply("add", extreme, margin)
+                near = builder.add("le" if signed > 0 else "ge", (value, bound), test.dtype)
+                # The bound of an infinite extreme may be NaN.
+                return builder.apply("or", near, builder.add("eq", (value, extreme), test.dtype))
+        return None
+
     def __iter__(self) -> Iterator[Pass]:
-        pending = list(self._items)
+        graph, pending = self.graph, list(self.graph.items)
         while pending:
             unknown = frozenset(item.result for item in pending)
             ready = [item for item in pending if self._is_ready(item, unknown)]
             reductions = [item for item in ready if isinstance(item, Reduction)]
+            done = [item for item in graph.items if item.result not in unknown]
             taken: Sequence[Item]
-            if lone := [item for item in reductions if not self._suits_chain(item)]:
+            if lone := [item for item in reductions if item in graph.lone]:
                 taken = lone[:1]
                 yield lone[0]
+            elif implied := next(filter(None, (self._implied(x, done) for x in reductions)), None):
+                taken = [implied.item]
+                yield implied
             elif extremes := [item for item in reductions if item.reducer is not SUM]:
                 found = self._softmax_pass(self._alike(extremes), pending)
                 taken = [*found.extremes, *(item for item, _ in found.forms)]
                 yield found
             else:
-                taken = ready
-                yield PlainPass(ready)
+                # A sum along rows may be all that other items wait for, which could then join these.
+                is_transposed = all(map(graph.sums_over_rows, ready))
+                taken = [item for item in ready if graph.sums_over_rows(item) == is_transposed]
+                yield PlainPass(taken, is_transposed)
             results = {item.result for item in taken}
             pending = [item for item in pending if item.result not in results]
+
+    def _implied(self, item: Item, earlier: Sequence[Item]) -> ImpliedSum | None:
+        graph, builder, along_rows = self.graph, self.builder, {self.graph.column}
+        is_sum = isinstance(item, Reduction) and item.reducer is SUM
+        if not is_sum or item.reduced_labels != along_rows or not graph.factors:
+            return None
+        assert isinstance(item, Reduction)
+        summed = Monomial.of(builder, self.nodes[item.result])
+        for number in (x for x in summed.numerator if builder.nodes[x].operation == "product"):
+            of_rows, of_columns = graph.factors[graph.products[builder.nodes[number].detail]]
+            for product in earlier:
+                if not isinstance(product, SecondProduct) or product.reduced_labels != along_rows:
+                    continue
+                if product.factor is not of_columns.atom or product.factor_axes != of_columns.axes:
+                    continue
+                weight = Monomial.of(builder, self.nodes[product.result])
+                scale = summed.quotient(builder, weight, number, self.sources.is_row_scale)
+                if scale is not None:
+                    return ImpliedSum(item, product, of_rows, scale)
+        return None
 
     def _alike(self, extremes: Sequence[Reduction]) -> list[Reduction]:
         """The extremes that equal the first, as those of `softmax` and `logsumexp` do."""
@@ -138,21 +210,24 @@ class Passes:
             return SoftmaxPass(extremes, self.builder.apply("neg", node), ())
 
         def is_scale(number: int) -> bool:
-            program = self.builder.finish([number])
-            varies = self._column in labels_read(program.nodes, self._labels)
-            return not (varies or program.inputs("product")) and self._lacks(later, number)
+            return self.sources.is_row_scale(number) and self._lacks(later, number)
 
         search = SoftmaxForms(self.builder, node, functools.partial(self._lacks, unknown), is_scale)
         forms: list[tuple[Item, Form]] = []
+        column = self.graph.column
         for item in pending:
-            if isinstance(item, Reduction):
-                is_sum = item.reducer is SUM and self._suits_chain(item)
+            if isinstance(item, SecondProduct):
+                is_sum = unknown.isdisjoint(self.graph.needs(item.factor))
             else:
-                is_sum = unknown.isdisjoint(self._needed_by([item.factor]))
-            if is_sum and (form := search.of(self.nodes[item.result])):
+                is_sum = isinstance(item, Reduction) and item.reducer is SUM
+            if not is_sum or column not in item.reduced_labels or item in self.graph.lone:
+                continue
+            if self._implied(item, [other for other, _ in forms]):
+                continue
+            if form := search.of(self.nodes[item.result]):
                 forms.append((item, form))
                 later.remove(item.result)
-                if isinstance(item, Reduction) and item.reduced_labels == {self._column}:
+                if isinstance(item, Reduction) and item.reduced_labels == {column}:
                     for number in self._operands_for(item):
                         search.note_sum(number, form)
         return SoftmaxPass(extremes, search.score, forms)
@@ -163,20 +238,10 @@ class Passes:
             if atom is item.result and labels_of(axes) == labels_of(item.result_axes):
                 yield number
 
-    def _suits_chain(self, item: Reduction) -> bool:
-        is_real = aval_of(item.source).dtype in (FLOAT32, *HALVES)
-        is_plain = item.reducer in (SUM, MAXIMUM, MINIMUM)
-        return is_real and is_plain and self._column in item.reduced_labels
-
     def _is_ready(self, item: Item, unknown: frozenset[Var]) -> bool:
-        factors = [item.factor] if isinstance(item, SecondProduct) else []
-        has_factor = unknown.isdisjoint(self._needed_by(factors))
-        return has_factor and self._lacks(unknown, self.nodes[item.result])
+        needs = self.graph.needs(item.factor) if isinstance(item, SecondProduct) else ()
+        return unknown.isdisjoint(needs) and self._lacks(unknown, self.nodes[item.result])
 
     def _lacks(self, results: frozenset[Var] | set[Var], number: int) -> bool:
         """Whether a node needs none of these items' results."""
-        atoms = (self.operands[i].atom for i in self.builder.finish([number]).inputs("operand"))
-        return results.isdisjoint(self._needed_by([atom for atom in atoms if atom is not None]))
-
-    def _needed_by(self, atoms: Sequence[Atom]) -> frozenset[Var]:
-        return frozenset().union(*(self._needs.get(var, ()) for var in variables(atoms)))
+        return results.isdisjoint(self.sources[number].needs)

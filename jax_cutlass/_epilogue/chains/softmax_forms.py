@@ -10,7 +10,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from jax_cutlass._base.dtypes import BOOL, FLOAT32, HALVES
+from jax_cutlass._base.dtypes import BOOL, FLOAT32
+from jax_cutlass._epilogue.chains.monomials import uncast
 from jax_cutlass._epilogue.masks import are_equal, is_masked_by
 from jax_cutlass._epilogue.program import Builder
 
@@ -90,11 +91,7 @@ class SoftmaxForms:
 
     def _uncast(self, number: int) -> int:
         """Roundings to 16 bits are left out. The kernel rounds each weight once."""
-        node = self._builder.nodes[number]
-        if node.operation != "convert_element_type":
-            return number
-        dtypes = {node.dtype, self._builder.nodes[node.arguments[0]].dtype}
-        return self._uncast(node.arguments[0]) if dtypes <= {FLOAT32, *HALVES} else number
+        return uncast(self._builder, number)
 
     def _exponential(self, difference: int) -> Form | None:
         node = self._builder.nodes[difference]

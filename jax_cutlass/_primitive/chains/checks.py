@@ -6,13 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.dtypes import FLOAT32, HALVES, DType
+from jax_cutlass._base.dtypes import BFLOAT16, FLOAT16, FLOAT32, HALVES, DType
 from jax_cutlass._base.inlining import with_calls_inlined
 from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._base.precision import may_use_tf32
-from jax_cutlass._epilogue.chains.phases import SecondProduct, second_products_in
+from jax_cutlass._base.refusal import Refusal
+from jax_cutlass._epilogue.chains.graph import SecondProduct
+from jax_cutlass._epilogue.chains.phases import second_products_in
 from jax_cutlass._epilogue.errors import EpilogueError, cannot_fuse
 from jax_cutlass._kernels.chains.problem import WIDEST
 from jax_cutlass._kernels.config import GemmConfig
@@ -22,6 +25,11 @@ from jax_cutlass._primitive.chains.sharding import shard_types
 from jax_cutlass._primitive.chains.spec import ChainSpec
 
 _DTYPES = (*HALVES, FLOAT32)
+# These algorithms round both factors, whatever dtypes those have.
+_ROUNDED_BY = {
+    lax.DotAlgorithmPreset.BF16_BF16_F32: BFLOAT16,
+    lax.DotAlgorithmPreset.F16_F16_F32: FLOAT16,
+}
 _APART = "Compute the two products apart."
 
 
@@ -61,24 +69,31 @@ def dtypes_of(
 
 
 def _checked(product: SecondProduct, dot: JaxprEqn) -> ProductDtypes:
+    sizes = dict(zip(product.factor_axes, aval_of(product.factor).shape, strict=True))
+    found = chained_dtypes(dot, sizes.get(product.width, 1), "columns")
+    if isinstance(found, Refusal):
+        raise cannot_fuse(product.eqn, f"it {found.reason}")
+    return found
+
+
+def chained_dtypes(dot: JaxprEqn, width: Any, unit: str) -> ProductDtypes | Refusal:
+    """Returns the dtypes in which a chain runs a dot, whose factors are so many units wide."""
     a, b, result = (aval_of(atom).dtype for atom in (*dot.invars, *dot.outvars))
     # A mask is exact in the other factor's dtype.
     floats = [dtype for dtype in (a, b) if dtype != jnp.bool_] or [result]
-    common = floats[0] if len(set(floats)) == 1 else FLOAT32
-    if not {*floats, result} <= set(_DTYPES):
-        reason = f"it multiplies {a} by {b} into {result}, not bfloat16, float16 or float32"
-        raise cannot_fuse(product.eqn, reason)
+    precision = dot.params["precision"] or "default"
+    common = _ROUNDED_BY.get(precision, floats[0] if len(set(floats)) == 1 else FLOAT32)
+    reason = None
     try:
-        is_exact = not may_use_tf32(dot.params["precision"] or "default", common, common)
-    except ValueError as error:
-        raise cannot_fuse(product.eqn, f"its {error}".rstrip(".")) from None
-    if is_exact:
-        reason = "its precision is 'highest', and chained products of float32 run in TF32"
-        raise cannot_fuse(product.eqn, reason)
-    sizes = dict(zip(product.factor_axes, aval_of(product.factor).shape, strict=True))
-    if isinstance(width := sizes.get(product.width), int) and width > WIDEST:
-        raise cannot_fuse(product.eqn, f"it has {width} columns, which is more than {WIDEST}")
-    return ProductDtypes(common, result)
+        if not {*floats, result} <= set(_DTYPES):
+            reason = f"multiplies {a} by {b} into {result}, not bfloat16, float16 or float32"
+        elif not may_use_tf32(precision, common, common):
+            reason = "asks that its precision is 'highest', and chained products run in TF32"
+    except ValueError:
+        reason = f"has the algorithm {precision}, which chained products do not"
+    if isinstance(width, int) and width > WIDEST:
+        reason = reason or f"has {width} {unit}, which is more than {WIDEST}"
+    return Refusal("dot_general", reason) if reason else ProductDtypes(common, result)
 
 
 def check_config(spec: ChainSpec, inputs: Sequence[Any]) -> None:

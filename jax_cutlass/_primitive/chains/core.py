@@ -13,7 +13,7 @@ from jax_cutlass._base.compat.rules import apply_eagerly
 from jax_cutlass._base.dtypes import FLOAT32
 from jax_cutlass._base.labels import Labels
 from jax_cutlass._base.placement import fully_summed, varying_axes, varying_over
-from jax_cutlass._epilogue.program import Builder
+from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._primitive.chains.spec import ChainSpec, Pair, Sum, Term
 from jax_cutlass._primitive.core import in_own_dtypes
 from jax_cutlass._primitive.sharding.assignment import assign, axes_by_label, mesh_of, spec_for
@@ -80,6 +80,15 @@ class Draft:
         products = tuple(dict.fromkeys([*self._spec.products, tuple(pairs)]))
         self._spec = replace(self._spec, products=products)
         return self.builder.add("product", (), FLOAT32, products.index(tuple(pairs)))
+
+    def add(self, node: Node) -> int:
+        """Adds a node. A sum of two first products becomes one, which saves registers."""
+        arguments = [self.builder.nodes[number] for number in node.arguments]
+        if node.operation == "add" and all(own.operation == "product" for own in arguments):
+            pairs = [pair for own in arguments for pair in self._spec.products[own.detail]]
+            if node.dtype == FLOAT32 and len({self._arrays[a].dtype for a, _ in pairs}) == 1:
+                return self.product(pairs)
+        return self.builder.add(*node)
 
     def term(self, node: int, factor: int | None = None) -> Term:
         if node not in self._outputs:
