@@ -41,6 +41,7 @@ from jax_cutlass._fusion.passes.share_quantizers import share_quantizers
 from jax_cutlass._fusion.passes.simplify import simplify
 from jax_cutlass._fusion.passes.skip_filling import skip_filling
 from jax_cutlass._fusion.passes.store_factors import store_factors
+from jax_cutlass._fusion.passes.take_chains import take_chains
 from jax_cutlass._fusion.passes.take_dots import take_dots
 from jax_cutlass._fusion.passes.take_statistics import take_statistics
 from jax_cutlass._fusion.passes.use_pieces import use_pieces
@@ -72,6 +73,7 @@ def _run_passes(jaxpr: Any, policy: Policy, outer: OuterProgram) -> Any:
         choose_float8,
         share_quantizers,
         take_statistics,
+        take_chains,
         move_views,
         distribute_products,
         join_sums,

@@ -1,7 +1,8 @@
 """Builds a record for each product of a chain."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax_cutlass._base.dtypes import FLOAT32
 from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._kernels.device import Device
+from jax_cutlass._primitive.chains.core import chain_p
 from jax_cutlass._primitive.chains.planning import Plan, plans_for
 from jax_cutlass._primitive.chains.sharding import shard_types
 from jax_cutlass._primitive.chains.spec import ChainSpec
@@ -19,7 +21,19 @@ from jax_cutlass._primitive.notes import LeftToXlaError
 from jax_cutlass._report.records import Gemm, operations_of
 
 
-def describe_chain(eqn: JaxprEqn, device: Device) -> list[list[Gemm]]:
+def describe_chains(
+    equations: Iterable[JaxprEqn], device: Device, numbers: Iterator[int] | None = None
+) -> list[Gemm]:
+    """Returns the records of the chains among these equations. `numbers` numbers their kernels."""
+    numbers, gemms = numbers or itertools.count(), list[Gemm]()
+    for eqn in (eqn for eqn in equations if eqn.primitive is chain_p):
+        for kernel in _kernels(eqn, device):
+            number = next(numbers) if kernel[0].config else None
+            gemms += [replace(gemm, chain=number) for gemm in kernel]
+    return gemms
+
+
+def _kernels(eqn: JaxprEqn, device: Device) -> list[list[Gemm]]:
     """Returns the records of each of a call's kernels, or one list for XLA."""
     spec, avals = eqn.params["spec"].without_rules(), list(map(aval_of, eqn.invars))
     try:

@@ -12,8 +12,7 @@ from typing import Any, overload
 from jax.extend.core import JaxprEqn
 
 from jax_cutlass._kernels.device import H100, Device
-from jax_cutlass._primitive.chains.core import chain_p
-from jax_cutlass._report.chains import describe_chain
+from jax_cutlass._report.chains import describe_chains
 from jax_cutlass._report.places import Place, users_line
 from jax_cutlass._report.products import nested_products
 from jax_cutlass._report.records import Gemm, describe
@@ -94,30 +93,26 @@ def report_on(jaxpr: Any) -> Report:
     name = f"{device.name} (sm_{device.capability})" if device else "an assumed H100 (no GPU found)"
     chains = itertools.count()
     records = (
-        _placed(gemm, nest)
+        _placed(gemm, nest, has_gain=not number)
         for nest in nested_products(jaxpr)
-        for gemm in _described(nest[-1], device or H100, chains)
+        for number, gemm in enumerate(_described(nest[-1], device or H100, chains))
     )
     return Report(tuple(records), name)
 
 
 def _described(eqn: JaxprEqn, device: Device, chains: Iterator[int]) -> list[Gemm]:
     """`chains` numbers the kernels that run several products."""
-    if eqn.primitive is not chain_p:
-        return [describe(eqn, device)]
-    kernels = describe_chain(eqn, device)
-    numbers = [next(chains) if gemms[0].config else None for gemms in kernels]
-    pairs = zip(kernels, numbers, strict=True)
-    return [replace(gemm, chain=number) for gemms, number in pairs for gemm in gemms]
+    return describe_chains([eqn], device, chains) or [describe(eqn, device)]
 
 
-def _placed(gemm: Gemm, nest: Sequence[JaxprEqn]) -> Gemm:
+def _placed(gemm: Gemm, nest: Sequence[JaxprEqn], *, has_gain: bool) -> Gemm:
+    """Of the products of one call, only the first shows its gain."""
     place = functools.reduce(Place.of, nest, Place())
     is_float8 = all(name.startswith("float8") for name in gemm.operand_dtypes)
     return replace(
         gemm,
         source=users_line(nest),
         scope=place.path,
-        gain=place.gain,
+        gain=place.gain if has_gain else None,
         float8_reason=None if is_float8 else place.float8_reason,
     )

@@ -93,7 +93,9 @@ def second_product(
     """Labels a dot that reads one of a region's values. `label_for` labels a free axis by size."""
     sides = [isinstance(atom, Var) and atom in region.axes for atom in eqn.invars]
     if all(sides):
-        return Refusal("dot_general", "is a dot, and both of its factors follow from the first product")
+        return Refusal(
+            "dot_general", "is a dot, and both of its factors follow from the first product"
+        )
     own, other = sides.index(True), sides.index(False)
     (source,), factor = variables([eqn.invars[own]]), eqn.invars[other]
     summed, batch = eqn.params["dimension_numbers"]
@@ -102,11 +104,16 @@ def second_product(
         # N has the size 1.
         for axis in [axis for axis in summed[own] if axes[axis] is None][:1]:
             axes[axis] = column
-    reduced, paired = labels_of(tuple(axes[axis] for axis in summed[own])), [*summed[own], *batch[own]]
+    reduced, paired = (
+        labels_of(tuple(axes[axis] for axis in summed[own])),
+        [*summed[own], *batch[own]],
+    )
     if row not in reduced and column not in reduced:
         return Refusal("dot_general", "is a second product, which must sum over the first one's N")
     if {row, column} <= {axes[axis] for axis in paired}:
-        return Refusal("dot_general", "has another factor, which must not vary along the first one's M")
+        return Refusal(
+            "dot_general", "has another factor, which must not vary along the first one's M"
+        )
 
     labels = dict(zip([*summed[other], *batch[other]], (axes[i] for i in paired), strict=True))
     shape = aval_of(factor).shape

@@ -1,6 +1,6 @@
 """Writes a node as a product of powers, so that two spellings of one weight can be compared.
 
-    where(keep, dp, 0) / 0.9 * l**-2 * e    ->    dp * e * 0.9**-1 * l**-2, wherever `keep` holds
+where(keep, dp, 0) / 0.9 * l**-2 * e    ->    dp * e * 0.9**-1 * l**-2, wherever `keep` holds
 """
 
 from collections import Counter

@@ -84,7 +84,7 @@ class Passes:
         outputs = [translator.output(each, graph.region.axes[each.var]) for each in wanted]
         program = translator.finish(outputs)
         self.operands = translator.operands
-        errors.check_limits(program, len(self.operands), len(wanted))
+        errors.check_limits(program, len(self.operands), 0)
 
         self.builder = Builder()
         self.sources = SourceTable(graph, self.operands, self.builder.nodes)
@@ -127,7 +127,9 @@ class Passes:
                 reciprocal = builder.apply("div", builder.constant(1, FLOAT32), divisor)
                 return builder.apply("mul", dividend, reciprocal)
         if node.operation == "eq":
-            return self._reaching(*node.arguments, node) or self._reaching(*node.arguments[::-1], node)
+            return self._reaching(*node.arguments, node) or self._reaching(
+                *node.arguments[::-1], node
+            )
         return None
 
     def _reaching(self, value: int, extreme: int, test: Node) -> int | None:

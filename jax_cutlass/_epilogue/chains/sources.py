@@ -29,7 +29,9 @@ class Sources(NamedTuple):
 class SourceTable:
     """Gives the `Sources` of a node by its number. The list of nodes may still grow."""
 
-    def __init__(self, graph: ChainGraph, operands: Sequence[Operand], nodes: Sequence[Node]) -> None:
+    def __init__(
+        self, graph: ChainGraph, operands: Sequence[Operand], nodes: Sequence[Node]
+    ) -> None:
         self._graph, self._operands, self._nodes = graph, operands, nodes
         self._found: list[Sources] = []
 

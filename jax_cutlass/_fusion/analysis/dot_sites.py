@@ -82,7 +82,7 @@ def site_of(
         check_runs_on_kernels(eqn)
         return _call_site(eqn)
     dot = label(eqn)
-    a, b = (_behind_moves(source, element_maps) for source in dot.inputs[:2])
+    a, b = (behind_moves(source, element_maps) for source in dot.inputs[:2])
     is_moved = (a.axes, b.axes) != (dot.inputs[0].axes, dot.inputs[1].axes)
     spec = replace(dot.spec, a=labels_of(a.axes), b=labels_of(b.axes)) if is_moved else dot.spec
     return DotSite((eqn,), spec, (a, b, *dot.inputs[2:]), {eqn.outvars[0]: dot.product_axes})
@@ -102,7 +102,7 @@ def _call_site(eqn: JaxprEqn) -> DotSite:
     return DotSite((eqn,), spec, inputs, starts)
 
 
-def _behind_moves(source: Input, element_maps: Mapping[Var, ElementMap]) -> Input:
+def behind_moves(source: Input, element_maps: Mapping[Var, ElementMap]) -> Input:
     """Follows an input back through transposes and axes of size 1, adjusting its labels."""
     while isinstance(source.atom, Var) and (step := element_maps.get(source.atom)):
         if not is_move(step):

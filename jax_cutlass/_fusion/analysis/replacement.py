@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -25,6 +25,8 @@ class Replacement:
     outputs: Sequence[Var]
     # The seconds that its kernel should save, which `take` and `explain` are told.
     gain: float | None = None
+    # Whether each of its equations waits only for its own inputs, which may follow from outputs.
+    is_in_steps: bool = False
 
     @classmethod
     def on_values(
@@ -41,6 +43,12 @@ class Replacement:
             return function(dict(zip(inputs, arrays, strict=True)))
 
         return cls(anchor, on_arrays, inputs, outputs)
+
+    def in_steps(self, gain: float) -> "Replacement":
+        """Returns the same edit with this gain, and with each equation placed by itself."""
+        new = replace(self, gain=gain, is_in_steps=True)
+        vars(new)["jaxpr"] = self.jaxpr
+        return new
 
     @functools.cached_property
     def jaxpr(self) -> Any:

@@ -70,19 +70,28 @@ def add_as_written(builder: Builder, program: Program, products: Sequence[int]) 
 
 
 def add_unrounded(
-    builder: Builder, program: Program, products: Sequence[int], stored: Collection[int]
+    builder: Builder,
+    program: Program,
+    products: Sequence[int],
+    stored: Collection[int],
+    written: Collection[int] = (),
+    wide: Collection[int] = (),
 ) -> list[int]:
     """Copies a program in, with its 16-bit arithmetic done in float32. Returns its outputs.
 
-    A cast still rounds. So do the nodes `stored`, and what follows sees them rounded.
+    A cast still rounds. So do the nodes `stored`, and what follows sees them rounded. The nodes
+    `written` stay as they are, and the nodes `wide` are float32 even if they are casts or operands.
     """
     numbers: list[int] = []
     for position, node in enumerate(program.nodes):
+        if position in wide and node.dtype in HALVES:
+            node = node._replace(dtype=FLOAT32)
         arguments = [numbers[source] for source in node.arguments]
         declared = [program.nodes[source].dtype for source in node.arguments]
         if node.operation == "product":
             number = products[node.detail]
-        elif node.operation == "custom" or not node.arguments:
+            number = builder.convert(number, node.dtype) if position in written else number
+        elif node.operation == "custom" or not node.arguments or position in written:
             rounded = list(map(builder.convert, arguments, declared))
             number = builder.add(node.operation, rounded, node.dtype, node.detail)
         else:

@@ -1,18 +1,22 @@
 """Puts JAX functions in the place of equations."""
 
+import functools
 import graphlib
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn, Primitive, Var
 
-from jax_cutlass._base.jaxprs import needed_for
+from jax_cutlass._base.jaxprs import Atom, needed_for
 from jax_cutlass._fusion.analysis.dataflow import Facts
 from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.inline_calls import plain_call_inliner
+from jax_cutlass._primitive.chains.core import chain_p
 from jax_cutlass._report.places import with_gain
 
 # An equation of this primitive stands for a replacement until its place is known.
@@ -27,15 +31,16 @@ def splice(body: Body, replacements: Sequence[Replacement]) -> Body:
     if not replacements:
         return body
     stand_ins: dict[JaxprEqn, list[JaxprEqn]] = defaultdict(list)
-    jaxprs = {}
+    jaxprs: dict[JaxprEqn, Any] = {}
     for new in replacements:
         has_gain = new.gain is not None and body.policy.is_tuned
         anchor = with_gain(new.anchor, new.gain or 0, body.outer.place) if has_gain else new.anchor
-        stand_in = anchor.replace(
-            primitive=_STAND_IN, params={}, invars=list(new.inputs), outvars=list(new.outputs)
-        )
-        stand_ins[new.anchor].append(stand_in)
-        jaxprs[stand_in] = new.jaxpr
+        if new.is_in_steps:
+            steps, calls = _steps(new, anchor)
+        else:
+            steps, calls = [], {stand_in(anchor, new.inputs, new.outputs): new.jaxpr}
+        stand_ins[new.anchor] += [*steps, *calls]
+        jaxprs |= calls
     redefined = {var for new in replacements for var in new.outputs}
     remaining: list[JaxprEqn] = []
     for eqn in body.equations:
@@ -49,6 +54,32 @@ def splice(body: Body, replacements: Sequence[Replacement]) -> Body:
             inliner.add(eqn)
     outputs = inliner.renamed(body.outputs)
     return replace(body, equations=inliner.equations, outputs=outputs, renamed=inliner.renamed)
+
+
+def stand_in(like: JaxprEqn, inputs: Sequence[Atom], outputs: Sequence[Var]) -> JaxprEqn:
+    """Returns an equation that only says which values need which. It must not be run."""
+    return like.replace(primitive=_STAND_IN, params={}, invars=list(inputs), outvars=list(outputs))
+
+
+def _steps(new: Replacement, noted: JaxprEqn) -> tuple[list[JaxprEqn], dict[JaxprEqn, Any]]:
+    """Returns a replacement's equations, and for each output a call that only gives it its name.
+
+    The first kernel gets the anchor's notes.
+    """
+    inliner, results = plain_call_inliner(), [Var(var.aval) for var in new.outputs]
+    inliner.add_call(stand_in(new.anchor, new.inputs, results), new.jaxpr)
+    steps = inliner.equations
+    first = next(place for place, eqn in enumerate(steps) if eqn.primitive is chain_p)
+    steps[first] = steps[first].replace(source_info=noted.source_info)
+    return steps, {
+        stand_in(new.anchor, [result], [var]): _identity(var.aval)
+        for result, var in zip(inliner.renamed(results), new.outputs, strict=True)
+    }
+
+
+@functools.lru_cache(maxsize=256)
+def _identity(aval: Any) -> Any:
+    return jax.make_jaxpr(lambda array: array)(aval)
 
 
 def _in_order(equations: Sequence[JaxprEqn], facts: Facts) -> Iterator[JaxprEqn]:

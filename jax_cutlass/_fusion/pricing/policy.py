@@ -4,11 +4,12 @@ The user's `take` has the first word. If it returns None, the dot stays on any G
 model is not tuned for. On the others, the cost model decides.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jax_cutlass._base.jaxprs import equations_in
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.analysis.residency import Residency
@@ -16,6 +17,7 @@ from jax_cutlass._fusion.pricing.gain import Appraiser
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import is_product
+from jax_cutlass._report.chains import describe_chains
 from jax_cutlass._report.places import Place, rounded_gain, users_line
 from jax_cutlass._report.products import as_multiplied, only_call
 from jax_cutlass._report.records import Gemm, describe
@@ -51,6 +53,10 @@ class Policy:
         return self.is_tuned or self.take is not None
 
     @property
+    def takes_chains(self) -> bool:
+        return self.is_tuned and self.device.has_wgmma
+
+    @property
     def works_in_place(self) -> bool:
         """Whether kernels will get pieces of arrays uncopied, which a later `grad` undoes."""
         return self.is_tuned and not self.expects_gradient
@@ -66,32 +72,33 @@ class Policy:
 
         `objection` is the cost model's reason to refuse them, if it has one.
         """
-        answers = [self._ask("take", offer, around) for offer in offers]
+        answers = [answer for offer in offers for answer in self._ask("take", offer, around)]
         if False in answers:
             return DECLINED
         return None if any(answers) else objection if self.is_tuned else NOT_TUNED
 
     def decide_float8(self, offer: Replacement, objection: str | None, around: Place) -> str | None:
         """Works as `decide` does, but `float8` has the first word, and `take` can only refuse."""
-        answer = self._ask("float8", offer, around)
+        answer = next(self._ask("float8", offer, around), None)
         if answer is False:
             return FLOAT8_DECLINED
         if answer is None and (objection or not self.is_tuned):
             return objection or NOT_TUNED
-        return DECLINED if self._ask("take", offer, around) is False else None
+        return DECLINED if False in self._ask("take", offer, around) else None
 
-    def _ask(self, whom: str, offer: Replacement, around: Place) -> bool | None:
-        """Shows the user's `take` or `float8` the record of the one kernel in an offer."""
+    def _ask(self, whom: str, offer: Replacement, around: Place) -> Iterator[bool | None]:
+        """Shows the user's `take` or `float8` the record of each product in an offer."""
         function, dot = getattr(self, whom), offer.anchor
         is_already_ours = whom == "take" and dot.primitive is gemm_p
         if not callable(function) or not is_product(dot) or is_already_ours:
-            return None
-        gemm = describe(as_multiplied(only_call(offer.jaxpr)), self.device)
-        if gemm.config is None:
-            return None
+            return
         gain = rounded_gain(offer.gain) if self.is_tuned and offer.gain is not None else None
-        gemm = replace(gemm, source=users_line([dot]), scope=around.of(dot).path, gain=gain)
-        answer = function(gemm)
-        if answer is not None and not isinstance(answer, bool | np.bool_):
-            raise TypeError(f"{whom} returned {answer!r}, but must return True, False or None.")
-        return answer if answer is None else bool(answer)
+        source, scope = users_line([dot]), around.of(dot).path
+        gemms = describe_chains(equations_in(offer.jaxpr), self.device)
+        for gemm in gemms or [describe(as_multiplied(only_call(offer.jaxpr)), self.device)]:
+            if gemm.config is None:
+                continue
+            answer = function(replace(gemm, source=source, scope=scope, gain=gain))
+            if answer is not None and not isinstance(answer, bool | np.bool_):
+                raise TypeError(f"{whom} returned {answer!r}, but must return True, False or None.")
+            yield answer if answer is None else bool(answer)

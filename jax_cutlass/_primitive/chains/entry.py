@@ -11,6 +11,7 @@ from jax_cutlass._base.dtypes import DType
 from jax_cutlass._base.inlining import FlatJaxpr
 from jax_cutlass._base.jaxprs import Atom, aval_of, differentiable, needed_for, read, run, variables
 from jax_cutlass._base.labels import Axes, add_unit_axes, labels_of
+from jax_cutlass._epilogue import errors
 from jax_cutlass._epilogue.capture import CapturedEpilogue
 from jax_cutlass._epilogue.chains.passes import Passes
 from jax_cutlass._epilogue.chains.phases import ChainPhases
@@ -50,6 +51,7 @@ class ChainedEpilogue:
         axes, outputs = phases.region.axes, list(zip(flat.outputs, dtypes, strict=True))
         stored = [(x, dtype) for x, dtype in outputs if isinstance(x, Var) and x in axes]
         self._passes = Passes(phases.graph, flat.constants, stored)
+        errors.check_limits(self._first.program, 0, len(phases.graph.items) + len(stored))
         reached = differentiable(flat.equations, flat.outputs)
         self._runner = PassRunner(
             self._passes, self._first, self._factors, self._dtypes, reached, self._read

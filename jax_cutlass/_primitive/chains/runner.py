@@ -108,7 +108,11 @@ class PassRunner:
                 continue
             if node.operation == "operand":
                 inputs[number] = self.operand(node.detail, node.dtype)
-            elif sources.is_statistic(number) and is_float(node.dtype) and not sources[number].has_rule:
+            elif (
+                sources.is_statistic(number)
+                and is_float(node.dtype)
+                and not sources[number].has_rule
+            ):
                 inputs[number] = self._evaluate(number)
             else:
                 live.update(node.arguments)
@@ -139,7 +143,9 @@ class PassRunner:
             return Sum(labels, dtype if isinstance(item, Store) else FLOAT32, (draft.term(node),))
         dtypes, labels = self._dtypes[item.result], labels_of(item.factor_axes)
         if (place := self._places.get((id(item.factor), labels, dtypes.factors))) is None:
-            factor = drop_unit_axes(self._read(item.factor), item.factor_axes).astype(dtypes.factors)
+            factor = drop_unit_axes(self._read(item.factor), item.factor_axes).astype(
+                dtypes.factors
+            )
             if item.width not in labels:
                 factor, labels = factor[..., None], (*labels, item.width)
             place = draft.input(factor, labels)
@@ -160,7 +166,9 @@ class PassRunner:
         spec, inputs = draft.finish(sums, **options)
         check_config(spec, inputs)
         results = chain(spec, *map(self._place, inputs, spec.inputs))
-        return [self._place(x, labels) for x, (labels, _) in zip(results, spec.results, strict=True)]
+        return [
+            self._place(x, labels) for x, (labels, _) in zip(results, spec.results, strict=True)
+        ]
 
     def _run_plain(self, each: PlainPass) -> None:
         first, space = self._first, self._space(each.items)
@@ -171,7 +179,9 @@ class PassRunner:
         for item, node in zip(each.items, nodes, strict=True):
             # A result of one number for each row is small, and keeping every row gives more units.
             is_small = isinstance(item, Reduction) and summed in item.reduced_labels
-            rows = tuple(x for x in space if x not in ({summed} if is_small else item.reduced_labels))
+            rows = tuple(
+                x for x in space if x not in ({summed} if is_small else item.reduced_labels)
+            )
             sums.append(self._sum(draft, rows, item, node))
         arrays = self._bind(draft, sums, is_transposed=each.is_transposed)
         for item, own, array in zip(each.items, sums, arrays, strict=True):

@@ -1,0 +1,119 @@
+"""Writes a chain's kernels as one JAX function of all that they read."""
+
+import functools
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Var
+
+from jax_cutlass._base.dtypes import FLOAT32, DType
+from jax_cutlass._base.jaxprs import Atom, read
+from jax_cutlass._base.labels import Labels, drop_unit_axes, labels_of, spread
+from jax_cutlass._epilogue.chains.graph import ChainGraph, SecondProduct, Store
+from jax_cutlass._epilogue.chains.passes import Passes
+from jax_cutlass._epilogue.chains.sources import SourceTable
+from jax_cutlass._epilogue.front_end import Operand, Reduction
+from jax_cutlass._epilogue.operations import is_discontinuous
+from jax_cutlass._epilogue.program import Builder, Program
+from jax_cutlass._fusion.analysis.chain_sites import ChainSite
+from jax_cutlass._fusion.analysis.replacement import Replacement, Values
+from jax_cutlass._fusion.analysis.rounding import add_unrounded
+from jax_cutlass._primitive.chains.runner import PassRunner
+from jax_cutlass._primitive.chains.spec import ChainSpec
+
+
+def chain_passes(site: ChainSite, constants: Mapping[Var, Any], *, is_repeated: bool) -> Passes:
+    """`is_repeated` says that a checkpoint may compute the region's values elsewhere too."""
+    return Passes(site.graph, constants, (), functools.partial(_rounded, site.graph, is_repeated))
+
+
+def _rounded(
+    graph: ChainGraph, is_repeated: bool, program: Program, operands: Sequence[Operand]
+) -> Program:
+    """Keeps 16-bit values in float32, but for those that are compared or that others may see.
+
+    Statistics always stay in float32. A maximum that is rounded down could make `exp` overflow.
+    """
+    sources, nodes = SourceTable(graph, operands, program.nodes), list(enumerate(program.nodes))
+    tests = [number for number, node in nodes if is_discontinuous(node.operation, node.dtype)]
+    outputs = zip(graph.items, program.outputs, strict=True)
+    stored = (output for item, output in outputs if isinstance(item, Store))
+    seen = program.ancestors([*(x for x in tests if sources[x].has_product), *stored])
+    written = {
+        number
+        for number, node in nodes
+        if node.operation == "bitcast_convert_type"
+        or not sources[number].is_late
+        and (is_repeated or number in seen or not sources[number].has_product)
+    }
+    results = {id(reduction.result) for reduction in graph.region.reductions}
+    statistics: set[int] = set()
+    for number, node in nodes:
+        is_result = node.operation == "operand" and id(operands[node.detail].atom) in results
+        follows = not statistics.isdisjoint(node.arguments) and sources.is_statistic(number)
+        if (is_result or follows) and number not in written:
+            statistics.add(number)
+    builder = Builder()
+    products = [builder.add("product", (), FLOAT32, i) for i in range(len(graph.products))]
+    return builder.finish(add_unrounded(builder, program, products, (), written, statistics))
+
+
+def chain_replacement(
+    site: ChainSite, passes: Passes, differentiable: Container[Var]
+) -> Replacement:
+    """Some inputs may follow from outputs, as the cotangent of attention does from its result."""
+    graph = site.graph
+    reduced = {id(reduction.result) for reduction in graph.region.reductions}
+    operands = [*(x for pair in graph.factors.values() for x in pair), *passes.operands]
+    atoms = [atom for atom, _ in operands if atom is not None and id(atom) not in reduced]
+    atoms += [item.factor for item in graph.items if isinstance(item, SecondProduct)]
+    outputs = {item.result: (item, item.result_axes) for item in graph.items}
+    for item in graph.items:
+        if item.result in site.written:
+            var, axes = site.written[item.result]
+            outputs[var] = item, axes
+
+    def function(values: Values) -> list[jax.Array]:
+        first, factors = _first_products(site, values)
+        runner = PassRunner(
+            passes,
+            first,
+            factors,
+            site.dtypes,
+            differentiable,
+            lambda atom: read(atom, values),
+            site.constraints.apply,
+        )
+        for each in passes:
+            assert not isinstance(each, Reduction)
+            runner.run(each)
+        return [runner.value(item, var, axes) for var, (item, axes) in outputs.items()]
+
+    return Replacement.on_values(site.anchor, function, atoms, list(outputs))
+
+
+def _first_products(site: ChainSite, values: Values) -> tuple[ChainSpec, list[jax.Array]]:
+    """Returns the call that has only the first products, and its inputs."""
+    graph, arrays, inputs = site.graph, [], []
+    places: dict[tuple[int, Labels, DType], int] = {}
+
+    def place_of(factor: Operand, side: int, dtype: DType) -> int:
+        atom: Atom | None = factor.atom
+        own = labels_of(factor.axes)
+        if (key := (id(atom), own, dtype)) not in places:
+            assert atom is not None
+            array = drop_unit_axes(read(atom, values), factor.axes).astype(dtype)
+            # A single row has no axis of its own.
+            inputs.append(own if side in own else (*own[:-1], side, own[-1]))
+            arrays.append(spread(array, own, inputs[-1]))
+            places[key] = len(arrays) - 1
+        return places[key]
+
+    products = []
+    for var, (of_rows, of_columns) in graph.factors.items():
+        dtype = site.dtypes[var].factors
+        pair = place_of(of_rows, graph.row, dtype), place_of(of_columns, graph.column, dtype)
+        products.append((pair,))
+    space, empty = tuple(range(graph.column + 1)), Program((), ())
+    return ChainSpec(tuple(inputs), space, graph.row, graph.column, (*products,), empty, ()), arrays
