@@ -47,6 +47,13 @@ class Inliner:
         """Adds `body` in place of an equation, whose inputs, outputs and source line it has."""
         self._add_call(eqn, body, self._names, keeps_lines=False)
 
+    def add_body(self, body: Any, inputs: Sequence[Atom]) -> list[Atom]:
+        """Adds a copy of a jaxpr's equations, with their own lines, and returns its outputs."""
+        names = dict(zip(body.invars, self.renamed(inputs), strict=True))
+        for eqn in body.eqns:
+            self._add(eqn, names, eqn.source_info)
+        return _renamed(body.outvars, names)
+
     def _add_call(
         self, call: JaxprEqn, body: Any, names: dict[Var, Atom], *, keeps_lines: bool
     ) -> None:

@@ -22,6 +22,7 @@ from jax_cutlass._base.jaxprs import dtypes_in, equations_in, once_for_each_jaxp
 from jax_cutlass._fusion.analysis.float8_exceptions import with_exceptions_noted
 from jax_cutlass._fusion.analysis.outer_program import OuterProgram
 from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._fusion.passes.chain_loops import take_chains_in_loops
 from jax_cutlass._fusion.passes.choose_float8 import choose_float8
 from jax_cutlass._fusion.passes.choose_residuals import choose_residuals
 from jax_cutlass._fusion.passes.distribute_products import distribute_products
@@ -64,6 +65,7 @@ def _run_passes(jaxpr: Any, policy: Policy, outer: OuterProgram) -> Any:
         inline_calls,
         make_dots_explicit,
         simplify,
+        take_chains_in_loops,
         choose_residuals,
         _rewrite_nested,
         save_float8,

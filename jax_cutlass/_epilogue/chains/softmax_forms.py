@@ -105,23 +105,33 @@ class SoftmaxForms:
         return Form(self._one, ((Total(shift), 1),))
 
     def _scaled(self, number: int, operation: str, other: int) -> Form | None:
-        builder = self._builder
-        if not (self._is_early(other) or self._is_scale(other)) or not (form := self.of(number)):
-            return None
-        if self._is_early(other):
-            gain = builder.apply(operation, form.gain, builder.convert(other, FLOAT32))
-            return replace(form, gain=gain)
-        return self._times_scale(form, other, 1 if operation == "mul" else -1)
+        form = self.of(number)
+        return form and self._times(form, other, 1 if operation == "mul" else -1)
 
-    def _times_scale(self, form: Form, scale: int, power: int) -> Form:
-        node = self._builder.nodes[self._uncast(scale)]
+    def _times(self, form: Form, other: int, power: int) -> Form | None:
+        """Multiplies a form by a power of a node, which may have both early factors and scales."""
+        builder = self._builder
+        node = builder.nodes[self._uncast(other)]
+        if abs(power) == 1 and self._is_early(other):
+            factor = builder.convert(other, FLOAT32)
+            return replace(
+                form, gain=builder.apply("mul" if power > 0 else "div", form.gain, factor)
+            )
         if node.operation == "operand" and node.detail in self._totals:
             return form.times(self._totals[node.detail], power)
-        if node.operation == "integer_pow" and node.detail == (-1,):
-            return self._times_scale(form, node.arguments[0], -power)
-        if node.operation == "div" and self._builder.constant_value(node.arguments[0]) == 1:
-            return self._times_scale(form, node.arguments[1], -power)
-        return form.times(scale, power)
+        if node.operation == "integer_pow" and self._is_scale(other):
+            return self._times(form, node.arguments[0], power * node.detail[0])
+        if node.operation == "div" and builder.constant_value(node.arguments[0]) == 1:
+            return self._times(form, node.arguments[1], -power)
+        if self._is_scale(other):
+            return form.times(other, power)
+        if node.operation in ("mul", "div") and (
+            half := self._times(form, node.arguments[0], power)
+        ):
+            return self._times(
+                half, node.arguments[1], power if node.operation == "mul" else -power
+            )
+        return None
 
     def _gated(self, number: int, gate: int) -> Form | None:
         """A gate may hide a scale that is NaN, so only totals may remain inside it."""

@@ -9,7 +9,7 @@ else reads.
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jax import lax
@@ -105,10 +105,11 @@ class ChainSearch:
     def regions(self) -> Iterator[ChainRegion]:
         """Yields each region once, in the order of the first products."""
         large = set(self._starts)
-        for var, step in self._maps.items() if large else ():
-            sources = (x for x in self.flow.facts[step.eqn].variables if x in large)
-            if any(aval_of(source).size == aval_of(var).size for source in sources):
-                large.add(var)
+        for eqn in self.flow.equations if large else ():
+            for var in (var for var in eqn.outvars if var in self._maps):
+                sources = (x for x in self.flow.facts[eqn].variables if x in large)
+                if any(aval_of(source).size == aval_of(var).size for source in sources):
+                    large.add(var)
         seen: set[Var] = set()
         for start in (start for start in self._starts if start not in seen):
             axes = self._connected(start, large)
@@ -189,27 +190,39 @@ class ChainSearch:
         """Returns how kernels compute the region's values, and the masks and the like around it."""
         flow, values = self.flow, found.region.axes
         maps = {var: self._maps[var] for var in values if var in self._maps}
-        results = {item.result for item in found.items}
-        statistics = {item.result for item in found.items if isinstance(item, Reduction)}
-
-        def is_end(var: Var) -> bool:
-            return var not in self._maps or var in results or var in values
-
+        statistics = [item.result for item in found.items if isinstance(item, Reduction)]
         read = (source for var in maps for source in flow.sources(var) if source not in values)
-        around = [var for var in flow.ancestors(read, is_end) if var in flow.definitions]
-        left_to_xla: set[Var] = set()
-        for var in sorted(around, key=flow.places.__getitem__):
-            sources = flow.sources(var)
-            if is_end(var) or not values.keys().isdisjoint(sources):
-                left_to_xla.add(var)
-            elif not statistics.isdisjoint(sources):
-                statistics.add(var)
-                maps[var] = self._maps[var]
-            elif follows_xla(flow.definitions[var], var, left_to_xla):
-                left_to_xla.add(var)
-            else:
-                maps[var] = self._maps[var]
-        return maps
+        ends = [item.result for item in found.second_products]
+        return maps | computed_in_kernels(flow, read, values, ends, statistics)
+
+
+def computed_in_kernels(
+    flow: Dataflow,
+    read: Iterable[Var],
+    region: Collection[Var] = (),
+    ends: Collection[Var] = (),
+    statistics: Collection[Var] = (),
+) -> dict[Var, ElementMap]:
+    """Returns, in order, the values behind `read` that a kernel computes instead of reading them.
+
+    It always computes what follows from its `statistics`, and never what follows from `region`.
+    """
+
+    def is_end(var: Var) -> bool:
+        return var not in flow.element_maps or var in region or var in ends or var in statistics
+
+    around = [var for var in flow.ancestors(read, is_end) if var in flow.definitions]
+    left_to_xla, late, maps = set[Var](), set(statistics), {}
+    for var in sorted(around, key=flow.places.__getitem__):
+        sources = flow.sources(var)
+        is_read = is_end(var) or any(source in region for source in sources)
+        if not is_read and not late.isdisjoint(sources):
+            late.add(var)
+        elif is_read or follows_xla(flow.definitions[var], var, left_to_xla):
+            left_to_xla.add(var)
+            continue
+        maps[var] = flow.element_maps[var]
+    return maps
 
 
 def _matrix_axes(

@@ -61,13 +61,13 @@ def with_other_stacks(
     are added, each with its array, and those that are dropped, with None.
     """
     forward, backward = loops
-    saver = _scan_like(forward, forward.jaxpr.invars, turns[0])
+    saver = scan_like(forward, forward.jaxpr.invars, turns[0])
     avals = trace_beside(forward.eqn, saver, forward.eqn.invars).out_avals
     stacks = [Var(aval) for aval in avals[len(avals) - len(new) :]]
     given = zip([*backward.jaxpr.invars, *new], [*backward.eqn.invars, *stacks], strict=True)
     inputs = {var: array for var, array in {**dict(given), **changes}.items() if array is not None}
     outputs = [*forward.eqn.outvars[: forward.carried], *kept, *stacks]
-    reader = _scan_like(backward, list(inputs), turns[1])
+    reader = scan_like(backward, list(inputs), turns[1])
     replacements = [
         Replacement(forward.eqn, saver, forward.eqn.invars, outputs),
         Replacement(backward.eqn, reader, list(inputs.values()), backward.eqn.outvars),
@@ -75,11 +75,17 @@ def with_other_stacks(
     return splice(body, replacements)
 
 
-def _scan_like(
-    loop: Loop, inputs: Sequence[Var], turn: Callable[[Values], list[Any]]
+def scan_like(
+    loop: Loop,
+    inputs: Sequence[Var],
+    turn: Callable[[Values], list[Any]],
+    carry: Sequence[Var] | None = None,
 ) -> Callable[..., list[jax.Array]]:
-    """Returns a loop like this one, as a function of an array or a stack for each of `inputs`."""
-    carried = loop.parts(loop.jaxpr.invars)[1]
+    """Returns a loop like this one, as a function of an array or a stack for each of `inputs`.
+
+    `carry` says which of those it carries, if they are not the variables of the loop's own body.
+    """
+    carried = loop.parts(loop.jaxpr.invars)[1] if carry is None else carry
     options = {name: loop.eqn.params[name] for name in ("length", "reverse", "unroll")}
 
     def function(*arrays: Any) -> list[jax.Array]:

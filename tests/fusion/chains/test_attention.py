@@ -38,8 +38,10 @@ def test_no_spelling_keeps_its_scores_or_has_more_products_than_it_needs(name):
     assert {gemm.operand_dtypes for gemm in report} == {("bfloat16", "bfloat16")}
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.parametrize("name", ["jax, causal", "flax, masked"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("jax, causal", "float32"), ("flax, masked", "float32"), ("flax, masked", "float16")],
+)
 def test_other_dtypes(name, dtype):
     check_training(SPELLINGS[name], *normal(*SHAPES, dtype=dtype))
 

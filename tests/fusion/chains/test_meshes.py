@@ -1,0 +1,95 @@
+"""A chain runs on each device's own heads and sequences, and is refused where it could not."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AxisType, NamedSharding
+
+from tests.chains.checks import normal
+from tests.fusion.chains.checks import (
+    check,
+    check_training,
+    count_kernels,
+    only_chains,
+    reasons,
+    with_gradients,
+)
+from tests.fusion.chains.spellings import SHAPES, SPELLINGS, by_hand
+
+pytestmark = pytest.mark.usefixtures("chaining")
+
+HEADS_APART = jax.P("data", None, "model")
+COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute")
+
+
+def mesh_of(kind):
+    return jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2, devices=jax.devices("cpu")[:4])
+
+
+def placed(mesh, *specs):
+    pairs = zip(normal(*SHAPES), specs, strict=True)
+    return [jax.device_put(array, NamedSharding(mesh, spec)) for array, spec in pairs]
+
+
+def constrained(mesh, spec):
+    def constrain(array):
+        return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
+
+    return by_hand(lambda scores: constrain(jax.nn.softmax(constrain(scores))))
+
+
+def exact_for(function):
+    return jax.jit(with_gradients(function))(*(x.astype("float32") for x in normal(*SHAPES)))
+
+
+@pytest.mark.parametrize(
+    "spec", [jax.P("data", "model"), jax.P("data"), jax.P("data", None, "model")]
+)
+def test_constraints_on_the_scores_move_to_the_arrays_around_the_kernels(spec):
+    mesh = mesh_of(AxisType.Auto)
+    arguments = placed(mesh, *[jax.P("data")] * 3)
+    check_training(constrained(mesh, spec), *arguments, exact=exact_for(by_hand(jax.nn.softmax)))
+
+
+def test_sharded_heads_need_no_communication(emulator):
+    mesh = mesh_of(AxisType.Auto)
+    step = only_chains(with_gradients(constrained(mesh, jax.P("data", "model"))))
+    text = jax.jit(step).lower(*placed(mesh, *[HEADS_APART] * 3)).compile().as_text()
+    assert text.count("custom-call(") == 3
+    assert [name for name in COLLECTIVES if name in text] == []
+
+
+def test_a_softmax_across_devices_is_refused():
+    mesh = mesh_of(AxisType.Auto)
+    attention = constrained(mesh, jax.P("data", None, None, "model"))
+    arguments = placed(mesh, *[jax.P("data")] * 3)
+    assert count_kernels(only_chains(attention), *arguments) == 0
+
+
+@pytest.mark.parametrize("name", ["jax, causal", "flax, masked", "heads first"])
+@pytest.mark.parametrize("queries", [HEADS_APART, jax.P("data", "model")])
+def test_explicit_axes(name, queries):
+    mesh, attention = mesh_of(AxisType.Explicit), SPELLINGS[name]
+    exact = exact_for(attention)
+    with jax.set_mesh(mesh):
+        keys = HEADS_APART if queries == HEADS_APART else jax.P("data")
+        arguments = placed(mesh, queries, keys, keys)
+
+        def step(q, k, v):
+            result, pull_back = jax.vjp(attention, q, k, v)
+            return result, pull_back(jnp.cos(q))
+
+        exact = jax.jit(step)(*(x.astype("float32") for x in arguments))
+        check(only_chains(step), step, *arguments, kernels=3, exact=jax.device_get(exact))
+
+
+def test_a_step_inside_shard_map():
+    mesh = mesh_of(AxisType.Auto)
+
+    def step(q, k, v):
+        result, pull_back = jax.vjp(SPELLINGS["jax, causal"], q, k, v)
+        return result, pull_back(jnp.cos(q))
+
+    mapped = jax.shard_map(step, mesh=mesh, in_specs=HEADS_APART, out_specs=HEADS_APART)
+    exact = jax.jit(step)(*(x.astype("float32") for x in normal(*SHAPES)))
+    check(only_chains(mapped), mapped, *placed(mesh, *[HEADS_APART] * 3), kernels=3, exact=exact)
