@@ -48,6 +48,8 @@ def optimize(program: Program, narrow: Sequence[bool], shifted: Sequence[int] = 
             fast = _approximate(builder, power) if node.dtype == FLOAT32 else None
             return builder.apply("exp", *power.arguments) if fast is None else fast
         if node.operation == "mul" and is_tested:
+            # A product that needs no rounding may as well be merged.
+            detail = None if any(_is_halving(builder, i) for i in node.arguments) else detail
             return builder.apply("mul", *node.arguments, detail=detail)
         if number in exact or computed_as(node.dtype) != FLOAT32:
             return None
@@ -60,6 +62,12 @@ def optimize(program: Program, narrow: Sequence[bool], shifted: Sequence[int] = 
         return None
 
     return program.rewritten(rewrite)
+
+
+def _is_halving(builder: Builder, number: int) -> bool:
+    """Whether a node is a constant such as 1/8."""
+    value = builder.constant_value(number)
+    return value is not None and 1e-18 < abs(value) < 1 and abs(math.frexp(value)[0]) == 0.5
 
 
 def _power(builder: Builder, base: int, exponent: int, detail: str | None = None) -> int:

@@ -32,6 +32,7 @@ class TensorMap:
     stride_bytes: tuple[int, int]
     box: tuple[int, int]
     offset_bytes: int = 0
+    is_swizzled: bool = True
 
 
 @dataclass(frozen=True)

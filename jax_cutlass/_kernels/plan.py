@@ -43,7 +43,7 @@ def _parameter(fields: Sequence[Field]) -> bytes:
     for field in fields:
         if isinstance(field, TensorMap):
             # The swizzle spans a box's line. One of 16 bytes is none.
-            swizzle = field.box[0] * field.element_bytes
+            swizzle = field.box[0] * field.element_bytes if field.is_swizzled else 16
             element = (field.element_bytes, field.rounds_to_tf32)
             shape = (*field.sizes, *field.stride_bytes, *field.box)
             maps.append(_words(len(words), field.buffer, *element, *shape, swizzle))

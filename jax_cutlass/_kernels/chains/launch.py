@@ -1,18 +1,19 @@
 """Prints a chain's kernel, and describes its one launch."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from jax_cutlass._base.dtypes import CPP_NAMES, INT8
 from jax_cutlass._base.integers import divide_up
 from jax_cutlass._epilogue.printer import print_chain_function
-from jax_cutlass._kernels.chains.problem import ChainProblem, Forms, Holder, Output, Position
+from jax_cutlass._kernels.chains.problem import ChainFactor, ChainProblem, Forms, Holder, Output
 from jax_cutlass._kernels.chains.tiling import PANEL_BYTES, ChainTiling
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.families.hopper import wgmma
 from jax_cutlass._kernels.launches import mapped
-from jax_cutlass._kernels.parameter import Counter, Field, Member, Parameter, tensor_members
+from jax_cutlass._kernels.parameter import Counter, Field, Member, Parameter, TensorMap, tensor_members
 from jax_cutlass._kernels.plan import Launch
 from jax_cutlass._kernels.problem import Tensor
 from jax_cutlass._kernels.source import Source, kernel_text
@@ -42,7 +43,7 @@ def _units(problem: ChainProblem, tiling: ChainTiling) -> int:
 
 
 def _tensors(problem: ChainProblem) -> list[Tensor]:
-    operands = [_absent(problem) if isinstance(x, Position) else x for x in problem.operands]
+    operands = [x if isinstance(x, Tensor) else _absent(problem) for x in problem.operands]
     statistics = [problem.softmax.maxima, problem.softmax.totals] if problem.softmax else []
     return [*operands, *(output.tensor for output in problem.outputs), *statistics]
 
@@ -51,13 +52,17 @@ def _absent(problem: ChainProblem) -> Tensor:
     return Tensor(None, INT8, 0, 0, 0, 0, (0,) * len(problem.batch))
 
 
+def _mapped(
+    factor: ChainFactor, problem: ChainProblem, tiling: ChainTiling
+) -> tuple[TensorMap, Tensor]:
+    rows, columns = tiling.tile_of(factor)
+    columns = columns if factor.is_vector else PANEL_BYTES // factor.tensor.dtype.itemsize
+    tensor_map, tensor = mapped(factor.tensor, problem.batch, (rows, columns))
+    return replace(tensor_map, is_swizzled=not factor.is_vector), tensor
+
+
 def _parameter(problem: ChainProblem, tiling: ChainTiling, device: Device) -> Parameter:
-    boxes = (
-        (tiling.tile_of(factor)[0], PANEL_BYTES // factor.tensor.dtype.itemsize)
-        for factor in problem.factors
-    )
-    pairs = zip(problem.factors, boxes, strict=True)
-    maps, factors = zip(*(mapped(x.tensor, problem.batch, box) for x, box in pairs), strict=True)
+    maps, factors = zip(*(_mapped(own, problem, tiling) for own in problem.factors), strict=True)
     members = [Member("maps", maps), Member("m", (problem.m,)), Member("n", (problem.n,))]
     members.append(Member("batch_sizes", problem.batch))
     for name, tensors in [("factors", factors), ("tensors", _tensors(problem))]:
@@ -157,10 +162,13 @@ def _print_forms(name: str, forms: Forms, tiles: int, has_edge: bool) -> str:
 def _factor_types(problem: ChainProblem, tiling: ChainTiling) -> Iterator[str]:
     offsets = dict.fromkeys(Holder, 0)
     for index, factor in enumerate(problem.factors):
-        element = wgmma.element_name(factor.tensor.dtype)
-        stream = _spelled("TmaPanelStream", element, *tiling.tile_of(factor))
+        dtype = factor.tensor.dtype
+        if factor.is_vector:
+            stream = _spelled("TmaVectorStream", CPP_NAMES[dtype], tiling.columns)
+        else:
+            stream = _spelled("TmaPanelStream", wgmma.element_name(dtype), *tiling.tile_of(factor))
         place = (index, f"Holder::{factor.holder.value}", offsets[factor.holder])
-        spelled = _spelled("ChainFactor", *place, stream, factor.is_transposed)
+        spelled = _spelled("ChainFactor", *place, stream, factor.is_transposed or factor.is_vector)
         yield f"using Factor{index} = {spelled};\n"
         offsets[factor.holder] += tiling.bytes_of(factor)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, IntEnum
 
 from jax_cutlass._epilogue.program import Program
-from jax_cutlass._kernels.problem import Factor, Tensor
+from jax_cutlass._kernels.problem import Tensor
 
 # Both the K of a first product and the columns of a second one fit into one tile.
 WIDEST = 256
@@ -39,14 +39,19 @@ class Position(Enum):
 @dataclass(frozen=True)
 class ChainFactor:
     # It has a row for each of the chain's rows or columns, unless it is transposed.
-    tensor: Factor
+    tensor: Tensor
     holder: Holder
     # wgmma cannot transpose TF32, so a second product reads a transposed copy.
     is_transposed: bool = False
+    # Whether it is an operand of the program, with one value for each column. That is one row.
+    is_vector: bool = False
 
     @property
     def width(self) -> int:
         return self.tensor.rows if self.is_transposed else self.tensor.columns
+
+
+Operand = Tensor | Position | ChainFactor
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,8 @@ class ChainProblem:
     factors: tuple[ChainFactor, ...]
     # Each first product is a sum of terms, and each term is a factor of rows and one of columns.
     products: tuple[tuple[tuple[int, int], ...], ...]
-    operands: tuple[Tensor | Position, ...]
+    # A vector is among the factors too.
+    operands: tuple[Operand, ...]
     # Under a softmax, the exponentials are one more of its products.
     weights: Forms
     outputs: tuple[Output, ...]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from jax_cutlass._base.dtypes import bits
 from jax_cutlass._base.integers import divide_up, round_up
-from jax_cutlass._kernels.chains.problem import ChainFactor, ChainProblem, Holder, Output, Position
+from jax_cutlass._kernels.chains.problem import ChainFactor, ChainProblem, Holder, Operand, Output, Position
 from jax_cutlass._kernels.ports import Port, port_without_tma
 
 WARPGROUP_ROWS = 64
@@ -13,6 +13,7 @@ WARPGROUP_ROWS = 64
 REGISTERS = {1: 255, 2: 232, 3: 160}
 PANEL_BYTES = 128
 _CONTROL_BYTES = 1024
+_STAGE_ALIGNMENT = 1024
 _WARP_ROWS = 16
 
 
@@ -43,7 +44,9 @@ class ChainTiling:
         return divide_up(problem.m, self.rows), divide_up(problem.n, self.columns)
 
     def tile_of(self, factor: ChainFactor) -> tuple[int, int]:
-        """The rows and columns of a factor's TmaPanelStream."""
+        """The rows and columns of a factor's tile."""
+        if factor.is_vector:
+            return 1, self.columns
         if factor.is_transposed:
             return round_up(factor.width, 16), self.columns
         return self.rows if factor.holder is Holder.ROWS else self.columns, factor.width
@@ -63,25 +66,30 @@ class ChainTiling:
         return math.gcd(self.summed_columns(output), PANEL_BYTES // output.tensor.dtype.itemsize)
 
     def ports(self, problem: ChainProblem) -> list[Port]:
-        return [
-            Port("PositionOperand", "operands", (str(operand is Position.ROW).lower(),))
-            if isinstance(operand, Position)
-            else port_without_tma(operand, self.columns)
-            for operand in problem.operands
-        ]
+        def port(operand: Operand) -> Port:
+            if isinstance(operand, Position):
+                return Port("PositionOperand", "operands", (str(operand is Position.ROW).lower(),))
+            if isinstance(operand, ChainFactor):
+                return Port("ColumnOperand", "", (f"Factor{problem.factors.index(operand)}",))
+            return port_without_tma(operand, self.columns)
+
+        return list(map(port, problem.operands))
+
+    def stage_bytes(self, problem: ChainProblem, holder: Holder) -> int:
+        held = (own for own in problem.factors if own.holder is holder)
+        return round_up(sum(map(self.bytes_of, held)), _STAGE_ALIGNMENT)
 
     def shared_bytes(self, problem: ChainProblem) -> int:
         rings = sum(
-            self.bytes_of(own) * (self.row_stages if own.holder is Holder.ROWS else self.stages)
-            for own in problem.factors
+            self.stage_bytes(problem, own) * (self.row_stages if own is Holder.ROWS else self.stages)
+            for own in Holder
         )
         slices = [
             _WARP_ROWS * self.slice_columns(output) * output.tensor.dtype.itemsize
             for output in problem.outputs
             if self.summed_columns(output)
         ]
-        for_warp = max(slices, default=0) + sum(port.bytes_per_warp for port in self.ports(problem))
-        return rings + _CONTROL_BYTES + 4 * self.warpgroups * for_warp
+        return rings + _CONTROL_BYTES + 4 * self.warpgroups * max(slices, default=0)
 
     def registers(self, problem: ChainProblem) -> int:
         """Estimates what a consuming thread needs for tiles and operands at its fullest."""

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cutlass._base.dtypes import FLOAT32, INT32, DType
+from jax_cutlass._base.dtypes import FLOAT32, INT32, DType, bits
 from jax_cutlass._base.integers import round_up
 from jax_cutlass._base.labels import Labels, spread
 from jax_cutlass._kernels.problem import VECTOR_BITS, Tensor
@@ -38,6 +38,10 @@ class Buffer:
 
     def stride(self, label: int | None) -> int:
         return math.prod(self.shape[self.labels.index(label) + 1 :]) if label in self.labels else 0
+
+    def padded_to(self, unit: int) -> "Buffer":
+        """With a multiple of so many elements along its last axis."""
+        return replace(self, shape=(*self.shape[:-1], round_up(self.shape[-1], unit)))
 
     def made_from(self, spec: ChainSpec, inputs: Sequence[jax.Array]) -> jax.Array:
         """XLA does nothing for this, unless the input must be transposed, broadcast or padded."""
@@ -108,8 +112,12 @@ class Arrangement:
         last = self.spec.column if is_transposed else self.spec.width_of(place)
         plain = self.buffer(self.spec.inputs[place], last, dtype, place)
         unit = _TF32_DEPTH if is_transposed else VECTOR_BITS // 8 // dtype.itemsize
-        shape = (*plain.shape[:-1], round_up(plain.shape[-1], unit))
-        return replace(plain, shape=shape, is_interleaved=is_transposed)
+        return replace(plain.padded_to(unit), is_interleaved=is_transposed)
+
+    def vector(self, place: int, dtype: DType) -> Buffer:
+        """An operand with one value for each column, which TMA loads as it does a factor."""
+        plain = self.buffer(self.spec.inputs[place], self.spec.column, dtype, place)
+        return plain.padded_to(VECTOR_BITS // bits(dtype))
 
     def operand(self, labels: Labels, dtype: DType, source: int | None) -> Buffer:
         is_moved = len(self.rows) > 1 and self.spec.column in labels

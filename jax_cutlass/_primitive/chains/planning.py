@@ -16,6 +16,7 @@ from jax_cutlass._kernels.chains.problem import (
     ChainProblem,
     Forms,
     Holder,
+    Operand,
     Output,
     Position,
     Softmax,
@@ -108,7 +109,7 @@ class _ProblemBuilder:
         self.results: list[Buffer] = []
         # By the position of an input, and whether it is transposed.
         self._factors: dict[tuple[int, bool], ChainFactor] = {}
-        self._operands: dict[Node, Tensor | Position] = {}
+        self._operands: dict[Node, Operand] = {}
         self._is_masked = masks.holds is not None
         # The program's outputs that are weights, and not the score.
         self._weights = sorted({term.weight for own in self._spec.sums for term in own.terms})
@@ -177,9 +178,12 @@ class _ProblemBuilder:
 
         return program.rewritten(renumber)
 
-    def _operand(self, node: Node) -> Tensor | Position:
+    def _operand(self, node: Node) -> Operand:
         arrangement, spec = self.arrangement, self._spec
         if node.operation == "operand":
+            labels = spec.inputs[node.detail]
+            if spec.column in labels and set(labels).isdisjoint(arrangement.rows):
+                return self._vector(node.detail)
             buffer = arrangement.operand(spec.inputs[node.detail], node.dtype, node.detail)
         elif node.detail == spec.column:
             return Position.COLUMN
@@ -188,6 +192,13 @@ class _ProblemBuilder:
         else:
             buffer = replace(arrangement.operand((node.detail,), INT32, None), counted=node.detail)
         return self._read(buffer, arrangement.rows, spec.column)
+
+    def _vector(self, place: int) -> ChainFactor:
+        buffer = self.arrangement.vector(place, self._dtypes[place])
+        tensor = self._read(buffer, self.arrangement.rows, self._spec.column)
+        row = replace(tensor, rows=1, row_stride=tensor.columns)
+        self._factors[place, True] = ChainFactor(row, Holder.LATE, is_vector=True)
+        return self._factors[place, True]
 
     def _weighing(self, program: Program) -> Program:
         spec, builder = self._spec, Builder()

@@ -42,8 +42,13 @@ class ChainKernel {
   static constexpr int kBuffersAt = Pipeline::kDataBytes + Pipeline::kControlBytes;
   // A lone warpgroup already has as many registers as a thread can.
   static constexpr bool kMovesRegisters = Traits::kWarpgroups > 1;
+#ifdef MORE_REGISTERS
+  static constexpr int kProducerRegisters = Traits::kWarpgroups == 2 ? 24 : 32;
+  static constexpr int kConsumerRegisters = Traits::kWarpgroups == 2 ? 240 : 160;
+#else
   static constexpr int kProducerRegisters = Traits::kWarpgroups == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = Traits::kWarpgroups == 2 ? 232 : 160;
+#endif
 
  public:
   static constexpr int kThreads = (1 + Traits::kWarpgroups) * kWarpgroupSize;

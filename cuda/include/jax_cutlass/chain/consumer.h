@@ -42,23 +42,25 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
 
  public:
   // Shared memory for each warp.
-  static constexpr int kBufferBytes = result_buffer_bytes() + Program::kBufferBytes;
+  static constexpr int kBufferBytes = result_buffer_bytes();
 
   JC_DEVICE ChainConsumer(const Arguments& arguments, const Pipeline& pipeline,
                           SharedAddress buffers, int warp)
       : arguments_(arguments),
         pipeline_(pipeline),
         buffer_(buffers + warp * kBufferBytes),
-        warp_(warp),
-        program_(buffer_ + result_buffer_bytes()) {}
+        warp_(warp) {}
 
   JC_DEVICE void run() {
     if (warpgroup() == Traits::kWarpgroups - 1) pass_turn();
+#ifdef PROGRAM_TURNS
+    if (warpgroup() == Traits::kWarpgroups - 1) named_pass();
+#endif
     for (Visit visit; (visit = pipeline_.receive_visit()).steps >= 0;) {
       Sums sums{};
       for (bool is_first = true;; is_first = false) {
         place_ = {{visit.row + 16 * warp_, 0}, {int(arguments_.m), int(arguments_.n)}, visit.batch};
-        program_.template prefetch<false>(arguments_, place_);
+        program_.start_visit(arguments_, place_);
         if (is_first || Traits::kLoadsRowsForEachVisit) pipeline_.rows.wait_until_full();
         take_steps(visit, sums);
         if (visit.is_last) break;
@@ -67,6 +69,9 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
       store(sums);
     }
     if (warpgroup() == 0) take_turn();
+#ifdef PROGRAM_TURNS
+    if (warpgroup() == 0) named_take();
+#endif
   }
 
  private:
@@ -113,15 +118,33 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
 
     const Step step = pipeline_.receive_step();
     place_.origin.column = step.column;
-    program_.template prefetch<true>(arguments_, place_);
+    if constexpr (Program::kReadsLateStage && !kFirstProductsReadLateStage) {
+      current.late.wait_until_full();
+    }
+    program_.start_step(current);
     arch::wgmma_wait<HasPending>();
     (pin(products[P].row_pairs[0]), ...);
     pipeline_.early.pass();
 
     Weights weights;
-    program_.begin(arguments_, place_);
+#ifdef PROGRAM_TURNS
+    named_take();
+#endif
     weigh(step.is_open, sums.softmax, weights, products[P]...);
 
+#ifdef PROGRAM_TURNS
+    for (int index = 0; index < Traits::kWeights; ++index) pin(weights[index].row_pairs[0]);
+    named_pass();
+#endif
+#ifndef NO_BOUNDARY
+    if constexpr (HasPending) {
+      // The assembler moves a wait for wgmma to the top of its basic block, where the program would
+      // overlap nothing. This wait has succeeded before, but its loop starts another block.
+#pragma unroll
+      for (int index = 0; index < Traits::kWeights; ++index) pin(weights[index].row_pairs[0]);
+      pipeline_.late.wait_until_full();
+    }
+#endif
     if constexpr (HasPending) await_second_products(sums);
     if constexpr (Softmax::kIsOnline)
       (get<R>(sums.results).rescale(sums.softmax.corrections()), ...);
@@ -162,6 +185,12 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
   JC_DEVICE void await_second_products(Sums& sums) {
     arch::wgmma_wait<0>();
     (get<R>(sums.results).pin(), ...);
+#ifndef NO_FENCE
+    if constexpr (Program::kReadsLateStage) {
+      arch::fence_async_proxy();
+      arch::sync_warp();
+    }
+#endif
     pipeline_.late.pass();
   }
 
@@ -211,6 +240,10 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
       arch::named_barrier_sync(1 + warpgroup(), 2 * kWarpgroupSize);
   }
 
+  JC_DEVICE void named_take() const { arch::named_barrier_sync(4 + warpgroup(), 2 * kWarpgroupSize); }
+  JC_DEVICE void named_pass() const {
+    arch::named_barrier_arrive(4 + (warpgroup() + 1 == Traits::kWarpgroups ? 0 : warpgroup() + 1), 2 * kWarpgroupSize);
+  }
   JC_DEVICE void pass_turn() const {
     if constexpr (Traits::kTakesTurns) {
       const int next = warpgroup() + 1 == Traits::kWarpgroups ? 0 : warpgroup() + 1;

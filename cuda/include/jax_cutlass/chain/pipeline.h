@@ -29,9 +29,17 @@ class FactorRing;
 
 template <Holder Where, int Stages, class... Factors>
 class FactorRing<Where, Stages, List<Factors...>> : public StageRing<Stages, Shape<1, 1>, 0> {
+  static JC_CONSTEXPR int end_of_factors() {
+    int end = 0;
+    ((end = Factors::kHolder == Where ? Factors::kOffset + Factors::Stream::kBytes : end), ...);
+    return end;
+  }
+
  public:
-  static constexpr int kStageBytes =
+  static constexpr int kLoadedBytes =
       (0 + ... + (Factors::kHolder == Where ? Factors::Stream::kBytes : 0));
+  // Swizzled tiles start on multiples of 1024 bytes.
+  static constexpr int kStageBytes = round_up(end_of_factors(), 1024);
   static constexpr int kDataBytes = Stages * kStageBytes;
 
   JC_DEVICE FactorRing(SharedAddress data, SharedAddress barriers)
@@ -41,7 +49,7 @@ class FactorRing<Where, Stages, List<Factors...>> : public StageRing<Stages, Sha
 
   // For the producer's one thread. Loads the tiles that start at this row or column of the chain.
   JC_DEVICE void load(const auto& arguments, const auto& batch, int start) const {
-    const SharedAddress barrier = this->acquire(kStageBytes);
+    const SharedAddress barrier = this->acquire(kLoadedBytes);
     (load_factor<Factors>(arguments, batch, start, barrier), ...);
   }
 
@@ -85,7 +93,7 @@ struct Step {
 
 // Only lane 0 reads, so that its arrival at a barrier is enough to give the word back.
 JC_DEVICE uint32 read_for_warp(SharedAddress word) {
-  return arch::shuffle(arch::lane_index() == 0 ? arch::load_shared<4>(word).word[0] : 0, 0);
+  return arch::or_of_lanes(arch::lane_index() == 0 ? arch::load_shared<4>(word).word[0] : 0);
 }
 
 // Each thread keeps its own position in every ring.

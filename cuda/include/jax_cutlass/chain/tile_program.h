@@ -1,6 +1,7 @@
 // Applies generated functions to each element of a chain's tiles, with operands from ports.
 #pragma once
 
+#include <jax_cutlass/chain/column_operand.h>
 #include <jax_cutlass/core/math.h>
 #include <jax_cutlass/epilogue/operands.h>
 
@@ -20,6 +21,9 @@ struct Forms {
   static constexpr bool kHasEdge = HasEdge;
 };
 
+template <class Operand>
+concept IsInRing = requires { typename Operand::Factor; };
+
 // One warp's ports. They read the first of the arguments' tensors.
 template <class Fragments, class Operands, class = IndicesBelow<Operands::kSize>>
 class TileProgram;
@@ -29,28 +33,14 @@ class TileProgram<Fragments, List<Operands...>, Indices<O...>> {
   using Tile = typename Fragments::Accumulators;
 
  public:
-  static constexpr int kBufferBytes = (0 + ... + Operands::kBufferBytes);
+  static constexpr bool kReadsLateStage = (IsInRing<Operands> || ...);
 
-  JC_DEVICE explicit TileProgram(SharedAddress buffers) {
-    ((get<O>(ports_).attach(buffers, 0), buffers += Operands::kBufferBytes), ...);
+  // Starts to load the operands that have one value for each row, or for each matrix.
+  JC_DEVICE void start_visit(const auto& arguments, const auto& place) {
+    (get<O>(ports_).prefetch(access<O>(arguments, place), true), ...);
   }
 
-  // Starts to load the operands that vary by column, or else the others.
-  template <bool VariesByColumn>
-  JC_DEVICE void prefetch(const auto& arguments, const auto& place) {
-    ((Operands::kVariesByColumn == VariesByColumn
-          ? get<O>(ports_).prefetch(access<O>(arguments, place), true)
-          : void()),
-     ...);
-  }
-
-  JC_DEVICE void begin(const auto& arguments, const auto& place) {
-    if constexpr (kBufferBytes > 0) {
-      arch::sync_warp();
-      (get<O>(ports_).begin(access<O>(arguments, place)), ...);
-      arch::sync_warp();
-    }
-  }
+  JC_DEVICE void start_step(const auto& pipeline) { (attach(get<O>(ports_), pipeline), ...); }
 
   // The value of a function that reads only scalar operands.
   template <class Function>
@@ -77,6 +67,11 @@ class TileProgram<Fragments, List<Operands...>, Indices<O...>> {
   }
 
  private:
+  template <class Operand>
+  static JC_DEVICE void attach(Operand& port, const auto& pipeline) {
+    if constexpr (IsInRing<Operand>) port.attach(pipeline.template tile_of<typename Operand::Factor>());
+  }
+
   template <int Index, int BatchRank>
   static JC_DEVICE Access<BatchRank> access(const auto& arguments, const Place<BatchRank>& place) {
     return {place, arguments.tensors[Index], nullptr};

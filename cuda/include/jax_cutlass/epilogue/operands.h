@@ -11,7 +11,6 @@ template <class Fragments, class Element>
 class ScalarOperand : public Port {
  public:
   static constexpr int kPrefetchRegisters = 1;
-  static constexpr bool kVariesByColumn = false;
 
   JC_DEVICE void prefetch(const auto& access, bool) {
     packed_ = access.template matrix<Element, Strided>().load({0, 0}, true);
@@ -35,7 +34,6 @@ template <class Fragments, class Element>
 class PerRowOperand : public Port {
  public:
   static constexpr int kPrefetchRegisters = Fragments::kStrips * Fragments::kRows;
-  static constexpr bool kVariesByColumn = false;
 
   JC_DEVICE void prefetch(const auto& access, bool) {
     const int first = access.origin.row + Fragments::lane_origin(arch::lane_index()).row;

@@ -55,8 +55,6 @@ struct Port {
   static constexpr int kBarrierBytes = 0;
   // Registers that stay live from prefetch to begin.
   static constexpr int kPrefetchRegisters = 0;
-  // If not, what one prefetch has loaded serves every tile of the same rows.
-  static constexpr bool kVariesByColumn = true;
 
   JC_DEVICE void attach(SharedAddress /*buffer*/, SharedAddress /*barriers*/) {}
   JC_DEVICE void prefetch(const auto& /*access*/, bool /*needed*/) {}
