@@ -25,13 +25,18 @@ class NotInFloat8:
 
 
 @dataclass(frozen=True)
+class NotChained:
+    reason: str
+
+
+@dataclass(frozen=True)
 class Gain:
     seconds: float
     # How often the product had been transposed. A later `grad` copies the note to other products.
     transposes: int
 
 
-Note = LeftToXla | NotInFloat8 | Gain
+Note = LeftToXla | NotInFloat8 | NotChained | Gain
 
 
 class NoteScope(str):

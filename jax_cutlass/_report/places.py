@@ -11,7 +11,14 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from jax_cutlass._base.compat.sources import frames_in, scopes_in, transposes_in
-from jax_cutlass._primitive.notes import Gain, NoteScope, NotInFloat8, last_note, with_note
+from jax_cutlass._primitive.notes import (
+    Gain,
+    NotChained,
+    NoteScope,
+    NotInFloat8,
+    last_note,
+    with_note,
+)
 
 # A line in one of these would tell users nothing: every dense layer has the same.
 _LIBRARIES = ("jax", "jax_cutlass", "flax", "equinox", "haiku", "keras", "optax")
@@ -39,6 +46,11 @@ class Place:
     @property
     def float8_reason(self) -> str | None:
         note = last_note(self.scopes, NotInFloat8)
+        return note.reason if note else None
+
+    @property
+    def chain_reason(self) -> str | None:
+        note = last_note(self.scopes, NotChained)
         return note.reason if note else None
 
     @property

@@ -41,6 +41,7 @@ class Gemm:
         chain: A number that chained products share if one kernel runs them, or else None.
         reason: Why XLA runs it, or None.
         float8_reason: Why `fuse(float8=...)` did not put it in float8, or None.
+        chain_reason: Why `fuse` did not chain it with the products next to it, or None.
     """
 
     m: int
@@ -59,6 +60,7 @@ class Gemm:
     chain: int | None = field(default=None, compare=False)
     reason: str | None = None
     float8_reason: str | None = None
+    chain_reason: str | None = field(default=None, compare=False)
 
     @property
     def kernel(self) -> str:

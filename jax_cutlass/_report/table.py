@@ -85,6 +85,7 @@ def _cells(gemm: Gemm) -> tuple[str, ...]:
     line = os.path.basename(re.sub(r"(:\d+)(:\d+)? \(.*\)$", r"\1", gemm.source))
     remark = gemm.reason or operations or "none"
     remark += f"; not in float8: {gemm.float8_reason}" * (gemm.float8_reason is not None)
+    remark += f"; not chained: {gemm.chain_reason}" * (gemm.chain_reason is not None)
     return shape, dtypes, gemm.tiling or "XLA", gain, line, remark
 
 
@@ -115,4 +116,5 @@ def _placed(gemm: Gemm, nest: Sequence[JaxprEqn], *, has_gain: bool) -> Gemm:
         scope=place.path,
         gain=place.gain if has_gain else None,
         float8_reason=None if is_float8 else place.float8_reason,
+        chain_reason=place.chain_reason if gemm.chain is None else None,
     )

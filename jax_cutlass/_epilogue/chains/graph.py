@@ -3,6 +3,8 @@
 First products start a region. *Items* end it: second products, reductions, and stored values.
 """
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -71,6 +73,10 @@ class ChainGraph:
     # The reductions that an ordinary kernel runs, such as `argmax`.
     lone: Collection[Reduction] = ()
 
+    @property
+    def has_softmax(self) -> bool:
+        return has_extreme(self.region)
+
     def sums_over_rows(self, item: Item) -> bool:
         """Whether an item's kernel has rows and columns swapped.
 
@@ -78,6 +84,11 @@ class ChainGraph:
         """
         kept = [label for label in labels_of(item.result_axes) if label in (self.row, self.column)]
         return kept[:1] == [self.column]
+
+
+def has_extreme(region: Region) -> bool:
+    """Whether a region has a maximum or a minimum, for which a kernel runs an online softmax."""
+    return any(reduction.reducer in (MAXIMUM, MINIMUM) for reduction in region.reductions)
 
 
 def is_chained(reduction: Reduction, column: int) -> bool:
@@ -139,27 +150,25 @@ class Dependencies:
     """Says which items each value is computed from, for all chains of a jaxpr in one sweep."""
 
     def __init__(self, equations: Sequence[JaxprEqn], chains: Sequence[Sequence[Item]]) -> None:
-        # Each set of results is a mask, with a bit for each.
-        self._bits: dict[Var, int] = {}
-        siblings: dict[Var, int] = {}
+        # Each set of items is a mask, with a bit for each. Two chains may have one result.
+        self._bits: list[dict[Var, int]] = []
+        own: dict[Var, int] = defaultdict(int)
+        siblings: dict[Var, int] = defaultdict(int)
+        places = itertools.count()
         for items in chains:
-            own = {item.result: 1 << place for place, item in enumerate(items, len(self._bits))}
-            self._bits |= own
-            siblings |= dict.fromkeys(own, sum(own.values()))
+            self._bits.append(bits := {item.result: 1 << next(places) for item in items})
+            for var, bit in bits.items():
+                own[var] |= bit
+                siblings[var] |= sum(bits.values())
         self._masks: dict[Var, int] = {}
         for eqn in equations:
             mask = 0
             for var in variables(eqn.invars):
                 mask |= self._masks.get(var, 0)
             for var in eqn.outvars:
-                is_result = var in siblings
-                self._masks[var] = mask & ~siblings[var] | self._bits[var] if is_result else mask
+                self._masks[var] = mask & ~siblings[var] | own[var] if var in own else mask
 
-    def among(self, items: Sequence[Item]) -> Callable[[Atom], frozenset[Var]]:
-        """Returns the `needs` of one chain."""
-
-        def needs(atom: Atom) -> frozenset[Var]:
-            mask = self._masks.get(atom, 0) if isinstance(atom, Var) else 0
-            return frozenset(item.result for item in items if mask & self._bits[item.result])
-
-        return needs
+    def needs(self, chain: int, atom: Atom) -> frozenset[Var]:
+        """Returns the results of one chain that an atom is computed from, with none between."""
+        mask = self._masks.get(atom, 0) if isinstance(atom, Var) else 0
+        return frozenset(var for var, bit in self._bits[chain].items() if mask & bit)

@@ -13,10 +13,11 @@ import jax
 import numpy as np
 from jax.extend.core import Var
 
-from jax_cutlass._base.dtypes import FLOAT32, DType, computed_as, is_float
+from jax_cutlass._base.dtypes import BOOL, FLOAT32, DType, computed_as, is_float
 from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._base.labels import labels_of
 from jax_cutlass._epilogue import errors
+from jax_cutlass._epilogue.chains.cancellation import vanishing_sums, without_operands
 from jax_cutlass._epilogue.chains.graph import ChainGraph, Item, SecondProduct
 from jax_cutlass._epilogue.chains.monomials import Monomial
 from jax_cutlass._epilogue.chains.softmax_forms import Form, SoftmaxForms
@@ -25,7 +26,7 @@ from jax_cutlass._epilogue.constants import fold
 from jax_cutlass._epilogue.front_end import Operand, Reduction, Translator, Wanted
 from jax_cutlass._epilogue.masks import are_equal, unwrapped
 from jax_cutlass._epilogue.optimize import is_moderate
-from jax_cutlass._epilogue.program import Builder, Node, Program
+from jax_cutlass._epilogue.program import Builder, Node, Program, keep
 from jax_cutlass._epilogue.reducers import LEAST_EXPONENT, MAXIMUM, MINIMUM, SUM
 
 # Where XLA runs the chain, it may round a score differently when it computes it again.
@@ -92,13 +93,30 @@ class Passes:
         # The node that each item reduces, by the item's result.
         self.nodes = {item.result: node for item, node in zip(graph.items, nodes, strict=False)}
         self.stored = nodes[len(graph.items) :]
+        self._drop_vanishing_sums()
+
+    def _drop_vanishing_sums(self) -> None:
+        graph, builder = self.graph, self.builder
+        sums = (x for x in graph.region.reductions if x.reducer is SUM and x not in graph.lone)
+        summed = {
+            number: self.nodes[item.result]
+            for item in sums
+            for number in self._operands_for(item)
+            if item.reduced_labels == {graph.column}
+        }
+        # Only a sum that needs other sums is likely to cancel.
+        if len(summed) > 2 and (
+            zeros := vanishing_sums(builder, summed, self.sources.is_row_scale)
+        ):
+            program = without_operands(builder.finish(list(self.nodes.values())), zeros)
+            self.nodes = dict(zip(self.nodes, builder.inline(program, keep), strict=True))
 
     def _simplify(self, builder: Builder, node: Node) -> int | None:
         """Lets the kernel see the value of a mask, and turns division into multiplication."""
         if node.operation == "operand" and isinstance(atom := self.operands[node.detail].atom, Var):
             value = self._constants.get(atom)
             is_known = value is not None and not isinstance(value, jax.core.Tracer)
-            if is_known and is_float(node.dtype) and np.size(value) == 1:
+            if is_known and is_float(node.dtype) and aval_of(atom).size == 1:
                 value = np.asarray(value).reshape(())
                 return builder.constant(value, node.dtype) if value <= LEAST_EXPONENT else None
         if (folded := fold(builder, node)) is not None:
@@ -127,12 +145,11 @@ class Passes:
                 reciprocal = builder.apply("div", builder.constant(1, FLOAT32), divisor)
                 return builder.apply("mul", dividend, reciprocal)
         if node.operation == "eq":
-            return self._reaching(*node.arguments, node) or self._reaching(
-                *node.arguments[::-1], node
-            )
+            one, other = node.arguments
+            return self._reaching(one, other) or self._reaching(other, one)
         return None
 
-    def _reaching(self, value: int, extreme: int, test: Node) -> int | None:
+    def _reaching(self, value: int, extreme: int) -> int | None:
         """Some element of each row must equal the row's maximum, as its derivative counts them."""
         builder = self.builder
         source = builder.nodes[unwrapped(builder, extreme)]
@@ -146,9 +163,9 @@ class Passes:
                 magnitude = builder.apply("abs", extreme)
                 margin = builder.apply("mul", magnitude, builder.constant(signed, FLOAT32))
                 bound = builder.apply("add", extreme, margin)
-                near = builder.add("le" if signed > 0 else "ge", (value, bound), test.dtype)
+                near = builder.add("le" if signed > 0 else "ge", (value, bound), BOOL)
                 # The bound of an infinite extreme may be NaN.
-                return builder.apply("or", near, builder.add("eq", (value, extreme), test.dtype))
+                return builder.apply("or", near, builder.add("eq", (value, extreme), BOOL))
         return None
 
     def __iter__(self) -> Iterator[Pass]:
@@ -170,7 +187,7 @@ class Passes:
                 taken = [*found.extremes, *(item for item, _ in found.forms)]
                 yield found
             else:
-                # A sum along rows may be all that other items wait for, which could then join these.
+                # A sum along rows may be all that more sums over the rows wait for.
                 is_transposed = all(map(graph.sums_over_rows, ready))
                 taken = [item for item in ready if graph.sums_over_rows(item) == is_transposed]
                 yield PlainPass(taken, is_transposed)

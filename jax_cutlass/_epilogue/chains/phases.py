@@ -1,5 +1,6 @@
 """Sorts the equations of an epilogue that has second products, and labels those products."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,11 +15,11 @@ from jax_cutlass._epilogue import errors
 from jax_cutlass._epilogue.chains.graph import (
     ChainGraph,
     Dependencies,
-    Item,
     SecondProduct,
     is_chained,
     second_product,
 )
+from jax_cutlass._epilogue.front_end import Reduction
 from jax_cutlass._epilogue.phases import Phases
 from jax_cutlass._epilogue.view_labels import is_view
 
@@ -54,7 +55,8 @@ class ChainPhases(Phases):
 
         reductions = self.region.reductions
         self.second_products = list(map(self._with_layout, self._second_products))
-        by_equation: dict[JaxprEqn, Item] = {x.eqn: x for x in (*reductions, *self.second_products)}
+        ends: list[Reduction | SecondProduct] = [*reductions, *self.second_products]
+        by_equation = {item.eqn: item for item in ends}
         items = [by_equation[eqn] for eqn in self.after if eqn in by_equation]
         self.graph = ChainGraph(
             self.region,
@@ -64,7 +66,7 @@ class ChainPhases(Phases):
             {},
             items,
             self.element_maps,
-            Dependencies(self.after, [items]).among(items),
+            functools.partial(Dependencies(self.after, [items]).needs, 0),
             [x for x in reductions if not is_chained(x, column) or column not in x.reduced_labels],
         )
 

@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import Var
 
 from jax_cutlass._base.dtypes import FLOAT32, DType
-from jax_cutlass._base.jaxprs import Atom, read
+from jax_cutlass._base.jaxprs import read
 from jax_cutlass._base.labels import Labels, drop_unit_axes, labels_of, spread
 from jax_cutlass._epilogue.chains.graph import ChainGraph, SecondProduct, Store
 from jax_cutlass._epilogue.chains.passes import Passes
@@ -40,14 +40,15 @@ def _rounded(
     outputs = zip(graph.items, program.outputs, strict=True)
     stored = (output for item, output in outputs if isinstance(item, Store))
     seen = program.ancestors([*(x for x in tests if sources[x].has_product), *stored])
-    written = {
-        number
-        for number, node in nodes
-        if node.operation == "bitcast_convert_type"
-        or not sources[number].is_late
-        and (is_repeated or number in seen or not sources[number].has_product)
-    }
     results = {id(reduction.result) for reduction in graph.region.reductions}
+    extremes = {x.result for x in graph.region.reductions if x.reducer.selects}
+    # A maximum that comes back from XLA, as through `pmax`, has been rounded on its way.
+    others = (atom for atom, _ in operands if atom is not None and id(atom) not in results)
+    is_shared = is_repeated or any(extremes & graph.needs(atom) for atom in others)
+    written = {number for number, node in nodes if node.operation == "bitcast_convert_type"}
+    for number in (number for number, _ in nodes if not sources[number].is_late):
+        if is_shared or number in seen or not sources[number].has_product:
+            written.add(number)
     statistics: set[int] = set()
     for number, node in nodes:
         is_result = node.operation == "operand" and id(operands[node.detail].atom) in results
@@ -95,25 +96,26 @@ def chain_replacement(
 
 def _first_products(site: ChainSite, values: Values) -> tuple[ChainSpec, list[jax.Array]]:
     """Returns the call that has only the first products, and its inputs."""
-    graph, arrays, inputs = site.graph, [], []
+    graph, arrays, inputs = site.graph, list[jax.Array](), list[Labels]()
     places: dict[tuple[int, Labels, DType], int] = {}
 
-    def place_of(factor: Operand, side: int, dtype: DType) -> int:
-        atom: Atom | None = factor.atom
-        own = labels_of(factor.axes)
-        if (key := (id(atom), own, dtype)) not in places:
-            assert atom is not None
-            array = drop_unit_axes(read(atom, values), factor.axes).astype(dtype)
-            # A single row has no axis of its own.
-            inputs.append(own if side in own else (*own[:-1], side, own[-1]))
-            arrays.append(spread(array, own, inputs[-1]))
-            places[key] = len(arrays) - 1
+    def place_of(factor: Operand, side: int, product: Var) -> int:
+        (atom, axes), dtype = factor, site.dtypes[product].factors
+        assert atom is not None
+        own = labels_of(axes)
+        # A single row has no axis of its own, and nor has the K of an outer product.
+        missing = [label for label in (side, site.widths[product]) if label not in own]
+        labels = (*missing[:1], *own, *missing[1:]) if side in missing else (*own, *missing)
+        if (key := (id(atom), labels, dtype)) not in places:
+            places[key] = len(arrays)
+            array = drop_unit_axes(read(atom, values), axes).astype(dtype)
+            arrays.append(spread(array, own, labels))
+            inputs.append(labels)
         return places[key]
 
-    products = []
-    for var, (of_rows, of_columns) in graph.factors.items():
-        dtype = site.dtypes[var].factors
-        pair = place_of(of_rows, graph.row, dtype), place_of(of_columns, graph.column, dtype)
-        products.append((pair,))
+    products = [
+        ((place_of(of_rows, graph.row, var), place_of(of_columns, graph.column, var)),)
+        for var, (of_rows, of_columns) in graph.factors.items()
+    ]
     space, empty = tuple(range(graph.column + 1)), Program((), ())
     return ChainSpec(tuple(inputs), space, graph.row, graph.column, (*products,), empty, ()), arrays

@@ -22,12 +22,13 @@ from jax_cutlass._epilogue.chains.graph import (
     Item,
     SecondProduct,
     Store,
+    has_extreme,
     is_chained,
     second_product,
 )
 from jax_cutlass._epilogue.front_end import Operand, Reduction, Region
 from jax_cutlass._epilogue.phases import follows_xla
-from jax_cutlass._epilogue.reducers import SUM, reducer_for
+from jax_cutlass._epilogue.reducers import reducer_for
 from jax_cutlass._epilogue.scalarize import ElementMap
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._kernels.chains.problem import WIDEST
@@ -41,6 +42,8 @@ class ChainRegion:
     row: int
     column: int
     sizes: dict[int, int]
+    # Whether both factors of its first product have batch axes.
+    is_batched: bool
     region: Region = field(default_factory=lambda: Region({}))
     # For each first product, its dot's factor of the rows and that of the columns.
     factors: dict[Var, tuple[Operand, Operand]] = field(default_factory=dict)
@@ -59,7 +62,13 @@ class ChainRegion:
 
     @property
     def has_softmax(self) -> bool:
-        return any(reduction.reducer is not SUM for reduction in self.region.reductions)
+        return has_extreme(self.region)
+
+    @property
+    def is_worth_a_reason(self) -> bool:
+        """Whether one might expect a chain. A residual stream with its norms is a region too."""
+        is_plain = len(self.items) == len(self.second_products)
+        return is_plain or self.has_softmax or self.is_batched
 
     def width_label(self, size: int) -> int:
         """Widths of one size share a label, so a kernel can load one array for two products."""
@@ -67,6 +76,11 @@ class ChainRegion:
         label = next(known, len(self.sizes))
         self.sizes[label] = size
         return label
+
+    def width_of(self, factor: Operand) -> int:
+        """Returns the label that a first product sums over. An outer product gets one of size 1."""
+        last = max(labels_of(factor.axes), default=self.column)
+        return last if last > self.column else self.width_label(1)
 
 
 def may_start_chain(eqn: JaxprEqn) -> bool:
@@ -79,13 +93,18 @@ def may_start_chain(eqn: JaxprEqn) -> bool:
     a, b, product = (aval_of(atom) for atom in (*eqn.invars, *eqn.outvars))
     if not all(isinstance(size, int) for size in (*a.shape, *b.shape)):
         return False
-    (summed, _), (batch, _) = eqn.params["dimension_numbers"]
+    (summed, _), _ = eqn.params["dimension_numbers"]
     depths = [a.shape[axis] for axis in summed if a.shape[axis] != 1]
-    if len(depths) != 1:
+    if len(depths) > 1:
         return False
-    if any(a.shape[axis] != 1 for axis in batch):
+    if _is_batched(eqn):
         return bool(product.size > min(a.size, b.size))
-    return bool(depths[0] <= WIDEST and product.size > max(a.size, b.size))
+    return bool(sum(depths) <= WIDEST and product.size > max(a.size, b.size))
+
+
+def _is_batched(dot: JaxprEqn) -> bool:
+    _, (batch, _) = dot.params["dimension_numbers"]
+    return any(aval_of(dot.invars[0]).shape[axis] != 1 for axis in batch)
 
 
 class ChainSearch:
@@ -132,9 +151,7 @@ class ChainSearch:
                 pending += [(atom, labels) for atom, labels in inputs if isinstance(atom, Var)]
             for result in (result for eqn in self.readers[var] for result in eqn.outvars):
                 if step := self._maps.get(result):
-                    place = next(i for i, atom in enumerate(step.eqn.invars) if atom is var)
-                    labels = dict(zip(step.sources[place], own, strict=True))
-                    pending.append((result, tuple(map(labels.get, range(aval_of(result).ndim)))))
+                    pending.append((result, result_axes(step, var, own)))
         return axes
 
     def _region(self, start: Var, axes: Mapping[Var, Axes]) -> ChainRegion | None:
@@ -147,7 +164,7 @@ class ChainSearch:
         batch = [axis for axis in labels_of(own_axes(shape)) if axis not in (row, column)]
         names = {axis: label for label, axis in enumerate([*batch, row, column])}
         sizes = {label: 1 if axis is None else shape[axis] for axis, label in names.items()}
-        found = ChainRegion(names[row], names[column], sizes)
+        found = ChainRegion(names[row], names[column], sizes, _is_batched(flow.definitions[start]))
         values, context = found.region.axes, flow.definitions[start].ctx
         for eqn in equations:
             if read := [var for var in flow.facts[eqn].variables if var in values]:
@@ -194,6 +211,14 @@ class ChainSearch:
         read = (source for var in maps for source in flow.sources(var) if source not in values)
         ends = [item.result for item in found.second_products]
         return maps | computed_in_kernels(flow, read, values, ends, statistics)
+
+
+def result_axes(step: ElementMap, source: Var, axes: Axes) -> Axes:
+    """Returns the labels of an elementwise result, given those of an input of the same size."""
+    place = next(place for place, atom in enumerate(step.eqn.invars) if atom is source)
+    labels = dict(zip(step.sources[place], axes, strict=True))
+    labels.pop(None, None)
+    return tuple(map(labels.get, range(aval_of(step.eqn.outvars[step.output]).ndim)))
 
 
 def computed_in_kernels(

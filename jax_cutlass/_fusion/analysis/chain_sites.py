@@ -1,6 +1,7 @@
 """Works out how kernels would read a chain's factors and write its results, or why they cannot."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from jax import lax
@@ -12,10 +13,11 @@ from jax_cutlass._base.jaxprs import Atom, aval_of
 from jax_cutlass._base.labels import Axes, labels_of
 from jax_cutlass._base.placement import divided_axes
 from jax_cutlass._base.refusal import Refusal
-from jax_cutlass._epilogue.chains.graph import ChainGraph, Dependencies, SecondProduct, Store
+from jax_cutlass._epilogue.chains.graph import ChainGraph, SecondProduct, Store
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.front_end import Operand
-from jax_cutlass._fusion.analysis.chain_regions import ChainRegion, ChainSearch
+from jax_cutlass._epilogue.scalarize import ElementMap
+from jax_cutlass._fusion.analysis.chain_regions import ChainRegion, ChainSearch, result_axes
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dot_sites import behind_moves
 from jax_cutlass._fusion.analysis.equations import is_move, widens
@@ -33,6 +35,8 @@ class ChainSite:
     # The dot of the first of the first products.
     anchor: JaxprEqn
     sizes: Mapping[int, int]
+    # The label that each first product sums over.
+    widths: Mapping[Var, int]
     # By the result of each first and second product.
     dtypes: Mapping[Var, ProductDtypes]
     # For each second product, the transposed or cast form of its result that the kernel writes.
@@ -40,15 +44,14 @@ class ChainSite:
     constraints: Constraints
 
 
-def chain_site(search: ChainSearch, found: ChainRegion, dependencies: Dependencies) -> ChainSite:
+def chain_site(search: ChainSearch, found: ChainRegion, needs: Callable[[Atom], frozenset[Var]]) -> ChainSite:
     """Raises UnfusableError if the chain's kernels cannot run a region."""
-    flow, factors, dtypes, written = search.flow, {}, {}, {}
+    flow, factors, widths, dtypes, written = search.flow, {}, {}, {}, {}
     for var, pair in found.factors.items():
         rows, columns = (_as_stored(flow, *factor) for factor in pair)
         factors[var] = Operand(rows.atom, rows.axes), Operand(columns.atom, columns.axes)
-        dtypes[var] = _dtypes(
-            flow.definitions[var], found.sizes[max(labels_of(rows.axes))], "terms"
-        )
+        widths[var] = found.width_of(pair[0])
+        dtypes[var] = _dtypes(flow.definitions[var], found.sizes[widths[var]], "terms")
         if rows.dtype == columns.dtype == BFLOAT16:
             dtypes[var] = replace(dtypes[var], factors=BFLOAT16)
 
@@ -59,12 +62,16 @@ def chain_site(search: ChainSearch, found: ChainRegion, dependencies: Dependenci
         if not isinstance(item, SecondProduct):
             continue
         factor = _as_stored(flow, item.factor, item.factor_axes)
-        end, axes = written[item.result] = _as_wanted(search, item)
+        followed = list(_followed(search, item))
+        is_kept = (is_move(x) or _narrows(x.eqn) for x, _ in followed)
+        steps = [(item.eqn, item.result_axes), *((x.eqn, axes) for x, axes in followed)]
+        last, axes = steps[len(list(itertools.takewhile(bool, is_kept)))]
+        end, _ = written[item.result] = last.outvars[0], axes
         own, result = _dtypes(item.eqn, found.sizes[item.width], "columns"), aval_of(end).dtype
         # Weights in bfloat16 keep their range, and err no more than such a result does anyway.
         is_narrow = factor.dtype == result == BFLOAT16
         dtypes[item.result] = ProductDtypes(BFLOAT16 if is_narrow else own.factors, result)
-        layout = labels_of(axes)
+        layout = labels_of(steps[-1][1])
         items[place] = replace(item, factor=factor.atom, factor_axes=factor.axes, layout=layout)
 
     graph = ChainGraph(
@@ -75,12 +82,12 @@ def chain_site(search: ChainSearch, found: ChainRegion, dependencies: Dependenci
         factors,
         items,
         search.element_maps(found),
-        dependencies.among(items),
+        needs,
     )
     constraints = _constraints(flow, found)
     _check_shards(found, graph, constraints)
     anchor = flow.definitions[graph.products[0]]
-    return ChainSite(graph, anchor, found.sizes, dtypes, written, constraints)
+    return ChainSite(graph, anchor, found.sizes, widths, dtypes, written, constraints)
 
 
 def _dtypes(dot: JaxprEqn, width: int, unit: str) -> ProductDtypes:
@@ -106,16 +113,15 @@ def _as_stored(flow: Dataflow, atom: Atom | None, axes: Axes) -> Input:
     return source
 
 
-def _as_wanted(search: ChainSearch, product: SecondProduct) -> tuple[Var, Axes]:
-    """Follows a result on through the transposes and the cast that are its only readers."""
+def _followed(search: ChainSearch, product: SecondProduct) -> Iterator[tuple[ElementMap, Axes]]:
+    """Yields the elementwise steps that alone read a result in turn, with the labels after each."""
     flow, var, axes = search.flow, product.result, product.result_axes
     while var not in flow.outputs and len(readers := search.readers[var]) == 1:
         step = next(filter(None, map(flow.element_maps.get, readers[0].outvars)), None)
-        if step is None or not (is_move(step) or _narrows(step.eqn)):
-            break
-        var, labels = step.eqn.outvars[0], dict(zip(step.sources[0], axes, strict=True))
-        axes = tuple(map(labels.get, range(aval_of(var).ndim)))
-    return var, axes
+        if step is None or aval_of(step.eqn.outvars[0]).size != aval_of(var).size:
+            return
+        var, axes = step.eqn.outvars[0], result_axes(step, var, axes)
+        yield step, axes
 
 
 def _narrows(eqn: JaxprEqn) -> bool:

@@ -44,7 +44,7 @@ class Replacement:
 
         return cls(anchor, on_arrays, inputs, outputs)
 
-    def in_steps(self, gain: float) -> "Replacement":
+    def in_steps(self, gain: float | None = None) -> "Replacement":
         """Returns the same edit with this gain, and with each equation placed by itself."""
         new = replace(self, gain=gain, is_in_steps=True)
         vars(new)["jaxpr"] = self.jaxpr

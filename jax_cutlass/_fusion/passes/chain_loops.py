@@ -8,7 +8,7 @@ out of both, after they are broadcast to the size of the scores. So this pass wr
 each loop and those broadcasts as one body, takes the chains of that, and divides it again.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,7 @@ from jax_cutlass._fusion.analysis.chain_regions import computed_in_kernels, may_
 from jax_cutlass._fusion.analysis.replacement import Replacement, Values
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.inline_calls import plain_call_inliner
-from jax_cutlass._fusion.passes.loop_pairs import rewrite_pairs, scan_like
+from jax_cutlass._fusion.passes.loop_pairs import rewrite_pairs, scan_like, stacked_values
 from jax_cutlass._fusion.passes.splice import splice, stand_in
 from jax_cutlass._fusion.passes.take_chains import take_chains
 from jax_cutlass._primitive.chains.core import chain_p
@@ -58,32 +58,70 @@ def _lifted(body: Body, loops: Sequence[Loop]) -> list[JaxprEqn]:
     return [step.eqn for step in computed.values()]
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Turn:
     """One turn of a loop, in the variables of the joint body."""
 
     loop: Loop
-    # The array outside the loop for each value that it carries, slices, or gets late.
-    arrays: dict[Var, Atom]
-    carried: Sequence[Var]
-    outputs: Sequence[Atom]
+    # Stand for the inputs of the loop's body. A constant is the variable outside the loop itself.
+    inputs: Sequence[Atom]
+    # The array outside the loop for each of those that is new.
+    arrays: Mapping[Var, Atom]
+
+    @classmethod
+    def of(cls, loop: Loop, slices: Mapping[Var, Atom], late: Collection[Var]) -> "_Turn":
+        """`slices` has the known slice of some stacks. Constants in `late` get new variables."""
+        inputs, arrays = list[Atom](), dict[Var, Atom]()
+        for place, (own, array) in enumerate(zip(loop.jaxpr.invars, loop.eqn.invars, strict=True)):
+            is_stack = place >= loop.constants + loop.carried
+            if place < loop.constants and not (isinstance(array, Var) and array in late):
+                inputs.append(array)
+            elif is_stack and isinstance(array, Var) and array in slices:
+                inputs.append(slices[array])
+            else:
+                inputs.append(var := Var(own.aval))
+                arrays[var] = array
+        return cls(loop, inputs, arrays)
+
+    @property
+    def stacks(self) -> dict[Var, Atom]:
+        """The stack that each of its new slices comes from."""
+        slices = variables(self.loop.parts(self.inputs)[2])
+        return {var: self.arrays[var] for var in slices if var in self.arrays}
 
     def replacement(
-        self, equations: Sequence[JaxprEqn], outputs: Sequence[Atom], results: Sequence[Var]
+        self,
+        equations: Sequence[JaxprEqn],
+        outputs: Sequence[Atom],
+        results: Sequence[Var],
+        stacks: Mapping[Var, Atom],
     ) -> Replacement:
-        """Returns a loop that runs these equations. `results` may lack the last of its stacks."""
-        defined = {var for eqn in equations for var in eqn.outvars}
-        used = variables([*self.carried, *outputs, *(x for eqn in equations for x in eqn.invars)])
+        """Returns a loop that runs these equations, and may also slice these stacks.
+
+        Any outputs beyond `results` go to new stacks.
+        """
+        equations, carried = needed_for(outputs, equations), self.loop.parts(self.inputs)[1]
+        defined = _results(equations)
+        used = variables([*carried, *outputs, *(x for eqn in equations for x in eqn.invars)])
         inputs = [var for var in dict.fromkeys(used) if var not in defined]
 
         def turn(values: Values) -> list[Any]:
             run(equations, values)
             return [read(atom, values) for atom in outputs]
 
-        function = scan_like(self.loop, inputs, turn, self.carried)
-        arrays = [self.arrays.get(var, var) for var in inputs]
+        function = scan_like(self.loop, inputs, turn, variables(carried))
+        outside = {**self.arrays, **stacks}
+        arrays = [outside.get(var, var) for var in inputs]
         avals = trace_beside(self.loop.eqn, function, arrays).out_avals[len(results) :]
         return Replacement(self.loop.eqn, function, arrays, [*results, *map(Var, avals)])
+
+
+def _results(equations: Iterable[JaxprEqn]) -> set[Var]:
+    return {var for eqn in equations for var in eqn.outvars}
+
+
+def _chain_results(equations: Iterable[JaxprEqn]) -> set[Var]:
+    return _results(eqn for eqn in equations if eqn.primitive is chain_p)
 
 
 def _with_chains(body: Body, forward: Loop, backward: Loop | None) -> Body | None:
@@ -93,64 +131,54 @@ def _with_chains(body: Body, forward: Loop, backward: Loop | None) -> Body | Non
     lifted, inliner = _lifted(body, [forward, *filter(None, [backward])]), plain_call_inliner()
     for eqn in lifted:
         inliner.add(eqn)
-
-    def add_turn(loop: Loop, known: Mapping[Var, Atom], late: Iterable[Var]) -> _Turn:
-        """`known` has the slices of stacks. Of its constants, the turn gets those in `late`."""
-        arrays, inputs, waited = dict[Var, Atom](), list[Atom](), set(late)
-        for place, (own, array) in enumerate(zip(loop.jaxpr.invars, loop.eqn.invars, strict=True)):
-            is_variable = isinstance(array, Var)
-            if place < loop.constants and not (is_variable and array in waited):
-                inputs.append(array)
-            elif place >= loop.constants + loop.carried and is_variable and array in known:
-                inputs.append(known[array])  # type: ignore[index]
-            else:
-                inputs.append(var := Var(own.aval))
-                arrays[var] = array
-        if loop is backward:
-            # The forward kernels must not wait for anything that only the backward turn has.
-            inliner.add(stand_in(forward.eqn, variables(results), list(arrays)))
-        carried = variables(loop.parts(inputs)[1])
-        return _Turn(loop, arrays, carried, inliner.add_body(loop.jaxpr, inputs))
-
-    first = add_turn(forward, {}, ())
-    early = {var for eqn in inliner.equations for var in eqn.outvars}
-    readers = body.count_readers()
+    first, second = _Turn.of(forward, {}, ()), None
+    values = inliner.add_body(forward.jaxpr, first.inputs)
+    early, readers = _results(inliner.equations), body.count_readers()
     readers.subtract(variables(backward.parts(backward.eqn.invars)[2]) if backward else ())
-    pairs = list(zip(forward.eqn.outvars, first.outputs, strict=True))
-    kept = [pair for i, pair in enumerate(pairs) if i < forward.carried or readers[pair[0]]]
-    results = [value for _, value in kept]
-    sliced = {var: array for var, array in first.arrays.items() if var not in first.carried}
-    known = {array: var for var, array in sliced.items() if isinstance(array, Var)}
-    late = dependent_on(forward.eqn.outvars, body.equations)
-    second = backward and add_turn(backward, known | dict(pairs[forward.carried :]), late)
+    pairs = enumerate(zip(forward.eqn.outvars, values, strict=True))
+    kept = {var: value for place, (var, value) in pairs if place < forward.carried or readers[var]}
+    outputs, outside = list(kept.values()), _results(lifted)
+    if backward:
+        slices = {stack: var for var, stack in first.stacks.items() if isinstance(stack, Var)}
+        late = dependent_on(forward.eqn.outvars, body.equations)
+        second = _Turn.of(backward, {**slices, **stacked_values(forward, values)}, late)
+        # The forward kernels must not wait for anything that only the backward turn has.
+        inliner.add(stand_in(forward.eqn, variables(outputs), list(second.arrays)))
+        outputs += inliner.add_body(backward.jaxpr, second.inputs)
+        outside.update(second.arrays)
 
-    outputs = [*results, *(second.outputs if second else ())]
-    outer, equations = body.outer.inside(forward.eqn), needed_for(outputs, inliner.equations)
+    equations, outer = needed_for(outputs, inliner.equations), body.outer.inside(forward.eqn)
     joint = take_chains(Body(equations, outputs, outer, body.policy, body.constants))
-    if joint.equations is equations:
+    if _chain_results(joint.equations) <= _chain_results(equations):
         return None
-    given = {*(eqn.outvars[0] for eqn in lifted), *(second.arrays if second else ())}
-    equations = [eqn for eqn in joint.equations if given.isdisjoint(eqn.outvars)]
-    results, stacks = list(joint.outputs[: len(kept)]), [stack for stack, _ in kept]
+    equations = [eqn for eqn in joint.equations if outside.isdisjoint(eqn.outvars)]
+    kept, ends = dict(zip(kept, joint.outputs, strict=False)), joint.outputs[len(kept) :]
     if second is None:
-        return splice(body, [first.replacement(equations, results, stacks)])
+        return splice(body, [first.replacement(equations, [*kept.values()], [*kept], {})])
+    return splice(body, _divided(equations, (first, second), early, kept, ends))
 
-    waiting = dependent_on(second.arrays, equations)
-    early.update(var for eqn in equations if eqn.primitive is chain_p for var in eqn.outvars)
-    ahead = needed_for([*results, *(early - waiting)], equations)
-    has_run = {*first.arrays, *(var for eqn in ahead for var in eqn.outvars)}
-    ends = joint.outputs[len(kept) :]
-    behind = needed_for(ends, [eqn for eqn in equations if has_run.isdisjoint(eqn.outvars)])
-    wanted = variables([*ends, *(atom for eqn in behind for atom in eqn.invars)])
-    stacked = dict(list(zip(map(id, results), stacks, strict=True))[forward.carried :])
-    new = [
-        x
-        for x in dict.fromkeys(wanted)
-        if x in has_run and x not in sliced and id(x) not in stacked
-    ]
-    saver = first.replacement(needed_for([*results, *new], ahead), [*results, *new], stacks)
-    second.arrays |= sliced | {
-        var: stacked[id(var)] for var in wanted if id(var) in stacked and var in has_run
-    }
-    second.arrays |= zip(new, saver.outputs[len(stacks) :], strict=True)
-    return splice(body, [saver, second.replacement(behind, ends, second.loop.eqn.outvars)])
+
+def _divided(
+    equations: Sequence[JaxprEqn],
+    turns: tuple[_Turn, _Turn],
+    early: set[Var],
+    kept: Mapping[Var, Atom],
+    ends: Sequence[Atom],
+) -> list[Replacement]:
+    """Returns the two loops that run a joint body.
+
+    The forward one gives the results in `kept`, and the backward one's turn returns `ends`. The
+    values in `early` stay in the forward turn, with every kernel that can run there.
+    """
+    first, second = turns
+    early = early | _chain_results(equations)
+    early -= dependent_on(second.arrays, equations)
+    known = {*first.arrays, *_results(needed_for([*kept.values(), *early], equations))}
+    later = needed_for(ends, [eqn for eqn in equations if known.isdisjoint(eqn.outvars)])
+    wanted = variables([*ends, *(atom for eqn in later for atom in eqn.invars)])
+    stacked = list(kept.items())[first.loop.carried :]
+    stacks = {x: stack for stack, x in stacked if isinstance(x, Var) and x in known} | first.stacks
+    new = [var for var in dict.fromkeys(wanted) if var in known and var not in stacks]
+    saver = first.replacement(equations, [*kept.values(), *new], [*kept], {})
+    stacks.update(zip(new, saver.outputs[len(kept) :], strict=True))
+    return [saver, second.replacement(later, ends, second.loop.eqn.outvars, stacks)]

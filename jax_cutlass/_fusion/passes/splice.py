@@ -69,8 +69,8 @@ def _steps(new: Replacement, noted: JaxprEqn) -> tuple[list[JaxprEqn], dict[Jaxp
     inliner, results = plain_call_inliner(), [Var(var.aval) for var in new.outputs]
     inliner.add_call(stand_in(new.anchor, new.inputs, results), new.jaxpr)
     steps = inliner.equations
-    first = next(place for place, eqn in enumerate(steps) if eqn.primitive is chain_p)
-    steps[first] = steps[first].replace(source_info=noted.source_info)
+    for first in [place for place, eqn in enumerate(steps) if eqn.primitive is chain_p][:1]:
+        steps[first] = steps[first].replace(source_info=noted.source_info)
     return steps, {
         stand_in(new.anchor, [result], [var]): _identity(var.aval)
         for result, var in zip(inliner.renamed(results), new.outputs, strict=True)

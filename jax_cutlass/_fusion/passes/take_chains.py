@@ -5,71 +5,78 @@ dp = do @ v.T; ds = p * (dp - sum(p * dp))         ->    d = sum(do * o)
 dq = ds @ k; dk = ds.T @ q; dv = p.T @ do          ->    dq = chain(...); dk, dv = chain(...)
 """
 
+import functools
 import graphlib
-from dataclasses import replace
+from collections.abc import Sequence
 
 from jax.extend.core import Var
 
 from jax_cutlass._base.dtypes import FLOAT16, FLOAT32
-from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._epilogue.chains.graph import Dependencies
 from jax_cutlass._epilogue.errors import EpilogueError, UnfusableError
 from jax_cutlass._fusion.analysis.chain_programs import chain_passes, chain_replacement
 from jax_cutlass._fusion.analysis.chain_regions import ChainRegion, ChainSearch, may_start_chain
 from jax_cutlass._fusion.analysis.chain_sites import ChainSite, chain_site
+from jax_cutlass._fusion.analysis.joined_columns import in_parts
 from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._fusion.pricing.chains import chain_price
 from jax_cutlass._fusion.pricing.choice import NO_GAIN, RERANKED, TOO_LARGE
-from jax_cutlass._primitive.notes import LeftToXlaError
-
-NOT_CHAINED = "it is not chained"
+from jax_cutlass._primitive.notes import LeftToXlaError, NotChained, with_note
 
 
 def take_chains(body: Body) -> Body:
     if not body.policy.takes_chains or not any(map(may_start_chain, body.equations)):
         return body
     search = ChainSearch(body.head_flow)
-    regions, declined = [], dict[Var, str]()
-    for found in search.regions():
-        if found.second_products:
-            regions.append(found)
-        elif found.stop and found.row and found.stop.operation != "reshape":
-            declined |= dict.fromkeys(found.factors, f"{NOT_CHAINED}: {found.stop}")
-    dependencies = Dependencies(body.equations if regions else (), [x.items for x in regions])
+    regions = list(search.regions())
+    joined = {x.dots[0]: new for x in regions if (new := in_parts(search, x))}
+    while joined:
+        # A concatenation stays as it is, unless its chain is then taken.
+        parted = splice(body, list(joined.values()))
+        other = ChainSearch(parted.head_flow)
+        result = _take(parted, other, list(other.regions()))
+        if not (left := joined.keys() & {x for eqn in result.equations for x in eqn.outvars}):
+            return result
+        joined = {product: new for product, new in joined.items() if product not in left}
+    return _take(body, search, regions)
 
+
+def _take(body: Body, search: ChainSearch, regions: Sequence[ChainRegion]) -> Body:
+    reasons = {x: str(x.stop) for x in regions if x.is_batched and x.has_softmax and x.stop}
+    regions = [found for found in regions if found.second_products]
+    dependencies = Dependencies(body.equations if regions else (), [x.items for x in regions])
     taken: dict[ChainRegion, Replacement] = {}
     claimed: set[Var] = set()
-    for found in regions:
+    for place, found in enumerate(regions):
         if not claimed.isdisjoint(found.dots):
             continue
         try:
-            offer = _offer(body, found, chain_site(search, found, dependencies))
-        except (UnfusableError, LeftToXlaError) as error:
-            declined |= dict.fromkeys(found.dots, f"{NOT_CHAINED}: {error}")
-            continue
-        if offer:
-            taken[found] = offer
+            site = chain_site(search, found, functools.partial(dependencies.needs, place))
+            taken[found] = _offer(body, found, site)
             claimed.update(found.dots)
+        except (UnfusableError, LeftToXlaError) as error:
+            reasons[found] = str(error)
     while True:
+        noted = {
+            dot: with_note(dot, NotChained(reason))
+            for found, reason in reasons.items()
+            for dot in (search.flow.definitions[var] for var in found.dots if var not in claimed)
+            if found.is_worth_a_reason
+        }
         try:
-            noted = replace(body, declined={**declined, **body.declined})
-            return splice(noted, list(taken.values()))
+            return splice(body.with_changed(noted) if noted else body, list(taken.values()))
         except graphlib.CycleError as error:
             cycle = {var for eqn in error.args[1] for var in eqn.outvars}
             *_, stuck = (found for found, new in taken.items() if cycle.intersection(new.outputs))
-            declined |= dict.fromkeys(
-                stuck.dots, f"{NOT_CHAINED}: it and another wait for each other"
-            )
+            reasons[stuck] = "its kernels and another chain's would wait for each other"
+            claimed.difference_update(stuck.dots)
             del taken[stuck]
 
 
-def _offer(body: Body, found: ChainRegion, site: ChainSite) -> Replacement | None:
-    """Returns the kernels that are to run a chain, or None if ordinary ones should.
-
-    Raises UnfusableError or LeftToXlaError with any reason that `explain` should give.
-    """
+def _offer(body: Body, found: ChainRegion, site: ChainSite) -> Replacement:
+    """Returns the kernels for a chain. Raises UnfusableError or LeftToXlaError if it is refused."""
     flow, policy = body.head_flow, body.policy
     if not flow.reranked.isdisjoint([*found.region.axes, *(x.result for x in found.items)]):
         raise UnfusableError(RERANKED)
@@ -85,10 +92,11 @@ def _offer(body: Body, found: ChainRegion, site: ChainSite) -> Replacement | Non
     )
     objection = None if price.gain > price.error else NO_GAIN
     if objection and not found.has_softmax:
-        return None
+        # Ordinary kernels can fuse the same work, so `take` is asked about those.
+        raise UnfusableError(objection)
     offer = offer.in_steps(price.gain)
     if reason := policy.decide([offer], objection, body.outer.place):
-        raise UnfusableError(f"{found.stop}" if objection and found.stop else reason)
+        raise UnfusableError(f"{found.stop}" if reason == NO_GAIN and found.stop else reason)
     return offer
 
 

@@ -17,10 +17,12 @@ from jax_cutlass._base.dtypes import DType
 from jax_cutlass._base.jaxprs import aval_of, size_in_bytes
 from jax_cutlass._epilogue.chains.graph import SecondProduct, Store
 from jax_cutlass._epilogue.chains.passes import Passes
+from jax_cutlass._epilogue.constants import is_static
 from jax_cutlass._fusion.analysis.chain_sites import ChainSite
 from jax_cutlass._fusion.pricing import xla
 from jax_cutlass._kernels.chains.heuristic import estimated_seconds
 from jax_cutlass._kernels.device import Device
+from jax_cutlass._primitive.chains.buffers import Buffer
 from jax_cutlass._primitive.chains.core import chain_p
 from jax_cutlass._primitive.chains.planning import Plan, plans_for
 from jax_cutlass._primitive.chains.sharding import shard_types
@@ -58,14 +60,10 @@ def chain_price(
             ours += xla.pass_seconds(share * size_in_bytes(eqn.invars[0]), device)
     theirs, costs = sum(_stored_seconds(site, passes, device)), device.profile.xla
     error = costs.error_seconds + costs.epilogue_error * ours
-    if not site.graph.region.reductions or not any(
-        x.reducer.selects for x in site.graph.region.reductions
-    ):
+    if not site.graph.has_softmax:
         # An ordinary kernel could go on to add a bias or a residual, for which XLA needs a pass.
-        ours += sum(
-            xla.memory_seconds(2 * share * size_in_bytes(x), device)
-            for x, _ in site.written.values()
-        )
+        results = sum(size_in_bytes(var) for var, _ in site.written.values())
+        ours += xla.memory_seconds(2 * share * results, device)
     if expects_gradient:
         error = _OURS_IN_TRAINING * (error + ours) - _THEIRS_IN_TRAINING * ours
         error /= _THEIRS_IN_TRAINING
@@ -75,14 +73,17 @@ def chain_price(
 @functools.lru_cache(maxsize=1024)
 def _call_seconds(spec: ChainSpec, shards: tuple[Any, ...], device: Device, devices: int) -> float:
     """Returns one call's time, with its copies. So many devices share it over Auto axes."""
-    seconds = 0.0
+    seconds, launch = 0.0, device.profile.chain.launch / device.profile.rates.clock
     for plan in plans_for(spec, shards, device):
-        launch = device.profile.chain.launch / device.profile.rates.clock
-        seconds += (
-            launch + (estimated_seconds(plan.problem, plan.tiling, device) - launch) / devices
-        )
+        work = estimated_seconds(plan.problem, plan.tiling, device) - launch
+        traffic = sum(map(_bytes, (*plan.inputs, *plan.results)))
+        seconds += launch + max(work, xla.memory_seconds(traffic, device)) / devices
         seconds += sum(xla.pass_seconds(x / devices, device) for x in _copied_bytes(plan, shards))
     return seconds
+
+
+def _bytes(buffer: Buffer) -> int:
+    return math.prod(buffer.shape) * buffer.dtype.itemsize
 
 
 def _copied_bytes(plan: Plan, shards: tuple[Any, ...]) -> Iterator[int]:
@@ -92,10 +93,13 @@ def _copied_bytes(plan: Plan, shards: tuple[Any, ...]) -> Iterator[int]:
         if buffer.source is not None:
             given = spec.inputs[buffer.source], shards[plan.places[buffer.source]].shape
             if buffer.is_interleaved or (buffer.labels, buffer.shape) != given:
-                yield 2 * math.prod(buffer.shape) * buffer.dtype.itemsize
+                yield 2 * _bytes(buffer)
+    if plan.masks.holds and not is_static(plan.masks.holds):
+        # Two small reductions make the table of the tiles that a mask closes.
+        yield from (0, 0)
     for buffer, own in zip(plan.results, spec.sums, strict=False):
         if buffer.dtype != own.dtype:
-            yield math.prod(buffer.shape) * buffer.dtype.itemsize
+            yield _bytes(buffer)
 
 
 def _stored_seconds(site: ChainSite, passes: Passes, device: Device) -> Iterator[float]:
@@ -112,7 +116,8 @@ def _stored_seconds(site: ChainSite, passes: Passes, device: Device) -> Iterator
     def dot(traffic: float, width: int, dtype: DType) -> float:
         rate = costs.operations * device.multiprocessors * 2 / dtype.itemsize
         seconds = max(xla.memory_seconds(traffic, device), 2 * elements * width / rate)
-        return costs.launch_seconds + seconds
+        # Ordinary kernels start sooner than XLA's dots, but seldom take those around a softmax.
+        return seconds + (costs.dot_latency_seconds if graph.has_softmax else costs.launch_seconds)
 
     seconds = [item for item in graph.items if isinstance(item, SecondProduct)]
     kept = {
@@ -124,10 +129,12 @@ def _stored_seconds(site: ChainSite, passes: Passes, device: Device) -> Iterator
     early = [var for var in kept.values() if var not in late]
     # A value that waits for a statistic takes a pass of its own, which reads the products.
     written = large(*early, *(graph.products if late else ())) / len(graph.products)
+    operands = (atom for atom, _ in passes.operands if isinstance(atom, Var))
+    read = large(*(x for x in operands if aval_of(x).size == aval_of(graph.products[0]).size))
+    written += read / len(graph.products)
     for var, pair in graph.factors.items():
         factors = share * sum(size_in_bytes(atom) for atom, _ in pair)
-        width = site.sizes[max(x for x in pair[0].axes if x is not None)]
-        yield dot(factors + written, width, site.dtypes[var].factors)
+        yield dot(factors + written, site.sizes[site.widths[var]], site.dtypes[var].factors)
     for var in late:
         yield xla.pass_seconds(large(graph.products[0], var), device)
     for item in seconds:

@@ -26,7 +26,7 @@ from jax_cutlass._primitive.chains.spec import ChainSpec
 
 _DTYPES = (*HALVES, FLOAT32)
 # These algorithms round both factors, whatever dtypes those have.
-_ROUNDED_BY = {
+_ROUNDED_BY: dict[Any, DType] = {
     lax.DotAlgorithmPreset.BF16_BF16_F32: BFLOAT16,
     lax.DotAlgorithmPreset.F16_F16_F32: FLOAT16,
 }

@@ -30,7 +30,7 @@ def count_kernels(function, *arguments):
 
 
 def reasons(function, *arguments):
-    return {gemm.reason for gemm in explain(function, *arguments)} - {None}
+    return {gemm.chain_reason for gemm in explain(function, *arguments)} - {None}
 
 
 def largest_value(function, *arguments):

@@ -108,6 +108,7 @@ SPELLINGS = {
     "a soft cap": by_hand(
         lambda s: jax.nn.softmax(jnp.where(causal(), 2 * jnp.tanh(s / 2), -1e30))
     ),
+    "a maximum with a gradient": by_hand(with_live_maximum),
     "dropout": by_hand(with_dropout),
     "sigmoid": by_hand(lambda s: jnp.where(causal(), jax.nn.sigmoid(s - 2), 0)),
 }

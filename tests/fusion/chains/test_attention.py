@@ -96,12 +96,18 @@ def test_dropout_draws_the_same_bits(is_shared):
 
 @pytest.mark.parametrize("weigh", [spellings.with_sink, spellings.with_joined_sink])
 def test_a_sink_takes_its_share_of_each_row(weigh):
-    check_training(by_hand(weigh), *normal(*SHAPES, (HEADS,)))
+    attention, shapes = by_hand(weigh), [*SHAPES, (HEADS,)]
+    check(only_chains(attention), attention, *normal(*shapes), kernels=1)
+    # In bfloat16, the error of the sinks' four gradients would be mostly chance.
+    check_training(attention, *normal(*shapes, dtype="float32"))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_a_maximum_may_have_a_gradient(dtype):
-    attention = by_hand(spellings.with_live_maximum)
+    def attention(q, k, v):
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k)
+        return jnp.exp(scores - scores.max(-1, keepdims=True)) @ v.swapaxes(1, 2)
+
     step, arguments = with_gradients(attention), normal(*SHAPES, dtype=dtype)
     check_training(attention, *arguments, kernels=None)
     assert largest_value(only_chains(step), *arguments) < SCORES

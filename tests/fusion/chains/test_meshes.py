@@ -64,13 +64,13 @@ def test_a_softmax_across_devices_is_refused():
     attention = constrained(mesh, jax.P("data", None, None, "model"))
     arguments = placed(mesh, *[jax.P("data")] * 3)
     assert count_kernels(only_chains(attention), *arguments) == 0
+    assert reasons(only_chains(attention), *arguments) == {"the axis of its softmax is sharded"}
 
 
 @pytest.mark.parametrize("name", ["jax, causal", "flax, masked", "heads first"])
 @pytest.mark.parametrize("queries", [HEADS_APART, jax.P("data", "model")])
 def test_explicit_axes(name, queries):
     mesh, attention = mesh_of(AxisType.Explicit), SPELLINGS[name]
-    exact = exact_for(attention)
     with jax.set_mesh(mesh):
         keys = HEADS_APART if queries == HEADS_APART else jax.P("data")
         arguments = placed(mesh, queries, keys, keys)
