@@ -111,3 +111,39 @@ def test_the_bits_do_not_depend_on_who_takes_which_unit(emulator_only):
 @pytest.fixture
 def emulator_only(request):
     request.getfixturevalue("emulator")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int8", "bool"])
+@pytest.mark.parametrize("shape", [(2, 1, 176), (144, 176), (176, 144)], ids=str)
+def test_operands_that_tma_loads(shape, dtype):
+    """A vector and an aligned matrix travel with the factors, along either axis of each kernel."""
+    function = attention(lambda z, bias: z + (bias.T if shape[-1] == 144 else bias).astype(z.dtype))
+    (bias,) = normal(shape, seed=1)
+    arrays = normal((2, 144, 8), (2, 176, 8), (2, 176, 8))
+    check(with_gradients(function), *arrays, bias > 0 if dtype == "bool" else bias.astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("slope", [0.02, 0.2, 3, -0.2])
+def test_scores_that_keep_rising(slope, dtype):
+    """A row's shift lags behind its maximum, and catches up in some tiles or in all."""
+
+    def function(gemm, q, k, v):
+        def epilogue(z):
+            z = z.astype("float32") + slope * jnp.arange(200, dtype="float32")
+            return jax.nn.softmax(z).astype(v.dtype) @ v, z.max(-1), jax.nn.logsumexp(z, -1)
+
+        options = {"config": GemmConfig(tile_n=16, split_k=1)} if gemm is cutlass_gemm else {}
+        return gemm(q, k, transpose_b=True, epilogue=epilogue, **options)
+
+    check(function, *normal((70, 8), (200, 8), (200, 8), dtype=dtype))
+
+
+def test_a_large_gain_does_not_overflow_float16():
+    def weigh(z):
+        return jax.nn.softmax(z + jnp.arange(64) // 16) * (2e4 + jnp.arange(64))
+
+    function = attention(weigh=weigh, config=GemmConfig(tile_n=16, split_k=1))
+    q, k, v = normal((20, 8), (64, 8), (64, 8), dtype="float16")
+    assert jnp.isfinite(check(function, q, k, v / 8)).all()

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jax_cutlass._base.dtypes import CPP_NAMES, INT8
+from jax_cutlass._base.dtypes import CPP_NAMES, FLOAT16, INT8
 from jax_cutlass._base.integers import divide_up
 from jax_cutlass._epilogue.printer import print_chain_function
 from jax_cutlass._kernels.chains.problem import ChainFactor, ChainProblem, Forms, Holder, Output
@@ -21,6 +21,10 @@ from jax_cutlass._kernels.source import Source, kernel_text
 _WARPGROUP_THREADS = 128
 # The share of L2 that the factors of one band of matrices may take.
 _BAND_SHARE = 0.25
+# A band's short units must have time to fill in beside its long ones.
+_LEAST_BAND_WAVES = 3
+# How far a score may pass its row's shift. See chain/online_softmax.h.
+_SLACK = 5
 
 
 def chain_launch(problem: ChainProblem, tiling: ChainTiling, device: Device) -> Launch:
@@ -84,6 +88,7 @@ def _schedule(problem: ChainProblem, tiling: ChainTiling, device: Device) -> dic
         streamed = (own.tensor for own in problem.factors if own.holder is not Holder.ROWS)
         size = sum(tensor.bytes(problem.batch) for tensor in streamed)
         bands = divide_up(int(size), int(_BAND_SHARE * device.l2_bytes))
+        bands = max(1, min(bands, units // (_LEAST_BAND_WAVES * device.multiprocessors)))
         band = divide_up(problem.matrices, bands) * tiling.parts
     # A table deals a matrix's open tiles out among its parts.
     is_dealt = problem.table is not None and not problem.has_chain_columns
@@ -114,16 +119,20 @@ def _spelled(template: str, *arguments: object) -> str:
 
 
 def _body(problem: ChainProblem, tiling: ChainTiling) -> str:
-    tiles, has_edge = len(problem.products), problem.n % tiling.columns > 0
-    functions, softmax, weights_have_edge = "", "NoSoftmax", has_edge
+    # Rounded down, so that lengths near each other share a kernel.
+    tiles, sure = len(problem.products), (problem.n % tiling.columns or tiling.columns) // 16 * 16
+    functions, softmax = "", "NoSoftmax"
     if own := problem.softmax:
-        functions += _print_forms("Score", own.score, tiles, has_edge)
+        functions += _print_forms("Score", own.score, tiles, sure)
         functions += print_chain_function("Scale", own.scale, 0)
         floor = f"{np.float32(own.floor).view(np.uint32):#x}"
-        softmax = _spelled("OnlineSoftmax", "Fragments", "Score", "Scale", floor)
-        # The exponentials themselves are already 0 there.
-        tiles, weights_have_edge = tiles + 1, has_edge and len(problem.weights.general.nodes) > 1
-    functions += _print_forms("Weigh", problem.weights, tiles, weights_have_edge)
+        is_bare = len(problem.weights.general.nodes) == 1
+        # float16 has no room for the slack beside a gain of unknown size.
+        has_room = is_bare or all(x.tensor.dtype != FLOAT16 for _, x in problem.second_terms)
+        softmax = _spelled("OnlineSoftmax", "Fragments", "Score", "Scale", floor, _SLACK * has_room)
+        # Beyond the last column, the exponentials themselves are already 0.
+        tiles, sure = tiles + 1, tiling.columns if is_bare else sure
+    functions += _print_forms("Weigh", problem.weights, tiles, sure)
 
     products = (
         _spelled("FirstProduct", *(f"FirstTerm<Factor{a}, Factor{b}>" for a, b in terms))
@@ -152,10 +161,10 @@ def _listed(types: Iterable[object]) -> str:
     return _spelled("List", *types)
 
 
-def _print_forms(name: str, forms: Forms, tiles: int, has_edge: bool) -> str:
+def _print_forms(name: str, forms: Forms, tiles: int, sure_columns: int) -> str:
     names = {forms.open: f"Open{name}", forms.general: f"General{name}"}
     text = "".join(print_chain_function(own, program, tiles) for program, own in names.items())
-    both = _spelled("Forms", names[forms.general], names[forms.open], has_edge)
+    both = _spelled("Forms", names[forms.general], names[forms.open], sure_columns)
     return f"{text}using {name} = {both};\n"
 
 
@@ -166,9 +175,10 @@ def _factor_types(problem: ChainProblem, tiling: ChainTiling) -> Iterator[str]:
         if factor.is_vector:
             stream = _spelled("TmaVectorStream", CPP_NAMES[dtype], tiling.columns)
         else:
-            stream = _spelled("TmaPanelStream", wgmma.element_name(dtype), *tiling.tile_of(factor))
+            element = CPP_NAMES[dtype] if factor.is_operand else wgmma.element_name(dtype)
+            stream = _spelled("TmaPanelStream", element, *tiling.tile_of(factor))
         place = (index, f"Holder::{factor.holder.value}", offsets[factor.holder])
-        spelled = _spelled("ChainFactor", *place, stream, factor.is_transposed or factor.is_vector)
+        spelled = _spelled("ChainFactor", *place, stream, *(f"Axis::{own.value}" for own in factor.axes))
         yield f"using Factor{index} = {spelled};\n"
         offsets[factor.holder] += tiling.bytes_of(factor)
 

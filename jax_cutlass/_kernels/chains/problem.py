@@ -29,29 +29,42 @@ class TileKind(IntEnum):
     OPEN = 3
 
 
-class Position(Enum):
-    """An operand that is an element's own row or column."""
+class Axis(Enum):
+    """What an axis of a factor follows, by its name in chain/pipeline.h."""
 
-    ROW = 0
-    COLUMN = 1
+    ROW = "kRow"
+    COLUMN = "kColumn"
+    WIDTH = "kWidth"
 
 
 @dataclass(frozen=True)
 class ChainFactor:
-    # It has a row for each of the chain's rows or columns, unless it is transposed.
+    """A matrix whose tiles TMA loads into a ring."""
+
+    # Its rows are contiguous.
     tensor: Tensor
     holder: Holder
-    # wgmma cannot transpose TF32, so a second product reads a transposed copy.
-    is_transposed: bool = False
-    # Whether it is an operand of the program, with one value for each column. That is one row.
-    is_vector: bool = False
+    # What its rows and its columns follow.
+    axes: tuple[Axis, Axis]
+    # Whether the program reads it, and no product does.
+    is_operand: bool = False
+
+    @property
+    def is_transposed(self) -> bool:
+        """wgmma cannot transpose TF32, so a second product reads a transposed copy."""
+        return self.axes[0] is Axis.WIDTH
+
+    @property
+    def is_vector(self) -> bool:
+        return self.is_operand and self.is_transposed
 
     @property
     def width(self) -> int:
         return self.tensor.rows if self.is_transposed else self.tensor.columns
 
 
-Operand = Tensor | Position | ChainFactor
+# An axis stands for each element's own row or column. A factor is among the problem's factors too.
+Operand = Tensor | Axis | ChainFactor
 
 
 @dataclass(frozen=True)
@@ -98,7 +111,6 @@ class ChainProblem:
     factors: tuple[ChainFactor, ...]
     # Each first product is a sum of terms, and each term is a factor of rows and one of columns.
     products: tuple[tuple[tuple[int, int], ...], ...]
-    # A vector is among the factors too.
     operands: tuple[Operand, ...]
     # Under a softmax, the exponentials are one more of its products.
     weights: Forms

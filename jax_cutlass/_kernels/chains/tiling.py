@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from jax_cutlass._base.dtypes import bits
 from jax_cutlass._base.integers import divide_up, round_up
-from jax_cutlass._kernels.chains.problem import ChainFactor, ChainProblem, Holder, Operand, Output, Position
+from jax_cutlass._kernels.chains.problem import Axis, ChainFactor, ChainProblem, Holder, Operand, Output
 from jax_cutlass._kernels.ports import Port, port_without_tma
 
 WARPGROUP_ROWS = 64
@@ -45,11 +45,10 @@ class ChainTiling:
 
     def tile_of(self, factor: ChainFactor) -> tuple[int, int]:
         """The rows and columns of a factor's tile."""
-        if factor.is_vector:
-            return 1, self.columns
         if factor.is_transposed:
-            return round_up(factor.width, 16), self.columns
-        return self.rows if factor.holder is Holder.ROWS else self.columns, factor.width
+            return 1 if factor.is_vector else round_up(factor.width, 16), self.columns
+        sizes = {Axis.ROW: self.rows, Axis.COLUMN: self.columns, Axis.WIDTH: factor.width}
+        return sizes[factor.axes[0]], sizes[factor.axes[1]]
 
     def bytes_of(self, factor: ChainFactor) -> int:
         rows, columns = self.tile_of(factor)
@@ -67,10 +66,11 @@ class ChainTiling:
 
     def ports(self, problem: ChainProblem) -> list[Port]:
         def port(operand: Operand) -> Port:
-            if isinstance(operand, Position):
-                return Port("PositionOperand", "operands", (str(operand is Position.ROW).lower(),))
+            if isinstance(operand, Axis):
+                return Port("PositionOperand", "operands", (str(operand is Axis.ROW).lower(),))
             if isinstance(operand, ChainFactor):
-                return Port("ColumnOperand", "", (f"Factor{problem.factors.index(operand)}",))
+                template = "ColumnOperand" if operand.is_vector else "TileOperand"
+                return Port(template, "", (f"Factor{problem.factors.index(operand)}",))
             return port_without_tma(operand, self.columns)
 
         return list(map(port, problem.operands))
@@ -106,4 +106,4 @@ class ChainTiling:
 
 def _registers_of(port: Port) -> int:
     """A matrix has many loads in flight, and other operands hold a value or two, or an address."""
-    return {"MatrixOperand": 16, "PositionOperand": 0, "ScalarOperand": 1}.get(port.template, 2)
+    return {"MatrixOperand": 16, "TileOperand": 8, "PositionOperand": 0, "ScalarOperand": 1}.get(port.template, 2)

@@ -12,13 +12,13 @@ from jax_cutlass._epilogue.optimize import optimize
 from jax_cutlass._epilogue.program import Builder, Node, Program, keep
 from jax_cutlass._kernels.chains.heuristic import choose_tiling
 from jax_cutlass._kernels.chains.problem import (
+    Axis,
     ChainFactor,
     ChainProblem,
     Forms,
     Holder,
     Operand,
     Output,
-    Position,
     Softmax,
 )
 from jax_cutlass._kernels.chains.tiling import ChainTiling
@@ -111,6 +111,8 @@ class _ProblemBuilder:
         self._factors: dict[tuple[int, bool], ChainFactor] = {}
         self._operands: dict[Node, Operand] = {}
         self._is_masked = masks.holds is not None
+        # A mask that only partial tiles read is not worth a place in the ring.
+        self._read_by_open_tiles = masks.open.inputs("operand")
         # The program's outputs that are weights, and not the score.
         self._weights = sorted({term.weight for own in self._spec.sums for term in own.terms})
 
@@ -163,7 +165,9 @@ class _ProblemBuilder:
             rows = self.arrangement.rows if holder is Holder.ROWS else (spec.column,)
             rows = (spec.width_of(place),) if is_transposed else rows
             tensor = self._read(buffer, rows, buffer.labels[-1])
-            self._factors[key] = ChainFactor(Factor.of(tensor), holder, is_transposed)
+            axes = (Axis.ROW if holder is Holder.ROWS else Axis.COLUMN, Axis.WIDTH)
+            axes = axes[::-1] if is_transposed else axes
+            self._factors[key] = ChainFactor(Factor.of(tensor), holder, axes)
         return list(self._factors).index(key)
 
     def _with_ports(self, program: Program) -> Program:
@@ -179,26 +183,34 @@ class _ProblemBuilder:
         return program.rewritten(renumber)
 
     def _operand(self, node: Node) -> Operand:
-        arrangement, spec = self.arrangement, self._spec
-        if node.operation == "operand":
-            labels = spec.inputs[node.detail]
-            if spec.column in labels and set(labels).isdisjoint(arrangement.rows):
-                return self._vector(node.detail)
-            buffer = arrangement.operand(spec.inputs[node.detail], node.dtype, node.detail)
-        elif node.detail == spec.column:
-            return Position.COLUMN
-        elif (node.detail,) == arrangement.rows:
-            return Position.ROW
-        else:
-            buffer = replace(arrangement.operand((node.detail,), INT32, None), counted=node.detail)
-        return self._read(buffer, arrangement.rows, spec.column)
+        arrangement, spec, place = self.arrangement, self._spec, node.detail
+        if node.operation == "index":
+            return self._index(node.detail)
+        labels = spec.inputs[place]
+        if spec.column in labels and set(labels).isdisjoint(arrangement.rows):
+            vector = self._read(arrangement.vector(place, node.dtype), arrangement.rows, spec.column)
+            row = replace(vector, rows=1, row_stride=vector.columns)
+            return self._in_ring(place, row, (Axis.WIDTH, Axis.COLUMN))
+        buffer = arrangement.operand(labels, node.dtype, place)
+        tensor = self._read(buffer, arrangement.rows, spec.column)
+        if not (tensor.is_dense and tensor.is_aligned and place in self._read_by_open_tiles):
+            return tensor
+        if tensor.rows_contiguous:
+            return self._in_ring(place, tensor, (Axis.ROW, Axis.COLUMN))
+        return self._in_ring(place, tensor.transposed(), (Axis.COLUMN, Axis.ROW))
 
-    def _vector(self, place: int) -> ChainFactor:
-        buffer = self.arrangement.vector(place, self._dtypes[place])
-        tensor = self._read(buffer, self.arrangement.rows, self._spec.column)
-        row = replace(tensor, rows=1, row_stride=tensor.columns)
-        self._factors[place, True] = ChainFactor(row, Holder.LATE, is_vector=True)
-        return self._factors[place, True]
+    def _index(self, label: int) -> Operand:
+        arrangement, column = self.arrangement, self._spec.column
+        if label == column:
+            return Axis.COLUMN
+        if (label,) == arrangement.rows:
+            return Axis.ROW
+        buffer = replace(arrangement.operand((label,), INT32, None), counted=label)
+        return self._read(buffer, arrangement.rows, column)
+
+    def _in_ring(self, place: int, tensor: Tensor, axes: tuple[Axis, Axis]) -> ChainFactor:
+        self._factors[place, False] = ChainFactor(tensor, Holder.LATE, axes, is_operand=True)
+        return self._factors[place, False]
 
     def _weighing(self, program: Program) -> Program:
         spec, builder = self._spec, Builder()

@@ -67,6 +67,9 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
         visit = pipeline_.receive_visit();
       }
       store(sums);
+      // Otherwise the assembler may take the loop to diverge, and keep no address in a uniform
+      // register.
+      arch::sync_warp();
     }
     if (warpgroup() == 0) take_turn();
 #ifdef PROGRAM_TURNS
@@ -121,7 +124,7 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
     if constexpr (Program::kReadsLateStage && !kFirstProductsReadLateStage) {
       current.late.wait_until_full();
     }
-    program_.start_step(current);
+    program_.start_step(current, 16 * warp_);
     arch::wgmma_wait<HasPending>();
     (pin(products[P].row_pairs[0]), ...);
     pipeline_.early.pass();
@@ -146,8 +149,9 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
     }
 #endif
     if constexpr (HasPending) await_second_products(sums);
-    if constexpr (Softmax::kIsOnline)
-      (get<R>(sums.results).rescale(sums.softmax.corrections()), ...);
+    if constexpr (Softmax::kIsOnline) {
+      if (sums.softmax.has_moved()) (get<R>(sums.results).rescale(sums.softmax.corrections()), ...);
+    }
     (get<R>(sums.results).take(weights), ...);
   }
 
@@ -210,8 +214,9 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
     if constexpr (Softmax::kIsOnline) {
       const RowValues totals = sums.softmax.totals();
       (get<R>(sums.results).rescale(reciprocals(totals, Results::kEmptyIsZero)), ...);
-      store_rows<float>(access(sizeof...(R), false), sums.softmax.maxima());
-      store_rows<float>(access(sizeof...(R) + 1, false), totals);
+      sums.softmax.catch_up();
+      store_rows<float>(access(sizeof...(R), false), sums.softmax.shifts());
+      store_rows<float>(access(sizeof...(R) + 1, false), sums.softmax.totals());
     }
     (get<R>(sums.results).store(access(R, Results::kHasChainColumns), buffer_), ...);
   }

@@ -29,13 +29,14 @@ struct NoSoftmax {
   static constexpr bool kMayNeedClosedTiles = false;
 };
 
-// Exponentials are measured from the greatest score so far. When that rises, whatever has been
-// summed is multiplied by a correction.
+// Exponentials are measured from a shift, which was once the row's greatest score. When some score
+// passes it by more than `Slack`, the warp's shifts catch up, and whatever has been summed must be
+// multiplied by a correction. With some slack that is rare, so most tiles need no shuffle either.
 //
 // `Score` has the Forms of the score. Its open form leaves out the positive factor `Scale`, which
 // then costs no instruction. Closed tiles count in a row whose maximum is at most the float with
 // the bits `Floor`.
-template <class Fragments, class Score_, class Scale_, uint32 Floor>
+template <class Fragments, class Score_, class Scale_, uint32 Floor, int Slack>
 class OnlineSoftmax {
   using Tile = typename Fragments::Accumulators;
   static constexpr float kLog2E = 1.44269504f;
@@ -51,19 +52,20 @@ class OnlineSoftmax {
   // Whether the open form can leave this scale out.
   static JC_DEVICE bool takes_scale(float scale) { return scale > 1e-30f && scale < 1e30f; }
 
-  // Turns each element into exp(scale * element - maximum).
+  // Turns each element into exp(scale * element - shift).
   JC_DEVICE void exponentiate(Tile& tile, float scale) {
-    RowValues shifts;
+    bool is_low = true;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float own =
-          Fragments::template reduce_row<Maximum<float>>(fold_row<Maximum<float>>(tile, row));
-      const float maximum = arch::maximum(maxima_[row], arch::rounded_product(own, scale));
-      shifts[row] = maximum == math::lowest<float>() ? 0 : maximum;
-      corrections_[row] = approximate::exp2((maxima_[row] - shifts[row]) * kLog2E);
-      maxima_[row] = maximum;
+      const float own = arch::rounded_product(fold_row<Maximum<float>>(tile, row), scale);
+      peaks_[row] = arch::maximum(peaks_[row], own);
+      is_low &= peaks_[row] <= shifts_[row] + Slack;
     }
-    if (!arch::all_lanes(larger(fabsf(shifts[0]), fabsf(shifts[1])) <= kLargestRoundedShift)) {
+    has_moved_ = !arch::all_lanes(is_low);
+    if (has_moved_) catch_up();
+
+    RowValues shifts{{finite(shifts_[0]), finite(shifts_[1])}};
+    if (has_large_shift_) {
       for_each(tile, [&](float& value, int row) {
         value = arch::rounded_product(value, scale) - shifts[row];
       });
@@ -75,14 +77,27 @@ class OnlineSoftmax {
       value = approximate::exp2(fmaf(value, scale * kLog2E, offsets[row]));
     });
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      totals_[row] = fmaf(totals_[row], corrections_[row], fold_row<Sum<float>>(tile, row));
-    }
+    for (int row = 0; row < 2; ++row) totals_[row] += fold_row<Sum<float>>(tile, row);
   }
 
-  // For the latest tile.
+  // Whether the latest tile moved the shifts. Only then are there corrections.
+  JC_DEVICE bool has_moved() const { return has_moved_; }
   JC_DEVICE RowValues corrections() const { return corrections_; }
-  JC_DEVICE RowValues maxima() const { return maxima_; }
+
+  // After this, the shifts are the maxima so far.
+  JC_DEVICE void catch_up() {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float maximum = Fragments::template reduce_row<Maximum<float>>(peaks_[row]);
+      corrections_[row] = approximate::exp2((shifts_[row] - finite(maximum)) * kLog2E);
+      totals_[row] *= corrections_[row];
+      shifts_[row] = maximum;
+    }
+    const float largest = larger(fabsf(finite(shifts_[0])), fabsf(finite(shifts_[1])));
+    has_large_shift_ = !arch::all_lanes(largest <= kLargestRoundedShift);
+  }
+
+  JC_DEVICE RowValues shifts() const { return shifts_; }
 
   // The sums of the exponentials, over all the lanes of a row.
   JC_DEVICE RowValues totals() const {
@@ -93,12 +108,14 @@ class OnlineSoftmax {
   // Whether any row of the warp needs them. The thread's first row is `rows` from the last.
   JC_DEVICE bool needs_closed_tiles(int rows) const {
     const auto is_low = [&](int row) {
-      return 8 * row < rows && maxima_[row] <= bit_cast<float>(uint32(Floor));
+      return 8 * row < rows && shifts_[row] <= bit_cast<float>(uint32(Floor));
     };
     return kMayNeedClosedTiles && !arch::all_lanes(!is_low(0) && !is_low(1));
   }
 
  private:
+  static JC_DEVICE float finite(float shift) { return shift == math::lowest<float>() ? 0 : shift; }
+
   static JC_DEVICE void for_each(Tile& tile, auto function) {
 #pragma unroll
     for (int index = 0; index < 2 * Tile::kColumns; ++index) {
@@ -106,9 +123,13 @@ class OnlineSoftmax {
     }
   }
 
-  RowValues maxima_{{math::lowest<float>(), math::lowest<float>()}};
+  // The greatest scores among this thread's own elements.
+  RowValues peaks_{{math::lowest<float>(), math::lowest<float>()}};
+  RowValues shifts_ = peaks_;
   RowValues totals_{};
-  RowValues corrections_;
+  RowValues corrections_{};
+  bool has_moved_ = false;
+  bool has_large_shift_ = false;
 };
 
 }  // namespace jax_cutlass

@@ -11,16 +11,26 @@ namespace jax_cutlass {
 // a step's first products are done, and one of kLate once its second products are.
 enum class Holder { kRows, kEarly, kLate };
 
-// Factor `Index` of the arguments, `Offset` bytes into each stage of its ring. If `IsTransposed`,
-// the chain's columns are the columns of its matrix and not the rows.
-template <int Index, Holder Where, int Offset, class Stream_, bool IsTransposed = false>
+// What an axis of a factor's matrix follows: the chain's rows, its columns, or neither.
+enum class Axis { kRow, kColumn, kWidth };
+
+// Factor `Index` of the arguments, `Offset` bytes into each stage of its ring.
+template <int Index, Holder Where, int Offset, class Stream_, Axis Down, Axis Across>
 struct ChainFactor {
   using Stream = Stream_;
   using Element = typename Stream::Element;
   static constexpr int kIndex = Index;
   static constexpr Holder kHolder = Where;
   static constexpr int kOffset = Offset;
-  static constexpr bool kIsTransposed = IsTransposed;
+  static constexpr Axis kAcross = Across;
+
+  // Where its tile starts, given where the chain's does.
+  static JC_DEVICE Coord origin(Coord start) { return {along(Down, start), along(Across, start)}; }
+
+ private:
+  static JC_DEVICE int along(Axis axis, Coord start) {
+    return axis == Axis::kRow ? start.row : axis == Axis::kColumn ? start.column : 0;
+  }
 };
 
 // A ring of stages, each with a tile of every factor that `Where` holds.
@@ -47,8 +57,8 @@ class FactorRing<Where, Stages, List<Factors...>> : public StageRing<Stages, Sha
 
   JC_DEVICE SharedAddress data() const { return data_ + this->stage() * kStageBytes; }
 
-  // For the producer's one thread. Loads the tiles that start at this row or column of the chain.
-  JC_DEVICE void load(const auto& arguments, const auto& batch, int start) const {
+  // For the producer's one thread. Loads what the chain's tile at `start` needs.
+  JC_DEVICE void load(const auto& arguments, const auto& batch, Coord start) const {
     const SharedAddress barrier = this->acquire(kLoadedBytes);
     (load_factor<Factors>(arguments, batch, start, barrier), ...);
   }
@@ -61,12 +71,11 @@ class FactorRing<Where, Stages, List<Factors...>> : public StageRing<Stages, Sha
 
  private:
   template <class Factor>
-  JC_DEVICE void load_factor(const auto& arguments, const auto& batch, int start,
+  JC_DEVICE void load_factor(const auto& arguments, const auto& batch, Coord start,
                              SharedAddress barrier) const {
     if constexpr (Factor::kHolder == Where) {
-      const Coord origin = Factor::kIsTransposed ? Coord{0, start} : Coord{start, 0};
       Factor::Stream::copy(arguments.maps[Factor::kIndex],
-                           {arguments.factors[Factor::kIndex], batch, origin},
+                           {arguments.factors[Factor::kIndex], batch, Factor::origin(start)},
                            data() + Factor::kOffset, barrier);
     }
   }

@@ -157,7 +157,7 @@ class ChainProducer {
   }
 
   JC_DEVICE void load_rows(const Visit& visit) {
-    if (arch::elect_one()) pipeline_.rows.load(arguments_, visit.batch, visit.row);
+    if (arch::elect_one()) pipeline_.rows.load(arguments_, visit.batch, {visit.row, 0});
     pipeline_.rows.advance();
   }
 
@@ -168,8 +168,8 @@ class ChainProducer {
       const Step step{(start + tile) * Traits::kColumns, bool(tiles.open >> tile & 1)};
       if (arch::elect_one()) {
         pipeline_.send(step);
-        pipeline_.early.load(arguments_, visit.batch, step.column);
-        pipeline_.late.load(arguments_, visit.batch, step.column);
+        pipeline_.early.load(arguments_, visit.batch, {visit.row, step.column});
+        pipeline_.late.load(arguments_, visit.batch, {visit.row, step.column});
       }
       pipeline_.early.advance();
       pipeline_.late.advance();

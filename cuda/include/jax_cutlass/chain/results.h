@@ -65,8 +65,9 @@ template <int Weight, class V>
 class SecondTerm {
   using Element = typename V::Element;
   using Stream = typename V::Stream;
+  static constexpr bool kIsTransposed = V::kAcross == Axis::kColumn;
   static constexpr int kSteps =
-      (V::kIsTransposed ? Stream::kColumns : Stream::kRows) / Stream::kDepth;
+      (kIsTransposed ? Stream::kColumns : Stream::kRows) / Stream::kDepth;
 
  public:
   JC_DEVICE void take(auto* weights) {
@@ -86,11 +87,11 @@ class SecondTerm {
 
   template <int Count>
   JC_DEVICE void issue(const auto& pipeline, float (&sums)[Count]) {
-    using Instruction = arch::Wgmma<Element, Element, 2 * Count, false, !V::kIsTransposed>;
+    using Instruction = arch::Wgmma<Element, Element, 2 * Count, false, !kIsTransposed>;
     const SharedAddress v = pipeline.template tile_of<V>();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      if constexpr (V::kIsTransposed) {
+      if constexpr (kIsTransposed) {
         Instruction::multiply(sums, registers_[step], Stream::along_rows(v, step), true);
       } else {
         Instruction::multiply(sums, registers_[step], Stream::down_columns(v, step), true);

@@ -1,7 +1,7 @@
 // Applies generated functions to each element of a chain's tiles, with operands from ports.
 #pragma once
 
-#include <jax_cutlass/chain/column_operand.h>
+#include <jax_cutlass/chain/ring_operands.h>
 #include <jax_cutlass/core/math.h>
 #include <jax_cutlass/epilogue/operands.h>
 
@@ -13,12 +13,13 @@ namespace jax_cutlass {
 //   static Tuple<float...> apply(an element of each tile..., one of each operand that it reads...);
 //
 // A mask gives it two forms: `General` is right for any tile, and `Open` where the mask hides
-// nothing. If `HasEdge`, the last tile reaches beyond the last column.
-template <class General_, class Open_, bool HasEdge>
+// nothing. The first `SureColumns` of every tile are right as they come, and the rest may lie beyond
+// the last column.
+template <class General_, class Open_, int SureColumns>
 struct Forms {
   using General = General_;
   using Open = Open_;
-  static constexpr bool kHasEdge = HasEdge;
+  static constexpr int kSureColumns = SureColumns;
 };
 
 template <class Operand>
@@ -31,6 +32,7 @@ class TileProgram;
 template <class Fragments, class... Operands, int... O>
 class TileProgram<Fragments, List<Operands...>, Indices<O...>> {
   using Tile = typename Fragments::Accumulators;
+  static constexpr int kColumns = Fragments::kWarpColumns;
 
  public:
   static constexpr bool kReadsLateStage = (IsInRing<Operands> || ...);
@@ -40,7 +42,8 @@ class TileProgram<Fragments, List<Operands...>, Indices<O...>> {
     (get<O>(ports_).prefetch(access<O>(arguments, place), true), ...);
   }
 
-  JC_DEVICE void start_step(const auto& pipeline) { (attach(get<O>(ports_), pipeline), ...); }
+  // The warp's rows start `first_row` into the tile.
+  JC_DEVICE void start_step(const auto& pipeline, int first_row) { (attach(get<O>(ports_), pipeline, first_row), ...); }
 
   // The value of a function that reads only scalar operands.
   template <class Function>
@@ -59,17 +62,17 @@ class TileProgram<Fragments, List<Operands...>, Indices<O...>> {
     } else {
       map<General>(typename General::Reads(), arguments, place, outputs, inputs...);
     }
-    if (Function::kHasEdge && place.remaining({0, 0}).column < Fragments::kWarpColumns) {
+    if (Function::kSureColumns < kColumns && place.remaining({0, 0}).column < kColumns) {
       const int columns = place.remaining(Fragments::lane_origin(arch::lane_index())).column;
 #pragma unroll
-      for (Tile& output : outputs) fill_beyond(columns, filler, output);
+      for (Tile& output : outputs) fill_beyond<Function::kSureColumns>(columns, filler, output);
     }
   }
 
  private:
   template <class Operand>
-  static JC_DEVICE void attach(Operand& port, const auto& pipeline) {
-    if constexpr (IsInRing<Operand>) port.attach(pipeline.template tile_of<typename Operand::Factor>());
+  static JC_DEVICE void attach(Operand& port, const auto& pipeline, int first_row) {
+    if constexpr (IsInRing<Operand>) { port.attach(pipeline.template tile_of<typename Operand::Factor>(), first_row); }
   }
 
   template <int Index, int BatchRank>
@@ -106,13 +109,14 @@ class TileProgram<Fragments, List<Operands...>, Indices<O...>> {
     ((Fragments::at(outputs[Output], 0, slice, element) = get<Output>(values)), ...);
   }
 
+  template <int First>
   static JC_DEVICE void fill_beyond(int columns, float filler, Tile& tile) {
 #pragma unroll
     for (int slice = 0; slice < Fragments::kSlices; ++slice) {
 #pragma unroll
       for (int element = 0; element < Fragments::kElements; ++element) {
         const Coord at = Fragments::slice_origin(slice) + Fragments::step(element);
-        if (at.column >= columns) Fragments::at(tile, 0, slice, element) = filler;
+        if (at.column >= First && at.column >= columns) Fragments::at(tile, 0, slice, element) = filler;
       }
     }
   }

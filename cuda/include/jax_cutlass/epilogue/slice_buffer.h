@@ -47,24 +47,29 @@ class SliceBuffer {
         for (int matrix = 0; matrix < kMatrices; ++matrix) {
           words.word[matrix] = rounded[Fragments::first_in_matrix(block, matrix) / 2].words.word[0];
         }
-        arch::store_matrix<kMatrices, !Layout::kRowsContiguous>(block_address(buffer, block),
+        arch::store_matrix<kMatrices, !Layout::kRowsContiguous>(buffer + Shared::offset(block_start(block)),
                                                                 words);
       }
     } else {
 #pragma unroll
       for (int piece = 0; piece < Rounded::kCount; ++piece) {
-        arch::store_shared(run_address(buffer, piece * kRun), rounded[piece].words);
+        arch::store_shared(buffer + Shared::offset(run_start(piece * kRun)), rounded[piece].words);
       }
     }
   }
 
   static JC_DEVICE Values read(SharedAddress buffer) {
+    return read_from([&](Coord at) { return buffer + Shared::offset(at); });
+  }
+
+  // Reads a slice that lies elsewhere. `address_of` takes a position in the slice.
+  static JC_DEVICE Values read_from(auto address_of) {
     Values values;
     if constexpr (kByMatrix) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         const Packed<Element, 2 * kMatrices> packed{
-            arch::load_matrix<kMatrices, !Layout::kRowsContiguous>(block_address(buffer, block))};
+            arch::load_matrix<kMatrices, !Layout::kRowsContiguous>(address_of(block_start(block)))};
 #pragma unroll
         for (int index = 0; index < 2 * kMatrices; ++index) {
           values[Fragments::first_in_matrix(block, index / 2) + index % 2] = packed[index];
@@ -73,7 +78,7 @@ class SliceBuffer {
     } else {
 #pragma unroll
       for (int element = 0; element < Fragments::kElements; element += kRun) {
-        const Run run{arch::load_shared<Run::kBytes>(run_address(buffer, element))};
+        const Run run{arch::load_shared<Run::kBytes>(address_of(run_start(element)))};
 #pragma unroll
         for (int index = 0; index < kRun; ++index) values[element + index] = run[index];
       }
@@ -82,15 +87,13 @@ class SliceBuffer {
   }
 
  private:
-  static JC_DEVICE SharedAddress block_address(SharedAddress buffer, int block) {
+  static JC_DEVICE Coord block_start(int block) {
     const int lane = kMatrices == 2 ? arch::lane_index() % 16 : arch::lane_index();
-    const Coord line = Fragments::matrix_line(lane, Layout::kRowsContiguous);
-    return buffer + Shared::offset(line, {0, 16 * block});
+    return Fragments::matrix_line(lane, Layout::kRowsContiguous) + Coord{0, 16 * block};
   }
 
-  static JC_DEVICE SharedAddress run_address(SharedAddress buffer, int element) {
-    return buffer +
-           Shared::offset(Fragments::lane_origin(arch::lane_index()), Fragments::step(element));
+  static JC_DEVICE Coord run_start(int element) {
+    return Fragments::lane_origin(arch::lane_index()) + Fragments::step(element);
   }
 };
 
