@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 
 from benchmarks import (
+    attention,
     epilogues,
     float8,
     grouped,
@@ -34,6 +35,7 @@ ROWS = [
     *library_models.ROWS,
     *float8.ROWS,
     *programs.ROWS,
+    *attention.ROWS,
 ]
 GROUPS = list(dict.fromkeys(row.group for row in ROWS))
 

@@ -29,10 +29,11 @@ def choose_tiling(problem: ChainProblem, request: Request, device: Device) -> Ch
 def fitting_tilings(
     problem: ChainProblem, request: Request, device: Device
 ) -> Iterator[ChainTiling]:
-    spare = device.profile.chain.spare_registers
+    costs = device.profile.chain
     stages = [request.stages] if request.stages else range(_MOST_STAGES, 0, -1)
     for warpgroups, columns, overlaps in itertools.product(REGISTERS, _COLUMNS, (False, True)):
         shape = ChainTiling(warpgroups, columns, 1, 1, overlaps)
+        spare = costs.spare_registers_overlapped if overlaps else costs.spare_registers
         is_wanted = request.tile_m in (None, shape.rows) and request.tile_n in (None, columns)
         if not is_wanted or shape.registers(problem) + spare > REGISTERS[warpgroups]:
             continue
@@ -72,13 +73,15 @@ def estimated_seconds(problem: ChainProblem, tiling: ChainTiling, device: Device
         edge = tiling.rows + tiling.columns - math.gcd(tiling.rows, tiling.columns)
         steps *= min(1, (problem.n + edge) / (2 * tiles * tiling.columns))
         waves = max(1, units / device.multiprocessors + 0.5)
-    visit = steps * _step_cycles(problem, tiling, device)
+    visit = steps * _step_cycles(problem, tiling, device) + costs.drain * tiling.overlaps
     reloads = math.prod(problem.inner) if problem.loads_rows_for_each_visit else 1
+    stored = tiling.warpgroups * sum(map(tiling.summed_columns, problem.outputs))
+    unit = math.prod(problem.inner) * visit + costs.unit + costs.stored_column * stored
     # With one stage, the next rows can load only once the previous ones have been used.
-    unit = math.prod(problem.inner) * visit + costs.unit * (1 + reloads * (tiling.row_stages == 1))
+    unit += costs.reload * reloads * (tiling.row_stages == 1)
 
     read = sum(factor.tensor.bytes(problem.batch) for factor in problem.factors)
-    cycles = costs.launch + max(waves * unit, read / device.memory_bytes_per_cycle)
+    cycles = costs.launch + _beside(waves * unit, read / device.memory_bytes_per_cycle)
     if tiling.parts > 1 and not problem.has_chain_columns:
         widths = sum(output.tensor.columns for output in problem.outputs)
         partial_bytes = 4 * tiling.parts * problem.matrices * problem.m * widths
@@ -87,23 +90,32 @@ def estimated_seconds(problem: ChainProblem, tiling: ChainTiling, device: Device
     return cycles / device.profile.rates.clock
 
 
+def _beside(one: float, other: float) -> float:
+    """The time of two overlapping activities. Neither quite hides one that is nearly as long."""
+    return math.pow(one**6 + other**6, 1 / 6)
+
+
 def _step_cycles(problem: ChainProblem, tiling: ChainTiling, device: Device) -> float:
     """The time of one step of all warpgroups."""
     costs = device.profile.chain
     tensor, program = _tensor_cycles(problem, tiling, device), _program_cycles(problem, device)
     program *= tiling.columns / 2
-    shared = max(tensor, program) + costs.exposed * min(tensor, program)
-    alone = costs.step + (shared if tiling.overlaps else tensor + program)
-    loaded = sum(tiling.bytes_of(own) for own in problem.factors if own.holder is not Holder.ROWS)
-    loads = loaded / costs.bytes_per_cycle
-    busy = max(tiling.warpgroups * (shared + costs.exposed * costs.step), alone)
+    # Other warpgroups hide some of the shorter of the two. Overlapping measures faster only where
+    # that is the program.
+    overlap = costs.overlap * tiling.overlaps * max(0, 1 - program / tensor)
+    hidden = costs.hidden * (1 - 1 / (tiling.warpgroups + overlap))
+    busy = costs.step if tiling.warpgroups > 1 else costs.lone_step
+    busy += tiling.warpgroups * (tensor + program - hidden * min(tensor, program))
+    streamed = (own for own in problem.factors if own.holder is not Holder.ROWS)
+    loads = sum(map(tiling.bytes_of, streamed)) / costs.bytes_per_cycle
     # A stage must be on its way while another is in use.
-    spare_stages = tiling.stages - 1 - (tiling.overlaps and _reads_late_stage_first(problem))
-    return max(busy, loads) if spare_stages > 0 else busy + loads
+    spare_stages = tiling.stages - 1 - (tiling.overlaps and _needs_late_stage_early(problem))
+    return _beside(busy, loads) if spare_stages > 0 else busy + loads
 
 
-def _reads_late_stage_first(problem: ChainProblem) -> bool:
-    first = (problem.factors[b] for terms in problem.products for _, b in terms)
+def _needs_late_stage_early(problem: ChainProblem) -> bool:
+    first = [problem.factors[b] for terms in problem.products for _, b in terms]
+    first += [own for own in problem.factors if own.is_operand]
     return any(factor.holder is Holder.LATE for factor in first)
 
 
@@ -125,4 +137,5 @@ def _program_cycles(problem: ChainProblem, device: Device) -> float:
     instructions = weight(problem.weights.open) + len(problem.outputs) / 2
     if problem.softmax:
         instructions += costs.softmax + weight(problem.softmax.score.open)
+    instructions += sum(costs.operand for own in problem.factors if own.is_operand)
     return costs.instruction * instructions

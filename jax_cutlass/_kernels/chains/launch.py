@@ -13,7 +13,14 @@ from jax_cutlass._kernels.chains.tiling import PANEL_BYTES, ChainTiling
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.families.hopper import wgmma
 from jax_cutlass._kernels.launches import mapped
-from jax_cutlass._kernels.parameter import Counter, Field, Member, Parameter, TensorMap, tensor_members
+from jax_cutlass._kernels.parameter import (
+    Counter,
+    Field,
+    Member,
+    Parameter,
+    TensorMap,
+    tensor_members,
+)
 from jax_cutlass._kernels.plan import Launch
 from jax_cutlass._kernels.problem import Tensor
 from jax_cutlass._kernels.source import Source, kernel_text
@@ -142,7 +149,7 @@ def _body(problem: ChainProblem, tiling: ChainTiling) -> str:
     counts = map(len, (problem.outer, problem.inner, problem.factors, _tensors(problem)))
     return f"""{functions}
 {"".join(_factor_types(problem, tiling))}
-struct Traits : {_spelled("ChainTiling", *shape, tiling.overlaps, tiling.takes_turns)} {{
+struct Traits : {_spelled("ChainTiling", *shape, tiling.overlaps)} {{
   using Factors = {_listed(f"Factor{index}" for index in range(len(problem.factors)))};
   using Products = {_listed(products)};
   using Operands = {_listed(tiling.ports(problem))};
@@ -178,7 +185,9 @@ def _factor_types(problem: ChainProblem, tiling: ChainTiling) -> Iterator[str]:
             element = CPP_NAMES[dtype] if factor.is_operand else wgmma.element_name(dtype)
             stream = _spelled("TmaPanelStream", element, *tiling.tile_of(factor))
         place = (index, f"Holder::{factor.holder.value}", offsets[factor.holder])
-        spelled = _spelled("ChainFactor", *place, stream, *(f"Axis::{own.value}" for own in factor.axes))
+        spelled = _spelled(
+            "ChainFactor", *place, stream, *(f"Axis::{own.value}" for own in factor.axes)
+        )
         yield f"using Factor{index} = {spelled};\n"
         offsets[factor.holder] += tiling.bytes_of(factor)
 

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 
 from jax_cutlass._base.dtypes import bits
 from jax_cutlass._base.integers import divide_up, round_up
-from jax_cutlass._kernels.chains.problem import Axis, ChainFactor, ChainProblem, Holder, Operand, Output
+from jax_cutlass._kernels.chains.problem import (
+    Axis,
+    ChainFactor,
+    ChainProblem,
+    Holder,
+    Operand,
+    Output,
+)
 from jax_cutlass._kernels.ports import Port, port_without_tma
 
 WARPGROUP_ROWS = 64
@@ -27,7 +34,6 @@ class ChainTiling:
     stages: int
     # Whether a step's second products run beside the next step's program.
     overlaps: bool
-    takes_turns: bool = False
     parts: int = 1
 
     @property
@@ -81,7 +87,8 @@ class ChainTiling:
 
     def shared_bytes(self, problem: ChainProblem) -> int:
         rings = sum(
-            self.stage_bytes(problem, own) * (self.row_stages if own is Holder.ROWS else self.stages)
+            self.stage_bytes(problem, own)
+            * (self.row_stages if own is Holder.ROWS else self.stages)
             for own in Holder
         )
         slices = [
@@ -106,4 +113,6 @@ class ChainTiling:
 
 def _registers_of(port: Port) -> int:
     """A matrix has many loads in flight, and other operands hold a value or two, or an address."""
-    return {"MatrixOperand": 16, "TileOperand": 8, "PositionOperand": 0, "ScalarOperand": 1}.get(port.template, 2)
+    return {"MatrixOperand": 16, "TileOperand": 8, "PositionOperand": 0, "ScalarOperand": 1}.get(
+        port.template, 2
+    )

@@ -318,20 +318,31 @@ class ChainCosts:
 
     # To start the kernel.
     launch: float
-    # For a warpgroup to start a unit and to store its results.
+    # To start and end a unit, and to store each column of a warpgroup's results.
     unit: float
-    # What a warpgroup waits in each step, for barriers, shuffles and the tensor cores' pipeline.
+    stored_column: float
+    # To wait for the next rows, if they have only one stage.
+    reload: float
+    # What each step waits for barriers and for the tensor cores' pipeline, and the same with no
+    # other warpgroup to fill the gaps.
     step: float
+    lone_step: float
+    # To fill and drain the pipeline of overlapped steps, in each visit.
+    drain: float
     # For each instruction of the program, in a warp.
     instruction: float
-    # What an online softmax adds for each element, in such instructions.
+    # What an online softmax and an operand in shared memory add for each element, in instructions.
     softmax: float
-    # The share of the work on the less busy unit, tensor cores or not, that is not hidden.
-    exposed: float
+    operand: float
+    # How much of the products or the program, whichever is shorter, many warpgroups would hide.
+    hidden: float
+    # Overlapping hides as much of a short program as so many more warpgroups do.
+    overlap: float
     # The bytes that the multiprocessor receives from L2 in a cycle.
     bytes_per_cycle: float
-    # Registers that a thread needs besides its tiles.
+    # Registers that a thread needs besides its tiles, without and with overlapping.
     spare_registers: int
+    spare_registers_overlapped: int
 
 
 # Equal by identity, which keeps the heuristic's cache keys cheap.

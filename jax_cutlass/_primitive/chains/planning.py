@@ -188,7 +188,9 @@ class _ProblemBuilder:
             return self._index(node.detail)
         labels = spec.inputs[place]
         if spec.column in labels and set(labels).isdisjoint(arrangement.rows):
-            vector = self._read(arrangement.vector(place, node.dtype), arrangement.rows, spec.column)
+            vector = self._read(
+                arrangement.vector(place, node.dtype), arrangement.rows, spec.column
+            )
             row = replace(vector, rows=1, row_stride=vector.columns)
             return self._in_ring(place, row, (Axis.WIDTH, Axis.COLUMN))
         buffer = arrangement.operand(labels, node.dtype, place)

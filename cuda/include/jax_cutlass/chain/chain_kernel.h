@@ -11,7 +11,7 @@
 namespace jax_cutlass {
 
 // How a chain is cut up. A tile has 64 rows for each warpgroup, by `Columns`.
-template <int Warpgroups, int Columns, int RowStages, int Stages, bool Overlaps, bool TakesTurns>
+template <int Warpgroups, int Columns, int RowStages, int Stages, bool Overlaps>
 struct ChainTiling {
   static constexpr int kWarpgroups = Warpgroups;
   static constexpr int kRows = 64 * Warpgroups;
@@ -19,7 +19,6 @@ struct ChainTiling {
   static constexpr int kRowStages = RowStages;
   static constexpr int kStages = Stages;
   static constexpr bool kOverlaps = Overlaps;
-  static constexpr bool kTakesTurns = TakesTurns;
   using Fragments = FragmentIterator<ChainTile<Columns>, 16>;
   static_assert(!Overlaps || Stages > 1, "a step holds its late stage until the next has started");
 };
@@ -42,13 +41,8 @@ class ChainKernel {
   static constexpr int kBuffersAt = Pipeline::kDataBytes + Pipeline::kControlBytes;
   // A lone warpgroup already has as many registers as a thread can.
   static constexpr bool kMovesRegisters = Traits::kWarpgroups > 1;
-#ifdef MORE_REGISTERS
-  static constexpr int kProducerRegisters = Traits::kWarpgroups == 2 ? 24 : 32;
-  static constexpr int kConsumerRegisters = Traits::kWarpgroups == 2 ? 240 : 160;
-#else
   static constexpr int kProducerRegisters = Traits::kWarpgroups == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = Traits::kWarpgroups == 2 ? 232 : 160;
-#endif
 
  public:
   static constexpr int kThreads = (1 + Traits::kWarpgroups) * kWarpgroupSize;

@@ -25,6 +25,7 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
   using Where = Place<Arguments::kBatchRank>;
   static constexpr int kFirstResult = Traits::Operands::kSize;
   static constexpr bool kFirstProductsReadLateStage = (Products::kReadsLateStage || ...);
+  static constexpr bool kTakesTurns = Traits::kOverlaps && Traits::kWarpgroups > 1;
 
   // What a unit has summed so far.
   struct Sums {
@@ -53,9 +54,6 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
 
   JC_DEVICE void run() {
     if (warpgroup() == Traits::kWarpgroups - 1) pass_turn();
-#ifdef PROGRAM_TURNS
-    if (warpgroup() == Traits::kWarpgroups - 1) named_pass();
-#endif
     for (Visit visit; (visit = pipeline_.receive_visit()).steps >= 0;) {
       Sums sums{};
       for (bool is_first = true;; is_first = false) {
@@ -72,9 +70,6 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
       arch::sync_warp();
     }
     if (warpgroup() == 0) take_turn();
-#ifdef PROGRAM_TURNS
-    if (warpgroup() == 0) named_take();
-#endif
   }
 
  private:
@@ -130,24 +125,8 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
     pipeline_.early.pass();
 
     Weights weights;
-#ifdef PROGRAM_TURNS
-    named_take();
-#endif
     weigh(step.is_open, sums.softmax, weights, products[P]...);
 
-#ifdef PROGRAM_TURNS
-    for (int index = 0; index < Traits::kWeights; ++index) pin(weights[index].row_pairs[0]);
-    named_pass();
-#endif
-#ifndef NO_BOUNDARY
-    if constexpr (HasPending) {
-      // The assembler moves a wait for wgmma to the top of its basic block, where the program would
-      // overlap nothing. This wait has succeeded before, but its loop starts another block.
-#pragma unroll
-      for (int index = 0; index < Traits::kWeights; ++index) pin(weights[index].row_pairs[0]);
-      pipeline_.late.wait_until_full();
-    }
-#endif
     if constexpr (HasPending) await_second_products(sums);
     if constexpr (Softmax::kIsOnline) {
       if (sums.softmax.has_moved()) (get<R>(sums.results).rescale(sums.softmax.corrections()), ...);
@@ -189,12 +168,10 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
   JC_DEVICE void await_second_products(Sums& sums) {
     arch::wgmma_wait<0>();
     (get<R>(sums.results).pin(), ...);
-#ifndef NO_FENCE
     if constexpr (Program::kReadsLateStage) {
       arch::fence_async_proxy();
       arch::sync_warp();
     }
-#endif
     pipeline_.late.pass();
   }
 
@@ -241,16 +218,11 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
 
   // Warpgroups that issue their products in turns also run their programs at different times.
   JC_DEVICE void take_turn() const {
-    if constexpr (Traits::kTakesTurns)
-      arch::named_barrier_sync(1 + warpgroup(), 2 * kWarpgroupSize);
+    if constexpr (kTakesTurns) arch::named_barrier_sync(1 + warpgroup(), 2 * kWarpgroupSize);
   }
 
-  JC_DEVICE void named_take() const { arch::named_barrier_sync(4 + warpgroup(), 2 * kWarpgroupSize); }
-  JC_DEVICE void named_pass() const {
-    arch::named_barrier_arrive(4 + (warpgroup() + 1 == Traits::kWarpgroups ? 0 : warpgroup() + 1), 2 * kWarpgroupSize);
-  }
   JC_DEVICE void pass_turn() const {
-    if constexpr (Traits::kTakesTurns) {
+    if constexpr (kTakesTurns) {
       const int next = warpgroup() + 1 == Traits::kWarpgroups ? 0 : warpgroup() + 1;
       arch::named_barrier_arrive(1 + next, 2 * kWarpgroupSize);
     }

@@ -66,8 +66,7 @@ class SecondTerm {
   using Element = typename V::Element;
   using Stream = typename V::Stream;
   static constexpr bool kIsTransposed = V::kAcross == Axis::kColumn;
-  static constexpr int kSteps =
-      (kIsTransposed ? Stream::kColumns : Stream::kRows) / Stream::kDepth;
+  static constexpr int kSteps = (kIsTransposed ? Stream::kColumns : Stream::kRows) / Stream::kDepth;
 
  public:
   JC_DEVICE void take(auto* weights) {

@@ -1,5 +1,5 @@
-// Ports for the operands that differ in each of a chain's steps. They travel with the factors, so no
-// consumer waits for global memory.
+// Ports for the operands that differ in each of a chain's steps. They travel with the factors, so
+// no consumer waits for global memory.
 #pragma once
 
 #include <jax_cutlass/chain/pipeline.h>

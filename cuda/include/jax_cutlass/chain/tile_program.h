@@ -13,8 +13,8 @@ namespace jax_cutlass {
 //   static Tuple<float...> apply(an element of each tile..., one of each operand that it reads...);
 //
 // A mask gives it two forms: `General` is right for any tile, and `Open` where the mask hides
-// nothing. The first `SureColumns` of every tile are right as they come, and the rest may lie beyond
-// the last column.
+// nothing. The first `SureColumns` of every tile are right as they come, and the rest may lie
+// beyond the last column.
 template <class General_, class Open_, int SureColumns>
 struct Forms {
   using General = General_;
@@ -43,7 +43,9 @@ class TileProgram<Fragments, List<Operands...>, Indices<O...>> {
   }
 
   // The warp's rows start `first_row` into the tile.
-  JC_DEVICE void start_step(const auto& pipeline, int first_row) { (attach(get<O>(ports_), pipeline, first_row), ...); }
+  JC_DEVICE void start_step(const auto& pipeline, int first_row) {
+    (attach(get<O>(ports_), pipeline, first_row), ...);
+  }
 
   // The value of a function that reads only scalar operands.
   template <class Function>
@@ -72,7 +74,9 @@ class TileProgram<Fragments, List<Operands...>, Indices<O...>> {
  private:
   template <class Operand>
   static JC_DEVICE void attach(Operand& port, const auto& pipeline, int first_row) {
-    if constexpr (IsInRing<Operand>) { port.attach(pipeline.template tile_of<typename Operand::Factor>(), first_row); }
+    if constexpr (IsInRing<Operand>) {
+      port.attach(pipeline.template tile_of<typename Operand::Factor>(), first_row);
+    }
   }
 
   template <int Index, int BatchRank>
@@ -116,7 +120,8 @@ class TileProgram<Fragments, List<Operands...>, Indices<O...>> {
 #pragma unroll
       for (int element = 0; element < Fragments::kElements; ++element) {
         const Coord at = Fragments::slice_origin(slice) + Fragments::step(element);
-        if (at.column >= First && at.column >= columns) Fragments::at(tile, 0, slice, element) = filler;
+        if (at.column >= First && at.column >= columns)
+          Fragments::at(tile, 0, slice, element) = filler;
       }
     }
   }

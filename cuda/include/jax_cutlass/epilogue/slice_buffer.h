@@ -47,8 +47,8 @@ class SliceBuffer {
         for (int matrix = 0; matrix < kMatrices; ++matrix) {
           words.word[matrix] = rounded[Fragments::first_in_matrix(block, matrix) / 2].words.word[0];
         }
-        arch::store_matrix<kMatrices, !Layout::kRowsContiguous>(buffer + Shared::offset(block_start(block)),
-                                                                words);
+        arch::store_matrix<kMatrices, !Layout::kRowsContiguous>(
+            buffer + Shared::offset(block_start(block)), words);
       }
     } else {
 #pragma unroll
