@@ -23,7 +23,7 @@ def chained_attention(q: Array, k: Array, v: Array, *, is_causal: bool) -> Array
     def head(q: Array, k: Array, v: Array) -> Array:
         def epilogue(z: Array) -> Array:
             z = z * q.shape[-1] ** -0.5
-            z = jnp.where(jnp.tri(*z.shape, dtype=bool), z, -jnp.inf) if is_causal else z
+            z = jnp.where(jnp.tri(len(q), len(k), dtype=bool), z, -jnp.inf) if is_causal else z
             return jax.nn.softmax(z).astype(v.dtype) @ v
 
         result: Array = cutlass_gemm(q, k, transpose_b=True, epilogue=epilogue)

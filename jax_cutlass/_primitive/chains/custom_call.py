@@ -14,6 +14,7 @@ from jax_cutlass._base.labels import Labels, spread, unspread
 from jax_cutlass._kernels import plan as launch_plan
 from jax_cutlass._kernels.chains.heuristic import estimated_seconds
 from jax_cutlass._kernels.chains.launch import chain_launch
+from jax_cutlass._kernels.chains.problem import Operand
 from jax_cutlass._kernels.problem import Tensor
 from jax_cutlass._primitive.chains.planning import Plan, plans_for
 from jax_cutlass._primitive.chains.reference import finite_shift, normalised, reference
@@ -53,8 +54,9 @@ def _launch(target: Target, plan: Plan, inputs: Sequence[jax.Array]) -> Sequence
         problem = replace(problem, table=tensor)
     shapes = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in plan.results]
 
-    # Vectors, scalars and the table are read an element at a time.
-    tensors = [*(own.tensor for own in (*problem.factors, *problem.outputs)), *problem.operands]
+    # The values of rows, scalars and the table are read an element at a time.
+    tensors: list[Operand] = [own.tensor for own in problem.factors]
+    tensors += [*(own.tensor for own in problem.outputs), *problem.operands]
     dense = {own.buffer for own in tensors if isinstance(own, Tensor) and own.is_dense}
     needs = [
         (math.prod(array.shape) * size, VECTOR_BYTES if number in dense else size)

@@ -1,4 +1,4 @@
-"""Registers the chain's transformations, and defines those for `vmap`, dead code and checkpoints."""
+"""Registers the chain's rules, and defines those for `vmap`, dead code and checkpoints."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -44,7 +44,8 @@ def table_for(plan: Plan, inputs: Sequence[jax.Array]) -> tuple[Any, Tensor]:
     table = kinds.astype(np.uint8)
     strides = (math.prod(table.shape[i + 1 :]) * (size > 1) for i, size in enumerate(table.shape))
     *batch, row, column = strides
-    return table, Tensor(len(plan.inputs), table.dtype, *table.shape[-2:], row, column, (*batch,))
+    *_, rows, columns = table.shape
+    return table, Tensor(len(plan.inputs), table.dtype, rows, columns, row, column, (*batch,))
 
 
 def _evaluate(plan: Plan, program: Program, inputs: Sequence[jax.Array]) -> list[Any]:
@@ -53,6 +54,7 @@ def _evaluate(plan: Plan, program: Program, inputs: Sequence[jax.Array]) -> list
     space = (*arrangement.outer, *arrangement.inner, *arrangement.rows, spec.column)
     sizes = {label: arrangement.sizes[label] for label in space}
     elements = arrangement.size(*labels_read(program.nodes, spec.inputs))
+    values: list[Any]
     if is_static(program) and elements <= _LARGEST_STATIC_MASK:
         indices = np.indices(tuple(sizes.values()), INT32, sparse=True)
         found = evaluate_static(program, dict(zip(space, indices, strict=True)))
