@@ -47,3 +47,10 @@ def kernels(request):
     """Our kernels run on the default device: the GPU if there is one, and else the emulator."""
     if attached_device() is None:
         request.getfixturevalue("emulator")
+
+
+@pytest.fixture
+def chains(kernels):
+    """The chain kernel runs on the default device."""
+    if (device := attached_device()) and not device.has_wgmma:
+        pytest.skip("needs a GPU with wgmma")

@@ -14,8 +14,9 @@ from benchmarks.programs import awkward, experts
 from benchmarks.row import SETTINGS, Normal, Row, drawing, key, tracing_under
 from jax_cutlass import explain
 
-# The larger models take too long to trace.
-QUICK = [*(r for r in ROWS if r.group not in ("model", "programs")), *awkward.ROWS, *experts.ROWS]
+# The larger models take too long to trace, and cuDNN needs a GPU even for that.
+LEFT_OUT = ("model", "programs", "against-cudnn")
+QUICK = [*(row for row in ROWS if row.group not in LEFT_OUT), *awkward.ROWS, *experts.ROWS]
 
 
 def case(row):

@@ -55,6 +55,7 @@ def check_values(results, function, arguments):
         (None, None, None, 1),
     ],
 )
+@pytest.mark.every_jax
 def test_vmap(chains, axes):
     shapes = [(40, 8), (50, 8), (50, 16), (40, 50)]
     mapped = [
@@ -74,6 +75,7 @@ def test_vmap(chains, axes):
 @pytest.mark.parametrize(
     ("policy", "count"), [(None, 4), (jax.checkpoint_policies.dots_saveable, 3)]
 )
+@pytest.mark.every_jax
 def test_checkpoint_and_scan(chains, policy, count):
     def function(gemm, x, keys, values):
         @functools.partial(jax.checkpoint, policy=policy)
@@ -96,6 +98,7 @@ def test_no_array_has_the_size_of_the_scores(transform):
 @pytest.mark.parametrize(
     ("wanted", "products"), [(0, 2 + 3), (1, 2 + 3), (2, 1 + 2), ((0, 1, 2), 2 + 7)]
 )
+@pytest.mark.every_jax
 def test_only_the_wanted_gradients_are_computed(wanted, products):
     gradient = jax.grad(lambda *arrays: CAUSAL(cutlass_gemm, *arrays).sum(), wanted)
     assert len(explain(gradient, *QKV)) == products
@@ -126,6 +129,7 @@ def test_fuse_leaves_a_chain_as_it_is(chains):
     jax.tree.map(np.testing.assert_array_equal, jax.jit(fuse(step))(*QKV), jax.jit(step)(*QKV))
 
 
+@pytest.mark.every_jax
 def test_export(chains):
     step = jax.jit(functools.partial(with_gradients(CAUSAL), cutlass_gemm))
     stored = jax.export.export(step, disabled_checks=UNCHECKED)(*QKV).serialize()
@@ -154,6 +158,7 @@ SHARDINGS = {
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
 @pytest.mark.parametrize("name", SHARDINGS)
+@pytest.mark.every_jax
 def test_meshes(emulator, kind, name):
     def function(gemm, q, k, v, bias):
         if gemm is cutlass_gemm and kind is AxisType.Explicit:
@@ -175,6 +180,7 @@ def test_meshes(emulator, kind, name):
     assert ("all-gather" in text) <= (name != "batch and heads")
 
 
+@pytest.mark.every_jax
 def test_shard_map(emulator):
     def function(gemm, *arrays):
         own = functools.partial(with_bias, gemm)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from benchmarks import attention
 from jax_cutlass import (
     ColumnMajorInterleaved,
     GemmConfig,
@@ -71,7 +72,24 @@ FAMILIES = {
     "warp-int4": (on("warp"), *factors(64, 64, 64, "bfloat16", "int4")),
     "simt": (on("simt", precision="highest"), *factors(64, 64, 64, "float32")),
 }
+
+
+def chain_with_every_port(q, k, v, matrix):
+    def loss(q, k, v, matrix):
+        def epilogue(z):
+            z = z * matrix[0, 0] + matrix[0] + matrix[:, :1] + matrix
+            return jax.nn.softmax(z, where=(matrix > 0) & jnp.tri(64, dtype=bool)) @ v
+
+        return cutlass_gemm(q, k, transpose_b=True, epilogue=epilogue).sum()
+
+    return jax.grad(loss, (0, 1, 2, 3))(q, k, v, matrix)
+
+
 HOPPER = {"ports": every_port("hopper")} | {
+    f"chain-{dtype}": (chain_with_every_port, *[shaped(64, 64, dtype=dtype)] * 4)
+    for dtype in ("bfloat16", "float32")
+}
+HOPPER |= {
     f"{a}-{b}": (on("hopper"), *factors(64, 64, 64, a, b))
     for a, b in [("float16", None), ("float32", None), ("int8", None), (E5M2, E4M3)]
 }
@@ -154,4 +172,9 @@ REALISTIC = {
     "float64-nt": (functools.partial(cutlass_gemm, transpose_b=True), *LARGE("float64")),
     "int8": (cutlass_gemm, *LARGE("int8")),
     "float8": (cutlass_gemm, *LARGE(E4M3)),
+}
+ATTENTION = {
+    row.name: (row.ours, *jax.eval_shape(row.arguments, jax.random.key(0)))
+    for row in attention.ROWS
+    if row.group == "attention" and row.name.endswith("training")
 }

@@ -12,7 +12,7 @@ from jax_cutlass import GemmConfig
 from jax_cutlass._kernels.device import KNOWN_DEVICES
 from jax_cutlass._runtime import nvrtc, target
 from jax_cutlass._runtime.devices import ARCH_VARIABLE
-from tests.kernels.compilation import FAMILIES, HOPPER, REALISTIC, needs_nvrtc
+from tests.kernels.compilation import ATTENTION, FAMILIES, HOPPER, REALISTIC, needs_nvrtc
 from tests.kernels.example import EXAMPLE
 from tests.processes import call_in_fresh_process
 
@@ -74,6 +74,14 @@ def assert_none_spills_or_serialises(kernels):
 @pytest.mark.sweep
 def test_default_kernels_neither_spill_nor_serialise(architecture, name):
     assert_none_spills_or_serialises(compiled_for(architecture, *REALISTIC[name]))
+
+
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention_is_not_serialised_and_hardly_spills(name):
+    """The widest tile of the keys' gradient is the fastest, even with four registers spilled."""
+    for kernel in compiled_for("sm_90", *ATTENTION[name]):
+        assert int(re.search(r"(\d+) bytes spill stores", kernel.log)[1]) <= 32, kernel.log
+        assert not re.search("Performance Loss|serialized|setmaxnreg", kernel.log), kernel.log
 
 
 @pytest.mark.parametrize(("name", "loop"), [("float8", "warp"), ("float32", "simt")])

@@ -1,8 +1,10 @@
 """Every main loop, stream and port in a few small kernels, for compute-sanitizer."""
 
+import jax.numpy as jnp
 import pytest
 
-from jax_cutlass import ColumnMajorInterleaved, cutlass_gemm
+from jax_cutlass import ColumnMajorInterleaved, GemmConfig, cutlass_gemm
+from tests.chains import checks as chain_checks
 from tests.float8.checks import check_parts
 from tests.kernels import families
 from tests.kernels.harness import E4M3, LOOPS, Product, check, integers
@@ -48,3 +50,22 @@ def test_pair_into_interleaved_layout():
 @pytest.mark.parametrize("loop", LOOPS)
 def test_groups(loop):
     families.check_groups(loop)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "config"),
+    [
+        ("bfloat16", 128, GemmConfig(tile_m=128, tile_n=64, split_k=1)),
+        ("float16", 24, GemmConfig(tile_m=192, tile_n=32, split_k=2)),
+        ("float32", 16, GemmConfig(tile_m=64, tile_n=48)),
+    ],
+)
+def test_chains(chains, dtype, width, config):
+    """The first rows have no key, so their units run twice."""
+
+    def score(z, bias):
+        return jnp.where(jnp.tri(200, 216, -3, bool), z + bias, -1e4)
+
+    function = chain_checks.with_gradients(chain_checks.attention(score, config=config))
+    shapes = (2, 2, 200, width), (2, 1, 216, width), (2, 1, 216, width), (200, 216)
+    chain_checks.check(function, *chain_checks.normal(*shapes, dtype=dtype))

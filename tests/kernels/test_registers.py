@@ -15,7 +15,7 @@ import pytest
 from jax_cutlass import GemmConfig, cutlass_gemm
 from jax_cutlass._runtime import nvrtc, target
 from jax_cutlass._runtime.headers import INCLUDE_FOLDER
-from tests.kernels.compilation import FAMILIES, HOPPER, REALISTIC, factors, needs_nvrtc
+from tests.kernels.compilation import ATTENTION, FAMILIES, HOPPER, REALISTIC, factors, needs_nvrtc
 
 pytestmark = needs_nvrtc
 _REGISTER = re.compile(r"%(?:r|rd|rs|f|fd|p)\d+")
@@ -78,6 +78,7 @@ def deferring(a, b):
 
 
 CASES = {"deferring": (deferring, *factors(1024, 1024, 128)), "hopper": HOPPER["ports"]}
+CASES |= {"chain": HOPPER["chain-bfloat16"], "attention": list(ATTENTION.values())[1]}
 CASES |= {name: FAMILIES[name] for name in ("warp", "simt", "warp-tf32-split")}
 CASES |= {name: REALISTIC[name] for name in ("plain", "residual", "float8", "float8-inference")}
 
