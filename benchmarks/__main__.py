@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 
 from benchmarks import (
+    attention,
     chains,
     epilogues,
     float8,
@@ -35,6 +36,7 @@ ROWS = [
     *library_models.ROWS,
     *float8.ROWS,
     *programs.ROWS,
+    *attention.ROWS,
     *chains.ROWS,
 ]
 GROUPS = list(dict.fromkeys(row.group for row in ROWS))
