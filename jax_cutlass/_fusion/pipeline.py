@@ -1,6 +1,8 @@
 """Runs the passes over a jaxpr, and over those inside it."""
 
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -42,7 +44,7 @@ from jax_cutlass._fusion.passes.share_quantizers import share_quantizers
 from jax_cutlass._fusion.passes.simplify import simplify
 from jax_cutlass._fusion.passes.skip_filling import skip_filling
 from jax_cutlass._fusion.passes.store_factors import store_factors
-from jax_cutlass._fusion.passes.take_chains import take_chains
+from jax_cutlass._fusion.passes.take_chains import take_batched_chains, take_other_chains
 from jax_cutlass._fusion.passes.take_dots import take_dots
 from jax_cutlass._fusion.passes.take_statistics import take_statistics
 from jax_cutlass._fusion.passes.use_pieces import use_pieces
@@ -74,8 +76,9 @@ def _run_passes(jaxpr: Any, policy: Policy, outer: OuterProgram) -> Any:
         read_quantized,
         choose_float8,
         share_quantizers,
+        take_batched_chains,
         take_statistics,
-        take_chains,
+        take_other_chains,
         move_views,
         distribute_products,
         join_sums,
@@ -146,8 +149,20 @@ def _rewrite_equations(jaxpr: Any, policy: Policy) -> Any:
     return standing_for(final, lambda: _rewrite_whole(with_constants_as_inputs(jaxpr), cautious))
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Pauses Python's collector, which would take a third of the passes' time and free little."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _rewrite_whole(jaxpr: Any, policy: Policy) -> Any:
-    with allowing(dtypes_in(jaxpr)):
+    with allowing(dtypes_in(jaxpr)), _without_collections():
         rewritten = _rewrite(jaxpr, policy, OuterProgram.of_program(jaxpr))
     expect_together(equations_in(rewritten))
     return rewritten

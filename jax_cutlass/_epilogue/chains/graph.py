@@ -77,6 +77,13 @@ class ChainGraph:
     def has_softmax(self) -> bool:
         return has_extreme(self.region)
 
+    @property
+    def all_factors(self) -> list[Operand]:
+        """The factors of the first products, and then those of the second ones."""
+        second = (item for item in self.items if isinstance(item, SecondProduct))
+        first = (factor for pair in self.factors.values() for factor in pair)
+        return [*first, *(Operand(item.factor, item.factor_axes) for item in second)]
+
     def sums_over_rows(self, item: Item) -> bool:
         """Whether an item's kernel has rows and columns swapped.
 

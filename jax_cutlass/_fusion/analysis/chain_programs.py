@@ -10,7 +10,7 @@ from jax.extend.core import Var
 from jax_cutlass._base.dtypes import FLOAT32, DType
 from jax_cutlass._base.jaxprs import read
 from jax_cutlass._base.labels import Labels, drop_unit_axes, labels_of, spread
-from jax_cutlass._epilogue.chains.graph import ChainGraph, SecondProduct, Store
+from jax_cutlass._epilogue.chains.graph import ChainGraph, Store
 from jax_cutlass._epilogue.chains.passes import Passes
 from jax_cutlass._epilogue.chains.sources import SourceTable
 from jax_cutlass._epilogue.front_end import Operand, Reduction
@@ -66,9 +66,8 @@ def chain_replacement(
     """Some inputs may follow from outputs, as the cotangent of attention does from its result."""
     graph = site.graph
     reduced = {id(reduction.result) for reduction in graph.region.reductions}
-    operands = [*(x for pair in graph.factors.values() for x in pair), *passes.operands]
-    atoms = [atom for atom, _ in operands if atom is not None and id(atom) not in reduced]
-    atoms += [item.factor for item in graph.items if isinstance(item, SecondProduct)]
+    atoms = [atom for atom, _ in passes.operands if atom is not None and id(atom) not in reduced]
+    atoms += [atom for atom, _ in graph.all_factors if atom is not None]
     outputs = {item.result: (item, item.result_axes) for item in graph.items}
     for item in graph.items:
         if item.result in site.written:

@@ -9,7 +9,7 @@ else reads.
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jax import lax
@@ -97,12 +97,12 @@ def may_start_chain(eqn: JaxprEqn) -> bool:
     depths = [a.shape[axis] for axis in summed if a.shape[axis] != 1]
     if len(depths) > 1:
         return False
-    if _is_batched(eqn):
+    if is_batched(eqn):
         return bool(product.size > min(a.size, b.size))
     return bool(sum(depths) <= WIDEST and product.size > max(a.size, b.size))
 
 
-def _is_batched(dot: JaxprEqn) -> bool:
+def is_batched(dot: JaxprEqn) -> bool:
     _, (batch, _) = dot.params["dimension_numbers"]
     return any(aval_of(dot.invars[0]).shape[axis] != 1 for axis in batch)
 
@@ -121,7 +121,7 @@ class ChainSearch:
                 found[var].append(eqn)
         return found
 
-    def regions(self) -> Iterator[ChainRegion]:
+    def regions(self, may_lead: Callable[[JaxprEqn], bool]) -> Iterator[ChainRegion]:
         """Yields each region once, in the order of the first products."""
         large = set(self._starts)
         for eqn in self.flow.equations if large else ():
@@ -130,9 +130,8 @@ class ChainSearch:
                 if any(aval_of(source).size == aval_of(var).size for source in sources):
                     large.add(var)
         seen: set[Var] = set()
-        for start in (start for start in self._starts if start not in seen):
-            axes = self._connected(start, large)
-            if found := self._region(start, axes):
+        for start in (start for start in self._starts if may_lead(self.flow.definitions[start])):
+            if start not in seen and (found := self._region(start, self._connected(start, large))):
                 seen.update(found.factors)
                 yield found
 
@@ -164,7 +163,7 @@ class ChainSearch:
         batch = [axis for axis in labels_of(own_axes(shape)) if axis not in (row, column)]
         names = {axis: label for label, axis in enumerate([*batch, row, column])}
         sizes = {label: 1 if axis is None else shape[axis] for axis, label in names.items()}
-        found = ChainRegion(names[row], names[column], sizes, _is_batched(flow.definitions[start]))
+        found = ChainRegion(names[row], names[column], sizes, is_batched(flow.definitions[start]))
         values, context = found.region.axes, flow.definitions[start].ctx
         for eqn in equations:
             if read := [var for var in flow.facts[eqn].variables if var in values]:

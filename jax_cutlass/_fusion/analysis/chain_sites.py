@@ -1,7 +1,7 @@
 """Works out how kernels would read a chain's factors and write its results, or why they cannot."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from jax import lax
@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import constrained_sharding
 from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, HALVES, DType
-from jax_cutlass._base.jaxprs import Atom, aval_of
+from jax_cutlass._base.jaxprs import Atom, aval_of, variables
 from jax_cutlass._base.labels import Axes, labels_of
 from jax_cutlass._base.placement import divided_axes
 from jax_cutlass._base.refusal import Refusal
@@ -17,6 +17,7 @@ from jax_cutlass._epilogue.chains.graph import ChainGraph, SecondProduct, Store
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.front_end import Operand
 from jax_cutlass._epilogue.scalarize import ElementMap
+from jax_cutlass._fusion.analysis.assemblies import behind_reshapes, is_piecewise
 from jax_cutlass._fusion.analysis.chain_regions import ChainRegion, ChainSearch, result_axes
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dot_sites import behind_moves
@@ -42,9 +43,13 @@ class ChainSite:
     # For each second product, the transposed or cast form of its result that the kernel writes.
     written: Mapping[Var, tuple[Var, Axes]]
     constraints: Constraints
+    # The factors that XLA could compute inside a dot of its own, but must write for a kernel.
+    prepared: Collection[Atom]
 
 
-def chain_site(search: ChainSearch, found: ChainRegion, needs: Callable[[Atom], frozenset[Var]]) -> ChainSite:
+def chain_site(
+    search: ChainSearch, found: ChainRegion, needs: Callable[[Atom], frozenset[Var]]
+) -> ChainSite:
     """Raises UnfusableError if the chain's kernels cannot run a region."""
     flow, factors, widths, dtypes, written = search.flow, {}, {}, {}, {}
     for var, pair in found.factors.items():
@@ -87,7 +92,9 @@ def chain_site(search: ChainSearch, found: ChainRegion, needs: Callable[[Atom], 
     constraints = _constraints(flow, found)
     _check_shards(found, graph, constraints)
     anchor = flow.definitions[graph.products[0]]
-    return ChainSite(graph, anchor, found.sizes, widths, dtypes, written, constraints)
+    read = variables(behind_reshapes(flow, x) for x, _ in graph.all_factors if x is not None)
+    prepared = [x for x in dict.fromkeys(read) if x in flow.element_maps or is_piecewise(flow, x)]
+    return ChainSite(graph, anchor, found.sizes, widths, dtypes, written, constraints, prepared)
 
 
 def _dtypes(dot: JaxprEqn, width: int, unit: str) -> ProductDtypes:
@@ -150,10 +157,7 @@ def _constraints(flow: Dataflow, found: ChainRegion) -> Constraints:
 
 def _check_shards(found: ChainRegion, graph: ChainGraph, constraints: Constraints) -> None:
     """A kernel needs whole widths, and whole rows of a softmax. XLA would gather those."""
-    factors = [factor for pair in graph.factors.values() for factor in pair]
-    factors += [
-        Operand(x.factor, x.factor_axes) for x in graph.items if isinstance(x, SecondProduct)
-    ]
+    factors = graph.all_factors
     divided = set(constraints.axes)
     for atom, axes in (*factors, *found.region.axes.items()):
         divided.update(labels_of(tuple(axes[axis] for axis in divided_axes(aval_of(atom)))))

@@ -1,5 +1,6 @@
 """Finds which slices and concatenations around a kernel need never be copied."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,6 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
+from jax.sharding import get_abstract_mesh
 
 from jax_cutlass._base.graphs import reach
 from jax_cutlass._base.jaxprs import Atom, aval_of, size_in_bytes, variables
@@ -53,8 +55,16 @@ def numbered(calls: Sequence[Call[Atom]]) -> tuple[list[Call[int]], list[Atom], 
 
 def fits(call: Call[Atom]) -> bool:
     (renamed,), read, written = numbered([call])
+    plain = replace(renamed, spec=renamed.spec.without_rules())
+    avals, types = (tuple(map(aval_of, atoms)) for atoms in (read, written))
+    return _fits(plain, avals, types, get_abstract_mesh())
+
+
+@functools.lru_cache(maxsize=1024)
+def _fits(call: Call[int], avals: tuple[Any, ...], types: tuple[Any, ...], _: Any) -> bool:
+    """The last argument is the current mesh, which counts if no input has one."""
     try:
-        problem_in_place(renamed, list(map(aval_of, read)), list(map(aval_of, written)))
+        problem_in_place(call, avals, types)
     except (MisplacedError, UnfitError):
         return False
     return True

@@ -12,7 +12,7 @@ from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._fusion.pricing.choice import replaceable_seconds
-from jax_cutlass._fusion.pricing.gain import problem_of_dot
+from jax_cutlass._fusion.pricing.gain import problem_of, problem_of_dot
 from jax_cutlass._fusion.pricing.xla import memory_seconds, pass_seconds
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._primitive.dots import is_product
@@ -83,4 +83,5 @@ def _dots_made(trial: Body, new: Replacement) -> dict[Var, float]:
     outputs = variables(trial.renamed(new.outputs))
     made = trial.flow.ancestors(outputs, lambda var: var in inputs or is_made(var))
     device = trial.policy.device
-    return {var: problem_of_dot(definitions[var]).seconds(device) for var in made if is_made(var)}
+    dots = {var: trial.facts.label_dot(definitions[var]) for var in made if is_made(var)}
+    return {var: problem_of(dot.spec, dot.inputs).seconds(device) for var, dot in dots.items()}

@@ -7,15 +7,20 @@ dq = ds @ k; dk = ds.T @ q; dv = p.T @ do          ->    dq = chain(...); dk, dv
 
 import functools
 import graphlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from jax.extend.core import Var
+from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.dtypes import FLOAT16, FLOAT32
 from jax_cutlass._epilogue.chains.graph import Dependencies
 from jax_cutlass._epilogue.errors import EpilogueError, UnfusableError
 from jax_cutlass._fusion.analysis.chain_programs import chain_passes, chain_replacement
-from jax_cutlass._fusion.analysis.chain_regions import ChainRegion, ChainSearch, may_start_chain
+from jax_cutlass._fusion.analysis.chain_regions import (
+    ChainRegion,
+    ChainSearch,
+    is_batched,
+    may_start_chain,
+)
 from jax_cutlass._fusion.analysis.chain_sites import ChainSite, chain_site
 from jax_cutlass._fusion.analysis.joined_columns import in_parts
 from jax_cutlass._fusion.analysis.replacement import Replacement
@@ -26,17 +31,29 @@ from jax_cutlass._fusion.pricing.choice import NO_GAIN, RERANKED, TOO_LARGE
 from jax_cutlass._primitive.notes import LeftToXlaError, NotChained, with_note
 
 
-def take_chains(body: Body) -> Body:
-    if not body.policy.takes_chains or not any(map(may_start_chain, body.equations)):
+def take_batched_chains(body: Body) -> Body:
+    """Runs before the search for heads, which then need not look at attention."""
+    return take_chains(body, is_batched)
+
+
+def take_other_chains(body: Body) -> Body:
+    """Runs after the search for heads. A chain's price does not know what one of those saves."""
+    return take_chains(body, lambda dot: not is_batched(dot))
+
+
+def take_chains(body: Body, may_lead: Callable[[JaxprEqn], bool] = lambda dot: True) -> Body:
+    """`may_lead` says which dots the search starts from."""
+    starts = (eqn for eqn in body.equations if may_start_chain(eqn))
+    if not body.policy.takes_chains or not any(map(may_lead, starts)):
         return body
     search = ChainSearch(body.head_flow)
-    regions = list(search.regions())
+    regions = list(search.regions(may_lead))
     joined = {x.dots[0]: new for x in regions if (new := in_parts(search, x))}
     while joined:
         # A concatenation stays as it is, unless its chain is then taken.
         parted = splice(body, list(joined.values()))
         other = ChainSearch(parted.head_flow)
-        result = _take(parted, other, list(other.regions()))
+        result = _take(parted, other, list(other.regions(may_lead)))
         if not (left := joined.keys() & {x for eqn in result.equations for x in eqn.outvars}):
             return result
         joined = {product: new for product, new in joined.items() if product not in left}

@@ -58,6 +58,7 @@ def chain_price(
             ours += _call_seconds(spec, tuple(shards), device, devices)
         elif eqn.primitive.name == "reduce_sum":
             ours += xla.pass_seconds(share * size_in_bytes(eqn.invars[0]), device)
+    ours += xla.memory_seconds(2 * share * sum(map(size_in_bytes, site.prepared)), device)
     theirs, costs = sum(_stored_seconds(site, passes, device)), device.profile.xla
     error = costs.error_seconds + costs.epilogue_error * ours
     if not site.graph.has_softmax:
