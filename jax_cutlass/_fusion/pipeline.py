@@ -27,13 +27,12 @@ from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.chain_loops import take_chains_in_loops
 from jax_cutlass._fusion.passes.choose_float8 import choose_float8
 from jax_cutlass._fusion.passes.choose_residuals import choose_residuals
-from jax_cutlass._fusion.passes.distribute_products import distribute_products
+from jax_cutlass._fusion.passes.divide_products import divide_products
 from jax_cutlass._fusion.passes.drop_names import has_names, without_names
 from jax_cutlass._fusion.passes.inline_calls import inline_calls, with_constants_hoisted
 from jax_cutlass._fusion.passes.join_sums import join_sums
 from jax_cutlass._fusion.passes.make_dots_explicit import make_dots_explicit
 from jax_cutlass._fusion.passes.move_scalars import move_scalars
-from jax_cutlass._fusion.passes.move_views import move_views
 from jax_cutlass._fusion.passes.open_checkpoints import open_checkpoints
 from jax_cutlass._fusion.passes.quantize_in_epilogues import quantize_in_epilogues
 from jax_cutlass._fusion.passes.read_quantized import read_quantized
@@ -79,8 +78,7 @@ def _run_passes(jaxpr: Any, policy: Policy, outer: OuterProgram) -> Any:
         take_batched_chains,
         take_statistics,
         take_other_chains,
-        move_views,
-        distribute_products,
+        divide_products,
         join_sums,
         take_dots,
         share_buffers,

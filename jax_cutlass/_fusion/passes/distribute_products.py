@@ -42,8 +42,7 @@ from jax_cutlass._fusion.analysis.placements import (
     written_by_one_kernel,
 )
 from jax_cutlass._fusion.analysis.replacement import Replacement, Values
-from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._fusion.passes.regrouping import Regrouping, regroup_where_it_pays
+from jax_cutlass._fusion.passes.regrouping import Regrouping
 from jax_cutlass._primitive.dots import input_axes
 from jax_cutlass._primitive.pieces import Shape
 
@@ -58,11 +57,7 @@ class Rewrite(NamedTuple):
     copied_bytes: int = 0
 
 
-def distribute_products(body: Body) -> Body:
-    return regroup_where_it_pays(body, _proposals) if body.policy.works_in_place else body
-
-
-def _proposals(flow: Dataflow) -> Iterator[Regrouping]:
+def distributed_products(flow: Dataflow) -> Iterator[Regrouping]:
     claimed: set[JaxprEqn] = set()
     for assembly in assemblies_in(flow):
         proposal = _distributing(flow, assembly)

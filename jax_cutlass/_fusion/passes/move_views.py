@@ -34,8 +34,7 @@ from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.equations import is_constraint, is_move
 from jax_cutlass._fusion.analysis.placements import reshapes_of
 from jax_cutlass._fusion.analysis.replacement import Replacement, Values
-from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._fusion.passes.regrouping import Regrouping, regroup_where_it_pays
+from jax_cutlass._fusion.passes.regrouping import Regrouping
 from jax_cutlass._primitive.dots import input_axes, is_product
 from jax_cutlass._primitive.sharding.constraints import dividing_axes
 
@@ -46,11 +45,8 @@ _MOST_PARTS = 4
 Group = tuple[Piece, ...]
 
 
-def move_views(body: Body) -> Body:
-    def proposals(flow: Dataflow) -> Iterator[Regrouping]:
-        return filter(None, (_proposal(flow, region) for region in flow.regions))
-
-    return regroup_where_it_pays(body, proposals)
+def moved_views(flow: Dataflow) -> Iterator[Regrouping]:
+    return filter(None, (_proposal(flow, region) for region in flow.regions))
 
 
 def _proposal(flow: Dataflow, region: SiteRegion) -> Regrouping | None:
