@@ -403,3 +403,31 @@ def test_the_values_of_a_gates_gradient_that_overwrites_its_halves(kind):
         )
     assert launches
     assert_close(actual, expected)
+
+
+def adds(gemm):
+    return "add" in gemm.operations
+
+
+@needs_xla_for_gpus
+def test_a_product_that_is_also_a_factor_is_not_copied_to_be_overwritten():
+    def function(x, w, v):
+        h = x @ w
+        return jax.nn.relu(h), (z := h @ v) * h, z + h
+
+    ours = compile_for_h100(fuse(function, take=adds), *halves(*[(4096, 4096)] * 3))
+    assert ours.calls == 1
+    assert "copy" not in ours.copies(4096 * 4096)
+
+
+def test_a_kernel_may_read_two_products_in_a_row_that_only_xla_can_run():
+    def function(x, w, v):
+        first = jnp.dot(x, w, precision="F16_F16_F16")
+        second = jnp.dot(jax.nn.relu(first), w, precision="F16_F16_F16")
+        return (z := x @ v) * first, z + second
+
+    arguments = data((M, K), (K, K), (K, K), dtype="float32")
+    with recording() as launches:
+        actual = jax.block_until_ready(jax.jit(fuse(function, take=adds))(*arguments))
+    assert launches
+    assert_close(actual, jax.jit(function)(*arguments))

@@ -57,7 +57,8 @@ def _with_dots_donated(body: Body) -> Body:
     changed, barriers = dict[JaxprEqn, JaxprEqn](), []
     for call in (eqn for eqn in body.equations if eqn.primitive is gemm_p and eqn.outvars[1:]):
         operands = (spec := call.params["spec"]).named(call.invars).operands
-        halves = [x for x in variables(operands) if x in dots and x.aval == call.outvars[0].aval]
+        read_once = (x for x in variables(operands) if call.invars.count(x) == 1)
+        halves = [x for x in read_once if x in dots and x.aval == call.outvars[0].aval]
         if halves and (gate := _gate_of(body.flow, halves, call)) and gate not in changed:
             early, tied = Var(gate.outvars[0].aval), {x: Var(x.aval) for x in halves}
             spec = replace(spec, donated=(*spec.donated, *map(operands.index, halves)))
@@ -79,4 +80,7 @@ def _gate_of(flow: Dataflow, halves: list[Var], call: JaxprEqn) -> JaxprEqn | No
     found, stage = reach(halves, consumers) - {*halves}, max(map(flow.stage, halves))
     stored = [var for var in found if var in flow.roots and flow.stage(var) == stage]
     is_one_pass = found <= flow.element_maps.keys() and len(stored) == len(found & flow.roots) == 1
-    return flow.definitions[stored[0]] if is_one_pass and flow.outputs.isdisjoint(halves) else None
+    # Only sites have stages, which keep the barrier out of a cycle.
+    are_sites = all(map(flow.site_of, [call, *(flow.definitions[x] for x in halves)]))
+    is_private = is_one_pass and flow.outputs.isdisjoint(halves)
+    return flow.definitions[stored[0]] if is_private and are_sites else None
