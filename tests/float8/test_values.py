@@ -13,6 +13,7 @@ from jax_cutlass import cutlass_gemm, explain, fuse, ragged_dot
 from tests.float8.checks import every_dot, normal
 from tests.fusion.checks import error, gelu_mlp, with_pullback
 from tests.kernels.harness import recording, run
+from tests.lowered import collectives
 
 
 def exact(function, *arguments):
@@ -161,6 +162,39 @@ def test_data_parallelism_gathers_no_factor(emulator, kind):
     scales = {"f32[48,2]"} if kind == AxisType.Auto else set()
     assert set(re.findall(r"= (\w+\[.*?\])\S* all-gather", compiled.as_text())) <= scales
     assert "jax_cutlass_quantize" in {launch.source.kernel_name for launch in launches}
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
+@pytest.mark.parametrize("fused", ["the step", "the layer"])
+def test_context_parallelism_gathers_no_factor(emulator, kind, fused):
+    """A weight's gradient sums over the batch and the sequence, and devices divide both."""
+    mesh = jax.make_mesh((2, 2), ("d", "s"), (kind,) * 2, devices=jax.devices("cpu")[:4])
+    tokens = jax.P("d", "s")
+    placed = jax.sharding.reshard if kind == AxisType.Explicit else jax.lax.with_sharding_constraint
+
+    def layer(x, w):
+        return placed(placed(x, tokens) @ w, tokens)
+
+    step = every_dot(with_pullback(layer)) if "step" in fused else with_pullback(every_dot(layer))
+    data = normal((2, 256, 48), (2, 256, 48), (48, 48))
+    right = exact(with_pullback(jnp.matmul), *data)
+    with jax.set_mesh(mesh):
+        arrays = jax.device_put(data, [tokens, tokens, jax.P()])
+        assert count_in_float8(step, *arrays) == 3
+        compiled = jax.jit(step).lower(*arrays).compile()
+        assert 0.01 < error(compiled(*arrays), right) < 0.05
+    # Over Auto axes the scales are gathered, and those are one number for each block.
+    assert collectives(compiled)["all-gather"] <= data[0].size // 128
+
+
+@pytest.mark.parametrize("length", [256, 384])
+def test_a_sequence_whose_shards_cut_through_blocks(emulator, length):
+    mesh = jax.make_mesh((4,), ("s",), (AxisType.Auto,), devices=jax.devices("cpu")[:4])
+    step, data = with_pullback(jnp.matmul), normal((2, length, 48), (2, length, 48), (48, 48))
+    right = exact(step, *data)
+    with jax.set_mesh(mesh):
+        arrays = jax.device_put(data, [jax.P(None, "s"), jax.P(None, "s"), jax.P()])
+        assert 0.01 < error(jax.jit(every_dot(step))(*arrays), right) < 0.05
 
 
 def test_shard_map(emulator):

@@ -97,6 +97,11 @@ def forms_of(spec: GemmSpec, avals: Sequence[Any], gathered: Collection[int] = (
         taken = mesh_axes(split.contracted)
         free = ({x: until(own[x], taken) for x in own if x not in summed} for own in sharded)
         sharded = [{**own, **split.contracted} for own in free]
+    # Over Auto axes, only the outermost axis of a flattened K can stay divided. So K keeps its axes
+    # if the innermost has several whole blocks, as a sequence has that devices may share.
+    is_automatic = auto_size(mesh_of(avals)) > 1
+    sizes = spec.sizes([aval.shape for aval in avals]) if is_automatic else {}
+    divisible = {label for label, size in sizes.items() if size > BLOCK and size % BLOCK == 0}
 
     def form(place: int) -> Form:
         labels = wanted = spec.inputs[place]
@@ -108,14 +113,15 @@ def forms_of(spec: GemmSpec, avals: Sequence[Any], gathered: Collection[int] = (
         batch = next(i for i, label in enumerate(wanted) if label not in shared or i == start)
         first, second = (start, start + len(summed)) if is_transposed else (batch, start)
         axes = tuple(range(len(labels)))
+        rows, columns = axes[first:second], axes[second:]
+        apart = (own for own in (rows, columns) if own[1:] and wanted[own[-1]] in divisible)
         layout = Layout(
             tuple(map(labels.index, wanted)),
-            Matrices(axes[:first], axes[first:second], axes[second:]),
+            Matrices(axes[:first], rows, columns, sum(apart, ())),
             tuple(sharded[place].get(label, ()) for label in wanted),
         )
         moves = layout.mesh_axes != tuple(given[place].get(label, ()) for label in wanted)
-        # Over Auto axes, only K's outermost axis can stay divided.
-        may_move = len(summed) > 1 and auto_size(mesh_of(avals)) > 1
+        may_move = len(summed) > 1 and is_automatic
         return Form(layout, is_transposed, place == blocked, moves or may_move)
 
     return list(map(form, places))
@@ -148,7 +154,9 @@ def quantize(
     if len({copy.is_transposed for copy in whole}) > 1:
         # XLA would read the factor once for each axis.
         blocks = tuple(replace(copy, has_blocks=True, has_values=False) for copy in whole)
-        scales = [own.max(-1) for own in _bind(layout, replace(quantizer, copies=blocks), operands)]
+        found = _bind(layout, replace(quantizer, copies=blocks), operands)
+        ranks = (len(layout.matrices.kept(copy.is_transposed)) for copy in whole)
+        scales = [x.max(tuple(range(n, x.ndim))) for x, n in zip(found, ranks, strict=True)]
     else:
         summed = layout.matrices.summed
         scales = [scale_along(outputs[own.output], summed(own.is_transposed)) for own in whole]
@@ -173,24 +181,26 @@ def multiply(spec: GemmSpec, shape: Sequence[int], *inputs: Any) -> Sequence[jax
     k = math.prod(shape[spec.a.index(label)] for label in spec.contracted)
     count = 2 * (1 + spec.products)
     factors, others = [inputs[i : i + 2] for i in range(0, count, 2)], inputs[count:]
-    label = spec.contracted[0]
     a, b = (tuple(x for x in own if x not in spec.contracted) for own in (spec.a, spec.b))
     if factors[0][1].ndim == len(a):
         a, b, factors = b, a, factors[::-1]
     (values, scale), *matrices = factors
     grouping, operands = others[: bool(spec.ragged)], others[bool(spec.ragged) :]
-    is_padded = k != values.shape[-1] and jax.typeof(values).sharding.spec[-1] is None
+    summed = spec.contracted[: values.ndim - len(a)]
+    is_padded = (
+        k != math.prod(values.shape[len(a) :]) and jax.typeof(values).sharding.spec[-1] is None
+    )
     quantized = replace(
         spec,
-        a=(*a, label),
-        b=(*b, label),
+        a=a + summed,
+        b=b + summed,
         program=spec.program.with_scales(spec.products),
         operands=(*[b] * spec.products, *spec.operands),
         has_factor_scales=True,
         donated=tuple(spec.products + number for number in spec.donated),
         config=inherited(spec.config),
-        unpadded=(*spec.unpadded, *[(label, k)] * is_padded),
-        scalings=(Scaling(BFLOAT16, ((label, BLOCK),)), None),
+        unpadded=(*spec.unpadded, *[(summed[-1], k)] * is_padded),
+        scalings=(Scaling(BFLOAT16, ((summed[-1], BLOCK),)), None),
         quantizes=False,
     )
     of_b, scales = zip(*matrices, strict=True)

@@ -35,6 +35,8 @@ class Matrices:
     batch: Labels
     rows: Labels
     columns: Labels
+    # The rows, the columns or both, if as a copy's K they stay several axes and are not flattened.
+    unflattened: Labels = ()
 
     @property
     def space(self) -> Labels:
@@ -46,12 +48,17 @@ class Matrices:
     def kept(self, is_transposed: bool) -> Labels:
         return self.batch + (self.columns if is_transposed else self.rows)
 
+    def parts_of_k(self, is_transposed: bool) -> list[Labels]:
+        """Returns the labels in each axis of a copy's K. Blocks lie along the last axis."""
+        summed = self.summed(is_transposed)
+        return list(zip(summed)) if summed[0] in self.unflattened else [summed]
+
 
 @dataclass(frozen=True)
 class Quantizer:
     """The inputs are the program's operands, and then the scales of each copy without blocks.
 
-    The results are each copy's values, `[*kept, K]`, if any, and then its scales if it has blocks.
+    The results are each copy's values, `[*kept, *K]`, if any, and then its scales if it has blocks.
     """
 
     axes: Matrices
@@ -81,7 +88,7 @@ class Quantizer:
 
         given = [self.axes.kept(own.is_transposed) for own in self.copies if not own.has_blocks]
         results = [
-            spec(*zip(self.axes.kept(own.is_transposed)), self.axes.summed(own.is_transposed))
+            spec(*zip(self.axes.kept(own.is_transposed)), *self.axes.parts_of_k(own.is_transposed))
             for own in self.copies
             for _ in range(own.has_values + own.has_blocks)
         ]
@@ -91,9 +98,11 @@ class Quantizer:
         sizes, types = self.sizes(inputs), []
         for copy in self.copies:
             kept = [sizes[label] for label in self.axes.kept(copy.is_transposed)]
-            k = round_up(math.prod(sizes[x] for x in self.axes.summed(copy.is_transposed)), BLOCK)
-            types += [jax.ShapeDtypeStruct((*kept, k), E4M3)] * copy.has_values
-            types += [jax.ShapeDtypeStruct((*kept, k // BLOCK), FLOAT32)] * copy.has_blocks
+            parts = self.axes.parts_of_k(copy.is_transposed)
+            *outer, k = (math.prod(sizes[label] for label in part) for part in parts)
+            lines, k = (*kept, *outer), round_up(k, BLOCK)
+            types += [jax.ShapeDtypeStruct((*lines, k), E4M3)] * copy.has_values
+            types += [jax.ShapeDtypeStruct((*lines, k // BLOCK), FLOAT32)] * copy.has_blocks
         return types
 
 
@@ -121,11 +130,12 @@ def _spelled_out(*inputs: jax.Array, quantizer: Quantizer) -> list[jax.Array]:
         x = jnp.broadcast_to(outputs[copy.output].astype(FLOAT32), tuple(sizes.values()))
         # XLA may skip a cast to bfloat16 and back, but not this.
         x = lax.reduce_precision(x, 8, 7).transpose(kept + axes.summed(copy.is_transposed))
-        lines = x.shape[: len(kept)]
+        lines = x.shape[: len(kept) + len(axes.parts_of_k(copy.is_transposed)) - 1]
         x = x.reshape(*lines, -1)
-        x = jnp.pad(x, [(0, 0)] * len(kept) + [(0, -x.shape[-1] % BLOCK)])
+        x = jnp.pad(x, [(0, 0)] * len(lines) + [(0, -x.shape[-1] % BLOCK)])
         x = x.reshape(*lines, -1, BLOCK)
-        scale = scale_along(x, [-1]) if copy.has_blocks else next(given)[..., None]
+        along_k = range(len(kept), x.ndim - 1)
+        scale = scale_along(x, [-1]) if copy.has_blocks else lax.expand_dims(next(given), along_k)
         values = (x * (1 / scale)[..., None]).clip(-_GREATEST, _GREATEST)
         # Nor the rounding to float8, if a product widens the values again.
         if copy.has_values:
