@@ -68,7 +68,7 @@ def published_parameters(config: Config) -> Any:
 def prepared(photographs: Sequence[Image.Image], grid: int) -> np.ndarray:
     """Crops each to a square of `grid` patches a side, and normalises it."""
     upright = (ImageOps.exif_transpose(own).convert("RGB") for own in photographs)
-    pixels = np.stack([ImageOps.fit(own, (grid * PATCH,) * 2) for own in upright])
+    pixels = np.array([ImageOps.fit(own, (grid * PATCH,) * 2) for own in upright])
     return np.asarray((pixels / 255 - MEAN) / DEVIATION, np.float32)
 
 

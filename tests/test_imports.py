@@ -108,7 +108,7 @@ def test_nothing_private_or_rival_is_imported():
 
 
 def test_no_cuda_folder_includes_a_later_one():
-    order = ["arch", "core", "tile", "gemm", "epilogue"]
+    order = ["arch", "core", "tile", "gemm", "epilogue", "chain"]
     for header in INCLUDE_FOLDER.rglob("*.h"):
         text = header.read_text()
         folders = [line.split("/")[1] for line in text.splitlines() if line.startswith("#include")]
