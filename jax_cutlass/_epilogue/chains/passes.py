@@ -129,7 +129,7 @@ class Passes:
         return None
 
     def lean(self, numbers: Sequence[int]) -> list[int]:
-        """Respells the nodes of a plain pass, in which earlier passes' statistics are known."""
+        """Respells the nodes of a pass, for which the statistics of earlier ones are known."""
         return self.builder.inline(self.builder.finish(numbers), self._with_statistics)
 
     def _with_statistics(self, builder: Builder, node: Node) -> int | None:

@@ -100,6 +100,7 @@ class PassRunner:
         XLA works out what follows from statistics alone, once for each row.
         """
         draft = Draft(replace(self._first, space=space), self._factors, Builder())
+        roots = self._passes.lean(roots)
         nodes, sources = self._passes.builder.nodes, self._passes.sources
         live, inputs = set(roots), {}
         for number in reversed(range(max(roots) + 1)):
@@ -172,9 +173,7 @@ class PassRunner:
 
     def _run_plain(self, each: PlainPass) -> None:
         first, space = self._first, self._space(each.items)
-        draft, nodes = self._draft(
-            self._passes.lean([self._passes.nodes[item.result] for item in each.items]), space
-        )
+        draft, nodes = self._draft([self._passes.nodes[item.result] for item in each.items], space)
         summed, sums = first.row if each.is_transposed else first.column, []
         for item, node in zip(each.items, nodes, strict=True):
             # A result of one number for each row is small, and keeping every row gives more units.

@@ -1,7 +1,5 @@
 import pytest
 
-from tests.chains.conftest import chains  # noqa: F401
-
 
 @pytest.fixture
 def chaining(cost_model):
