@@ -18,7 +18,7 @@ from jax_cutlass._epilogue.operations import is_discontinuous
 from jax_cutlass._epilogue.program import Builder, Program
 from jax_cutlass._fusion.analysis.chain_sites import ChainSite
 from jax_cutlass._fusion.analysis.replacement import Replacement, Values
-from jax_cutlass._fusion.analysis.rounding import add_unrounded
+from jax_cutlass._fusion.analysis.rounding import add_unrounded, shows_two_numbers
 from jax_cutlass._primitive.chains.runner import PassRunner
 from jax_cutlass._primitive.chains.spec import ChainSpec
 
@@ -45,6 +45,7 @@ def _rounded(
     # A maximum that comes back from XLA, as through `pmax`, has been rounded on its way.
     others = (atom for atom, _ in operands if atom is not None and id(atom) not in results)
     is_shared = is_repeated or any(extremes & graph.needs(atom) for atom in others)
+    is_shared = is_shared or shows_two_numbers(program, ())
     written = {number for number, node in nodes if node.operation == "bitcast_convert_type"}
     for number in (number for number, _ in nodes if not sources[number].is_late):
         if is_shared or number in seen or not sources[number].has_product:
