@@ -33,7 +33,8 @@ def _rounded(
 ) -> Program:
     """Keeps 16-bit values in float32, but for those that are compared or that others may see.
 
-    Statistics always stay in float32. A maximum that is rounded down could make `exp` overflow.
+    Statistics and all that follows from them stay in float32 even through casts. A maximum that is
+    rounded down could make `exp` overflow.
     """
     sources, nodes = SourceTable(graph, operands, program.nodes), list(enumerate(program.nodes))
     tests = [number for number, node in nodes if is_discontinuous(node.operation, node.dtype)]
@@ -46,19 +47,18 @@ def _rounded(
     others = (atom for atom, _ in operands if atom is not None and id(atom) not in results)
     is_shared = is_repeated or any(extremes & graph.needs(atom) for atom in others)
     is_shared = is_shared or shows_two_numbers(program, ())
-    written = {number for number, node in nodes if node.operation == "bitcast_convert_type"}
-    for number in (number for number, _ in nodes if not sources[number].is_late):
-        if is_shared or number in seen or not sources[number].has_product:
-            written.add(number)
-    statistics: set[int] = set()
+    written, wide = set[int](), set[int]()
     for number, node in nodes:
         is_result = node.operation == "operand" and id(operands[node.detail].atom) in results
-        follows = not statistics.isdisjoint(node.arguments) and sources.is_statistic(number)
-        if (is_result or follows) and number not in written:
-            statistics.add(number)
+        if node.operation == "bitcast_convert_type":
+            written.add(number)
+        elif is_result or not wide.isdisjoint(node.arguments):
+            wide.add(number)
+        elif is_shared or number in seen or not sources[number].has_product:
+            written.add(number)
     builder = Builder()
     products = [builder.add("product", (), FLOAT32, i) for i in range(len(graph.products))]
-    return builder.finish(add_unrounded(builder, program, products, (), written, statistics))
+    return builder.finish(add_unrounded(builder, program, products, (), written, wide))
 
 
 def chain_replacement(
