@@ -42,6 +42,8 @@ class SoftmaxPass:
     extremes: Sequence[Reduction]
     score: int
     forms: Sequence[tuple[Item, Form]]
+    # The maxima of the score less some scales, as in `softmax(s - s.max())`, with those scales.
+    shifted: Sequence[tuple[Reduction, tuple[int, ...]]] = ()
 
 
 @dataclass(frozen=True)
@@ -184,7 +186,11 @@ class Passes:
                 yield implied
             elif extremes := [item for item in reductions if item.reducer is not SUM]:
                 found = self._softmax_pass(self._alike(extremes), pending)
-                taken = [*found.extremes, *(item for item, _ in found.forms)]
+                taken = [
+                    *found.extremes,
+                    *(x for x, _ in found.shifted),
+                    *(x for x, _ in found.forms),
+                ]
                 yield found
             else:
                 # A sum along rows may be all that more sums over the rows wait for.
@@ -234,6 +240,12 @@ class Passes:
         search = SoftmaxForms(self.builder, node, functools.partial(self._lacks, unknown), is_scale)
         forms: list[tuple[Item, Form]] = []
         column = self.graph.column
+        shifted: list[tuple[Reduction, tuple[int, ...]]] = []
+        for other in (x for x in self.graph.region.reductions if x.result in later):
+            is_alike = other.reducer is MAXIMUM and other not in self.graph.lone
+            if is_alike and (found := search.shifted(self.nodes[other.result])):
+                shifted.append((other, found[1]))
+                later.remove(other.result)
         for item in pending:
             if isinstance(item, SecondProduct):
                 is_sum = unknown.isdisjoint(self.graph.needs(item.factor))
@@ -249,7 +261,7 @@ class Passes:
                 if isinstance(item, Reduction) and item.reduced_labels == {column}:
                     for number in self._operands_for(item):
                         search.note_sum(number, form)
-        return SoftmaxPass(extremes, search.score, forms)
+        return SoftmaxPass(extremes, search.score, forms, shifted)
 
     def _operands_for(self, item: Reduction) -> Iterator[int]:
         """The operands that give each row its own value of a reduction, and not another row's."""

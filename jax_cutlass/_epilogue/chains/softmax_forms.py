@@ -12,14 +12,14 @@ from dataclasses import dataclass, replace
 
 from jax_cutlass._base.dtypes import BOOL, FLOAT32
 from jax_cutlass._epilogue.chains.monomials import uncast
-from jax_cutlass._epilogue.masks import are_equal, is_masked_by
+from jax_cutlass._epilogue.masks import are_equal, is_masked_by, unwrapped
 from jax_cutlass._epilogue.program import Builder
 
 
 @dataclass(frozen=True)
 class Total:
-    # The node c, which is the same all along a row.
-    shift: int
+    # The nodes that make up c. Each is the same all along a row, and they are subtracted in turn.
+    shifts: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -93,16 +93,25 @@ class SoftmaxForms:
         """Roundings to 16 bits are left out. The kernel rounds each weight once."""
         return uncast(self._builder, number)
 
-    def _exponential(self, difference: int) -> Form | None:
-        node = self._builder.nodes[difference]
-        if node.operation != "sub":
+    def shifted(self, number: int) -> tuple[int, tuple[int, ...]] | None:
+        """For the node x less some scales, returns x and those scales."""
+        node = self._builder.nodes[self._uncast(unwrapped(self._builder, number))]
+        if node.operation != "sub" or not self._is_scale(node.arguments[1]):
             return None
         score, shift = node.arguments
-        is_score = are_equal(self._builder, score, self._maximized, None) and self._is_early(score)
-        if not (is_score and self._score in (None, score) and self._is_scale(shift)):
+        if are_equal(self._builder, score, self._maximized, None) and self._is_early(score):
+            return score, (shift,)
+        inner = self.shifted(score) if score == unwrapped(self._builder, score) else None
+        return inner and (inner[0], (*inner[1], shift))
+
+    def _exponential(self, difference: int) -> Form | None:
+        is_plain = self._builder.nodes[difference].operation == "sub"
+        if not is_plain or not (found := self.shifted(difference)):
             return None
-        self._score = score
-        return Form(self._one, ((Total(shift), 1),))
+        if self._score not in (None, found[0]):
+            return None
+        self._score = found[0]
+        return Form(self._one, ((Total(found[1]), 1),))
 
     def _scaled(self, number: int, operation: str, other: int) -> Form | None:
         form = self.of(number)

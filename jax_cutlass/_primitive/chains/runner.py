@@ -214,6 +214,9 @@ class PassRunner:
         *arrays, maxima, totals = self._bind(draft, list(sums.values()), has_softmax=True)
         for extreme in each.extremes:
             self._finish_extreme(extreme, maxima, rows)
+        for extreme, shifts in each.shifted:
+            # Any derivative comes from the extreme's own node, which has the scales in it.
+            self._finish_extreme(extreme, lax.stop_gradient(self._less(maxima, shifts, rows)), rows)
         results = dict(zip(sums, arrays, strict=True))
         for item, form in each.forms:
             labels = sums[item.result].labels if item.result in sums else rows
@@ -235,17 +238,18 @@ class PassRunner:
             rows = first_rows
         self._finish(item, -maxima if is_negated else maxima, rows)
 
-    def _scale(self, form: Form, maxima: jax.Array, totals: jax.Array, rows: Labels) -> jax.Array:
-        def value(node: int) -> jax.Array:
-            return spread(*self._evaluate(node), rows).astype(FLOAT32)
+    def _less(self, maxima: jax.Array, shifts: Sequence[int], rows: Labels) -> jax.Array:
+        for shift in shifts:
+            maxima = maxima - spread(*self._evaluate(shift), rows).astype(FLOAT32)
+        return maxima
 
+    def _scale(self, form: Form, maxima: jax.Array, totals: jax.Array, rows: Labels) -> jax.Array:
         scale = jnp.ones_like(totals)
         for key, power in form.powers:
-            own = (
-                totals * jnp.exp(maxima - value(key.shift))
-                if isinstance(key, Total)
-                else value(key)
-            )
+            if isinstance(key, Total):
+                own = totals * jnp.exp(self._less(maxima, key.shifts, rows))
+            else:
+                own = spread(*self._evaluate(key), rows).astype(FLOAT32)
             own = own ** abs(power)
             scale = scale * own if power > 0 else scale / own
         return jnp.where(totals == 0, 0, scale) if form.is_gated else scale

@@ -109,6 +109,7 @@ SPELLINGS = {
         lambda s: jax.nn.softmax(jnp.where(causal(), 2 * jnp.tanh(s / 2), -1e30))
     ),
     "a maximum with a gradient": by_hand(with_live_maximum),
+    "shifted twice": by_hand(lambda s: jax.nn.softmax(s - s.max(-1, keepdims=True))),
     "dropout": by_hand(with_dropout),
     "sigmoid": by_hand(lambda s: jnp.where(causal(), jax.nn.sigmoid(s - 2), 0)),
 }

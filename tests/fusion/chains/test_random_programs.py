@@ -58,6 +58,8 @@ STEPS = [
     lambda x, _: jnp.logaddexp(x, 0),
     lambda x, _: jnp.flip(x, -1),
     _softmax_with_sink,
+    lambda x, _: jax.nn.softmax(x - x.max(-1, keepdims=True)),
+    lambda x, _: _shifted(x - x.max(-1, keepdims=True) / 2, -1, lambda maxima: maxima),
 ]
 ENDS = [
     lambda x, a, b: x @ b,
