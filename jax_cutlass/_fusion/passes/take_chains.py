@@ -21,8 +21,8 @@ from jax_cutlass._fusion.analysis.chain_regions import (
     is_batched,
     may_start_chain,
 )
+from jax_cutlass._fusion.analysis.chain_respellings import respellings
 from jax_cutlass._fusion.analysis.chain_sites import ChainSite, chain_site
-from jax_cutlass._fusion.analysis.joined_columns import in_parts
 from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import splice
@@ -48,15 +48,15 @@ def take_chains(body: Body, may_lead: Callable[[JaxprEqn], bool] = lambda dot: T
         return body
     search = ChainSearch(body.head_flow)
     regions = list(search.regions(may_lead))
-    joined = {x.dots[0]: new for x in regions if (new := in_parts(search, x))}
-    while joined:
-        # A concatenation stays as it is, unless its chain is then taken.
-        parted = splice(body, list(joined.values()))
-        other = ChainSearch(parted.head_flow)
-        result = _take(parted, other, list(other.regions(may_lead)))
-        if not (left := joined.keys() & {x for eqn in result.equations for x in eqn.outvars}):
+    respelled = respellings(search, regions)
+    while respelled:
+        # A concatenation or a reshape stays as it is, unless its chain is then taken.
+        trial = splice(body, list(respelled.values()))
+        other = ChainSearch(trial.head_flow)
+        result = _take(trial, other, list(other.regions(may_lead)))
+        if not (left := respelled.keys() & {x for eqn in result.equations for x in eqn.outvars}):
             return result
-        joined = {product: new for product, new in joined.items() if product not in left}
+        respelled = {product: new for product, new in respelled.items() if product not in left}
     return _take(body, search, regions)
 
 

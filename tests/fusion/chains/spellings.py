@@ -84,6 +84,15 @@ def grouped(q, k, v):
     return jax.nn.dot_product_attention(q, k[:, :, :2], v[:, :, :2], is_causal=True)
 
 
+def merged_heads(q, k, v):
+    """As Gemma has it: the products know the groups of heads, and the softmax does not."""
+    scores = jnp.einsum("btkgh,bskh->btkgs", q.reshape(BATCH, QUERIES, 2, -1, WIDTH), k[:, :, :2])
+    capped = 5 * jnp.tanh(scores.reshape(BATCH, QUERIES, HEADS, KEYS) / 15)
+    slopes = jnp.arange(HEADS, dtype=q.dtype)[:, None] / 8 * jnp.arange(KEYS, dtype=q.dtype) / 8
+    weights = jax.nn.softmax(jnp.where(causal()[:, None], capped + slopes, -1e30))
+    return jnp.einsum("btkgs,bskh->btkgh", weights.reshape(scores.shape), v[:, :, :2])
+
+
 def with_lengths(q, k, v):
     queries, keys = jnp.array([20, 24], "int32"), jnp.array([40, 7], "int32")
     return stock(query_seq_lengths=queries, key_value_seq_lengths=keys)(q, k, v)
@@ -98,6 +107,7 @@ SPELLINGS = {
     "flax": nn.dot_product_attention,
     "flax, masked": lambda q, k, v: nn.dot_product_attention(q, k, v, mask=causal()[None, None]),
     "heads first": heads_first,
+    "merged heads": merged_heads,
     "keys first": keys_first,
     "widened": widened,
     "divided last": divided_last,

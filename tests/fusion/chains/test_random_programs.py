@@ -11,6 +11,7 @@ from jax.extend.core import check_jaxpr
 
 from tests.chains.checks import normal
 from tests.fusion.chains.checks import count_kernels, only_chains, with_gradients, with_tangent
+from tests.oracle import in_float64
 
 pytestmark = pytest.mark.usefixtures("chaining")
 
@@ -25,6 +26,10 @@ def _shifted(x, axis, stop=lax.stop_gradient):
 
 def _normalised(x, axis):
     return x / x.sum(axis, keepdims=True)
+
+
+def _merged(x):
+    return x.reshape(-1, *x.shape[2:])
 
 
 def _band(x):
@@ -58,6 +63,8 @@ STEPS = [
     lambda x, _: jnp.logaddexp(x, 0),
     lambda x, _: jnp.flip(x, -1),
     _softmax_with_sink,
+    lambda x, y: jax.nn.softmax(_merged(x) + _merged(x * 0 + y)).reshape(x.shape),
+    lambda x, _: jax.nn.log_softmax(_merged(x), -2).reshape(x.shape),
     lambda x, _: jax.nn.softmax(x - x.max(-1, keepdims=True)),
     lambda x, _: _shifted(x - x.max(-1, keepdims=True) / 2, -1, lambda maxima: maxima),
 ]
@@ -110,7 +117,7 @@ def check_program(seed):
     """Returns how many chain kernels its training step has."""
     function, arguments = random_program(seed)
     transform = with_tangent if seed % 5 == 0 else with_gradients
-    expected = jax.tree.leaves(jax.jit(transform(function))(*arguments))
+    expected = jax.tree.leaves(in_float64(transform(function), *arguments))
     for fused in (only_chains(transform(function)), transform(only_chains(function))):
         traced = jax.jit(fused).trace(*arguments)
         check_jaxpr(traced.jaxpr.jaxpr)
