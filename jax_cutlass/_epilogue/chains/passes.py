@@ -158,9 +158,10 @@ class Passes:
         if source.operation != "operand" or builder.nodes[extreme].dtype != FLOAT32:
             return None
         atom = self.operands[source.detail].atom
-        for item in (item for item in self.graph.region.reductions if item.result is atom):
-            is_extreme = item.reducer in (MAXIMUM, MINIMUM)
-            if is_extreme and are_equal(builder, self.nodes[item.result], value, None):
+        extremes = (x for x in self.graph.region.reductions if x.reducer in (MAXIMUM, MINIMUM))
+        for item in (item for item in extremes if item.result is atom):
+            (reduced,) = self.lean([self.nodes[item.result]])
+            if are_equal(builder, reduced, value, None):
                 signed = TOLERANCE if item.reducer is MINIMUM else -TOLERANCE
                 magnitude = builder.apply("abs", extreme)
                 margin = builder.apply("mul", magnitude, builder.constant(signed, FLOAT32))

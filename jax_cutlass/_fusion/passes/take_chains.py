@@ -7,7 +7,7 @@ dq = ds @ k; dk = ds.T @ q; dv = p.T @ do          ->    dq = chain(...); dk, dv
 
 import functools
 import graphlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -28,7 +28,7 @@ from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._fusion.pricing.chains import chain_price
 from jax_cutlass._fusion.pricing.choice import NO_GAIN, RERANKED, TOO_LARGE
-from jax_cutlass._primitive.notes import LeftToXlaError, NotChained, with_note
+from jax_cutlass._primitive.notes import LeftToXlaError, NotChained, note_on, with_note
 
 
 def take_batched_chains(body: Body) -> Body:
@@ -48,16 +48,25 @@ def take_chains(body: Body, may_lead: Callable[[JaxprEqn], bool] = lambda dot: T
         return body
     search = ChainSearch(body.head_flow)
     regions = list(search.regions(may_lead))
-    respelled = respellings(search, regions)
+    respelled, notes = respellings(search, regions), dict[Var, NotChained]()
     while respelled:
         # A concatenation or a reshape stays as it is, unless its chain is then taken.
         trial = splice(body, list(respelled.values()))
         other = ChainSearch(trial.head_flow)
         result = _take(trial, other, list(other.regions(may_lead)))
-        if not (left := respelled.keys() & {x for eqn in result.equations for x in eqn.outvars}):
-            return result
-        respelled = {product: new for product, new in respelled.items() if product not in left}
-    return _take(body, search, regions)
+        if not (left := [eqn for eqn in result.equations if respelled.keys() & eqn.outvars]):
+            return _with_notes(result, notes)
+        for dot in left:
+            del respelled[dot.outvars[0]]
+            if note := note_on(dot, NotChained):
+                notes[dot.outvars[0]] = note
+    return _with_notes(_take(body, search, regions), notes)
+
+
+def _with_notes(body: Body, notes: Mapping[Var, NotChained]) -> Body:
+    """Leaves each note on the dot that has this result."""
+    pairs = ((eqn, notes[var]) for eqn in body.equations for var in eqn.outvars if var in notes)
+    return body.with_changed({eqn: with_note(eqn, note) for eqn, note in pairs}) if notes else body
 
 
 def _take(body: Body, search: ChainSearch, regions: Sequence[ChainRegion]) -> Body:
@@ -76,14 +85,14 @@ def _take(body: Body, search: ChainSearch, regions: Sequence[ChainRegion]) -> Bo
         except (UnfusableError, LeftToXlaError) as error:
             reasons[found] = str(error)
     while True:
-        noted = {
-            dot: with_note(dot, NotChained(reason))
+        notes = {
+            var: NotChained(reason)
             for found, reason in reasons.items()
-            for dot in (search.flow.definitions[var] for var in found.dots if var not in claimed)
-            if found.is_worth_a_reason
+            for var in found.dots
+            if var not in claimed and found.is_worth_a_reason
         }
         try:
-            return splice(body.with_changed(noted) if noted else body, list(taken.values()))
+            return splice(_with_notes(body, notes), list(taken.values()))
         except graphlib.CycleError as error:
             cycle = {var for eqn in error.args[1] for var in eqn.outvars}
             *_, stuck = (found for found, new in taken.items() if cycle.intersection(new.outputs))

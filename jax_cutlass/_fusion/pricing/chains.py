@@ -31,6 +31,8 @@ from jax_cutlass._primitive.sharding.assignment import auto_size, likely_share
 
 # With its gradient, a chain has seven products where a program that stores its values has six.
 _OURS_IN_TRAINING, _THEIRS_IN_TRAINING = 3.5, 3
+# XLA's attention takes as long as it would to move at least this many times the fewest bytes.
+_SOFTMAX_EXCESS = 1.4
 
 
 @dataclass(frozen=True)
@@ -109,10 +111,12 @@ def _stored_seconds(site: ChainSite, passes: Passes, device: Device) -> Iterator
     share = likely_share(aval_of(graph.products[0]))
     elements = share * aval_of(graph.products[0]).size
 
+    excess = _SOFTMAX_EXCESS if graph.has_softmax else 1
+
     def large(*values: Var) -> float:
         """The traffic of large values, which may stay in L2 if they fill at most half of it."""
         sizes = (elements * aval_of(var).dtype.itemsize for var in values)
-        return sum(size for size in sizes if 2 * size > device.l2_bytes)
+        return excess * sum(size for size in sizes if 2 * size > device.l2_bytes)
 
     def dot(traffic: float, width: int, dtype: DType) -> float:
         rate = costs.operations * device.multiprocessors * 2 / dtype.itemsize

@@ -67,6 +67,19 @@ def test_explain_says_why_a_chain_is_refused(attention, arguments, reason):
     assert f"not chained: {found}" in repr(explain(fuse(attention), *arguments))
 
 
+def test_a_reshape_stays_if_its_chain_is_refused():
+    def attention(q, k, v):
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k)
+        weights = jax.nn.softmax(scores.reshape(-1, 2048, 2048)).reshape(scores.shape)
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, v)
+
+    assert count_kernels(fuse(attention), *heads()) == 1
+    refusing = fuse(attention, take=lambda gemm: False)
+    assert reasons(refusing, *heads()) == {"take returned False"}
+    equations = jax.make_jaxpr(refusing)(*heads()).eqns
+    assert [eqn.primitive.name for eqn in equations].count("reshape") == 2
+
+
 def test_take_sees_each_product_and_may_refuse_the_chain():
     seen = []
 
