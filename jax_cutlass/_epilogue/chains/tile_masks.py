@@ -2,8 +2,8 @@
 
     softmax(where(keep, z, -inf)) @ v    ->    a tile in which `keep` is all false adds nothing
 
-A mask is any condition of a `where` that does not depend on the products. As the interface allows,
-a NaN or an overflow behind a mask then does not reach the result.
+A mask is a boolean that does not depend on the products, and that a `where` reads or that is cast
+to a number. As the interface allows, a NaN or an overflow behind a mask does not reach the result.
 """
 
 import functools
@@ -24,6 +24,8 @@ from jax_cutlass._epilogue.reducers import LEAST_EXPONENT
 _ABSORBING = -1e30 * (1 - 2**-7)
 # The exponential of a score this far below its row's maximum is 0 in float32.
 _UNDERFLOW = 104.0
+# The operations whose first argument may be a mask.
+_READS_MASK = ("select_n", "convert_element_type")
 
 
 @dataclass(frozen=True)
@@ -86,8 +88,8 @@ class _Search:
     def candidates(self) -> list[Condition]:
         """The conditions that might be masks, the outermost first."""
         nodes = self.builder.nodes
-        selects = (nodes[i] for i in reversed(self._live) if nodes[i].operation == "select_n")
-        gates = [node.arguments[0] for node in selects if nodes[node.arguments[0]].dtype == BOOL]
+        readers = (nodes[i] for i in reversed(self._live) if nodes[i].operation in _READS_MASK)
+        gates = [node.arguments[0] for node in readers if nodes[node.arguments[0]].dtype == BOOL]
         return [
             condition
             for gate in gates
@@ -110,7 +112,7 @@ class _Search:
         return [copies[number] for number in self.outputs]
 
     def _simplified(self, node: Node, absorbs: bool) -> int | None:
-        """Resolves a mask that is added to the scores, as a bias of 0 or a very low value."""
+        """Resolves a mask that is added to the scores or subtracted, as a bias of 0 or a huge one."""
         values = list(map(self.builder.constant_value, node.arguments))
         if node.operation == "exp_difference" and values[0] == -math.inf:
             return self.builder.constant(0, node.dtype)
@@ -120,6 +122,11 @@ class _Search:
                     return other
                 if absorbs and value is not None and float(value) <= _ABSORBING:
                     return own
+        if node.operation == "sub" and is_float(node.dtype) and values[1] is not None:
+            if values[1] == 0:
+                return node.arguments[0]
+            if absorbs and -float(values[1]) <= _ABSORBING:
+                return self.builder.constant(-values[1], node.dtype)
         return None
 
     def all_zero_if(self, numbers: Sequence[int]) -> frozenset[int] | None:
