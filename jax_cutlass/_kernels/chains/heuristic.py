@@ -9,7 +9,7 @@ from dataclasses import replace
 from jax_cutlass._base.integers import divide_up, round_up
 from jax_cutlass._epilogue.weight import weight
 from jax_cutlass._kernels.chains.problem import ChainProblem, Holder
-from jax_cutlass._kernels.chains.tiling import REGISTERS, WARPGROUP_ROWS, ChainTiling
+from jax_cutlass._kernels.chains.tiling import DEEPEST_RING, REGISTERS, WARPGROUP_ROWS, ChainTiling
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.tiling import Request, UnfitError
 
@@ -40,13 +40,14 @@ def fitting_tilings(
         if warpgroups == 3 and max([columns, *map(shape.summed_columns, problem.outputs)]) > 192:
             # The assembler wants each instruction to fit the 128 registers that threads start with.
             continue
-        for row_stages in (2, 1):
-            deeper = (replace(shape, row_stages=row_stages, stages=count) for count in stages)
+        part_counts = _part_counts(problem, shape, request, device)
+        for row_stages, parts in itertools.product((2, 1), part_counts):
+            split = replace(shape, row_stages=row_stages, parts=parts)
+            deeper = (replace(split, stages=count) for count in stages if count <= DEEPEST_RING)
             fits = (own for own in deeper if own.shared_bytes(problem) <= device.shared_bytes)
             tiling = next(fits, None)
             if tiling and tiling.stages > overlaps:
-                for parts in _part_counts(problem, tiling, request, device):
-                    yield replace(tiling, parts=parts)
+                yield tiling
 
 
 def _part_counts(

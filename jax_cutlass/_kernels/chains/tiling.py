@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from jax_cutlass._base.dtypes import bits
+from jax_cutlass._base.dtypes import FLOAT32, bits
 from jax_cutlass._base.integers import divide_up, round_up
 from jax_cutlass._kernels.chains.problem import (
     Axis,
@@ -20,6 +20,8 @@ WARPGROUP_ROWS = 64
 REGISTERS = {1: 255, 2: 232, 3: 160}
 PANEL_BYTES = 128
 _CONTROL_BYTES = 1024
+# The barriers of so many stages fit into those bytes.
+DEEPEST_RING = 16
 _STAGE_ALIGNMENT = 1024
 _WARP_ROWS = 16
 
@@ -68,7 +70,12 @@ class ChainTiling:
 
     def slice_columns(self, output: Output) -> int:
         """How many of those are stored at a time."""
-        return math.gcd(self.summed_columns(output), PANEL_BYTES // output.tensor.dtype.itemsize)
+        return math.gcd(self.summed_columns(output), PANEL_BYTES // self._stored_bytes(output))
+
+    def _stored_bytes(self, output: Output) -> int:
+        """The size of a result's element. Parts are stored in float32, for XLA to add up."""
+        is_split = self.parts > 1 and not output.has_chain_columns
+        return (FLOAT32 if is_split else output.tensor.dtype).itemsize
 
     def ports(self, problem: ChainProblem) -> list[Port]:
         def port(operand: Operand) -> Port:
@@ -92,7 +99,7 @@ class ChainTiling:
             for own in Holder
         )
         slices = [
-            _WARP_ROWS * self.slice_columns(output) * output.tensor.dtype.itemsize
+            _WARP_ROWS * self.slice_columns(output) * self._stored_bytes(output)
             for output in problem.outputs
             if self.summed_columns(output)
         ]

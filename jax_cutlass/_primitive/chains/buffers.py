@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cutlass._base.dtypes import FLOAT32, INT32, DType, bits
+from jax_cutlass._base.dtypes import FLOAT32, FLOAT64, INT32, DType, bits
 from jax_cutlass._base.integers import round_up
 from jax_cutlass._base.labels import Labels, spread
 from jax_cutlass._kernels.problem import VECTOR_BITS, Tensor
@@ -80,6 +80,10 @@ class Arrangement:
         everywhere += [labels for labels, _ in spec.results]
         by_column = [own for own in spec.inputs if spec.column in own and spec.row not in own]
         shared = set(spec.space).intersection(*everywhere).difference(*by_column, [spec.column])
+        if self.size(*shared | {spec.row}) > _FEW_ROWS:
+            # A bias or a mask would be copied along each of these labels that it lacks.
+            matrices = (own for own in spec.inputs if spec.row in own and spec.column in own)
+            shared.intersection_update(*matrices)
         return tuple(x for x in everywhere[0] if x in shared or x == spec.row)
 
     @functools.cached_property
@@ -131,7 +135,8 @@ class Arrangement:
         missing = tuple(label for label in wanted if label not in own.labels)
         last = self.spec.column if has_columns else None
         last = last if factor is None else self.spec.width_of(factor)
-        dtype = FLOAT32 if self.size(*missing) > 1 else own.dtype
+        # The kernel sums in float32, so XLA widens a gradient of float64.
+        dtype = FLOAT32 if self.size(*missing) > 1 or own.dtype == FLOAT64 else own.dtype
         return self.buffer((*missing, *own.labels), last, dtype)
 
     def statistic(self) -> Buffer:

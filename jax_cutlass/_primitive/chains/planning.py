@@ -131,7 +131,8 @@ class _ProblemBuilder:
             n=arrangement.size(spec.column),
             outer=tuple(map(arrangement.size, arrangement.outer)),
             inner=tuple(map(arrangement.size, arrangement.inner)),
-            factors=tuple(self._factors.values()),
+            # Vectors go last, as a swizzled tile must start on a multiple of 1024 bytes.
+            factors=tuple(sorted(self._factors.values(), key=lambda own: own.is_vector)),
             products=products,
             operands=tuple(self._operands.values()),
             weights=weights,

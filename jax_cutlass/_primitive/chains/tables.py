@@ -53,9 +53,11 @@ def _evaluate(plan: Plan, program: Program, inputs: Sequence[jax.Array]) -> list
     arrangement, spec = plan.arrangement, plan.arrangement.spec
     space = (*arrangement.outer, *arrangement.inner, *arrangement.rows, spec.column)
     sizes = {label: arrangement.sizes[label] for label in space}
-    elements = arrangement.size(*labels_read(program.nodes, spec.inputs))
+    labels = labels_read(program.nodes, spec.inputs)
+    if not labels.isdisjoint(arrangement.rows):
+        labels.update(arrangement.rows)
     values: list[Any]
-    if is_static(program) and elements <= _LARGEST_STATIC_MASK:
+    if is_static(program) and arrangement.size(*labels) <= _LARGEST_STATIC_MASK:
         indices = np.indices(tuple(sizes.values()), INT32, sparse=True)
         found = evaluate_static(program, dict(zip(space, indices, strict=True)))
         values = [np.array(value, ndmin=len(space)) for value in found]

@@ -1,0 +1,84 @@
+"""Unusual operands and sizes stay within the kernel's shared memory and the device's memory."""
+
+import functools
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_cutlass import GemmConfig, cutlass_gemm
+from jax_cutlass._kernels.device import H100
+from jax_cutlass._primitive.chains.core import chain_p
+from jax_cutlass._primitive.chains.planning import plans_for
+from jax_cutlass._primitive.chains.tables import table_for
+from tests.chains.checks import attention, check, masked_attention, normal, with_gradients
+
+QKV = normal((64, 8), (96, 8), (96, 8))
+
+
+def plans_on_an_h100(function, *shapes):
+    arrays = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+    jaxpr = jax.make_jaxpr(functools.partial(function, cutlass_gemm))(*arrays)
+    calls = [eqn for eqn in jaxpr.eqns if eqn.primitive is chain_p]
+    assert calls
+    return [
+        plan
+        for eqn in calls
+        for plan in plans_for(
+            eqn.params["spec"].without_rules(), [x.aval for x in eqn.invars], H100
+        )
+    ]
+
+
+def test_a_vector_may_come_before_a_matrix(chains):
+    function = attention(lambda z, gains, bias: z * gains + bias)
+    check(with_gradients(function), *QKV, *normal((96,), (64, 96), seed=1))
+
+
+def test_a_float64_bias_gets_its_gradient(chains):
+    function = attention(lambda z, bias: z + bias.astype(z.dtype))
+    with jax.enable_x64():
+        check(with_gradients(function), *QKV, *normal((64, 96), dtype="float64"))
+
+
+@pytest.mark.parametrize(("m", "width"), [(1, 80), (1, 112)])
+def test_split_keys_fit_the_shared_memory(m, width):
+    """The parts are stored in float32, so they need larger buffers than a whole result."""
+    shapes = [(4, length, width) for length in (m, 8192, 8192)]
+    plans = plans_on_an_h100(with_gradients(masked_attention()), *shapes)
+    assert plans[0].tiling.parts > 1
+    assert max(plan.tiling.shared_bytes(plan.problem) for plan in plans) <= H100.shared_bytes
+
+
+def test_sixteen_stages_are_the_most(chains):
+    check(attention(config=GemmConfig(tile_m=192, tile_n=16, stages=16)), *QKV)
+    with pytest.raises(ValueError, match="does not fit"):
+        attention(config=GemmConfig(tile_n=16, stages=30))(cutlass_gemm, *QKV)
+
+
+def test_a_shared_bias_is_not_copied_for_each_matrix():
+    shapes = [(256, 100, 16), (4096, 16), (4096, 16), (100, 4096)]
+    (plan,) = plans_on_an_h100(attention(lambda z, bias: z + bias), *shapes)
+    assert {buffer.shape for buffer in plan.inputs} == set(shapes)
+
+
+def test_a_few_rows_with_a_bias_still_read_their_keys_once():
+    shapes = [(2, 8, 4, 16), (2, 1, 4096, 16), (2, 1, 4096, 16), (4, 4096)]
+    (plan,) = plans_on_an_h100(attention(lambda z, bias: z + bias), *shapes)
+    assert plan.problem.m == 8 * 4
+
+
+def test_lowering_does_not_store_a_mask_for_each_matrix():
+    shapes = [(256, 100, 16), (8192, 16), (8192, 16)]
+    (plan,) = plans_on_an_h100(masked_attention(), *shapes)
+    assert plan.problem.m == 256 * 100
+    inputs = [np.zeros(shape, jnp.bfloat16) for shape in shapes]
+    tracemalloc.start()
+    try:
+        jax.eval_shape(lambda: table_for(plan, inputs)[0])
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 256 * 100 * 8192 / 4
