@@ -112,7 +112,7 @@ class _Search:
         return [copies[number] for number in self.outputs]
 
     def _simplified(self, node: Node, absorbs: bool) -> int | None:
-        """Resolves a mask that is added to the scores or subtracted, as a bias of 0 or a huge one."""
+        """Resolves a mask that is added or subtracted, as a bias that is either 0 or huge."""
         values = list(map(self.builder.constant_value, node.arguments))
         if node.operation == "exp_difference" and values[0] == -math.inf:
             return self.builder.constant(0, node.dtype)
