@@ -13,7 +13,8 @@ from jax_cutlass._kernels.device import H100
 from jax_cutlass._primitive.chains.core import chain_p
 from jax_cutlass._primitive.chains.planning import plans_for
 from jax_cutlass._primitive.chains.tables import table_for
-from tests.chains.checks import attention, check, masked_attention, normal, with_gradients
+from tests.chains.checks import attention, causal, check, masked_attention, normal, with_gradients
+from tests.compiled import compile_for_h100, needs_xla_for_gpus
 
 QKV = normal((64, 8), (96, 8), (96, 8))
 
@@ -82,3 +83,17 @@ def test_lowering_does_not_store_a_mask_for_each_matrix():
     finally:
         tracemalloc.stop()
     assert peak < 256 * 100 * 8192 / 4
+
+
+@needs_xla_for_gpus
+@pytest.mark.parametrize("length", [65536, 65533])
+def test_xla_does_not_store_the_mask_of_packed_documents(length):
+    function = masked_attention(lambda z, ids: (ids.mT == ids) & causal(z), -1e9)
+
+    def step(q, k, v, ids):
+        result, pull_back = jax.vjp(lambda *arrays: function(cutlass_gemm, *arrays, ids), q, k, v)
+        return pull_back(result)
+
+    q = jax.ShapeDtypeStruct((2, 2, length, 16), jnp.bfloat16)
+    compiled = compile_for_h100(step, q, q, q, jax.ShapeDtypeStruct((2, 1, 1, length), jnp.int32))
+    assert compiled.temporary_bytes < length * length / 4

@@ -19,13 +19,15 @@ from jax_cutlass._base.labels import Labels, spread
 from jax_cutlass._epilogue.chains.tile_masks import labels_read
 from jax_cutlass._epilogue.constants import evaluate_static, is_static
 from jax_cutlass._epilogue.evaluate import evaluate
-from jax_cutlass._epilogue.program import Program
+from jax_cutlass._epilogue.program import Builder, Node, Program
 from jax_cutlass._kernels.chains.problem import TileKind
 from jax_cutlass._kernels.problem import Tensor
 from jax_cutlass._primitive.chains.planning import Plan
 
 # NumPy takes about a tenth of a second for a mask of so many elements.
 _LARGEST_STATIC_MASK = 1 << 26
+# A bit for each thing that a mask may do somewhere in a tile.
+_HOLDS, _FAILS = np.uint8(1), np.uint8(2)
 
 
 def table_for(plan: Plan, inputs: Sequence[jax.Array]) -> tuple[Any, Tensor]:
@@ -33,7 +35,9 @@ def table_for(plan: Plan, inputs: Sequence[jax.Array]) -> tuple[Any, Tensor]:
     arrangement, masks = plan.arrangement, plan.masks
     assert masks.holds is not None
     (holds,) = _evaluate(plan, masks.holds, inputs)
-    is_taken, is_open = _any_in_tile(plan, holds), ~_any_in_tile(plan, ~holds)
+    # XLA would store the whole mask if two reductions read it.
+    seen = _any_in_tile(plan, holds.__array_namespace__().where(holds, _HOLDS, _FAILS))
+    is_taken, is_open = seen != _FAILS, seen == _HOLDS
     for value in _evaluate(plan, masks.must_vanish, inputs):
         is_taken = _any_in_tile(plan, value != 0) | is_taken
     xp = is_taken.__array_namespace__()
@@ -49,49 +53,73 @@ def table_for(plan: Plan, inputs: Sequence[jax.Array]) -> tuple[Any, Tensor]:
 
 
 def _evaluate(plan: Plan, program: Program, inputs: Sequence[jax.Array]) -> list[Any]:
-    """Returns arrays with the kernel's batch axes, rows and columns, or with 1 for any of those."""
-    arrangement, spec = plan.arrangement, plan.arrangement.spec
+    """Returns arrays of the shape [*batch, rows, tiles, a tile's columns], or with 1 for any axis.
+
+    The columns are cut into tiles first. Kernels with different tiles would otherwise have the
+    whole mask in common, and XLA would store it for them.
+    """
+    arrangement, spec, length = plan.arrangement, plan.arrangement.spec, plan.tiling.columns
     space = (*arrangement.outer, *arrangement.inner, *arrangement.rows, spec.column)
+    inside = arrangement.part + 1
     sizes = {label: arrangement.sizes[label] for label in space}
+    sizes |= {spec.column: plan.tiling.grid(plan.problem)[1], inside: length}
     labels = labels_read(program.nodes, spec.inputs)
     if not labels.isdisjoint(arrangement.rows):
         labels.update(arrangement.rows)
+
+    def count_by_tiles(builder: Builder, node: Node) -> int | None:
+        if (node.operation, node.detail) != ("index", spec.column):
+            return None
+        tile, offset = (builder.add("index", (), INT32, label) for label in (spec.column, inside))
+        start = builder.apply("mul", tile, builder.constant(length, INT32))
+        return builder.apply("add", start, offset)
+
+    def operand(place: int) -> Any:
+        array = spread(inputs[place], spec.inputs[place], space)
+        return _in_runs(array, length) if spec.column in spec.inputs[place] else array[..., None]
+
+    program = program.rewritten(count_by_tiles)
     values: list[Any]
     if is_static(program) and arrangement.size(*labels) <= _LARGEST_STATIC_MASK:
         indices = np.indices(tuple(sizes.values()), INT32, sparse=True)
-        found = evaluate_static(program, dict(zip(space, indices, strict=True)))
-        values = [np.array(value, ndmin=len(space)) for value in found]
+        found = evaluate_static(program, dict(zip(sizes, indices, strict=True)))
+        values = [np.array(value, ndmin=len(sizes)) for value in found]
     else:
         read = program.inputs("operand")
-        pairs = enumerate(zip(inputs, spec.inputs, strict=True))
-        operands = [spread(*pair, space) if place in read else None for place, pair in pairs]
+        operands = [operand(place) if place in read else None for place in range(len(inputs))]
         values = evaluate(program, sizes, (), operands)
     return [_with_one_axis_of_rows(value, arrangement.rows, sizes) for value in values]
 
 
 def _with_one_axis_of_rows(value: Any, rows: Labels, sizes: dict[int, int]) -> Any:
-    batch, columns = value.shape[: -1 - len(rows)], value.shape[-1]
-    if value.size > math.prod(batch) * columns:
-        shape = (*batch, *(sizes[label] for label in rows), columns)
+    batch, columns = value.shape[: -2 - len(rows)], value.shape[-2:]
+    if value.size > math.prod(batch + columns):
+        shape = (*batch, *(sizes[label] for label in rows), *columns)
         value = value.__array_namespace__().broadcast_to(value, shape)
-    return value.reshape(*batch, -1, columns)
+    return value.reshape(*batch, -1, *columns)
 
 
 def _any_in_tile(plan: Plan, flags: Any) -> Any:
-    flags = _any_in_runs(flags, plan.tiling.columns)
-    # XLA would merge the two reductions into one over separate axes, which is slow.
-    flags = flags if isinstance(flags, np.ndarray) else lax.optimization_barrier(flags)
-    return _any_in_runs(flags.mT, plan.tiling.rows).mT
-
-
-def _any_in_runs(flags: Any, length: int) -> Any:
-    """Reduces each run of so many elements along the last axis."""
-    *others, size = flags.shape
-    if size == 1:
-        return flags
+    """Takes the bitwise or over each tile, of an array that has the axes that `_evaluate` gives."""
     xp = np if isinstance(flags, np.ndarray) else jnp
-    padded = xp.pad(flags, [(0, 0)] * len(others) + [(0, -size % length)])
-    return padded.reshape(*others, divide_up(size, length), length).any(-1)
+    if flags.shape[-1] > 1 and plan.problem.n % plan.tiling.columns:
+        columns = xp.arange(math.prod(flags.shape[-2:])).reshape(flags.shape[-2:])
+        is_inside = xp.broadcast_to(columns < plan.problem.n, flags.shape)
+        flags = xp.where(is_inside, flags, flags.dtype.type(0))
+    flags = xp.bitwise_or.reduce(flags, -1)
+    if flags.shape[-2] == 1:
+        return flags
+    # XLA would merge the two reductions into one over separate axes, which is slow.
+    flags = flags if xp is np else lax.optimization_barrier(flags)
+    return xp.bitwise_or.reduce(_in_runs(flags.mT, plan.tiling.rows), -1).mT
+
+
+def _in_runs(array: Any, length: int) -> Any:
+    """Splits the last axis into runs of so many elements, and fills the last run with zeros."""
+    *others, size = array.shape
+    xp = np if isinstance(array, np.ndarray) else jnp
+    padded = xp.pad(array, [(0, 0)] * len(others) + [(0, -size % length)])
+    return padded.reshape(*others, divide_up(size, length), length)
 
 
 def _dealt_out(kinds: Any, parts: int, axis: int) -> Any:
