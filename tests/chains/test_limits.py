@@ -97,3 +97,12 @@ def test_xla_does_not_store_the_mask_of_packed_documents(length):
     q = jax.ShapeDtypeStruct((2, 2, length, 16), jnp.bfloat16)
     compiled = compile_for_h100(step, q, q, q, jax.ShapeDtypeStruct((2, 1, 1, length), jnp.int32))
     assert compiled.temporary_bytes < length * length / 4
+
+
+def test_xla_computes_the_table_of_a_dilated_mask(chains):
+    def mask(z, length):
+        distance = jnp.arange(64)[:, None] - jnp.arange(96)
+        return (distance % 7 == 0) & (distance // 20 == 0) & (jnp.arange(96) < length)
+
+    function = masked_attention(mask, -1e9, config=GemmConfig(tile_n=16))
+    check(with_gradients(function), *QKV, np.int32(50))

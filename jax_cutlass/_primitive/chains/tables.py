@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_cutlass._base.dtypes import INT32
+from jax_cutlass._base.dtypes import INT32, is_float
 from jax_cutlass._base.integers import divide_up
 from jax_cutlass._base.labels import Labels, spread
 from jax_cutlass._epilogue.chains.tile_masks import labels_read
@@ -87,8 +87,29 @@ def _evaluate(plan: Plan, program: Program, inputs: Sequence[jax.Array]) -> list
     else:
         read = program.inputs("operand")
         operands = [operand(place) if place in read else None for place in range(len(inputs))]
+        program, divisors = _with_divisors_as_operands(program, len(operands))
+        operands += [lax.optimization_barrier(spread(own, (), (*sizes,))) for own in divisors]
         values = evaluate(program, sizes, (), operands)
     return [_with_one_axis_of_rows(value, arrangement.rows, sizes) for value in values]
+
+
+def _with_divisors_as_operands(program: Program, first: int) -> tuple[Program, list[jax.Array]]:
+    """Returns the program and its constant integer divisors, which it numbers from `first` on.
+
+    If XLA sees the 7 of `(rows - columns) % 7`, its compile time grows with the size of the mask.
+    """
+    divisors: list[jax.Array] = []
+
+    def rewrite(builder: Builder, node: Node) -> int | None:
+        if node.operation not in ("div", "rem") or is_float(node.dtype):
+            return None
+        if (value := builder.constant_value(node.arguments[1])) is None:
+            return None
+        divisor = builder.add("operand", (), node.dtype, first + len(divisors))
+        divisors.append(jnp.asarray(value, node.dtype))
+        return builder.apply(node.operation, node.arguments[0], divisor)
+
+    return program.rewritten(rewrite), divisors
 
 
 def _with_one_axis_of_rows(value: Any, rows: Labels, sizes: dict[int, int]) -> Any:
