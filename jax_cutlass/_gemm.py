@@ -25,6 +25,7 @@ from jax_cutlass._base.placement import conform
 from jax_cutlass._base.precision import is_precise, may_use_tf32, operand_dtypes
 from jax_cutlass._epilogue.capture import CapturedEpilogue, run_epilogue
 from jax_cutlass._epilogue.program import casts
+from jax_cutlass._epilogue.errors import EpilogueError
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.trace import trace_epilogue
 from jax_cutlass._factors import FactorLike, as_factor, as_matrices, as_multiplied, side_of
@@ -140,6 +141,11 @@ def cutlass_gemm(
         return enter(spec, factors, fused)
 
     def chained(flat: FlatJaxpr, products: dict[Var, Axes], values: dict[Var, Any]) -> list[Any]:
+        if matrices[0].ndim == 1:
+            raise EpilogueError(
+                "epilogue cannot end in a second product, as b is a vector and so the first "
+                "product has no N to sum over. Pass the vector as a, and the matrix as b."
+            )
         first, arrays = _first_products(bare, factors, matmul, min(2, a.ndim), dtypes)
         return ChainedEpilogue(first, arrays, flat, products, traced.plain, kernel).run(
             values, result_dtypes

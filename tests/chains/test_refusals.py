@@ -47,6 +47,7 @@ def test_second_products(epilogue, reason):
         (lambda: {"a": ones(32, 16, dtype="float32"), "precision": "highest"}, "'highest'"),
         (lambda: {"b": quantize(ones(16, 48), "int8", (16, 1))}, "quantised"),
         (lambda: {"b": ones(16, 48, dtype="int8")}, "b is int8"),
+        (lambda: {"a": ones(48, 16), "b": ones(16)}, "b is a vector"),
     ],
 )
 def test_first_products(options, reason):

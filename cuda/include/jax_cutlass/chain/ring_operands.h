@@ -58,6 +58,7 @@ class TileOperand : public Port {
   using Element = typename Stream::Element;
   using Layout = Conditional<Factor_::kAcross == Axis::kColumn, RowMajor, ColumnMajor>;
   using Panel = Swizzled<Element, Shape<Stream::kRows, Stream::kPanelColumns>, RowMajor>;
+  static_assert(Factor_::kOffset % 1024 == 0, "the swizzle acts on addresses");
 
  public:
   using Factor = Factor_;
