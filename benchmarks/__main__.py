@@ -10,6 +10,7 @@ import jax
 
 from benchmarks import (
     attention,
+    chains,
     epilogues,
     float8,
     grouped,
@@ -36,6 +37,7 @@ ROWS = [
     *float8.ROWS,
     *programs.ROWS,
     *attention.ROWS,
+    *chains.ROWS,
 ]
 GROUPS = list(dict.fromkeys(row.group for row in ROWS))
 

@@ -1,6 +1,8 @@
 """Runs the passes over a jaxpr, and over those inside it."""
 
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -22,15 +24,15 @@ from jax_cutlass._base.jaxprs import dtypes_in, equations_in, once_for_each_jaxp
 from jax_cutlass._fusion.analysis.float8_exceptions import with_exceptions_noted
 from jax_cutlass._fusion.analysis.outer_program import OuterProgram
 from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._fusion.passes.chain_loops import take_chains_in_loops
 from jax_cutlass._fusion.passes.choose_float8 import choose_float8
 from jax_cutlass._fusion.passes.choose_residuals import choose_residuals
-from jax_cutlass._fusion.passes.distribute_products import distribute_products
+from jax_cutlass._fusion.passes.divide_products import divide_products
 from jax_cutlass._fusion.passes.drop_names import has_names, without_names
 from jax_cutlass._fusion.passes.inline_calls import inline_calls, with_constants_hoisted
 from jax_cutlass._fusion.passes.join_sums import join_sums
 from jax_cutlass._fusion.passes.make_dots_explicit import make_dots_explicit
 from jax_cutlass._fusion.passes.move_scalars import move_scalars
-from jax_cutlass._fusion.passes.move_views import move_views
 from jax_cutlass._fusion.passes.open_checkpoints import open_checkpoints
 from jax_cutlass._fusion.passes.quantize_in_epilogues import quantize_in_epilogues
 from jax_cutlass._fusion.passes.read_quantized import read_quantized
@@ -41,6 +43,7 @@ from jax_cutlass._fusion.passes.share_quantizers import share_quantizers
 from jax_cutlass._fusion.passes.simplify import simplify
 from jax_cutlass._fusion.passes.skip_filling import skip_filling
 from jax_cutlass._fusion.passes.store_factors import store_factors
+from jax_cutlass._fusion.passes.take_chains import take_batched_chains, take_other_chains
 from jax_cutlass._fusion.passes.take_dots import take_dots
 from jax_cutlass._fusion.passes.take_statistics import take_statistics
 from jax_cutlass._fusion.passes.use_pieces import use_pieces
@@ -63,6 +66,7 @@ def _run_passes(jaxpr: Any, policy: Policy, outer: OuterProgram) -> Any:
         inline_calls,
         make_dots_explicit,
         simplify,
+        take_chains_in_loops,
         choose_residuals,
         _rewrite_nested,
         save_float8,
@@ -71,9 +75,10 @@ def _run_passes(jaxpr: Any, policy: Policy, outer: OuterProgram) -> Any:
         read_quantized,
         choose_float8,
         share_quantizers,
+        take_batched_chains,
         take_statistics,
-        move_views,
-        distribute_products,
+        take_other_chains,
+        divide_products,
         join_sums,
         take_dots,
         share_buffers,
@@ -142,8 +147,20 @@ def _rewrite_equations(jaxpr: Any, policy: Policy) -> Any:
     return standing_for(final, lambda: _rewrite_whole(with_constants_as_inputs(jaxpr), cautious))
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Pauses Python's collector, which would take a third of the passes' time and free little."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _rewrite_whole(jaxpr: Any, policy: Policy) -> Any:
-    with allowing(dtypes_in(jaxpr)):
+    with allowing(dtypes_in(jaxpr)), _without_collections():
         rewritten = _rewrite(jaxpr, policy, OuterProgram.of_program(jaxpr))
     expect_together(equations_in(rewritten))
     return rewritten

@@ -10,7 +10,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from jax_cutlass._base.dtypes import BOOL, FLOAT32, HALVES
+from jax_cutlass._base.dtypes import BOOL, FLOAT32
+from jax_cutlass._epilogue.chains.monomials import uncast
 from jax_cutlass._epilogue.masks import are_equal, is_masked_by
 from jax_cutlass._epilogue.program import Builder
 
@@ -90,11 +91,7 @@ class SoftmaxForms:
 
     def _uncast(self, number: int) -> int:
         """Roundings to 16 bits are left out. The kernel rounds each weight once."""
-        node = self._builder.nodes[number]
-        if node.operation != "convert_element_type":
-            return number
-        dtypes = {node.dtype, self._builder.nodes[node.arguments[0]].dtype}
-        return self._uncast(node.arguments[0]) if dtypes <= {FLOAT32, *HALVES} else number
+        return uncast(self._builder, number)
 
     def _exponential(self, difference: int) -> Form | None:
         node = self._builder.nodes[difference]
@@ -108,23 +105,33 @@ class SoftmaxForms:
         return Form(self._one, ((Total(shift), 1),))
 
     def _scaled(self, number: int, operation: str, other: int) -> Form | None:
-        builder = self._builder
-        if not (self._is_early(other) or self._is_scale(other)) or not (form := self.of(number)):
-            return None
-        if self._is_early(other):
-            gain = builder.apply(operation, form.gain, builder.convert(other, FLOAT32))
-            return replace(form, gain=gain)
-        return self._times_scale(form, other, 1 if operation == "mul" else -1)
+        form = self.of(number)
+        return form and self._times(form, other, 1 if operation == "mul" else -1)
 
-    def _times_scale(self, form: Form, scale: int, power: int) -> Form:
-        node = self._builder.nodes[self._uncast(scale)]
+    def _times(self, form: Form, other: int, power: int) -> Form | None:
+        """Multiplies a form by a power of a node, which may have both early factors and scales."""
+        builder = self._builder
+        node = builder.nodes[self._uncast(other)]
+        if abs(power) == 1 and self._is_early(other):
+            factor = builder.convert(other, FLOAT32)
+            return replace(
+                form, gain=builder.apply("mul" if power > 0 else "div", form.gain, factor)
+            )
         if node.operation == "operand" and node.detail in self._totals:
             return form.times(self._totals[node.detail], power)
-        if node.operation == "integer_pow" and node.detail == (-1,):
-            return self._times_scale(form, node.arguments[0], -power)
-        if node.operation == "div" and self._builder.constant_value(node.arguments[0]) == 1:
-            return self._times_scale(form, node.arguments[1], -power)
-        return form.times(scale, power)
+        if node.operation == "integer_pow" and self._is_scale(other):
+            return self._times(form, node.arguments[0], power * node.detail[0])
+        if node.operation == "div" and builder.constant_value(node.arguments[0]) == 1:
+            return self._times(form, node.arguments[1], -power)
+        if self._is_scale(other):
+            return form.times(other, power)
+        if node.operation in ("mul", "div") and (
+            half := self._times(form, node.arguments[0], power)
+        ):
+            return self._times(
+                half, node.arguments[1], power if node.operation == "mul" else -power
+            )
+        return None
 
     def _gated(self, number: int, gate: int) -> Form | None:
         """A gate may hide a scale that is NaN, so only totals may remain inside it."""

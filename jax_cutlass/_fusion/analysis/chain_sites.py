@@ -1,0 +1,171 @@
+"""Works out how kernels would read a chain's factors and write its results, or why they cannot."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from jax_cutlass._base.compat.equations import constrained_sharding
+from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, HALVES, DType
+from jax_cutlass._base.jaxprs import Atom, aval_of, variables
+from jax_cutlass._base.labels import Axes, labels_of
+from jax_cutlass._base.placement import divided_axes
+from jax_cutlass._base.refusal import Refusal
+from jax_cutlass._epilogue.chains.graph import ChainGraph, SecondProduct, Store
+from jax_cutlass._epilogue.errors import UnfusableError
+from jax_cutlass._epilogue.front_end import Operand
+from jax_cutlass._epilogue.scalarize import ElementMap
+from jax_cutlass._fusion.analysis.assemblies import behind_reshapes, is_piecewise
+from jax_cutlass._fusion.analysis.chain_regions import ChainRegion, ChainSearch, result_axes
+from jax_cutlass._fusion.analysis.dataflow import Dataflow
+from jax_cutlass._fusion.analysis.dot_sites import behind_moves
+from jax_cutlass._fusion.analysis.equations import is_move, widens
+from jax_cutlass._fusion.analysis.placements import has_known_shards
+from jax_cutlass._primitive.chains.checks import ProductDtypes, chained_dtypes
+from jax_cutlass._primitive.dots import Input, check_runs_on_kernels
+from jax_cutlass._primitive.notes import LeftToXlaError
+from jax_cutlass._primitive.sharding.assignment import MeshAxes, mesh_axes
+from jax_cutlass._primitive.sharding.constraints import Constraints
+
+
+@dataclass(frozen=True)
+class ChainSite:
+    graph: ChainGraph
+    # The dot of the first of the first products.
+    anchor: JaxprEqn
+    sizes: Mapping[int, int]
+    # The label that each first product sums over.
+    widths: Mapping[Var, int]
+    # By the result of each first and second product.
+    dtypes: Mapping[Var, ProductDtypes]
+    # For each second product, the transposed or cast form of its result that the kernel writes.
+    written: Mapping[Var, tuple[Var, Axes]]
+    constraints: Constraints
+    # The factors that XLA could compute inside a dot of its own, but must write for a kernel.
+    prepared: Collection[Atom]
+
+
+def chain_site(
+    search: ChainSearch, found: ChainRegion, needs: Callable[[Atom], frozenset[Var]]
+) -> ChainSite:
+    """Raises UnfusableError if the chain's kernels cannot run a region."""
+    flow, factors, widths, dtypes, written = search.flow, {}, {}, {}, {}
+    for var, pair in found.factors.items():
+        rows, columns = (_as_stored(flow, *factor) for factor in pair)
+        factors[var] = Operand(rows.atom, rows.axes), Operand(columns.atom, columns.axes)
+        widths[var] = found.width_of(pair[0])
+        dtypes[var] = _dtypes(flow.definitions[var], found.sizes[widths[var]], "terms")
+        if rows.dtype == columns.dtype == BFLOAT16:
+            dtypes[var] = replace(dtypes[var], factors=BFLOAT16)
+
+    items = list(found.items)
+    for place, item in enumerate(found.items):
+        if isinstance(item, Store) and aval_of(item.source).dtype not in (FLOAT32, *HALVES):
+            raise UnfusableError(f"its kernel would have to store {aval_of(item.source).dtype}")
+        if not isinstance(item, SecondProduct):
+            continue
+        factor = _as_stored(flow, item.factor, item.factor_axes)
+        followed = list(_followed(search, item))
+        is_kept = (is_move(x) or _narrows(x.eqn) for x, _ in followed)
+        steps = [(item.eqn, item.result_axes), *((x.eqn, axes) for x, axes in followed)]
+        last, axes = steps[len(list(itertools.takewhile(bool, is_kept)))]
+        end, _ = written[item.result] = last.outvars[0], axes
+        own, result = _dtypes(item.eqn, found.sizes[item.width], "columns"), aval_of(end).dtype
+        # Weights in bfloat16 keep their range, and err no more than such a result does anyway.
+        is_narrow = factor.dtype == result == BFLOAT16
+        dtypes[item.result] = ProductDtypes(BFLOAT16 if is_narrow else own.factors, result)
+        layout = labels_of(steps[-1][1])
+        items[place] = replace(item, factor=factor.atom, factor_axes=factor.axes, layout=layout)
+
+    graph = ChainGraph(
+        found.region,
+        found.row,
+        found.column,
+        list(factors),
+        factors,
+        items,
+        search.element_maps(found),
+        needs,
+    )
+    constraints = _constraints(flow, found)
+    _check_shards(found, graph, constraints)
+    anchor = flow.definitions[graph.products[0]]
+    read = variables(behind_reshapes(flow, x) for x, _ in graph.all_factors if x is not None)
+    prepared = [x for x in dict.fromkeys(read) if x in flow.element_maps or is_piecewise(flow, x)]
+    return ChainSite(graph, anchor, found.sizes, widths, dtypes, written, constraints, prepared)
+
+
+def _dtypes(dot: JaxprEqn, width: int, unit: str) -> ProductDtypes:
+    try:
+        check_runs_on_kernels(dot)
+    except LeftToXlaError as error:
+        raise UnfusableError(str(error)) from None
+    found = chained_dtypes(dot, width, unit)
+    if dot.params.get("reduction_order") is not None:
+        found = Refusal("dot_general", "fixes the order of its sums")
+    if isinstance(found, Refusal):
+        raise UnfusableError(str(found))
+    return found
+
+
+def _as_stored(flow: Dataflow, atom: Atom | None, axes: Axes) -> Input:
+    """Follows a factor back through transposes and casts that widen it."""
+    assert atom is not None
+    source = behind_moves(Input(atom, axes, aval_of(atom).dtype), flow.element_maps)
+    step = flow.element_maps.get(source.atom) if isinstance(source.atom, Var) else None
+    if step and widens(step.eqn) and aval_of(step.eqn.invars[0]).dtype in HALVES:
+        return _as_stored(flow, step.eqn.invars[0], source.axes)
+    return source
+
+
+def _followed(search: ChainSearch, product: SecondProduct) -> Iterator[tuple[ElementMap, Axes]]:
+    """Yields the elementwise steps that alone read a result in turn, with the labels after each."""
+    flow, var, axes = search.flow, product.result, product.result_axes
+    while var not in flow.outputs and len(readers := search.readers[var]) == 1:
+        step = next(filter(None, map(flow.element_maps.get, readers[0].outvars)), None)
+        if step is None or aval_of(step.eqn.outvars[0]).size != aval_of(var).size:
+            return
+        var, axes = step.eqn.outvars[0], result_axes(step, var, axes)
+        yield step, axes
+
+
+def _narrows(eqn: JaxprEqn) -> bool:
+    if eqn.primitive is not lax.convert_element_type_p:
+        return False
+    before: DType = aval_of(eqn.invars[0]).dtype
+    return before == FLOAT32 and aval_of(eqn.outvars[0]).dtype in HALVES
+
+
+def _constraints(flow: Dataflow, found: ChainRegion) -> Constraints:
+    """Restates the constraints on the region's values. The first to shard a label wins."""
+    mesh, sharded = None, dict[int, MeshAxes]()
+    for var, axes in found.region.axes.items():
+        if (sharding := constrained_sharding(flow.definitions[var])) is None:
+            continue
+        mesh = mesh or sharding.mesh
+        if sharding.mesh.abstract_mesh != mesh.abstract_mesh or mesh.auto_axes != mesh.axis_names:
+            raise UnfusableError(
+                "sharding_constraint names several meshes, or axes that are not Auto"
+            )
+        for label, names in Constraints.of(sharding, axes).axes.items():
+            if names and label not in sharded and set(names).isdisjoint(mesh_axes(sharded)):
+                sharded[label] = names
+    return Constraints(mesh if sharded else None, sharded)
+
+
+def _check_shards(found: ChainRegion, graph: ChainGraph, constraints: Constraints) -> None:
+    """A kernel needs whole widths, and whole rows of a softmax. XLA would gather those."""
+    factors = graph.all_factors
+    divided = set(constraints.axes)
+    for atom, axes in (*factors, *found.region.axes.items()):
+        divided.update(labels_of(tuple(axes[axis] for axis in divided_axes(aval_of(atom)))))
+    if max(divided, default=0) > found.column:
+        raise UnfusableError("a factor is sharded along its width")
+    if found.has_softmax and found.column in divided:
+        raise UnfusableError("the axis of its softmax is sharded")
+    # As when decoding, where a long cache is often sharded along its length.
+    is_small = max(aval_of(atom).size for atom, _ in factors) > aval_of(graph.products[0]).size
+    if is_small and not has_known_shards(graph.products):
+        raise UnfusableError("Auto axes may shard a factor that is larger than the first product")

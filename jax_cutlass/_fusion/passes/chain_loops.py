@@ -1,0 +1,184 @@
+"""Takes the chains that a `scan` hides, as it has only a part of them in its body.
+
+    scan: p = softmax(q @ k.T); o = p @ v; save p    ->    scan: o, m, l = chain(...); save o, m, l
+    scan: read p; dv = p.T @ do; ...                 ->    scan: read o, m, l; dk, dv = chain(...)
+
+`grad` divides a chain between a forward loop and a backward one. It also lifts masks and constants
+out of both, after they are broadcast to the size of the scores. So this pass writes one turn of
+each loop and those broadcasts as one body, takes the chains of that, and divides it again.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Var
+
+from jax_cutlass._base.jaxprs import (
+    Atom,
+    dependent_on,
+    equations_in,
+    needed_for,
+    read,
+    run,
+    trace_beside,
+    variables,
+)
+from jax_cutlass._base.loops import Loop
+from jax_cutlass._fusion.analysis.chain_regions import computed_in_kernels, may_start_chain
+from jax_cutlass._fusion.analysis.replacement import Replacement, Values
+from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._fusion.passes.inline_calls import plain_call_inliner
+from jax_cutlass._fusion.passes.loop_pairs import rewrite_pairs, scan_like, stacked_values
+from jax_cutlass._fusion.passes.splice import splice, stand_in
+from jax_cutlass._fusion.passes.take_chains import take_chains
+from jax_cutlass._primitive.chains.core import chain_p
+
+
+def take_chains_in_loops(body: Body) -> Body:
+    if not body.policy.takes_chains or not any(map(_may_have_chain, body.loops)):
+        return body
+    body = rewrite_pairs(body, _with_chains)
+    for place in range(len(body.loops)):
+        # A loop that has all of a chain is rewritten like any other body.
+        if place < len(loops := body.loops) and _lifted(body, loops[place : place + 1]):
+            body = _with_chains(body, loops[place], None) or body
+    return body
+
+
+def _may_have_chain(loop: Loop) -> bool:
+    return any(map(may_start_chain, equations_in(loop.jaxpr)))
+
+
+def _lifted(body: Body, loops: Sequence[Loop]) -> list[JaxprEqn]:
+    """Returns the equations behind the loops' constants that a kernel could run itself."""
+    later = dependent_on(loops[0].eqn.outvars, body.equations)
+    constants = variables(atom for loop in loops for atom in loop.parts(loop.eqn.invars)[0])
+    computed = computed_in_kernels(body.head_flow, (x for x in constants if x not in later))
+    return [step.eqn for step in computed.values()]
+
+
+@dataclass(frozen=True)
+class _Turn:
+    """One turn of a loop, in the variables of the joint body."""
+
+    loop: Loop
+    # Stand for the inputs of the loop's body. A constant is the variable outside the loop itself.
+    inputs: Sequence[Atom]
+    # The array outside the loop for each of those that is new.
+    arrays: Mapping[Var, Atom]
+
+    @classmethod
+    def of(cls, loop: Loop, slices: Mapping[Var, Atom], late: Collection[Var]) -> "_Turn":
+        """`slices` has the known slice of some stacks. Constants in `late` get new variables."""
+        inputs, arrays = list[Atom](), dict[Var, Atom]()
+        for place, (own, array) in enumerate(zip(loop.jaxpr.invars, loop.eqn.invars, strict=True)):
+            is_stack = place >= loop.constants + loop.carried
+            if place < loop.constants and not (isinstance(array, Var) and array in late):
+                inputs.append(array)
+            elif is_stack and isinstance(array, Var) and array in slices:
+                inputs.append(slices[array])
+            else:
+                inputs.append(var := Var(own.aval))
+                arrays[var] = array
+        return cls(loop, inputs, arrays)
+
+    @property
+    def stacks(self) -> dict[Var, Atom]:
+        """The stack that each of its new slices comes from."""
+        slices = variables(self.loop.parts(self.inputs)[2])
+        return {var: self.arrays[var] for var in slices if var in self.arrays}
+
+    def replacement(
+        self,
+        equations: Sequence[JaxprEqn],
+        outputs: Sequence[Atom],
+        results: Sequence[Var],
+        stacks: Mapping[Var, Atom],
+    ) -> Replacement:
+        """Returns a loop that runs these equations, and may also slice these stacks.
+
+        Any outputs beyond `results` go to new stacks.
+        """
+        equations, carried = needed_for(outputs, equations), self.loop.parts(self.inputs)[1]
+        defined = _results(equations)
+        used = variables([*carried, *outputs, *(x for eqn in equations for x in eqn.invars)])
+        inputs = [var for var in dict.fromkeys(used) if var not in defined]
+
+        def turn(values: Values) -> list[Any]:
+            run(equations, values)
+            return [read(atom, values) for atom in outputs]
+
+        function = scan_like(self.loop, inputs, turn, variables(carried))
+        outside = {**self.arrays, **stacks}
+        arrays = [outside.get(var, var) for var in inputs]
+        avals = trace_beside(self.loop.eqn, function, arrays).out_avals[len(results) :]
+        return Replacement(self.loop.eqn, function, arrays, [*results, *map(Var, avals)])
+
+
+def _results(equations: Iterable[JaxprEqn]) -> set[Var]:
+    return {var for eqn in equations for var in eqn.outvars}
+
+
+def _chain_results(equations: Iterable[JaxprEqn]) -> set[Var]:
+    return _results(eqn for eqn in equations if eqn.primitive is chain_p)
+
+
+def _with_chains(body: Body, forward: Loop, backward: Loop | None) -> Body | None:
+    """Returns None if no chain is taken."""
+    if not _may_have_chain(forward):
+        return None
+    lifted, inliner = _lifted(body, [forward, *filter(None, [backward])]), plain_call_inliner()
+    for eqn in lifted:
+        inliner.add(eqn)
+    first, second = _Turn.of(forward, {}, ()), None
+    values = inliner.add_body(forward.jaxpr, first.inputs)
+    early, readers = _results(inliner.equations), body.count_readers()
+    readers.subtract(variables(backward.parts(backward.eqn.invars)[2]) if backward else ())
+    pairs = enumerate(zip(forward.eqn.outvars, values, strict=True))
+    kept = {var: value for place, (var, value) in pairs if place < forward.carried or readers[var]}
+    outputs, outside = list(kept.values()), _results(lifted)
+    if backward:
+        slices = {stack: var for var, stack in first.stacks.items() if isinstance(stack, Var)}
+        late = dependent_on(forward.eqn.outvars, body.equations)
+        second = _Turn.of(backward, {**slices, **stacked_values(forward, values)}, late)
+        # The forward kernels must not wait for anything that only the backward turn has.
+        inliner.add(stand_in(forward.eqn, variables(outputs), list(second.arrays)))
+        outputs += inliner.add_body(backward.jaxpr, second.inputs)
+        outside.update(second.arrays)
+
+    equations, outer = needed_for(outputs, inliner.equations), body.outer.inside(forward.eqn)
+    joint = take_chains(Body(equations, outputs, outer, body.policy, body.constants))
+    if _chain_results(joint.equations) <= _chain_results(equations):
+        return None
+    equations = [eqn for eqn in joint.equations if outside.isdisjoint(eqn.outvars)]
+    kept, ends = dict(zip(kept, joint.outputs, strict=False)), joint.outputs[len(kept) :]
+    if second is None:
+        return splice(body, [first.replacement(equations, [*kept.values()], [*kept], {})])
+    return splice(body, _divided(equations, (first, second), early, kept, ends))
+
+
+def _divided(
+    equations: Sequence[JaxprEqn],
+    turns: tuple[_Turn, _Turn],
+    early: set[Var],
+    kept: Mapping[Var, Atom],
+    ends: Sequence[Atom],
+) -> list[Replacement]:
+    """Returns the two loops that run a joint body.
+
+    The forward one gives the results in `kept`, and the backward one's turn returns `ends`. The
+    values in `early` stay in the forward turn, with every kernel that can run there.
+    """
+    first, second = turns
+    early = early | _chain_results(equations)
+    early -= dependent_on(second.arrays, equations)
+    known = {*first.arrays, *_results(needed_for([*kept.values(), *early], equations))}
+    later = needed_for(ends, [eqn for eqn in equations if known.isdisjoint(eqn.outvars)])
+    wanted = variables([*ends, *(atom for eqn in later for atom in eqn.invars)])
+    stacked = list(kept.items())[first.loop.carried :]
+    stacks = {x: stack for stack, x in stacked if isinstance(x, Var) and x in known} | first.stacks
+    new = [var for var in dict.fromkeys(wanted) if var in known and var not in stacks]
+    saver = first.replacement(equations, [*kept.values(), *new], [*kept], {})
+    stacks.update(zip(new, saver.outputs[len(kept) :], strict=True))
+    return [saver, second.replacement(later, ends, second.loop.eqn.outvars, stacks)]

@@ -1,0 +1,124 @@
+"""Puts kernels in the place of chained products, so that the large values between never exist.
+
+s = q @ k.T; p = softmax(s); o = p @ v             ->    o, m, l = chain(q, k, v)
+dp = do @ v.T; ds = p * (dp - sum(p * dp))         ->    d = sum(do * o)
+dq = ds @ k; dk = ds.T @ q; dv = p.T @ do          ->    dq = chain(...); dk, dv = chain(...)
+"""
+
+import functools
+import graphlib
+from collections.abc import Callable, Sequence
+
+from jax.extend.core import JaxprEqn, Var
+
+from jax_cutlass._base.dtypes import FLOAT16, FLOAT32
+from jax_cutlass._epilogue.chains.graph import Dependencies
+from jax_cutlass._epilogue.errors import EpilogueError, UnfusableError
+from jax_cutlass._fusion.analysis.chain_programs import chain_passes, chain_replacement
+from jax_cutlass._fusion.analysis.chain_regions import (
+    ChainRegion,
+    ChainSearch,
+    is_batched,
+    may_start_chain,
+)
+from jax_cutlass._fusion.analysis.chain_sites import ChainSite, chain_site
+from jax_cutlass._fusion.analysis.joined_columns import in_parts
+from jax_cutlass._fusion.analysis.replacement import Replacement
+from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._fusion.passes.splice import splice
+from jax_cutlass._fusion.pricing.chains import chain_price
+from jax_cutlass._fusion.pricing.choice import NO_GAIN, RERANKED, TOO_LARGE
+from jax_cutlass._primitive.notes import LeftToXlaError, NotChained, with_note
+
+
+def take_batched_chains(body: Body) -> Body:
+    """Runs before the search for heads, which then need not look at attention."""
+    return take_chains(body, is_batched)
+
+
+def take_other_chains(body: Body) -> Body:
+    """Runs after the search for heads. A chain's price does not know what one of those saves."""
+    return take_chains(body, lambda dot: not is_batched(dot))
+
+
+def take_chains(body: Body, may_lead: Callable[[JaxprEqn], bool] = lambda dot: True) -> Body:
+    """`may_lead` says which dots the search starts from."""
+    starts = (eqn for eqn in body.equations if may_start_chain(eqn))
+    if not body.policy.takes_chains or not any(map(may_lead, starts)):
+        return body
+    search = ChainSearch(body.head_flow)
+    regions = list(search.regions(may_lead))
+    joined = {x.dots[0]: new for x in regions if (new := in_parts(search, x))}
+    while joined:
+        # A concatenation stays as it is, unless its chain is then taken.
+        parted = splice(body, list(joined.values()))
+        other = ChainSearch(parted.head_flow)
+        result = _take(parted, other, list(other.regions(may_lead)))
+        if not (left := joined.keys() & {x for eqn in result.equations for x in eqn.outvars}):
+            return result
+        joined = {product: new for product, new in joined.items() if product not in left}
+    return _take(body, search, regions)
+
+
+def _take(body: Body, search: ChainSearch, regions: Sequence[ChainRegion]) -> Body:
+    reasons = {x: str(x.stop) for x in regions if x.is_batched and x.has_softmax and x.stop}
+    regions = [found for found in regions if found.second_products]
+    dependencies = Dependencies(body.equations if regions else (), [x.items for x in regions])
+    taken: dict[ChainRegion, Replacement] = {}
+    claimed: set[Var] = set()
+    for place, found in enumerate(regions):
+        if not claimed.isdisjoint(found.dots):
+            continue
+        try:
+            site = chain_site(search, found, functools.partial(dependencies.needs, place))
+            taken[found] = _offer(body, found, site)
+            claimed.update(found.dots)
+        except (UnfusableError, LeftToXlaError) as error:
+            reasons[found] = str(error)
+    while True:
+        noted = {
+            dot: with_note(dot, NotChained(reason))
+            for found, reason in reasons.items()
+            for dot in (search.flow.definitions[var] for var in found.dots if var not in claimed)
+            if found.is_worth_a_reason
+        }
+        try:
+            return splice(body.with_changed(noted) if noted else body, list(taken.values()))
+        except graphlib.CycleError as error:
+            cycle = {var for eqn in error.args[1] for var in eqn.outvars}
+            *_, stuck = (found for found, new in taken.items() if cycle.intersection(new.outputs))
+            reasons[stuck] = "its kernels and another chain's would wait for each other"
+            claimed.difference_update(stuck.dots)
+            del taken[stuck]
+
+
+def _offer(body: Body, found: ChainRegion, site: ChainSite) -> Replacement:
+    """Returns the kernels for a chain. Raises UnfusableError or LeftToXlaError if it is refused."""
+    flow, policy = body.head_flow, body.policy
+    if not flow.reranked.isdisjoint([*found.region.axes, *(x.result for x in found.items)]):
+        raise UnfusableError(RERANKED)
+    if policy.expects_gradient and _loses_range(site):
+        raise UnfusableError("its gradient would round a float32 cotangent to float16")
+    try:
+        passes = chain_passes(site, body.constants, is_repeated=body.outer.recomputes)
+    except EpilogueError:
+        raise UnfusableError(TOO_LARGE) from None
+    offer = chain_replacement(site, passes, flow.differentiable)
+    price = chain_price(
+        site, passes, offer.jaxpr, policy.device, expects_gradient=policy.expects_gradient
+    )
+    objection = None if price.gain > price.error else NO_GAIN
+    if objection and not found.has_softmax:
+        # Ordinary kernels can fuse the same work, so `take` is asked about those.
+        raise UnfusableError(objection)
+    offer = offer.in_steps(price.gain)
+    if reason := policy.decide([offer], objection, body.outer.place):
+        raise UnfusableError(f"{found.stop}" if reason == NO_GAIN and found.stop else reason)
+    return offer
+
+
+def _loses_range(site: ChainSite) -> bool:
+    """Whether JAX would multiply a first product's cotangent in float32, and a chain in float16."""
+    dots = (site.dtypes[var] for var in site.graph.products)
+    is_named = not isinstance(site.anchor.params["precision"], tuple | None)
+    return not is_named and any((x.factors, x.result) == (FLOAT16, FLOAT32) for x in dots)
