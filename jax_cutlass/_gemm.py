@@ -24,8 +24,8 @@ from jax_cutlass._base.labels import Axes, labels_of, own_axes, spread
 from jax_cutlass._base.placement import conform
 from jax_cutlass._base.precision import is_precise, may_use_tf32, operand_dtypes
 from jax_cutlass._epilogue.capture import CapturedEpilogue, run_epilogue
-from jax_cutlass._epilogue.program import casts
 from jax_cutlass._epilogue.errors import EpilogueError
+from jax_cutlass._epilogue.program import casts
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.trace import trace_epilogue
 from jax_cutlass._factors import FactorLike, as_factor, as_matrices, as_multiplied, side_of

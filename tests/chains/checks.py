@@ -86,9 +86,8 @@ def assert_as_accurate(actual, plain, exact, rounding):
         ours, theirs, right = (np.asarray(widen(own), np.float64) for own in (ours, theirs, right))
         finite = np.isfinite(theirs)
         np.testing.assert_array_equal(ours[~finite], theirs[~finite], name)
-        own, other, size = (
-            np.linalg.norm(x[finite]) for x in (ours - right, theirs - right, right)
-        )
+        ours, theirs, right = ours[finite], theirs[finite], right[finite]
+        own, other, size = map(np.linalg.norm, (ours - right, theirs - right, right))
         assert own <= 2 * max(other, rounding * size) + 1e-6, (
             f"{name}: {own} against {other} of {size}"
         )

@@ -106,3 +106,31 @@ def test_xla_computes_the_table_of_a_dilated_mask(chains):
 
     function = masked_attention(mask, -1e9, config=GemmConfig(tile_n=16))
     check(with_gradients(function), *QKV, np.int32(50))
+
+
+@pytest.mark.parametrize("split_k", [1, 2])
+def test_an_infinite_score_has_an_infinite_logsumexp(chains, split_k):
+    def function(gemm, q, k, v, bias):
+        def epilogue(z):
+            return jax.nn.softmax(z + bias).astype(v.dtype) @ v, jax.nn.logsumexp(z + bias, -1)
+
+        options = {"config": GemmConfig(tile_n=16, split_k=split_k)} if gemm is cutlass_gemm else {}
+        return gemm(q, k, transpose_b=True, epilogue=epilogue, **options)
+
+    bias = np.zeros((20, 64), "float32")
+    bias[3, 40] = np.inf
+    _, totals = check(function, *normal((20, 8), (64, 8), (64, 8)), bias)
+    assert totals[3] == np.inf
+
+
+@pytest.mark.parametrize("batch", [(6,), (3, 4), (5,)], ids=str)
+def test_a_small_bias_sums_its_gradient_over_slabs_of_the_batch(chains, batch):
+    """Each matrix has a mask and an index of its own, which every slab must find."""
+
+    def score(z, bias, lengths):
+        z = z + bias * (1 + jnp.arange(batch[-1])[:, None, None] / 4)
+        return jnp.where(jnp.arange(48) < lengths, z, -jnp.inf)
+
+    lengths = np.random.default_rng(0).integers(1, 48, (*batch, 1, 1), "int32")
+    arrays = normal((*batch, 24, 8), (*batch, 48, 8), (*batch, 48, 8), (24, 48))
+    check(with_gradients(attention(score, config=GemmConfig(tile_n=16))), *arrays, lengths)

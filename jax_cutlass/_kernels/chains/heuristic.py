@@ -78,6 +78,7 @@ def estimated_seconds(problem: ChainProblem, tiling: ChainTiling, device: Device
     reloads = math.prod(problem.inner) if problem.loads_rows_for_each_visit else 1
     stored = tiling.warpgroups * sum(map(tiling.summed_columns, problem.outputs))
     unit = math.prod(problem.inner) * visit + costs.unit + costs.stored_column * stored
+    unit += costs.visit * (math.prod(problem.inner) - 1)
     # With one stage, the next rows can load only once the previous ones have been used.
     unit += costs.reload * reloads * (tiling.row_stages == 1)
 

@@ -321,6 +321,8 @@ class ChainCosts:
     # To start and end a unit, and to store each column of a warpgroup's results.
     unit: float
     stored_column: float
+    # To go on to a unit's next matrix.
+    visit: float
     # To wait for the next rows, if they have only one stage.
     reload: float
     # What each step waits for barriers and for the tensor cores' pipeline, and the same with no

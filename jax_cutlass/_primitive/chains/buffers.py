@@ -11,13 +11,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_cutlass._base.dtypes import FLOAT32, FLOAT64, INT32, DType, bits
-from jax_cutlass._base.integers import round_up
+from jax_cutlass._base.integers import divide_up, round_up
 from jax_cutlass._base.labels import Labels, spread
 from jax_cutlass._kernels.problem import VECTOR_BITS, Tensor
 from jax_cutlass._primitive.chains.spec import ChainSpec, Sum
 
 # With fewer rows than this, and four times as many columns, heads that share keys share a tile.
 _FEW_ROWS = 128
+# The rows and the columns of an efficient tile.
+_USUAL_TILE = 128
 # TF32 instructions sum so many columns.
 _TF32_DEPTH = 8
 
@@ -62,13 +64,18 @@ class Buffer:
 @dataclass(frozen=True)
 class Arrangement:
     spec: ChainSpec
-    # They include the parts' label.
+    # They include the labels of the parts and of the slabs.
     sizes: Mapping[int, int]
+    # The columns are split into parts, and the longest inner axis into slabs. XLA adds up both.
     part: int
+    slab: int
 
     @classmethod
-    def of(cls, spec: ChainSpec, arrays: Sequence[Any], parts: int = 1) -> "Arrangement":
-        return cls(spec, spec.sizes(arrays) | {spec.unused_label: parts}, spec.unused_label)
+    def of(
+        cls, spec: ChainSpec, arrays: Sequence[Any], parts: int = 1, slabs: int = 1
+    ) -> "Arrangement":
+        part, slab = spec.unused_label, spec.unused_label + 1
+        return cls(spec, spec.sizes(arrays) | {part: parts, slab: slabs}, part, slab)
 
     @functools.cached_property
     def rows(self) -> Labels:
@@ -93,11 +100,39 @@ class Arrangement:
     @functools.cached_property
     def outer(self) -> Labels:
         kept = set().union(*(labels for labels, _ in self.spec.results))
-        return (*(label for label in self._batch if label in kept), self.part)
+        slabs = [self.slab] * (self.sizes[self.slab] > 1)
+        return (*(label for label in self._batch if label in kept), *slabs, self.part)
 
     @functools.cached_property
     def inner(self) -> Labels:
         return tuple(label for label in self._batch if label not in self.outer)
+
+    @functools.cached_property
+    def _longest(self) -> int:
+        return max(self.inner, key=self.size)
+
+    @property
+    def visits(self) -> tuple[int, ...]:
+        """The sizes of the inner axes, in one slab."""
+        slabs = self.sizes[self.slab]
+        return tuple(self.sizes[x] // (slabs if x == self._longest else 1) for x in self.inner)
+
+    def slabs_for(self, multiprocessors: int) -> int:
+        """The gradient of a bias that the batch shares may have too few tiles for the card."""
+        spec = self.spec
+        if not self.inner or not any(spec.column in own.labels for own in spec.sums):
+            return 1
+        tiles = (divide_up(self.size(*own), _USUAL_TILE) for own in (self.rows, [spec.column]))
+        room = max(1, multiprocessors // (self.size(*self.outer) * math.prod(tiles)))
+        return max(count for count in range(1, room + 1) if self.sizes[self._longest] % count == 0)
+
+    def batch_strides(self, strides: Mapping[int, int]) -> tuple[int, ...]:
+        """The strides of the kernel's batch axes, given those of the labels that an array has."""
+        own = {label: stride for label, stride in strides.items() if self.sizes[label] > 1}
+        if self.slab in self.outer and self.slab not in own:
+            length = self.sizes[self._longest] // self.sizes[self.slab]
+            own[self.slab] = own.get(self._longest, 0) * length
+        return tuple(own.get(label, 0) for label in (*self.outer, *self.inner))
 
     def size(self, *labels: int) -> int:
         return math.prod(self.sizes[label] for label in labels)
@@ -152,5 +187,5 @@ class Arrangement:
             1 if column is None else lengths.get(column, self.sizes[column]),
             buffer.stride(rows[-1]),
             buffer.stride(column),
-            tuple(buffer.stride(x) * (self.sizes[x] > 1) for x in (*self.outer, *self.inner)),
+            self.batch_strides({label: buffer.stride(label) for label in buffer.labels}),
         )

@@ -110,6 +110,6 @@ def check_config(spec: ChainSpec, inputs: Sequence[Any]) -> None:
         if not all(plan.follows_config for plan in plans):
             raise ValueError(
                 f"config is {config}, which does not fit these chained products. They take a "
-                "tile_m of 64, 128 or 192 and a tile_n that is a multiple of 16, if the registers "
-                "and the shared memory can hold those."
+                "tile_m of 64, 128 or 192, a tile_n that is a multiple of 16 and up to 16 stages, "
+                "if the registers and the shared memory can hold those."
             )

@@ -81,14 +81,15 @@ def _plan(
     whole = Arrangement.of(spec, avals)
     masks = tile_masks(spec.program, spec.has_softmax, spec.inputs, whole.rows, spec.column)
     dtypes = [aval.dtype for aval in avals]
-    built = _ProblemBuilder(whole, dtypes, masks)
+    slabs = whole.slabs_for(device.multiprocessors)
+    built = _ProblemBuilder(Arrangement.of(spec, avals, 1, slabs), dtypes, masks)
     try:
         tiling, follows = choose_tiling(built.problem, spec.config, device), True
     except UnfitError:
         # A config is written for the forward kernel, and the others may need more room.
         tiling, follows = choose_tiling(built.problem, GemmConfig(), device), False
     if tiling.parts > 1:
-        built = _ProblemBuilder(Arrangement.of(spec, avals, tiling.parts), dtypes, masks)
+        built = _ProblemBuilder(Arrangement.of(spec, avals, tiling.parts, slabs), dtypes, masks)
     return Plan(
         sums,
         places,
@@ -130,7 +131,7 @@ class _ProblemBuilder:
             m=arrangement.size(*arrangement.rows),
             n=arrangement.size(spec.column),
             outer=tuple(map(arrangement.size, arrangement.outer)),
-            inner=tuple(map(arrangement.size, arrangement.inner)),
+            inner=arrangement.visits,
             # Vectors go last, as a swizzled tile must start on a multiple of 1024 bytes.
             factors=tuple(sorted(self._factors.values(), key=lambda own: own.is_vector)),
             products=products,

@@ -241,11 +241,11 @@ class PassRunner:
 
         scale = jnp.ones_like(totals)
         for key, power in form.powers:
-            own = (
-                totals * jnp.exp(maxima - value(key.shift))
-                if isinstance(key, Total)
-                else value(key)
-            )
+            if isinstance(key, Total):
+                # Measured from an infinite maximum, the total is NaN where it should be inf.
+                own = jnp.where(maxima == jnp.inf, 1, totals) * jnp.exp(maxima - value(key.shift))
+            else:
+                own = value(key)
             own = own ** abs(power)
             scale = scale * own if power > 0 else scale / own
         return jnp.where(totals == 0, 0, scale) if form.is_gated else scale

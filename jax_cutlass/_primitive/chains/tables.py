@@ -48,8 +48,10 @@ def table_for(plan: Plan, inputs: Sequence[jax.Array]) -> tuple[Any, Tensor]:
     table = kinds.astype(np.uint8)
     strides = (math.prod(table.shape[i + 1 :]) * (size > 1) for i, size in enumerate(table.shape))
     *batch, row, column = strides
+    labelled = zip((*arrangement.outer, *arrangement.inner), batch, strict=True)
+    batch_strides = arrangement.batch_strides({label: own for label, own in labelled if own})
     *_, rows, columns = table.shape
-    return table, Tensor(len(plan.inputs), table.dtype, rows, columns, row, column, (*batch,))
+    return table, Tensor(len(plan.inputs), table.dtype, rows, columns, row, column, batch_strides)
 
 
 def _evaluate(plan: Plan, program: Program, inputs: Sequence[jax.Array]) -> list[Any]:
@@ -60,7 +62,7 @@ def _evaluate(plan: Plan, program: Program, inputs: Sequence[jax.Array]) -> list
     """
     arrangement, spec, length = plan.arrangement, plan.arrangement.spec, plan.tiling.columns
     space = (*arrangement.outer, *arrangement.inner, *arrangement.rows, spec.column)
-    inside = arrangement.part + 1
+    inside = max(arrangement.sizes) + 1
     sizes = {label: arrangement.sizes[label] for label in space}
     sizes |= {spec.column: plan.tiling.grid(plan.problem)[1], inside: length}
     labels = labels_read(program.nodes, spec.inputs)
