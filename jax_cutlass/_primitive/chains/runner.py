@@ -247,7 +247,9 @@ class PassRunner:
         scale = jnp.ones_like(totals)
         for key, power in form.powers:
             if isinstance(key, Total):
-                own = totals * jnp.exp(self._less(maxima, key.shifts, rows))
+                # Measured from an infinite maximum, the total is NaN where it should be inf.
+                own = jnp.where(maxima == jnp.inf, 1, totals)
+                own *= jnp.exp(self._less(maxima, key.shifts, rows))
             else:
                 own = spread(*self._evaluate(key), rows).astype(FLOAT32)
             own = own ** abs(power)
