@@ -1,7 +1,6 @@
 """Works out how kernels would read a chain's factors and write its results, or why they cannot."""
 
-import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from jax import lax
@@ -10,13 +9,12 @@ from jax.extend.core import JaxprEqn, Var
 from jax_cutlass._base.compat.equations import constrained_sharding
 from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, HALVES, DType
 from jax_cutlass._base.jaxprs import Atom, aval_of, variables
-from jax_cutlass._base.labels import Axes, labels_of
+from jax_cutlass._base.labels import Axes, Labels, labels_of
 from jax_cutlass._base.placement import divided_axes
 from jax_cutlass._base.refusal import Refusal
 from jax_cutlass._epilogue.chains.graph import ChainGraph, SecondProduct, Store
 from jax_cutlass._epilogue.errors import UnfusableError
 from jax_cutlass._epilogue.front_end import Operand
-from jax_cutlass._epilogue.scalarize import ElementMap
 from jax_cutlass._fusion.analysis.assemblies import behind_reshapes, is_piecewise
 from jax_cutlass._fusion.analysis.chain_regions import ChainRegion, ChainSearch, result_axes
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
@@ -67,16 +65,12 @@ def chain_site(
         if not isinstance(item, SecondProduct):
             continue
         factor = _as_stored(flow, item.factor, item.factor_axes)
-        followed = list(_followed(search, item))
-        is_kept = (is_move(x) or _narrows(x.eqn) for x, _ in followed)
-        steps = [(item.eqn, item.result_axes), *((x.eqn, axes) for x, axes in followed)]
-        last, axes = steps[len(list(itertools.takewhile(bool, is_kept)))]
-        end, _ = written[item.result] = last.outvars[0], axes
+        end, axes, layout = _as_wanted(search, item)
+        written[item.result] = end, axes
         own, result = _dtypes(item.eqn, found.sizes[item.width], "columns"), aval_of(end).dtype
         # Weights in bfloat16 keep their range, and err no more than such a result does anyway.
         is_narrow = factor.dtype == result == BFLOAT16
         dtypes[item.result] = ProductDtypes(BFLOAT16 if is_narrow else own.factors, result)
-        layout = labels_of(steps[-1][1])
         items[place] = replace(item, factor=factor.atom, factor_axes=factor.axes, layout=layout)
 
     graph = ChainGraph(
@@ -120,15 +114,22 @@ def _as_stored(flow: Dataflow, atom: Atom | None, axes: Axes) -> Input:
     return source
 
 
-def _followed(search: ChainSearch, product: SecondProduct) -> Iterator[tuple[ElementMap, Axes]]:
-    """Yields the elementwise steps that alone read a result in turn, with the labels after each."""
+def _as_wanted(search: ChainSearch, product: SecondProduct) -> tuple[Var, Axes, Labels]:
+    """Follows a result through the elementwise steps that alone read it in turn.
+
+    Returns the value after any transposes and casts at their start, with its labels, and the order
+    of the labels after the last step.
+    """
     flow, var, axes = search.flow, product.result, product.result_axes
+    written = var, axes
     while var not in flow.outputs and len(readers := search.readers[var]) == 1:
         step = next(filter(None, map(flow.element_maps.get, readers[0].outvars)), None)
         if step is None or aval_of(step.eqn.outvars[0]).size != aval_of(var).size:
-            return
+            break
+        is_written = written[0] is var and (is_move(step) or _narrows(step.eqn))
         var, axes = step.eqn.outvars[0], result_axes(step, var, axes)
-        yield step, axes
+        written = (var, axes) if is_written else written
+    return *written, labels_of(axes)
 
 
 def _narrows(eqn: JaxprEqn) -> bool:

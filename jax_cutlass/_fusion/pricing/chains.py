@@ -29,8 +29,8 @@ from jax_cutlass._primitive.chains.sharding import shard_types
 from jax_cutlass._primitive.chains.spec import ChainSpec
 from jax_cutlass._primitive.sharding.assignment import auto_size, likely_share
 
-# With its gradient, a chain has seven products where a program that stores its values has six.
-_OURS_IN_TRAINING, _THEIRS_IN_TRAINING = 3.5, 3
+# With its gradient, a chain has at least seven products where the program has six.
+_REPEATED_IN_TRAINING = 1 / 6
 # XLA's attention takes as long as it would to move at least this many times the fewest bytes.
 _SOFTMAX_EXCESS = 1.4
 
@@ -67,9 +67,8 @@ def chain_price(
         # An ordinary kernel could go on to add a bias or a residual, for which XLA needs a pass.
         results = sum(size_in_bytes(var) for var, _ in site.written.values())
         ours += xla.memory_seconds(2 * share * results, device)
-    if expects_gradient:
-        error = _OURS_IN_TRAINING * (error + ours) - _THEIRS_IN_TRAINING * ours
-        error /= _THEIRS_IN_TRAINING
+    # The gain of the forward pass must then also cover what the backward pass does again.
+    error += expects_gradient * _REPEATED_IN_TRAINING * ours
     return ChainPrice(ours, theirs, error)
 
 
@@ -110,7 +109,6 @@ def _stored_seconds(site: ChainSite, passes: Passes, device: Device) -> Iterator
     graph, costs = site.graph, device.profile.xla
     share = likely_share(aval_of(graph.products[0]))
     elements = share * aval_of(graph.products[0]).size
-
     excess = _SOFTMAX_EXCESS if graph.has_softmax else 1
 
     def large(*values: Var) -> float:
@@ -124,7 +122,6 @@ def _stored_seconds(site: ChainSite, passes: Passes, device: Device) -> Iterator
         # Ordinary kernels start sooner than XLA's dots, but seldom take those around a softmax.
         return seconds + (costs.dot_latency_seconds if graph.has_softmax else costs.launch_seconds)
 
-    seconds = [item for item in graph.items if isinstance(item, SecondProduct)]
     kept = {
         passes.nodes[x.result]: x.source
         for x in graph.items
@@ -142,8 +139,7 @@ def _stored_seconds(site: ChainSite, passes: Passes, device: Device) -> Iterator
         yield dot(factors + written, site.sizes[site.widths[var]], site.dtypes[var].factors)
     for var in late:
         yield xla.pass_seconds(large(graph.products[0], var), device)
-    for item in seconds:
-        small = share * (size_in_bytes(item.factor) + size_in_bytes(item.result))
-        yield dot(
-            small + large(item.source), site.sizes[item.width], site.dtypes[item.result].factors
-        )
+    for item in (item for item in graph.items if isinstance(item, SecondProduct)):
+        traffic = share * (size_in_bytes(item.factor) + size_in_bytes(item.result))
+        traffic += large(item.source)
+        yield dot(traffic, site.sizes[item.width], site.dtypes[item.result].factors)
