@@ -3,7 +3,8 @@
     softmax(concatenate([s, sink]))[:, :-1]           ->    m = maximum(s.max(), sink.max()); ...
     softmax(s.reshape(b, k * g, t, n)).reshape(...)   ->    softmax(s)
 
-No element changes, and at most the order of a sum does.
+No element changes, and at most the order of a sum does. JAX's own softmax may also be a call with a
+rule, which gives the same derivative as its body. Such a call is inlined.
 """
 
 import functools
@@ -16,9 +17,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 
-from jax_cutlass._base.compat.equations import bind
+from jax_cutlass._base.compat.equations import bind, custom_body, is_own_softmax
 from jax_cutlass._base.jaxprs import Atom, aval_of, read, variables
 from jax_cutlass._base.labels import drop_unit_axes, labels_of, spread
 from jax_cutlass._base.placement import divided_axes
@@ -53,6 +54,8 @@ def _respelling(search: ChainSearch, found: ChainRegion) -> Replacement | None:
     stored = (item.source for item in found.items if isinstance(item, Store))
     for var in (var for var in stored if not divided_axes(aval_of(var))):
         for eqn in search.readers[var]:
+            if is_own_softmax(eqn):
+                return Replacement(eqn, jaxpr_as_fun(custom_body(eqn)), eqn.invars, eqn.outvars)
             if eqn.primitive is lax.concatenate_p:
                 return _InParts(search, eqn).replacement(eqn.params["dimension"])
             if (axis := _merged_axis(eqn, var, eqn.outvars[0] if eqn.outvars else var)) is not None:

@@ -13,6 +13,7 @@ from tests.fusion.chains.checks import (
     count_kernels,
     largest_value,
     only_chains,
+    reasons,
     with_gradients,
 )
 from tests.fusion.chains.spellings import KEYS, QUERIES, SHAPES, SPELLINGS, by_hand
@@ -96,6 +97,32 @@ def test_the_result_may_feed_a_factor_of_its_own_region():
         return weights.T @ first, jax.nn.softmax(first @ k.T + q @ k.T / 3) @ v
 
     check_training(twice, *normal((24, 8), (40, 8), (40, 8), dtype="float32"), kernels=None)
+
+
+def test_a_dot_that_could_belong_to_two_chains_goes_to_one():
+    def widening(x, first, second, third):
+        return jnp.tanh(jnp.tanh(x @ first) @ second) @ third
+
+    arguments = normal((60, 4), (4, 16), (16, 48), (48, 8), dtype="float32")
+    check(only_chains(widening), widening, *arguments, kernels=1)
+    check_training(widening, *arguments, kernels=None)
+
+
+def test_of_two_chains_that_would_wait_for_each_other_one_is_refused():
+    def crossed(a, b, v):
+        one, other = jnp.tanh(a @ b.T), jnp.tanh(b @ a.T)
+        first, second = one @ v, other @ v
+        return one @ second, other @ first
+
+    arguments = normal(*[(40, 8)] * 3, dtype="float32")
+    check(only_chains(crossed), crossed, *arguments, kernels=1)
+    (reason,) = reasons(only_chains(crossed), *arguments)
+    assert "wait for each other" in reason
+
+
+def test_the_softmax_may_be_jaxs_call_with_a_rule():
+    with jax.softmax_custom_jvp(True):
+        check_training(by_hand(jax.nn.softmax), *normal(*SHAPES))
 
 
 @pytest.mark.parametrize("name", ["jax", "flax"])

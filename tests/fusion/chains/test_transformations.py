@@ -72,6 +72,29 @@ def test_a_mask_from_outside_a_loop_is_never_written():
     assert largest_value(only_chains(model), *arguments) < LENGTH**2
 
 
+def test_a_loop_draws_the_same_dropout_masks():
+    def model(q, k, v):
+        def layer(q, key):
+            return nn.dot_product_attention(q, k, v, dropout_rate=0.3, dropout_rng=key), None
+
+        return jax.lax.scan(layer, q, jax.random.split(jax.random.key(0), 2))[0]
+
+    arguments = normal(*SHAPES, dtype="float32")
+    check_training(model, *arguments, exact=jax.jit(with_gradients(model))(*arguments))
+
+
+def test_a_loop_decodes_from_stacked_caches():
+    def decode(q, keys, values):
+        def layer(q, cache):
+            mask = (jnp.arange(40) < 7)[None, None, None]
+            return jax.nn.dot_product_attention(q, *cache, mask=mask), None
+
+        return jax.lax.scan(layer, q, (keys, values))[0]
+
+    arguments = normal((2, 1, 4, 8), *[(3, 2, 40, 2, 8)] * 2)
+    check(only_chains(decode), decode, *arguments, kernels=1)
+
+
 def test_a_loop_may_share_its_keys_among_its_turns():
     def chunked(q, k, v):
         def attend(total, chunk):
