@@ -17,10 +17,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import bind, custom_body, is_own_softmax
-from jax_cutlass._base.jaxprs import Atom, aval_of, read, variables
+from jax_cutlass._base.graphs import reach
+from jax_cutlass._base.inlining import with_calls_inlined
+from jax_cutlass._base.jaxprs import Atom, aval_of, read, run, variables
 from jax_cutlass._base.labels import drop_unit_axes, labels_of, spread
 from jax_cutlass._base.placement import divided_axes
 from jax_cutlass._epilogue.chains.graph import Store
@@ -34,6 +36,35 @@ from jax_cutlass._fusion.analysis.replacement import Replacement, Values
 Source = tuple[Atom, int | None]
 
 _MERGES: dict[Any, Callable[..., jax.Array]] = {SUM: lax.add, MAXIMUM: lax.max, MINIMUM: lax.min}
+
+
+def inlined_softmaxes(search: ChainSearch, regions: Sequence[ChainRegion]) -> list[Replacement]:
+    """Inlines the softmaxes that follow the regions' stored values with no product between."""
+
+    def is_passed(eqn: JaxprEqn) -> bool:
+        is_step = any(var in search.flow.element_maps for var in eqn.outvars)
+        return is_step or eqn.primitive in (lax.concatenate_p, lax.reshape_p)
+
+    def successors(var: Var) -> list[Var]:
+        return [x for eqn in search.readers[var] if is_passed(eqn) for x in eqn.outvars]
+
+    stored = (x.source for found in regions for x in found.items if isinstance(x, Store))
+    readers = dict.fromkeys(eqn for var in reach(stored, successors) for eqn in search.readers[var])
+    return [
+        Replacement(eqn, functools.partial(_with_constant_shift, eqn), eqn.invars, eqn.outvars)
+        for eqn in filter(is_own_softmax, readers)
+    ]
+
+
+def _with_constant_shift(softmax: JaxprEqn, *arrays: jax.Array) -> list[jax.Array]:
+    """Runs a softmax's body, in which the maximum needs no derivative."""
+    body = with_calls_inlined(custom_body(softmax))
+    values = body.constants | dict(zip(body.inputs, arrays, strict=True))
+    for eqn in body.equations:
+        run([eqn], values)
+        if reducer_for(eqn) is MAXIMUM:
+            values[eqn.outvars[0]] = lax.stop_gradient(values[eqn.outvars[0]])
+    return [read(atom, values) for atom in body.outputs]
 
 
 def respellings(search: ChainSearch, regions: Sequence[ChainRegion]) -> dict[Var, Replacement]:
@@ -54,8 +85,6 @@ def _respelling(search: ChainSearch, found: ChainRegion) -> Replacement | None:
     stored = (item.source for item in found.items if isinstance(item, Store))
     for var in (var for var in stored if not divided_axes(aval_of(var))):
         for eqn in search.readers[var]:
-            if is_own_softmax(eqn):
-                return Replacement(eqn, jaxpr_as_fun(custom_body(eqn)), eqn.invars, eqn.outvars)
             if eqn.primitive is lax.concatenate_p:
                 return _InParts(search, eqn).replacement(eqn.params["dimension"])
             if (axis := _merged_axis(eqn, var, eqn.outvars[0] if eqn.outvars else var)) is not None:

@@ -31,8 +31,7 @@ from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.inline_calls import plain_call_inliner
 from jax_cutlass._fusion.passes.loop_pairs import rewrite_pairs, scan_like, stacked_values
 from jax_cutlass._fusion.passes.splice import splice, stand_in
-from jax_cutlass._fusion.passes.take_chains import take_chains
-from jax_cutlass._primitive.chains.core import chain_p
+from jax_cutlass._fusion.passes.take_chains import chain_results, take_chains
 
 
 def take_chains_in_loops(body: Body) -> Body:
@@ -120,10 +119,6 @@ def _results(equations: Iterable[JaxprEqn]) -> set[Var]:
     return {var for eqn in equations for var in eqn.outvars}
 
 
-def _chain_results(equations: Iterable[JaxprEqn]) -> set[Var]:
-    return _results(eqn for eqn in equations if eqn.primitive is chain_p)
-
-
 def _with_chains(body: Body, forward: Loop, backward: Loop | None) -> Body | None:
     """Returns None if no chain is taken."""
     if not _may_have_chain(forward):
@@ -149,7 +144,7 @@ def _with_chains(body: Body, forward: Loop, backward: Loop | None) -> Body | Non
 
     equations, outer = needed_for(outputs, inliner.equations), body.outer.inside(forward.eqn)
     joint = take_chains(Body(equations, outputs, outer, body.policy, body.constants))
-    if _chain_results(joint.equations) <= _chain_results(equations):
+    if chain_results(joint.equations) <= chain_results(equations):
         return None
     equations = [eqn for eqn in joint.equations if outside.isdisjoint(eqn.outvars)]
     kept, ends = dict(zip(kept, joint.outputs, strict=False)), joint.outputs[len(kept) :]
@@ -171,7 +166,7 @@ def _divided(
     values in `early` stay in the forward turn, with every kernel that can run there.
     """
     first, second = turns
-    early = early | _chain_results(equations)
+    early = early | chain_results(equations)
     early -= dependent_on(second.arrays, equations)
     known = {*first.arrays, *_results(needed_for([*kept.values(), *early], equations))}
     later = needed_for(ends, [eqn for eqn in equations if known.isdisjoint(eqn.outvars)])

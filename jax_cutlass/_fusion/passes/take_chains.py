@@ -7,7 +7,7 @@ dq = ds @ k; dk = ds.T @ q; dv = p.T @ do          ->    dq = chain(...); dk, dv
 
 import functools
 import graphlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -21,13 +21,15 @@ from jax_cutlass._fusion.analysis.chain_regions import (
     is_batched,
     may_start_chain,
 )
-from jax_cutlass._fusion.analysis.chain_respellings import respellings
+from jax_cutlass._fusion.analysis.chain_respellings import inlined_softmaxes, respellings
 from jax_cutlass._fusion.analysis.chain_sites import ChainSite, chain_site
 from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._fusion.pricing.chains import chain_price
 from jax_cutlass._fusion.pricing.choice import NO_GAIN, RERANKED, TOO_LARGE
+from jax_cutlass._primitive.chains.core import chain_p
+from jax_cutlass._primitive.dots import is_product
 from jax_cutlass._primitive.notes import LeftToXlaError, NotChained, note_on, with_note
 
 
@@ -48,6 +50,25 @@ def take_chains(body: Body, may_lead: Callable[[JaxprEqn], bool] = lambda dot: T
         return body
     search = ChainSearch(body.head_flow)
     regions = list(search.regions(may_lead))
+    if not (softmaxes := inlined_softmaxes(search, regions)):
+        return _take_respelled(body, search, regions, may_lead)
+    result = take_chains(splice(body, softmaxes), may_lead)
+    if chain_results(result.equations) - chain_results(body.equations):
+        return result
+    notes = ((eqn, note_on(eqn, NotChained)) for eqn in filter(is_product, result.equations))
+    return _with_notes(body, {eqn.outvars[0]: note for eqn, note in notes if note})
+
+
+def chain_results(equations: Iterable[JaxprEqn]) -> set[Var]:
+    return {var for eqn in equations if eqn.primitive is chain_p for var in eqn.outvars}
+
+
+def _take_respelled(
+    body: Body,
+    search: ChainSearch,
+    regions: Sequence[ChainRegion],
+    may_lead: Callable[[JaxprEqn], bool],
+) -> Body:
     respelled, notes = respellings(search, regions), dict[Var, NotChained]()
     while respelled:
         # A concatenation or a reshape stays as it is, unless its chain is then taken.

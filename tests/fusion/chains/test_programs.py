@@ -16,7 +16,14 @@ from tests.fusion.chains.checks import (
     reasons,
     with_gradients,
 )
-from tests.fusion.chains.spellings import KEYS, QUERIES, SHAPES, SPELLINGS, by_hand
+from tests.fusion.chains.spellings import (
+    KEYS,
+    QUERIES,
+    SHAPES,
+    SPELLINGS,
+    by_hand,
+    with_joined_sink,
+)
 from tests.fusion.checks import gelu_mlp, swiglu_mlp
 from tests.kernels.harness import run
 
@@ -120,9 +127,11 @@ def test_of_two_chains_that_would_wait_for_each_other_one_is_refused():
     assert "wait for each other" in reason
 
 
-def test_the_softmax_may_be_jaxs_call_with_a_rule():
+@pytest.mark.parametrize("name", ["jax, causal", "where=", "merged heads", "a sink"])
+def test_the_softmax_may_be_jaxs_call_with_a_rule(name):
+    sinking = by_hand(lambda scores: with_joined_sink(scores, jnp.ones(4, scores.dtype)))
     with jax.softmax_custom_jvp(True):
-        check_training(by_hand(jax.nn.softmax), *normal(*SHAPES))
+        check_training(SPELLINGS.get(name, sinking), *normal(*SHAPES))
 
 
 @pytest.mark.parametrize("name", ["jax", "flax"])
