@@ -29,6 +29,7 @@ from jax_cutlass._fusion.passes.choose_float8 import choose_float8
 from jax_cutlass._fusion.passes.choose_residuals import choose_residuals
 from jax_cutlass._fusion.passes.divide_products import divide_products
 from jax_cutlass._fusion.passes.drop_names import has_names, without_names
+from jax_cutlass._fusion.passes.finish_chains import finish_chains
 from jax_cutlass._fusion.passes.inline_calls import inline_calls, with_constants_hoisted
 from jax_cutlass._fusion.passes.join_sums import join_sums
 from jax_cutlass._fusion.passes.make_dots_explicit import make_dots_explicit
@@ -81,6 +82,7 @@ def _run_passes(jaxpr: Any, policy: Policy, outer: OuterProgram) -> Any:
         divide_products,
         join_sums,
         take_dots,
+        finish_chains,
         share_buffers,
         store_factors,
         release_factors,

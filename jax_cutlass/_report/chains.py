@@ -87,4 +87,5 @@ def _products(spec: ChainSpec, avals: Sequence[Any]) -> Iterator[Gemm]:
                 batch=batch,
                 operand_dtypes=(str(avals[factor].dtype),) * 2,
                 result_dtypes=(str(own.dtype),),
+                operations=(*operations_of(own.epilogue),) if own.epilogue else (),
             )

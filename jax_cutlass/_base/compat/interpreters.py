@@ -101,11 +101,16 @@ class DefinedPrimitive(Primitive):
         return function(environment, *values)[0]
 
 
+def are_staged(inputs: Sequence[Any]) -> bool:
+    """Whether a call on these inputs is only put in a jaxpr, and neither run nor transformed."""
+    tracers = [each for each in inputs if isinstance(each, jax.core.Tracer)]
+    return bool(tracers) and all(isinstance(each, pe.DynamicJaxprTracer) for each in tracers)
+
+
 class StagedPrimitive(DefinedPrimitive):
     """A primitive that is only ever put in a jaxpr. Anything else gets its definition."""
 
     def bind(self, *inputs: Any, **params: Any) -> Any:
-        tracers = [each for each in inputs if isinstance(each, jax.core.Tracer)]
-        if tracers and all(isinstance(each, pe.DynamicJaxprTracer) for each in tracers):
+        if are_staged(inputs):
             return super().bind(*inputs, **params)
         return self.spelled_out(*inputs, **params)

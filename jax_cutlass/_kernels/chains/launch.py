@@ -22,6 +22,7 @@ from jax_cutlass._kernels.parameter import (
     tensor_members,
 )
 from jax_cutlass._kernels.plan import Launch
+from jax_cutlass._kernels.ports import Port, layout_name, port_without_tma
 from jax_cutlass._kernels.problem import Tensor
 from jax_cutlass._kernels.source import Source, kernel_text
 
@@ -32,6 +33,7 @@ _BAND_SHARE = 0.25
 _LEAST_BAND_WAVES = 3
 # How far a score may pass its row's shift. See chain/online_softmax.h.
 _SLACK = 5
+_EPILOGUE_SLICES = range(16, 97, 16)
 
 
 def chain_launch(problem: ChainProblem, tiling: ChainTiling, device: Device) -> Launch:
@@ -56,7 +58,8 @@ def _units(problem: ChainProblem, tiling: ChainTiling) -> int:
 def _tensors(problem: ChainProblem) -> list[Tensor]:
     operands = [x if isinstance(x, Tensor) else _absent(problem) for x in problem.operands]
     statistics = [problem.softmax.maxima, problem.softmax.totals] if problem.softmax else []
-    return [*operands, *(output.tensor for output in problem.outputs), *statistics]
+    later = [tensor for output in problem.outputs for tensor in output.operands]
+    return [*operands, *(output.tensor for output in problem.outputs), *statistics, *later]
 
 
 def _absent(problem: ChainProblem) -> Tensor:
@@ -140,6 +143,7 @@ def _body(problem: ChainProblem, tiling: ChainTiling) -> str:
         # Beyond the last column, the exponentials themselves are already 0.
         tiles, sure = tiles + 1, tiling.columns if is_bare else sure
     functions += _print_forms("Weigh", problem.weights, tiles, sure)
+    functions += "".join(_epilogue_types(problem, tiling))
 
     products = (
         _spelled("FirstProduct", *(f"FirstTerm<Factor{a}, Factor{b}>" for a, b in terms))
@@ -156,7 +160,7 @@ struct Traits : {_spelled("ChainTiling", *shape, tiling.overlaps)} {{
   using Softmax = {softmax};
   using Weights = Weigh;
   static constexpr int kWeights = {len(problem.weights.general.outputs)};
-  using Results = {_listed(_result_type(output, tiling) for output in problem.outputs)};
+  using Results = {_listed(_result_type(*each, tiling) for each in enumerate(problem.outputs))};
   static constexpr bool kLoadsRowsForEachVisit = {str(problem.loads_rows_for_each_visit).lower()};
 }};
 using Arguments = {_spelled("ChainArguments", *counts)};
@@ -192,7 +196,32 @@ def _factor_types(problem: ChainProblem, tiling: ChainTiling) -> Iterator[str]:
         offsets[factor.holder] += tiling.bytes_of(factor)
 
 
-def _result_type(output: Output, tiling: ChainTiling) -> str:
+def _epilogue_types(problem: ChainProblem, tiling: ChainTiling) -> Iterator[str]:
+    first = len(_tensors(problem)) - sum(len(output.operands) for output in problem.outputs)
+    for number, output in enumerate(problem.outputs):
+        if output.epilogue:
+            columns, program = tiling.summed_columns(output), output.epilogue.program
+            # Wide slices share their addresses, and have many loads in flight.
+            at_once = max(own for own in _EPILOGUE_SLICES if columns % own == 0)
+            yield _print_forms(f"Finish{number}", Forms(program, program), 1, columns)
+            yield f"""struct Epilogue{number} {{
+  using Fragments = FragmentIterator<ChainTile<{columns}>, {at_once}>;
+  using Program = TileProgram<Fragments, {_listed(map(_epilogue_port, output.operands))}, {first}>;
+  using Function = Finish{number};
+}};
+"""
+        first += len(output.operands)
+
+
+def _epilogue_port(tensor: Tensor) -> Port:
+    """It is read once, so a value for each column gains nothing from shared memory."""
+    if tensor.column_stride == 0:
+        return port_without_tma(tensor, 0)
+    arguments = (CPP_NAMES[tensor.dtype], layout_name(tensor), tensor.alignment)
+    return Port("MatrixOperand", "operands", arguments)
+
+
+def _result_type(number: int, output: Output, tiling: ChainTiling) -> str:
     element, columns = CPP_NAMES[output.tensor.dtype], tiling.summed_columns(output)
     if not columns:
         return _spelled("RowSum", element, output.empty_is_zero, output.weight)
@@ -201,5 +230,6 @@ def _result_type(output: Output, tiling: ChainTiling) -> str:
     )
     if output.has_chain_columns:
         return _spelled("ElementSum", sums, output.weight)
+    epilogue = f"Epilogue{number}" if output.epilogue else "void"
     terms = (f"SecondTerm<{weight}, Factor{factor}>" for weight, factor in output.terms)
-    return _spelled("SecondProduct", sums, output.empty_is_zero, *terms)
+    return _spelled("SecondProduct", sums, output.empty_is_zero, epilogue, *terms)

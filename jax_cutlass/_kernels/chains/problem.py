@@ -87,6 +87,14 @@ class Softmax:
 
 
 @dataclass(frozen=True)
+class Epilogue:
+    """Elementwise work on a finished second product."""
+
+    program: Program
+    operands: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
 class Output:
     """One result: second products, the sums of rows, or the weights themselves."""
 
@@ -99,6 +107,11 @@ class Output:
     has_chain_columns: bool = False
     # What a softmax gives in a row whose scores are all minus infinity: 0 or NaN.
     empty_is_zero: bool = False
+    epilogue: Epilogue | None = None
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        return self.epilogue.operands if self.epilogue else ()
 
 
 @dataclass(frozen=True)

@@ -162,16 +162,23 @@ class Arrangement:
         is_moved = len(self.rows) > 1 and self.spec.column in labels
         return self.buffer(labels, self.spec.column if is_moved else None, dtype, source)
 
+    def _missing(self, own: Sum) -> Labels:
+        is_split = self.sizes[self.part] > 1 and self.spec.column not in own.labels
+        wanted = (*[self.part] * is_split, *self.outer[:-1], *self.rows)
+        return tuple(label for label in wanted if label not in own.labels)
+
+    def completes(self, own: Sum) -> bool:
+        """Whether the kernel leaves nothing of a sum for XLA to add up."""
+        return self.size(*self._missing(own)) == 1
+
     def result(self, own: Sum) -> Buffer:
         """It has every outer label and the rows, and XLA sums over those that the result lacks."""
         factor, has_columns = own.terms[0].factor, self.spec.column in own.labels
-        is_split = self.sizes[self.part] > 1 and not has_columns
-        wanted = (*[self.part] * is_split, *self.outer[:-1], *self.rows)
-        missing = tuple(label for label in wanted if label not in own.labels)
+        missing = self._missing(own)
         last = self.spec.column if has_columns else None
         last = last if factor is None else self.spec.width_of(factor)
         # The kernel sums in float32, so XLA widens a gradient of float64.
-        dtype = FLOAT32 if self.size(*missing) > 1 or own.dtype == FLOAT64 else own.dtype
+        dtype = own.dtype if self.completes(own) and own.dtype != FLOAT64 else FLOAT32
         return self.buffer((*missing, *own.labels), last, dtype)
 
     def statistic(self) -> Buffer:

@@ -8,17 +8,27 @@ import jax
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_cutlass._base.compat.interpreters import DefinedPrimitive
+from jax_cutlass._base.compat.interpreters import DefinedPrimitive, are_staged
 from jax_cutlass._base.compat.rules import apply_eagerly
 from jax_cutlass._base.dtypes import FLOAT32
 from jax_cutlass._base.labels import Labels
 from jax_cutlass._base.placement import fully_summed, varying_axes, varying_over
 from jax_cutlass._epilogue.program import Builder, Node
+from jax_cutlass._primitive.chains.epilogues import with_epilogues_apart
 from jax_cutlass._primitive.chains.spec import ChainSpec, Pair, Sum, Term
 from jax_cutlass._primitive.core import in_own_dtypes
 from jax_cutlass._primitive.sharding.assignment import assign, axes_by_label, mesh_of, spec_for
 
-chain_p = DefinedPrimitive("cutlass_chain")
+
+class _ChainPrimitive(DefinedPrimitive):
+    def bind(self, *inputs: Any, **params: Any) -> Any:
+        """A transformation gets the call without its epilogues, and then those as plain JAX."""
+        if params["spec"].has_epilogue and not are_staged(inputs):
+            return with_epilogues_apart(chain, *inputs, **params)
+        return super().bind(*inputs, **params)
+
+
+chain_p = _ChainPrimitive("cutlass_chain")
 
 
 def chain(spec: ChainSpec, *inputs: Any) -> Sequence[jax.Array]:

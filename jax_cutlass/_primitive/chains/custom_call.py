@@ -16,6 +16,7 @@ from jax_cutlass._kernels.chains.heuristic import estimated_seconds
 from jax_cutlass._kernels.chains.launch import chain_launch
 from jax_cutlass._kernels.chains.problem import Operand
 from jax_cutlass._kernels.problem import Tensor
+from jax_cutlass._primitive.chains.epilogues import finished
 from jax_cutlass._primitive.chains.planning import Plan, plans_for
 from jax_cutlass._primitive.chains.reference import finite_shift, normalised, reference
 from jax_cutlass._primitive.chains.spec import ChainSpec
@@ -39,9 +40,10 @@ def run_chain(target: Target, *inputs: jax.Array, spec: ChainSpec) -> list[jax.A
     ]
     results: dict[int, jax.Array] = {}
     for plan in plans:
-        buffers = _launch(target, plan, [arrays[place] for place in plan.places])
+        own = [arrays[place] for place in plan.places]
+        buffers = _launch(target, plan, own)
         positions = [*plan.sums, *range(len(spec.sums), len(spec.results))]
-        results |= zip(positions, _finish(plan, buffers), strict=True)
+        results |= zip(positions, _finish(plan, buffers, own), strict=True)
     return [results[index] for index in range(len(spec.results))]
 
 
@@ -57,6 +59,7 @@ def _launch(target: Target, plan: Plan, inputs: Sequence[jax.Array]) -> Sequence
     # The values of rows, scalars and the table are read an element at a time.
     tensors: list[Operand] = [own.tensor for own in problem.factors]
     tensors += [*(own.tensor for own in problem.outputs), *problem.operands]
+    tensors += [tensor for own in problem.outputs for tensor in own.operands]
     dense = {own.buffer for own in tensors if isinstance(own, Tensor) and own.is_dense}
     needs = [
         (math.prod(array.shape) * size, VECTOR_BYTES if number in dense else size)
@@ -72,7 +75,9 @@ def _launch(target: Target, plan: Plan, inputs: Sequence[jax.Array]) -> Sequence
     return [lax.optimization_barrier(result) for result in results]
 
 
-def _finish(plan: Plan, buffers: Sequence[jax.Array]) -> list[jax.Array]:
+def _finish(
+    plan: Plan, buffers: Sequence[jax.Array], inputs: Sequence[jax.Array]
+) -> list[jax.Array]:
     """Merges the parts, sums over the labels that a result lacks, and puts its axes in order."""
     spec, layouts = plan.arrangement.spec, [buffer.labels for buffer in plan.results]
     sums, statistics, shares = list(buffers[: len(spec.sums)]), [], None
@@ -83,14 +88,15 @@ def _finish(plan: Plan, buffers: Sequence[jax.Array]) -> list[jax.Array]:
             maxima, totals = maxima.max(0, keepdims=True), shares.sum(0, keepdims=True)
         statistics = [unspread(own, layouts[-1], spec.row_labels) for own in (maxima, totals)]
     results = []
-    for own, array, labels in zip(spec.sums, sums, layouts, strict=False):
+    outputs = plan.problem.outputs
+    for own, output, array, labels in zip(spec.sums, outputs, sums, layouts, strict=False):
         if shares is None:
             array = _summed(array, labels, own.labels)
         else:
             array = _summed(array * spread(shares, layouts[-1], labels), labels, own.labels)
             totals = spread(statistics[1], spec.row_labels, own.labels)
             array = normalised(array, totals, own.empty_is_zero)
-        results.append(array.astype(own.dtype))
+        results.append(array if output.epilogue else finished(spec, own, array, inputs))
     return [*results, *statistics]
 
 

@@ -15,6 +15,7 @@ from jax_cutlass._kernels.chains.problem import (
     Axis,
     ChainFactor,
     ChainProblem,
+    Epilogue,
     Forms,
     Holder,
     Operand,
@@ -126,7 +127,9 @@ class _ProblemBuilder:
         )
         weights = Forms(self._weighing(masks.general), self._weighing(masks.open))
         scoring = self._scoring(masks) if spec.has_softmax else None
-        outputs = tuple(map(self._output, spec.sums))
+        # Inputs are numbered before results.
+        epilogues = list(map(self._epilogue, spec.sums))
+        outputs = tuple(map(self._output, spec.sums, epilogues))
         self.problem = ChainProblem(
             m=arrangement.size(*arrangement.rows),
             n=arrangement.size(spec.column),
@@ -254,7 +257,28 @@ class _ProblemBuilder:
         matrix = (*self.arrangement.rows, self._spec.column)
         return not program.inputs("product") and labels.isdisjoint(matrix)
 
-    def _output(self, own: Sum) -> Output:
+    def _epilogue(self, own: Sum) -> Epilogue | None:
+        """Returns a result's epilogue, unless XLA has to run it."""
+        arrangement, factor = self.arrangement, own.terms[0].factor
+        if own.epilogue is None or factor is None or not arrangement.completes(own):
+            return None
+        (program, places), width = own.epilogue.compacted(), self._spec.width_of(factor)
+
+        def operand(place: int) -> Tensor:
+            labels = self._spec.inputs[place]
+            last = width if width in labels else None
+            buffer = arrangement.buffer(labels, last, self._dtypes[place], place)
+            return self._read(buffer, arrangement.rows, width)
+
+        def round_sum(builder: Builder, node: Node) -> int | None:
+            if node.operation != "product":
+                return None
+            return builder.convert(builder.add("product", (), FLOAT32, 0), node.dtype)
+
+        lean = optimize(program.rewritten(round_sum), [is_narrow_float(own.dtype)])
+        return Epilogue(lean, tuple(map(operand, places)))
+
+    def _output(self, own: Sum, epilogue: Epilogue | None) -> Output:
         buffer, has_columns = self.arrangement.result(own), self._spec.column in own.labels
         terms = tuple(
             (self._weights.index(term.weight), self._second_factor(term.factor))
@@ -268,6 +292,7 @@ class _ProblemBuilder:
             has_columns,
             # One part of a row may be empty while another is not.
             own.empty_is_zero or self.arrangement.size(self.arrangement.part) > 1,
+            epilogue,
         )
 
     def _statistic(self) -> Tensor:

@@ -13,6 +13,7 @@ from jax_cutlass._base.dtypes import FLOAT32
 from jax_cutlass._base.labels import Labels, spread, unspread
 from jax_cutlass._epilogue.evaluate import evaluate
 from jax_cutlass._primitive.chains.core import abstract_results, chain_p
+from jax_cutlass._primitive.chains.epilogues import finished
 from jax_cutlass._primitive.chains.spec import ChainSpec, Term
 from jax_cutlass._primitive.core import in_own_dtypes
 from jax_cutlass._primitive.sharding.assignment import under_auto_axes
@@ -59,7 +60,7 @@ def reference(*inputs: jax.Array, spec: ChainSpec, widens: bool = False) -> list
         if spec.has_softmax:
             totals = spread(statistics[1], spec.row_labels, own.labels)
             total = normalised(total, totals, own.empty_is_zero)
-        results.append(total.astype(own.dtype))
+        results.append(finished(spec, own, total, inputs))
     return [*results, *statistics]
 
 

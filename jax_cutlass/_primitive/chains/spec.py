@@ -9,7 +9,7 @@ With a label for each axis, as in `einsum`, attention is
 The tangent and the gradients of such a call are calls of the same form.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -40,6 +40,18 @@ class Sum:
     terms: tuple[Term, ...]
     # What a softmax gives in a row whose scores are all minus infinity: 0 or NaN.
     empty_is_zero: bool = False
+    # Elementwise work on a second product, which is this program's only product. Its operands are
+    # numbered as the inputs are. Only the last passes of `fuse` add one, and no rule sees it.
+    epilogue: Program | None = None
+
+    @property
+    def summed_dtype(self) -> DType:
+        """What the sum is rounded to, before any epilogue."""
+        nodes = self.epilogue.nodes if self.epilogue else ()
+        return next((node.dtype for node in nodes if node.operation == "product"), self.dtype)
+
+    def with_epilogue(self, change: Callable[[Program], Program]) -> "Sum":
+        return replace(self, epilogue=self.epilogue and change(self.epilogue))
 
 
 @dataclass(frozen=True)
@@ -73,6 +85,10 @@ class ChainSpec:
         return tuple(label for label in self.space if label != self.column)
 
     @property
+    def has_epilogue(self) -> bool:
+        return any(own.epilogue for own in self.sums)
+
+    @property
     def divisible(self) -> Labels:
         """The labels that devices may divide among them."""
         return self.row_labels if self.has_softmax else self.space
@@ -101,7 +117,8 @@ class ChainSpec:
         return (term.factor for own in self.sums for term in own.terms if term.factor is not None)
 
     def without_rules(self) -> "ChainSpec":
-        return replace(self, program=self.program.without_rules())
+        sums = tuple(own.with_epilogue(Program.without_rules) for own in self.sums)
+        return replace(self, program=self.program.without_rules(), sums=sums)
 
     def transposed(self) -> "ChainSpec":
         """The same products with rows and columns swapped, for sums over the other of the two."""
@@ -117,19 +134,20 @@ class ChainSpec:
         products = program.inputs("product") or [0]
         lean = replace(self, products=tuple(self.products[i] for i in products), sums=tuple(sums))
         needed = {*lean.first_factors(), *lean.second_factors(), *program.inputs("operand")}
+        needed.update(*(own.epilogue.inputs("operand") for own in sums if own.epilogue))
         for label in self.space:
             # Some input must still give the label its size.
             if not any(label in self.inputs[place] for place in needed):
                 needed.add(next(i for i, labels in enumerate(self.inputs) if label in labels))
         places = sorted(needed)
 
-        def renumber(builder: Builder, node: Node) -> int | None:
-            kept = {"product": products, "operand": places}.get(node.operation)
-            return (
-                builder.add(node.operation, (), node.dtype, kept.index(node.detail))
-                if kept
-                else None
-            )
+        def of_inputs(own: Program, products: Sequence[int] = (0,)) -> Program:
+            def renumber(builder: Builder, node: Node) -> int | None:
+                if kept := {"product": products, "operand": places}.get(node.operation):
+                    return builder.add(node.operation, (), node.dtype, kept.index(node.detail))
+                return None
+
+            return own.rewritten(renumber)
 
         def renumbered(term: Term) -> Term:
             factor = None if term.factor is None else places.index(term.factor)
@@ -141,6 +159,9 @@ class ChainSpec:
             products=tuple(
                 tuple((places.index(a), places.index(b)) for a, b in own) for own in lean.products
             ),
-            program=program.rewritten(renumber),
-            sums=tuple(replace(own, terms=tuple(map(renumbered, own.terms))) for own in sums),
+            program=of_inputs(program, products),
+            sums=tuple(
+                replace(own.with_epilogue(of_inputs), terms=tuple(map(renumbered, own.terms)))
+                for own in sums
+            ),
         ), places

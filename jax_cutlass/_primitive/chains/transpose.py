@@ -37,7 +37,7 @@ def chain_transpose(cotangents: Sequence[Any], *inputs: Any, spec: ChainSpec) ->
     avals = [own.aval if ad.is_undefined_primal(own) else jax.typeof(own) for own in inputs]
     unknown = [place for place, own in enumerate(inputs) if ad.is_undefined_primal(own)]
     transposer = _Transposer(spec, inputs, avals, unknown)
-    if spec.has_softmax or not transposer.knows_every_operation:
+    if spec.has_softmax or spec.has_epilogue or not transposer.knows_every_operation:
         # Only `linear_transpose` gets here. A linear function has one derivative everywhere.
         linear = of_inputs(functools.partial(chain, spec), inputs, unknown)
         _, pull_back = jax.vjp(linear, *(ad.zeros_like_aval(avals[place]) for place in unknown))

@@ -14,8 +14,9 @@ from jax_cutlass._base.compat.lowering import devices_outside_shard_map, platfor
 from jax_cutlass._base.dtypes import allowing
 from jax_cutlass._kernels.tiling import UnfitError
 from jax_cutlass._primitive.chains import sharding as chain_sharding
-from jax_cutlass._primitive.chains.core import chain_p
+from jax_cutlass._primitive.chains.core import chain, chain_p
 from jax_cutlass._primitive.chains.custom_call import run_chain
+from jax_cutlass._primitive.chains.epilogues import with_epilogues_apart
 from jax_cutlass._primitive.chains.reference import in_xla
 from jax_cutlass._primitive.chains.spec import ChainSpec
 from jax_cutlass._primitive.core import gemm_p, in_own_dtypes
@@ -132,6 +133,9 @@ def _lower_chain(
     if has_mixed_axes(avals):
         _warn_of_mixed_axes(mesh_of(avals))
         return lower(by_xla)
+    if spec.has_epilogue and (count > 1 or mesh_of(avals).explicit_axes):
+        # Devices may have to add their sums first.
+        return lower(with_epilogues_apart, chain)
     if mesh_of(avals).explicit_axes:
         return lower(chain_sharding.over_explicit_axes, mesh_of(avals))
     if count > 1:

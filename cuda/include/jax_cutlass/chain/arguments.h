@@ -44,7 +44,8 @@ struct ChainArguments {
   int64 n;
   int64 batch_sizes[kBatchRank];
   TensorDesc<kBatchRank> factors[Factors];
-  // The program's operands, the results, and then a softmax's maxima and totals.
+  // The program's operands, the results, a softmax's maxima and totals, and the epilogues'
+  // operands.
   TensorDesc<kBatchRank> tensors[Tensors];
   // How many columns each of those has.
   int64 widths[Tensors];

@@ -195,6 +195,7 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
       store_rows<float>(access(sizeof...(R), false), sums.softmax.shifts());
       store_rows<float>(access(sizeof...(R) + 1, false), sums.softmax.totals());
     }
+    (get<R>(sums.results).finish(arguments_, access(R, Results::kHasChainColumns)), ...);
     (get<R>(sums.results).store(access(R, Results::kHasChainColumns), buffer_), ...);
   }
 

@@ -1,6 +1,7 @@
 // The three ways in which a chain sums its program's weights. For each unit a result sees
 //
-//   for each step: rescale (under a softmax), take, issue, then pin after the wait; and last, store
+//   for each step: rescale (under a softmax), take, issue, then pin after the wait
+//   at the end: finish, store
 //
 // `EmptyIsZero` says what a softmax gives in a row whose scores are all minus infinity: 0 or NaN.
 #pragma once
@@ -107,8 +108,9 @@ class SecondTerm {
   uint32 registers_[kSteps][4];
 };
 
-// A sum of SecondTerms, in a TileSum.
-template <class Sums, bool EmptyIsZero, class... Terms>
+// A sum of SecondTerms, in a TileSum. Unless `Epilogue` is void, it names a TileProgram and its
+// Function of the finished sums.
+template <class Sums, bool EmptyIsZero, class Epilogue, class... Terms>
 class SecondProduct : public Sums, Terms... {
  public:
   static constexpr bool kEmptyIsZero = EmptyIsZero;
@@ -121,6 +123,17 @@ class SecondProduct : public Sums, Terms... {
   JC_DEVICE void pin() {
     jax_cutlass::pin(this->sums_.row_pairs[0]);
     (Terms::pin(), ...);
+  }
+
+  JC_DEVICE void finish(const auto& arguments, const auto& place) {
+    if constexpr (!kSame<Epilogue, void>) {
+      typename Epilogue::Program program;
+      program.start_visit(arguments, place);
+      decltype(this->sums_) results[1];
+      program.template apply<typename Epilogue::Function>(arguments, place, true, 0, results,
+                                                          this->sums_);
+      this->sums_ = results[0];
+    }
   }
 };
 
@@ -141,6 +154,7 @@ class ElementSum : public Sums {
   }
   JC_DEVICE void issue(const auto&) {}
   JC_DEVICE void pin() {}
+  JC_DEVICE void finish(const auto&, const auto&) {}
 };
 
 // The sum of each row's weights.
@@ -163,6 +177,7 @@ class RowSum {
   }
   JC_DEVICE void issue(const auto&) {}
   JC_DEVICE void pin() {}
+  JC_DEVICE void finish(const auto&, const auto&) {}
 
   JC_DEVICE void store(const auto& access, SharedAddress) const {
     store_rows<Element>(access, {{Fragments::reduce_row<Sum<float>>(sums_[0]),

@@ -25,12 +25,12 @@ struct Forms {
 template <class Operand>
 concept IsInRing = requires { typename Operand::Factor; };
 
-// One warp's ports. They read the first of the arguments' tensors.
-template <class Fragments, class Operands, class = IndicesBelow<Operands::kSize>>
+// One warp's ports. They read the arguments' tensors from `First` on.
+template <class Fragments, class Operands, int First = 0, class = IndicesBelow<Operands::kSize>>
 class TileProgram;
 
-template <class Fragments, class... Operands, int... O>
-class TileProgram<Fragments, List<Operands...>, Indices<O...>> {
+template <class Fragments, class... Operands, int First, int... O>
+class TileProgram<Fragments, List<Operands...>, First, Indices<O...>> {
   using Tile = typename Fragments::Accumulators;
   static constexpr int kColumns = Fragments::kWarpColumns;
 
@@ -81,7 +81,7 @@ class TileProgram<Fragments, List<Operands...>, Indices<O...>> {
 
   template <int Index, int BatchRank>
   static JC_DEVICE Access<BatchRank> access(const auto& arguments, const Place<BatchRank>& place) {
-    return {place, arguments.tensors[Index], nullptr};
+    return {place, arguments.tensors[First + Index], nullptr};
   }
 
   template <class Function, int... Read>
@@ -113,14 +113,14 @@ class TileProgram<Fragments, List<Operands...>, Indices<O...>> {
     ((Fragments::at(outputs[Output], 0, slice, element) = get<Output>(values)), ...);
   }
 
-  template <int First>
+  template <int Sure>
   static JC_DEVICE void fill_beyond(int columns, float filler, Tile& tile) {
 #pragma unroll
     for (int slice = 0; slice < Fragments::kSlices; ++slice) {
 #pragma unroll
       for (int element = 0; element < Fragments::kElements; ++element) {
         const Coord at = Fragments::slice_origin(slice) + Fragments::step(element);
-        if (at.column >= First && at.column >= columns)
+        if (at.column >= Sure && at.column >= columns)
           Fragments::at(tile, 0, slice, element) = filler;
       }
     }
