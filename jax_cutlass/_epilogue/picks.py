@@ -66,7 +66,7 @@ def with_dense_picks(
 
     def opened(eqn: JaxprEqn) -> Any:
         if is_own_softmax(eqn) and is_wanted(eqn) and eqn.outvars[0] in derived:
-            return trace_beside(eqn, functools.partial(_without_rule, eqn), eqn.invars)
+            return trace_beside(eqn, functools.partial(without_rule, eqn), eqn.invars)
         # jnp.diag keeps its gather in a branch.
         return default_branch(eqn) if is_wanted(eqn) else None
 
@@ -86,7 +86,7 @@ def with_dense_picks(
     return _inlined(flat, dense_form)
 
 
-def _without_rule(call: JaxprEqn, *arrays: Any) -> list[Any]:
+def without_rule(call: JaxprEqn, *arrays: Any) -> list[Any]:
     """The body of one of JAX's softmax functions, in which the maximum needs no derivative."""
     body = with_calls_inlined(custom_body(call))
     values = body.constants | dict(zip(body.inputs, arrays, strict=True))

@@ -19,14 +19,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.compat.equations import bind, custom_body, is_own_softmax
+from jax_cutlass._base.compat.equations import bind, is_own_softmax
 from jax_cutlass._base.graphs import reach
-from jax_cutlass._base.inlining import with_calls_inlined
-from jax_cutlass._base.jaxprs import Atom, aval_of, read, run, variables
+from jax_cutlass._base.jaxprs import Atom, aval_of, read, variables
 from jax_cutlass._base.labels import drop_unit_axes, labels_of, spread
 from jax_cutlass._base.placement import divided_axes
 from jax_cutlass._epilogue.chains.graph import Store
 from jax_cutlass._epilogue.operations import is_elementwise
+from jax_cutlass._epilogue.picks import without_rule
 from jax_cutlass._epilogue.reducers import MAXIMUM, MINIMUM, SUM, reducer_for
 from jax_cutlass._fusion.analysis.chain_regions import ChainRegion, ChainSearch
 from jax_cutlass._fusion.analysis.equations import is_constraint
@@ -51,20 +51,9 @@ def inlined_softmaxes(search: ChainSearch, regions: Sequence[ChainRegion]) -> li
     stored = (x.source for found in regions for x in found.items if isinstance(x, Store))
     readers = dict.fromkeys(eqn for var in reach(stored, successors) for eqn in search.readers[var])
     return [
-        Replacement(eqn, functools.partial(_with_constant_shift, eqn), eqn.invars, eqn.outvars)
+        Replacement(eqn, functools.partial(without_rule, eqn), eqn.invars, eqn.outvars)
         for eqn in filter(is_own_softmax, readers)
     ]
-
-
-def _with_constant_shift(softmax: JaxprEqn, *arrays: jax.Array) -> list[jax.Array]:
-    """Runs a softmax's body, in which the maximum needs no derivative."""
-    body = with_calls_inlined(custom_body(softmax))
-    values = body.constants | dict(zip(body.inputs, arrays, strict=True))
-    for eqn in body.equations:
-        run([eqn], values)
-        if reducer_for(eqn) is MAXIMUM:
-            values[eqn.outvars[0]] = lax.stop_gradient(values[eqn.outvars[0]])
-    return [read(atom, values) for atom in body.outputs]
 
 
 def respellings(search: ChainSearch, regions: Sequence[ChainRegion]) -> dict[Var, Replacement]:
