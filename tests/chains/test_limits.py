@@ -134,3 +134,29 @@ def test_a_small_bias_sums_its_gradient_over_slabs_of_the_batch(chains, batch):
     lengths = np.random.default_rng(0).integers(1, 48, (*batch, 1, 1), "int32")
     arrays = normal((*batch, 24, 8), (*batch, 48, 8), (*batch, 48, 8), (24, 48))
     check(with_gradients(attention(score, config=GemmConfig(tile_n=16))), *arrays, lengths)
+
+
+def test_a_float32_cotangent_is_not_rounded_to_float16(chains):
+    def gradients(gemm, q, k, v):
+        def epilogue(z):
+            weights = jax.nn.softmax(z).astype(v.dtype)
+            return jnp.matmul(weights, v, preferred_element_type=jnp.float32)
+
+        def loss(q):
+            return 1e5 * gemm(q, k, transpose_b=True, epilogue=epilogue).sum()
+
+        return jax.grad(loss)(q)
+
+    q, k, v = normal((20, 8), (64, 8), (64, 8), dtype="float16")
+    assert np.isfinite(check(gradients, q, k, v / 256)).all()
+
+
+def test_the_statistics_of_a_softmax_do_not_count_as_results(chains):
+    def function(gemm, q, k, v):
+        def epilogue(z):
+            mixed = (jax.nn.softmax(z).astype(v.dtype) @ own for own in (v, k))
+            return *mixed, (jax.nn.softmax(z) * z).sum(-1)
+
+        return gemm(q, k, transpose_b=True, epilogue=epilogue)
+
+    check(function, *QKV)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -118,4 +119,8 @@ def _first_products(site: ChainSite, values: Values) -> tuple[ChainSpec, list[ja
         for var, (of_rows, of_columns) in graph.factors.items()
     ]
     space, empty = tuple(range(graph.column + 1)), Program((), ())
-    return ChainSpec(tuple(inputs), space, graph.row, graph.column, (*products,), empty, ()), arrays
+    spec = ChainSpec(tuple(inputs), space, graph.row, graph.column, (*products,), empty, ())
+    # Under a named algorithm, JAX itself rounds a cotangent to the factors' dtype.
+    is_named = not isinstance(site.anchor.params["precision"], tuple | None)
+    is_wide = not is_named and any(own.has_wide_cotangent for own in site.dtypes.values())
+    return replace(spec, has_wide_cotangents=is_wide), arrays

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.dtypes import FLOAT16, FLOAT32
 from jax_cutlass._epilogue.chains.graph import Dependencies
 from jax_cutlass._epilogue.errors import EpilogueError, UnfusableError
 from jax_cutlass._fusion.analysis.chain_programs import chain_passes, chain_replacement
@@ -127,8 +126,6 @@ def _offer(body: Body, found: ChainRegion, site: ChainSite) -> Replacement:
     flow, policy = body.head_flow, body.policy
     if not flow.reranked.isdisjoint([*found.region.axes, *(x.result for x in found.items)]):
         raise UnfusableError(RERANKED)
-    if policy.expects_gradient and _loses_range(site):
-        raise UnfusableError("its gradient would round a float32 cotangent to float16")
     try:
         passes = chain_passes(site, body.constants, is_repeated=body.outer.recomputes)
     except EpilogueError:
@@ -145,10 +142,3 @@ def _offer(body: Body, found: ChainRegion, site: ChainSite) -> Replacement:
     if reason := policy.decide([offer], objection, body.outer.place):
         raise UnfusableError(f"{found.stop}" if reason == NO_GAIN and found.stop else reason)
     return offer
-
-
-def _loses_range(site: ChainSite) -> bool:
-    """Whether JAX would multiply a first product's cotangent in float32, and a chain in float16."""
-    dots = (site.dtypes[var] for var in site.graph.products)
-    is_named = not isinstance(site.anchor.params["precision"], tuple | None)
-    return not is_named and any((x.factors, x.result) == (FLOAT16, FLOAT32) for x in dots)

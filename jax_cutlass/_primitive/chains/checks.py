@@ -39,6 +39,10 @@ class ProductDtypes:
     factors: DType
     result: DType
 
+    @property
+    def has_wide_cotangent(self) -> bool:
+        return (self.factors, self.result) == (FLOAT16, FLOAT32)
+
 
 def check_first_product(
     dtypes: Sequence[DType], k: Any, *, is_quantized: bool, is_highest: bool

@@ -1,6 +1,7 @@
 """Runs an epilogue that has second products: each of its passes as a call, and the rest in XLA."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -41,9 +42,11 @@ class ChainedEpilogue:
         plain: Any,
         ordinary: OrdinaryKernel,
     ) -> None:
-        self._first, self._factors, self._flat, self._ordinary = first, factors, flat, ordinary
+        self._factors, self._flat, self._ordinary = factors, flat, ordinary
         self._phases = ChainPhases(flat.equations, dict(products), first.row, first.column)
         self._dtypes = dtypes_of(self._phases.second_products, plain, len(products))
+        is_wide = any(own.has_wide_cotangent for own in self._dtypes.values())
+        self._first = replace(first, has_wide_cotangents=is_wide)
         self._values: dict[Var, Any] = dict(flat.constants)
 
     def run(self, arguments: Mapping[Var, Any], dtypes: Sequence[DType]) -> list[Any]:
@@ -51,7 +54,7 @@ class ChainedEpilogue:
         axes, outputs = phases.region.axes, list(zip(flat.outputs, dtypes, strict=True))
         stored = [(x, dtype) for x, dtype in outputs if isinstance(x, Var) and x in axes]
         self._passes = Passes(phases.graph, flat.constants, stored)
-        errors.check_limits(self._first.program, 0, len(phases.graph.items) + len(stored))
+        errors.check_limits(self._first.program, 0, len(flat.outputs))
         reached = differentiable(flat.equations, flat.outputs)
         self._runner = PassRunner(
             self._passes, self._first, self._factors, self._dtypes, reached, self._read

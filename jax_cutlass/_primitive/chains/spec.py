@@ -71,6 +71,9 @@ class ChainSpec:
     # term. Two more results then follow the sums: each row's greatest score, which has no
     # derivative, and its sum of exponentials, which are measured from that.
     has_softmax: bool = False
+    # Whether float16 cannot hold the cotangents, as some product's result is float32 in the user's
+    # program. The gradients of float16 factors are then multiplied in TF32.
+    has_wide_cotangents: bool = False
     config: GemmConfig = field(default_factory=GemmConfig)
     # The Explicit mesh axes that shard each label of the space.
     partition: tuple[tuple[int, tuple[str, ...]], ...] = ()

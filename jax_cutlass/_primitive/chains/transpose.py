@@ -58,6 +58,10 @@ class _Transposer:
         self._weights = self._builder.inline(spec.program, keep)
         # A call needs a first product and each label's size, which unknown inputs may give.
         arrays = [ad.zeros_like_aval(avals[i]) if i in unknown else x for i, x in enumerate(inputs)]
+        if spec.has_wide_cotangents:
+            for place in {*spec.first_factors(), *spec.second_factors()}:
+                arrays[place] = arrays[place].astype(FLOAT32)
+        self._dtypes = [array.dtype for array in arrays]
         self._draft = Draft(spec, arrays, self._builder)
         # The nodes that follow from an unknown input.
         self._linear: dict[int, Node] = {}
@@ -108,7 +112,7 @@ class _Transposer:
                 if weight in self._linear:
                     self._add(weight, self._draft.operand(cotangent, result.labels))
                 continue
-            factor = as_factor(self._avals[term.factor].dtype)
+            factor = as_factor(self._dtypes[term.factor])
             if term.factor in self._unknown:
                 self._terms[term.factor].append(self._draft.term(weight, factor))
             elif weight in self._linear:

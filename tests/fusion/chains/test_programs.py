@@ -189,6 +189,7 @@ def test_a_small_float32_cotangent_is_not_rounded_to_float16():
         return jax.grad(lambda *own: function(*own).astype("float32").sum() * 2**-10)
 
     expected = jax.jit(gradient(attention))(*arguments).astype("float32")
-    for step in (only_chains(gradient(attention)), gradient(only_chains(attention))):
+    fused = only_chains(attention)
+    for step in (only_chains(gradient(attention)), gradient(fused), gradient(jax.jit(fused))):
         error = np.linalg.norm(jax.jit(step)(*arguments) - expected)
         assert error < 0.05 * np.linalg.norm(expected)
