@@ -40,7 +40,7 @@ UNFUSABLE = [
     ("gather", lambda z: jnp.take_along_axis(z, jnp.zeros((2, 8, 2), int), -1)),
     ("argmax.*batch", lambda z: z.argmax(0)),
     ("reduce_prod", lambda z: z.prod(-1)),
-    ("dot_general", lambda z: z @ A),
+    ("dot_general", lambda z: z @ z),
     ("cutlass_gemm", lambda z: cutlass_gemm(z, A)),
     ("concatenate", lambda z: jnp.concatenate([z, z])),
     ("add.*different elements", lambda z: z + z.mT),

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend.core import Var
 
-from jax_cutlass._base.dtypes import BOOL, FLOAT32, DType, computed_as, is_float
+from jax_cutlass._base.dtypes import BOOL, FLOAT16, FLOAT32, DType, computed_as, is_float
 from jax_cutlass._base.jaxprs import aval_of
 from jax_cutlass._base.labels import labels_of
 from jax_cutlass._epilogue import errors
@@ -229,6 +229,11 @@ class Passes:
             item for item in alike if are_equal(self.builder, self.nodes[item.result], node, None)
         ]
 
+    def _has_range(self, item: Item, form: Form) -> bool:
+        """A kernel rounds a weight before it is normalised, when it may be as large as its gain."""
+        is_half = isinstance(item, SecondProduct) and aval_of(item.factor).dtype == FLOAT16
+        return not is_half or form.largest_gain(self.builder) <= float(np.finfo(FLOAT16).max)
+
     def _softmax_pass(self, extremes: Sequence[Reduction], pending: Sequence[Item]) -> SoftmaxPass:
         unknown = frozenset(item.result for item in pending)
         later, node = set(unknown) - {x.result for x in extremes}, self.nodes[extremes[0].result]
@@ -256,7 +261,7 @@ class Passes:
                 continue
             if self._implied(item, [other for other, _ in forms]):
                 continue
-            if form := search.of(self.nodes[item.result]):
+            if (form := search.of(self.nodes[item.result])) and self._has_range(item, form):
                 forms.append((item, form))
                 later.remove(item.result)
                 if isinstance(item, Reduction) and item.reduced_labels == {column}:

@@ -6,12 +6,13 @@ A kernel can sum such a value before it knows the maximum, and XLA applies the r
 a softmax as such, the total cancels and nothing is left for XLA.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from jax_cutlass._base.dtypes import BOOL, FLOAT32
-from jax_cutlass._epilogue.chains.monomials import uncast
+from jax_cutlass._epilogue.chains.monomials import Monomial, uncast
 from jax_cutlass._epilogue.masks import are_equal, is_masked_by, unwrapped
 from jax_cutlass._epilogue.program import Builder
 
@@ -32,6 +33,19 @@ class Form:
     powers: tuple[tuple[Total | int, int], ...]
     # Whether a `where` may make it 0 in a row whose softmax is NaN.
     is_gated: bool = False
+
+    def largest_gain(self, builder: Builder) -> float:
+        """Only a product of constants and masks has a bound."""
+        monomial, bound = Monomial.of(builder, self.gain), 1.0
+        for powers, sign in ((monomial.numerator, 1), (monomial.denominator, -1)):
+            for number, power in powers.items():
+                node, value = builder.nodes[number], builder.constant_value(number)
+                is_cast = node.operation == "convert_element_type"
+                if value:
+                    bound *= math.prod([abs(float(value)) ** sign] * power)
+                elif sign < 0 or not is_cast or builder.nodes[node.arguments[0]].dtype != BOOL:
+                    return math.inf
+        return bound
 
     def times(self, scale: Total | int, power: int) -> "Form":
         powers = Counter(dict(self.powers))
@@ -108,7 +122,8 @@ class SoftmaxForms:
         is_plain = self._builder.nodes[difference].operation == "sub"
         if not is_plain or not (found := self.shifted(difference)):
             return None
-        if self._score not in (None, found[0]):
+        # A shift that is known already may be far below this maximum, as that of masked scores is.
+        if self._is_early(difference) or self._score not in (None, found[0]):
             return None
         self._score = found[0]
         return Form(self._one, ((Total(found[1]), 1),))

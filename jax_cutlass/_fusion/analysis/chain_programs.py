@@ -47,19 +47,23 @@ def _rounded(
     # A maximum that comes back from XLA, as through `pmax`, has been rounded on its way.
     others = (atom for atom, _ in operands if atom is not None and id(atom) not in results)
     is_shared = is_repeated or any(extremes & graph.needs(atom) for atom in others)
-    is_shared = is_shared or shows_two_numbers(program, ())
-    written, wide = set[int](), set[int]()
+    late = set[int]()
     for number, node in nodes:
         is_result = node.operation == "operand" and id(operands[node.detail].atom) in results
-        if node.operation == "bitcast_convert_type":
-            written.add(number)
-        elif is_result or not wide.isdisjoint(node.arguments):
-            wide.add(number)
-        elif is_shared or number in seen or not sources[number].has_product:
-            written.add(number)
+        follows = is_result or not late.isdisjoint(node.arguments)
+        if follows and node.operation != "bitcast_convert_type":
+            late.add(number)
+    widened = (node._replace(dtype=FLOAT32) if number in late else node for number, node in nodes)
+    is_shared = is_shared or shows_two_numbers(Program(tuple(widened), program.outputs), ())
+    written = {
+        number
+        for number, node in nodes
+        if node.operation == "bitcast_convert_type"
+        or (number not in late and (is_shared or number in seen or not sources[number].has_product))
+    }
     builder = Builder()
     products = [builder.add("product", (), FLOAT32, i) for i in range(len(graph.products))]
-    return builder.finish(add_unrounded(builder, program, products, (), written, wide))
+    return builder.finish(add_unrounded(builder, program, products, (), written, late))
 
 
 def chain_replacement(

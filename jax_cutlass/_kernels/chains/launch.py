@@ -131,13 +131,12 @@ def _spelled(template: str, *arguments: object) -> str:
 def _body(problem: ChainProblem, tiling: ChainTiling) -> str:
     # Rounded down, so that lengths near each other share a kernel.
     tiles, sure = len(problem.products), (problem.n % tiling.columns or tiling.columns) // 16 * 16
-    functions, softmax = "", "NoSoftmax"
+    functions, softmax, is_bare = "", "NoSoftmax", len(problem.weights.general.nodes) == 1
     if own := problem.softmax:
         functions += _print_forms("Score", own.score, tiles, sure)
         functions += print_chain_function("Scale", own.scale, 0)
         floor = f"{np.float32(own.floor).view(np.uint32):#x}"
-        is_bare = len(problem.weights.general.nodes) == 1
-        # float16 has no room for the slack beside a gain of unknown size.
+        # float16 has no room for the slack beside a gain.
         has_room = is_bare or all(x.tensor.dtype != FLOAT16 for _, x in problem.second_terms)
         softmax = _spelled("OnlineSoftmax", "Fragments", "Score", "Scale", floor, _SLACK * has_room)
         # Beyond the last column, the exponentials themselves are already 0.
@@ -160,6 +159,7 @@ struct Traits : {_spelled("ChainTiling", *shape, tiling.overlaps)} {{
   using Softmax = {softmax};
   using Weights = Weigh;
   static constexpr int kWeights = {len(problem.weights.general.outputs)};
+  static constexpr bool kHasGain = {str(not is_bare).lower()};
   using Results = {_listed(_result_type(*each, tiling) for each in enumerate(problem.outputs))};
   static constexpr bool kLoadsRowsForEachVisit = {str(problem.loads_rows_for_each_visit).lower()};
 }};

@@ -193,8 +193,10 @@ class PassRunner:
         terms = lax.mul(*broadcast_alike(result.astype(FLOAT32), factor.astype(FLOAT32)))
         rows = tuple(label for label in labels if label != each.product.width)
         sums = terms.sum(labels.index(each.product.width)) if rows != labels else terms
-        scaled = lax.mul(*broadcast_alike(sums, spread(*self._evaluate(each.scale), rows)))
-        self.found[each.item.result] = scaled, rows
+        sums, scale = broadcast_alike(sums, spread(*self._evaluate(each.scale), rows))
+        # The program's `where` may hide the scale of a row that has no key.
+        scale = jnp.where((sums == 0) & ~jnp.isfinite(scale), 0, scale)
+        self.found[each.item.result] = lax.mul(sums, scale), rows
 
     def _run_softmax(self, each: SoftmaxPass) -> None:
         space = self._space([item for item, _ in each.forms])

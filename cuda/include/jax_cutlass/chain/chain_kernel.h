@@ -30,6 +30,7 @@ struct ChainTiling {
 //   Operands                 a List of ports
 //   Softmax                  an OnlineSoftmax, or NoSoftmax
 //   Weights, kWeights        the Forms of the program, and how many outputs it has
+//   kHasGain                 whether the weights are more than a softmax's exponentials
 //   Results                  a List of SecondProducts, RowSums and ElementSums
 //   kLoadsRowsForEachVisit   whether a factor of the rows differs among the visits of a unit
 template <class Traits, class Arguments>

@@ -129,9 +129,16 @@ class ChainConsumer<Traits, Pipeline, Arguments, List<Products...>, List<Results
 
     if constexpr (HasPending) await_second_products(sums);
     if constexpr (Softmax::kIsOnline) {
-      if (sums.softmax.has_moved()) (get<R>(sums.results).rescale(sums.softmax.corrections()), ...);
+      if (sums.softmax.has_moved()) correct(sums);
     }
     (get<R>(sums.results).take(weights), ...);
+  }
+
+  JC_DEVICE void correct(Sums& sums) {
+    // Masked scores weigh 1 until a real one comes, so with a gain their sum may have overflowed.
+    if constexpr (Traits::kHasGain)
+      (get<R>(sums.results).clear_rows(sums.softmax.corrections()), ...);
+    (get<R>(sums.results).rescale(sums.softmax.corrections()), ...);
   }
 
   JC_DEVICE void weigh(bool is_open, Softmax& softmax, Weights& weights, auto&... products) {

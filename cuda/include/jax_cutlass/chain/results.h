@@ -3,6 +3,7 @@
 //   for each step: rescale (under a softmax), take, issue, then pin after the wait
 //   at the end: finish, store
 //
+// `clear_rows` drops the sums of each row whose factor is 0, even if those are not finite.
 // `EmptyIsZero` says what a softmax gives in a row whose scores are all minus infinity: 0 or NaN.
 #pragma once
 
@@ -41,6 +42,13 @@ class TileSum {
 #pragma unroll
     for (int index = 0; index < Columns / 2; ++index) {
       sums_.row_pairs[0][index] *= factors[index / 2 % 2];
+    }
+  }
+
+  JC_DEVICE void clear_rows(RowValues factors) {
+#pragma unroll
+    for (int index = 0; index < Columns / 2; ++index) {
+      if (factors[index / 2 % 2] == 0) sums_.row_pairs[0][index] = 0;
     }
   }
 
@@ -169,6 +177,10 @@ class RowSum {
 
   JC_DEVICE void rescale(RowValues factors) {
     sums_ = {{sums_[0] * factors[0], sums_[1] * factors[1]}};
+  }
+
+  JC_DEVICE void clear_rows(RowValues factors) {
+    sums_ = {{factors[0] == 0 ? 0 : sums_[0], factors[1] == 0 ? 0 : sums_[1]}};
   }
 
   JC_DEVICE void take(auto* weights) {

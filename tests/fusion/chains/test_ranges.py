@@ -1,0 +1,69 @@
+"""The algebra of a softmax holds for masked rows, large scores and float16's range too."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.chains.checks import normal
+from tests.fusion.chains.checks import check, only_chains, with_gradients
+
+pytestmark = pytest.mark.usefixtures("chaining")
+
+
+def scores(q, k):
+    return jnp.matmul(q, k.mT, preferred_element_type=jnp.float32)
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("float32", 20), ("float16", 3)])
+def test_the_maximum_of_unmasked_scores_is_not_the_softmaxs_shift(dtype, scale):
+    def function(q, k, v):
+        z, keep = scores(q, k), jnp.tri(32, dtype=bool)
+        weights = jnp.where(keep, jnp.exp(z - z.max(-1, None, True, -jnp.inf, keep)), 0)
+        return (weights / weights.sum(-1, keepdims=True)).astype(v.dtype) @ v, z.max()
+
+    q, k, v = normal(*[(2, 32, 8)] * 3, dtype=dtype)
+    check(only_chains(function), function, q * scale, k, v)
+
+
+def test_a_gain_beyond_float16_meets_only_normalised_weights():
+    def function(q, k, v):
+        return (jax.nn.softmax(scores(q, k) / 100) * 1e5).astype(v.dtype) @ v
+
+    q, k, v = normal(*[(2, 32, 8)] * 3, dtype="float16")
+    assert np.isfinite(check(only_chains(function), function, q, k, v / 128)).all()
+
+
+def test_masked_tiles_at_the_start_of_a_row_leave_no_overflow(chains):
+    def function(q, k, v, padding):
+        z = scores(q, k) + padding
+        terms = jax.nn.softmax(z) * z
+        return terms.astype(v.dtype) @ v, terms.sum(-1)
+
+    padding = np.where(np.arange(640) < 520, -1e38, 0).astype("float32")
+    arrays = normal((4, 64, 8), (4, 640, 8), (4, 640, 8))
+    results = check(only_chains(function), function, *arrays, padding, kernels=1, on_kernels=True)
+    assert all(np.isfinite(own.astype("float32")).all() for own in results)
+
+
+def test_a_where_still_hides_the_scale_of_a_row_with_no_key():
+    def function(q, k, v, other):
+        keep = (jnp.arange(32) < 20)[:, None] & (jnp.arange(32) < 25)
+        weights = jnp.where(keep, jnp.exp(scores(q, k)), 0)
+        terms = weights / weights.sum(-1, keepdims=True) * scores(other, v)
+        return weights @ v, jnp.where(keep, terms, 0).sum(-1)
+
+    _, sums = check(only_chains(function), function, *normal(*[(2, 32, 8)] * 4, dtype="float32"))
+    assert (sums[:, 20:] == 0).all()
+
+
+def test_a_saturated_softmax_has_no_gradient():
+    def function(q, k, v):
+        z = q @ k.mT
+        weights = jnp.exp(z - z.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True) @ v
+
+    x, v = normal(*[(2, 32, 16)] * 2)
+    x = 4 * jnp.sign(x)
+    _, (of_queries, *_) = jax.jit(only_chains(with_gradients(function)))(x, x, v)
+    assert abs(of_queries).max() < 1e-4
