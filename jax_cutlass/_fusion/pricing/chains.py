@@ -63,8 +63,8 @@ def chain_price(
     ours += xla.memory_seconds(2 * share * sum(map(size_in_bytes, site.prepared)), device)
     theirs, costs = sum(_stored_seconds(site, passes, device)), device.profile.xla
     error = costs.error_seconds + costs.epilogue_error * ours
-    if not site.graph.has_softmax:
-        # An ordinary kernel could go on to add a bias or a residual, for which XLA needs a pass.
+    if not site.graph.has_softmax and (expects_gradient or product.sharding.mesh.size > 1):
+        # An ordinary kernel could go on to add a bias or a residual, but this chain cannot.
         results = sum(size_in_bytes(var) for var, _ in site.written.values())
         ours += xla.memory_seconds(2 * share * results, device)
     # The gain of the forward pass must then also cover what the backward pass does again.
