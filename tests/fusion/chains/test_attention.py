@@ -69,7 +69,7 @@ def test_no_array_of_heads_is_transposed(name):
 )
 @pytest.mark.parametrize("attention", [jax.nn.dot_product_attention, nn.dot_product_attention])
 def test_a_bias_gets_its_gradient(attention, shape, kernels):
-    check_training(attention, *normal(*SHAPES, shape), kernels=kernels)
+    check_training(lambda *arrays: attention(*arrays), *normal(*SHAPES, shape), kernels=kernels)
 
 
 def test_a_mask_may_be_known_only_at_run_time():

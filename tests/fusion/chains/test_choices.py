@@ -1,7 +1,5 @@
 """Which chains `fuse` takes at real sizes, and what `explain` and `take` are told. Nothing runs."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -12,7 +10,9 @@ from tests.fusion.chains.checks import count_kernels, reasons
 from tests.fusion.chains.spellings import by_hand
 from tests.fusion.checks import gelu_mlp, halves, with_pullback
 
-causal = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+
+def causal(q, k, v):
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True)
 
 
 def heads(length=2048, width=64, batch=4):
