@@ -34,10 +34,13 @@ def chained_attention(q: Array, k: Array, v: Array, *, is_causal: bool) -> Array
     return jax.vmap(jax.vmap(group, 1, 1))(grouped, k, v).reshape(q.shape)
 
 
-def _training(attention: Program) -> Program:
-    def step(q: Array, k: Array, v: Array, cotangent: Array) -> tuple[Array, ...]:
-        result, pull_back = jax.vjp(attention, q, k, v)
-        return result, *pull_back(cotangent)
+def training(function: Program, differentiated: int = 3) -> Program:
+    """Returns a step that gives the result and gradients. Its last argument is the cotangent."""
+
+    def step(*arguments: Array) -> tuple[Array, ...]:
+        moving, fixed = arguments[:differentiated], arguments[differentiated:-1]
+        result, pull_back = jax.vjp(lambda *own: function(*own, *fixed), *moving)
+        return result, *pull_back(arguments[-1])
 
     return step
 
@@ -65,7 +68,7 @@ class Attention:
 
         def program(attention: Callable[..., Array], **options: Any) -> Program:
             bound = functools.partial(attention, is_causal=self.is_causal, **options)
-            return _training(bound) if trains else bound
+            return training(bound) if trains else bound
 
         plain = Row(
             "attention",

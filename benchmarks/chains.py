@@ -31,17 +31,6 @@ def _under_fuse(row: Row) -> Row:
     return replace(row, group=group, name=f"{row.name}, fuse", ours=fuse(row.reference or row.xla))
 
 
-def _training(function: Program, differentiated: int = 3) -> Program:
-    """The step takes a cotangent after the function's own arguments."""
-
-    def step(*arguments: Array) -> tuple[Array, ...]:
-        moving, fixed = arguments[:differentiated], arguments[differentiated:-1]
-        result, pull_back = jax.vjp(lambda *own: function(*own, *fixed), *moving)
-        return result, *pull_back(arguments[-1])
-
-    return step
-
-
 def _heads(
     batch: int, length: int, heads: int, key_heads: int, width: int, dtype: str = "bfloat16"
 ) -> list[Normal]:
@@ -93,26 +82,26 @@ ROWS = [
         "soft cap and window 2x4096, 8 heads on 4 of 256, training, fuse",
         5.5,
         drawing(*_CAPPED, _CAPPED[0]),
-        _training(_capped),
+        attention.training(_capped),
     ),
     _row(
         "learned bias 256x256, 4 heads of 32, training, fuse",
         3,
         drawing(*_BIASED, Normal((1, 4, 256, 256)), _BIASED[0]),
-        _training(jax.nn.dot_product_attention, 4),
+        attention.training(jax.nn.dot_product_attention, 4),
         memory=0.25,
     ),
     _row(
         "packed documents 2x4096, 16 heads on 4 of 128, training, fuse",
         15,
         _packed_arguments,
-        _training(_packed),
+        attention.training(_packed),
     ),
     _row(
         "float32 causal 8x1024, 12 heads of 64, training, fuse",
         3,
         drawing(*_WIDE, _WIDE[0]),
-        _training(functools.partial(jax.nn.dot_product_attention, is_causal=True)),
+        attention.training(functools.partial(jax.nn.dot_product_attention, is_causal=True)),
     ),
     _row("unmasked 16x1024, 16 heads of 64, jvp, fuse", 5, drawing(*_UNMASKED * 2), _tangent),
     _row(

@@ -62,7 +62,13 @@ def port_without_tma(operand: Tensor, warp_columns: int) -> Port:
     if operand.row_stride == 0:
         size = round_up(warp_columns, 32) * computed_as(operand.dtype).itemsize
         return Port("PerColumnOperand", "operands", (element,), size)
-    return Port("MatrixOperand", "operands", (element, layout_name(operand), operand.alignment))
+    return matrix_port(operand)
+
+
+def matrix_port(operand: Tensor) -> Port:
+    """Returns the port that loads an operand of any strides straight from global memory."""
+    arguments = (CPP_NAMES[operand.dtype], layout_name(operand), operand.alignment)
+    return Port("MatrixOperand", "operands", arguments)
 
 
 def result_port(result: Tensor | Partials, tiling: Tiling) -> Port:

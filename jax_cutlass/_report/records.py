@@ -64,7 +64,7 @@ class Gemm:
 
     @property
     def kernel(self) -> str:
-        """Its main loop: "hopper", "mixed", "warp", "simt", "thin", "chain" or "xla"."""
+        """What runs the product: "hopper", "mixed", "warp", "simt", "thin", "chain" or "xla"."""
         if self.chain is not None:
             return "chain"
         return "xla" if self.config is None else str(self.config.kernel)

@@ -107,7 +107,10 @@ def _described(eqn: JaxprEqn, device: Device, chains: Iterator[int]) -> list[Gem
 
 
 def _placed(gemm: Gemm, nest: Sequence[JaxprEqn], *, has_gain: bool) -> Gemm:
-    """Of the products of one call, only the first shows its gain."""
+    """Adds a product's line, scope and `fuse`'s notes to its record.
+
+    A chain has one gain for all its products, so `has_gain` holds only for the first of them.
+    """
     place = functools.reduce(Place.of, nest, Place())
     is_float8 = all(name.startswith("float8") for name in gemm.operand_dtypes)
     return replace(

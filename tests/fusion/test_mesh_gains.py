@@ -345,7 +345,10 @@ def test_a_mesh_axis_may_join_another_whose_size_it_does_not_divide():
 @pytest.mark.parametrize("place", ["before the loop", "in the loop", "closed over"])
 @pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint], ids=["saved", "recomputed"])
 def test_weights_that_are_reduced_in_a_scan(place, around, cost_model):
-    """Their products stay with XLA, which defers the gradient's sum. The others are still taken."""
+    """XLA keeps the products of `reduced` weights, to defer their gradient's sum across devices.
+
+    `fuse` still takes the other products.
+    """
     cost_model.assume("xla", least_filled_bytes=0)
 
     def reduced(w, where):

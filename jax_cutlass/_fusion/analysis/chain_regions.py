@@ -37,7 +37,11 @@ from jax_cutlass._primitive.dots import input_axes
 
 @dataclass(eq=False)
 class ChainRegion:
-    """Its labels number the batch axes, then the rows and the columns, and then widths by size."""
+    """The products of one chain, and the large values that follow from them elementwise.
+
+    Labels count from 0 through the batch axes, the rows and the columns. Each distinct width of a
+    factor gets one more label after those.
+    """
 
     row: int
     column: int

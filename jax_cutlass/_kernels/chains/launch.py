@@ -22,7 +22,7 @@ from jax_cutlass._kernels.parameter import (
     tensor_members,
 )
 from jax_cutlass._kernels.plan import Launch
-from jax_cutlass._kernels.ports import Port, layout_name, port_without_tma
+from jax_cutlass._kernels.ports import Port, matrix_port, port_without_tma
 from jax_cutlass._kernels.problem import Tensor
 from jax_cutlass._kernels.source import Source, kernel_text
 
@@ -214,11 +214,8 @@ def _epilogue_types(problem: ChainProblem, tiling: ChainTiling) -> Iterator[str]
 
 
 def _epilogue_port(tensor: Tensor) -> Port:
-    """It is read once, so a value for each column gains nothing from shared memory."""
-    if tensor.column_stride == 0:
-        return port_without_tma(tensor, 0)
-    arguments = (CPP_NAMES[tensor.dtype], layout_name(tensor), tensor.alignment)
-    return Port("MatrixOperand", "operands", arguments)
+    """An epilogue reads each operand once, so none gains from passing through shared memory."""
+    return matrix_port(tensor) if tensor.column_stride else port_without_tma(tensor, 0)
 
 
 def _result_type(number: int, output: Output, tiling: ChainTiling) -> str:
