@@ -21,7 +21,7 @@ from jax_cutlass._epilogue.program import Builder, Node, Program
 from jax_cutlass._epilogue.reducers import LEAST_EXPONENT
 
 # Adding anything under 1e22 to a float32 this low leaves it as it is.
-_ABSORBING = -1e30 * (1 - 2**-7)
+ABSORBING = -1e30 * (1 - 2**-7)
 # The exponential of a score this far below its row's maximum is 0 in float32.
 _UNDERFLOW = 104.0
 # The operations whose first argument may be a mask.
@@ -120,12 +120,12 @@ class _Search:
             for value, own, other in zip(values, node.arguments, node.arguments[::-1], strict=True):
                 if value == 0:
                     return other
-                if absorbs and value is not None and float(value) <= _ABSORBING:
+                if absorbs and value is not None and float(value) <= ABSORBING:
                     return own
         if node.operation == "sub" and is_float(node.dtype) and values[1] is not None:
             if values[1] == 0:
                 return node.arguments[0]
-            if absorbs and -float(values[1]) <= _ABSORBING:
+            if absorbs and -float(values[1]) <= ABSORBING:
                 return self.builder.constant(-values[1], node.dtype)
         return None
 

@@ -1,31 +1,36 @@
 """Writes a chain's kernels as one JAX function of all that they read."""
 
 import functools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 from jax.extend.core import Var
 
-from jax_cutlass._base.dtypes import FLOAT32, DType
+from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, HALVES, DType
 from jax_cutlass._base.jaxprs import read
 from jax_cutlass._base.labels import Labels, drop_unit_axes, labels_of, spread
 from jax_cutlass._epilogue.chains.graph import ChainGraph, Store
 from jax_cutlass._epilogue.chains.passes import Passes
 from jax_cutlass._epilogue.chains.sources import SourceTable
+from jax_cutlass._epilogue.chains.tile_masks import ABSORBING
 from jax_cutlass._epilogue.front_end import Operand, Reduction
 from jax_cutlass._epilogue.operations import is_discontinuous
 from jax_cutlass._epilogue.program import Builder, Program
 from jax_cutlass._fusion.analysis.chain_sites import ChainSite
+from jax_cutlass._fusion.analysis.dataflow import Graph
 from jax_cutlass._fusion.analysis.replacement import Replacement, Values
 from jax_cutlass._fusion.analysis.rounding import add_unrounded, shows_two_numbers
 from jax_cutlass._primitive.chains.runner import PassRunner
 from jax_cutlass._primitive.chains.spec import ChainSpec
 
 
-def chain_passes(site: ChainSite, constants: Mapping[Var, Any], *, is_repeated: bool) -> Passes:
-    """`is_repeated` says that a checkpoint may compute the region's values elsewhere too."""
+def chain_passes(site: ChainSite, constants: Mapping[Var, Any], flow: Graph) -> Passes:
+    # A checkpoint may compute the region's values elsewhere too. So may a program that compares
+    # something with their maximum.
+    extremes = (x.result for x in site.graph.region.reductions if x.reducer.selects)
+    is_repeated = flow.outer.recomputes or not flow.compared.isdisjoint(extremes)
     return Passes(site.graph, constants, (), functools.partial(_rounded, site.graph, is_repeated))
 
 
@@ -68,7 +73,24 @@ def _rounded(
     }
     builder = Builder()
     products = [builder.add("product", (), FLOAT32, i) for i in range(len(graph.products))]
-    return builder.finish(add_unrounded(builder, program, products, (), written, late))
+    masked = set(_biased_scores(program, sources)) - late if extremes else ()
+    return builder.finish(add_unrounded(builder, program, products, masked, written, late))
+
+
+def _biased_scores(program: Program, sources: SourceTable) -> Iterator[int]:
+    """Yields the 16-bit sums in which a mask such as -1e4 may absorb the scores.
+
+    They must be rounded, or a row with no key would keep its unmasked softmax. A mask that is low
+    enough to absorb float32 too needs no rounding.
+    """
+    for number, node in enumerate(program.nodes):
+        biases = [x for x in node.arguments if not sources[x].has_product]
+        if node.operation in ("add", "sub") and node.dtype in HALVES and len(biases) == 1:
+            parts = (program.nodes[x] for x in program.ancestors(biases))
+            if not any(
+                x.operation == "constant" and abs(float(x.value)) >= -ABSORBING for x in parts
+            ):
+                yield number
 
 
 def chain_replacement(
@@ -148,4 +170,10 @@ def _first_products(site: ChainSite, values: Values) -> tuple[ChainSpec, list[ja
     # Under a named algorithm, JAX itself rounds a cotangent to the factors' dtype.
     is_named = not isinstance(site.anchor.params["precision"], tuple | None)
     is_wide = not is_named and any(own.has_wide_cotangent for own in site.dtypes.values())
-    return replace(spec, has_wide_cotangents=is_wide), arrays
+    has_float32_scores = (
+        graph.has_softmax
+        and not is_named
+        and all(own.factors == BFLOAT16 for own in site.dtypes.values())
+        and any(site.dtypes[var].result == FLOAT32 for var in graph.factors)
+    )
+    return replace(spec, has_wide_cotangents=is_wide, has_float32_scores=has_float32_scores), arrays

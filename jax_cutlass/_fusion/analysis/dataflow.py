@@ -145,6 +145,11 @@ class Graph(Producers):
         """The values that a gradient can reach."""
         return differentiable(self.equations, self.outputs)
 
+    @functools.cached_property
+    def compared(self) -> set[Var]:
+        """The floats that lead to a comparison or the like."""
+        return self.leading_to(is_test)
+
     def sources(self, var: Var) -> list[Var]:
         """Returns the variables that a value's producer reads, if it has a producer."""
         return self.facts[self.definitions[var]].variables if var in self.definitions else []
@@ -214,11 +219,6 @@ class Dataflow(Graph):
         if pairs := list(self._pairs()):
             self._sites |= {eqn: pair for pair in pairs for eqn in pair.equations}
             self._find_regions()
-
-    @functools.cached_property
-    def compared(self) -> set[Var]:
-        """The floats that lead to a comparison or the like."""
-        return self.leading_to(is_test)
 
     @functools.cached_property
     def rounding_sensitive(self) -> set[Var]:

@@ -206,10 +206,12 @@ def _offer(body: Body, found: ChainRegion, site: ChainSite) -> Replacement:
     if not flow.reranked.isdisjoint([*found.region.axes, *(x.result for x in found.items)]):
         raise UnfusableError(RERANKED)
     try:
-        passes = chain_passes(site, body.constants, is_repeated=body.outer.recomputes)
+        passes = chain_passes(site, body.constants, flow)
     except EpilogueError:
         raise UnfusableError(TOO_LARGE) from None
-    if policy.expects_gradient and passes.has_cancelling_gradients:
+    # A `grad` around a `jit` does not show. A backward pass has at least two first products.
+    may_get_gradient = policy.expects_gradient or len(found.factors) == 1
+    if may_get_gradient and passes.has_cancelling_gradients:
         wide = {var: replace(site.dtypes[var], factors=FLOAT32) for var in found.factors}
         site = replace(site, dtypes={**site.dtypes, **wide})
     offer = chain_replacement(site, passes, flow.differentiable)

@@ -100,10 +100,10 @@ class Draft:
                 return self.product(pairs)
         return self.builder.add(*node)
 
-    def term(self, node: int, factor: int | None = None) -> Term:
+    def term(self, node: int, factor: int | None = None, *, is_split: bool = False) -> Term:
         if node not in self._outputs:
             self._outputs.append(node)
-        return Term(self._outputs.index(node), factor)
+        return Term(self._outputs.index(node), factor, is_split)
 
     def finish(
         self, sums: Sequence[Sum], *, has_softmax: bool = False, is_transposed: bool = False

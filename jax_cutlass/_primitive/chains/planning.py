@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from jax_cutlass._base.dtypes import FLOAT32, INT32, DType, is_narrow_float
+from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, INT32, DType, is_narrow_float
 from jax_cutlass._base.labels import Labels
 from jax_cutlass._epilogue.chains.tile_masks import TileMasks, labels_read, tile_masks
 from jax_cutlass._epilogue.optimize import optimize
@@ -28,7 +28,7 @@ from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.problem import Factor, Tensor
 from jax_cutlass._kernels.tiling import UnfitError
 from jax_cutlass._primitive.chains.buffers import Arrangement, Buffer
-from jax_cutlass._primitive.chains.spec import ChainSpec, Sum
+from jax_cutlass._primitive.chains.spec import ChainSpec, Sum, Term
 from jax_cutlass._primitive.notes import LeftToXlaError
 
 NEEDS_HOPPER = "the kernel for chained products needs sm_90"
@@ -107,6 +107,17 @@ def _plan(
     )
 
 
+class _Piece(NamedTuple):
+    """One of the kernel's weights: an output of the program, or what bfloat16 takes from one."""
+
+    output: int
+    is_rest: bool = False
+
+
+def _pieces(term: Term) -> list[_Piece]:
+    return [_Piece(term.weight), *[_Piece(term.weight, is_rest=True)] * term.is_split]
+
+
 class _ProblemBuilder:
     def __init__(self, arrangement: Arrangement, dtypes: Sequence[DType], masks: TileMasks) -> None:
         self.arrangement, self._spec, self._dtypes = arrangement, arrangement.spec, dtypes
@@ -118,8 +129,8 @@ class _ProblemBuilder:
         self._is_masked = masks.holds is not None
         # A mask that only partial tiles read is not worth a place in the ring.
         self._read_by_open_tiles = masks.open.inputs("operand")
-        # The program's outputs that are weights, and not the score.
-        self._weights = sorted({term.weight for own in self._spec.sums for term in own.terms})
+        terms = (term for own in self._spec.sums for term in own.terms)
+        self._weights = sorted({piece for term in terms for piece in _pieces(term)})
 
         spec = self._spec
         for place in spec.second_factors():
@@ -225,10 +236,16 @@ class _ProblemBuilder:
     def _weighing(self, program: Program) -> Program:
         spec, builder = self._spec, Builder()
         outputs = builder.inline(program, keep)
-        weights = [builder.convert(outputs[index], FLOAT32) for index in self._weights]
-        if spec.has_softmax:
-            exponential = builder.add("product", (), FLOAT32, len(spec.products))
-            weights = [builder.apply("mul", exponential, weight) for weight in weights]
+        weights = []
+        for output, is_rest in self._weights:
+            weight = builder.convert(outputs[output], FLOAT32)
+            if spec.has_softmax:
+                exponential = builder.add("product", (), FLOAT32, len(spec.products))
+                weight = builder.apply("mul", exponential, weight)
+            if is_rest:
+                rounded = builder.convert(builder.convert(weight, BFLOAT16), FLOAT32)
+                weight = builder.apply("sub", weight, rounded)
+            weights.append(weight)
         # A weight that a tensor core reads has no more than 11 bits.
         wide = {
             term.weight
@@ -236,7 +253,7 @@ class _ProblemBuilder:
             for term in own.terms
             if term.factor is None and not is_narrow_float(own.dtype)
         }
-        narrow = [index not in wide for index in self._weights]
+        narrow = [piece.output not in wide for piece in self._weights]
         return self._with_ports(optimize(builder.finish(weights), narrow))
 
     def _scoring(self, masks: TileMasks) -> tuple[Forms, Program]:
@@ -285,17 +302,18 @@ class _ProblemBuilder:
         buffer, has_columns = self.arrangement.result(own), self._spec.column in own.labels
         if own.is_remainder:
             tensor = self._write(buffer, buffer.labels[-1])
-            renormalises = self._spec.is_plain_softmax(own)
+            renormalises = self._spec.is_rounded_softmax(own)
             return Output(tensor, is_remainder=True, renormalises=renormalises)
         terms = tuple(
-            (self._weights.index(term.weight), self._second_factor(term.factor))
+            (self._weights.index(piece), self._second_factor(term.factor))
             for term in own.terms
             if term.factor is not None
+            for piece in _pieces(term)
         )
         return Output(
             self._write(buffer, buffer.labels[-1] if terms or has_columns else None),
             terms,
-            self._weights.index(own.terms[0].weight),
+            self._weights.index(_Piece(own.terms[0].weight)),
             has_columns,
             # One part of a row may be empty while another is not.
             own.empty_is_zero or self.arrangement.size(self.arrangement.part) > 1,

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cutlass._base.dtypes import FLOAT32, DType
+from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, DType
 from jax_cutlass._base.labels import Labels, spread, unspread
 from jax_cutlass._epilogue.evaluate import evaluate
+from jax_cutlass._epilogue.operations import rounded_to
 from jax_cutlass._epilogue.optimize import tested_nodes
 from jax_cutlass._primitive.chains.core import abstract_results, chain_p
 from jax_cutlass._primitive.chains.epilogues import finished
@@ -58,13 +59,17 @@ def reference(*inputs: jax.Array, spec: ChainSpec, widens: bool = False) -> list
         if term.factor is None:
             summed = [axis for axis, label in enumerate(space) if label not in labels]
             return unspread(weight.sum(summed, keepdims=True), space, labels)
-        return multiply(
-            (weight.astype(inputs[term.factor].dtype), space), labelled[term.factor], labels
+        factor = labelled[term.factor]
+        pieces = [weight]
+        if term.is_split:
+            pieces = [rounded_to(weight, BFLOAT16), lost_in_rounding(weight, BFLOAT16)]
+        return _total(
+            [multiply((x.astype(factor[0].dtype), space), factor, labels) for x in pieces]
         )
 
     def remainder(own: Sum, total: jax.Array, dtype: DType) -> jax.Array:
         lost, term = lost_in_rounding(total, dtype), own.terms[0]
-        if term.factor is not None and spec.is_plain_softmax(own):
+        if term.factor is not None and spec.is_rounded_softmax(own):
             # The rounded weights do not quite sum to 1.
             rounded = widened(weights[term.weight].astype(inputs[term.factor].dtype))
             excess = (weights[term.weight] - rounded).sum(columns)

@@ -6,6 +6,10 @@ means of one standard deviation in 2048 keys and values, a rounded `o` costs `dq
 
 So the forward kernel also writes a *remainder*, which is what rounding took from `o`, and `do` is
 rounded as the kernel will round it for `dp`.
+
+What is left is the rounding of the weights themselves. Plain JAX has as much, unless it keeps the
+scores in float32. Then `p` in the forward kernel, and the scores' gradient in the kernel for `dq`,
+are each multiplied in two pieces.
 """
 
 import functools
@@ -29,9 +33,11 @@ def with_remainders(spec: ChainSpec, wanted: Container[int]) -> tuple[ChainSpec,
     """
     sums, places = list[Sum](), list[int]()
     for place, own in enumerate(spec.sums):
+        if place in wanted and own.terms[0].factor is not None and spec.has_float32_scores:
+            own = replace(own, terms=tuple(replace(term, is_split=True) for term in own.terms))
         places.append(len(sums))
         sums.append(own)
-        is_rounded = own.dtype != FLOAT32 or spec.is_plain_softmax(own)
+        is_rounded = own.dtype != FLOAT32 or spec.is_rounded_softmax(own)
         is_new = not own.is_remainder and not _has_remainder(spec, place)
         if place in wanted and own.terms[0].factor is not None and is_rounded and is_new:
             # Unlike float16, bfloat16 has the range for so small a value.

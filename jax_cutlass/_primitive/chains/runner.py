@@ -162,11 +162,19 @@ class PassRunner:
             if not is_float(draft.builder.nodes[cast.arguments[0]].dtype):
                 break
             cast = draft.builder.nodes[node := cast.arguments[0]]
+        node = draft.builder.convert(node, FLOAT32)
+        # The gradient of scores reads both the scores and `dp`.
+        is_split = (
+            self._first.has_float32_scores
+            and aval_of(item.source).dtype == FLOAT32
+            and not self._graph.sums_over_rows(item)
+            and len(draft.builder.finish([node]).inputs("product")) > 1
+        )
         kept = tuple(label for label in item.layout if label != item.width)
         return Sum(
             (*(label for label in rows if label not in kept), *kept, item.width),
             dtypes.result if is_final and item.reduced_labels.isdisjoint(rows) else FLOAT32,
-            (draft.term(draft.builder.convert(node, FLOAT32), place),),
+            (draft.term(node, place, is_split=is_split),),
         )
 
     def _bind(

@@ -28,6 +28,9 @@ class Term:
     weight: int
     # The input that it is rounded for and multiplied by, if any.
     factor: int | None = None
+    # Whether the weight is multiplied in two pieces: as rounded, and the rest. The factor must
+    # then be bfloat16.
+    is_split: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,9 @@ class ChainSpec:
     # Whether float16 cannot hold the cotangents, as some product's result is float32 in the user's
     # program. The gradients of float16 factors are then multiplied in TF32.
     has_wide_cotangents: bool = False
+    # Whether the user's program multiplies the gradient of a softmax's scores in TF32, although all
+    # factors are bfloat16. See remainders.py.
+    has_float32_scores: bool = False
     config: GemmConfig = field(default_factory=GemmConfig)
     # The Explicit mesh axes that shard each label of the space.
     partition: tuple[tuple[int, tuple[str, ...]], ...] = ()
@@ -121,11 +127,13 @@ class ChainSpec:
     def second_factors(self) -> Iterator[int]:
         return (term.factor for own in self.sums for term in own.terms if term.factor is not None)
 
-    def is_plain_softmax(self, own: Sum) -> bool:
-        """Whether a sum's only weight is the softmax itself."""
+    def is_rounded_softmax(self, own: Sum) -> bool:
+        """Whether a sum's only weight is the softmax itself, in one piece."""
         weight = self.program.nodes[self.program.outputs[own.terms[0].weight]]
         is_one = weight.operation == "constant" and weight.value == 1
-        return self.has_softmax and len(own.terms) == 1 and bool(is_one)
+        return (
+            self.has_softmax and len(own.terms) == 1 and not own.terms[0].is_split and bool(is_one)
+        )
 
     def without_rules(self) -> "ChainSpec":
         sums = tuple(own.with_epilogue(Program.without_rules) for own in self.sums)
@@ -162,7 +170,7 @@ class ChainSpec:
 
         def renumbered(term: Term) -> Term:
             factor = None if term.factor is None else places.index(term.factor)
-            return Term(weights.index(term.weight), factor)
+            return Term(weights.index(term.weight), factor, term.is_split)
 
         return replace(
             self,

@@ -131,7 +131,9 @@ class _Transposer:
             for pair in self._spec.products[node.detail]:
                 for own, other in (pair, pair[::-1]):
                     if own in self._unknown:
-                        self._terms[own].append(self._draft.term(cotangent, other))
+                        is_split = self._spec.has_float32_scores and not self._sums_over_rows(own)
+                        term = self._draft.term(cotangent, other, is_split=is_split)
+                        self._terms[own].append(term)
         else:
             for source, passed in self._through(node, cotangent):
                 self._add(source, passed)

@@ -9,7 +9,6 @@ import pytest
 
 from tests.chains.checks import normal, with_offsets
 from tests.fusion.chains.checks import check, only_chains, with_gradients
-from tests.oracle import in_float64
 
 pytestmark = pytest.mark.usefixtures("chaining")
 
@@ -20,27 +19,14 @@ ORDERS = pytest.mark.parametrize(
 )
 
 
-@jax.custom_vjp
-def with_narrow_cotangent(z):
-    """On a GPU, `jax.nn.dot_product_attention` multiplies the scores' gradient in bfloat16."""
-    return z
-
-
-with_narrow_cotangent.defvjp(
-    lambda z: (z, None), lambda _, dz: (jax.lax.reduce_precision(dz, 8, 7),)
-)
-
-
-def attention(q, k, v, *slopes, scale=0.2, product=lambda z: z):
-    z = product(jnp.matmul(q, k.mT, preferred_element_type=jnp.float32)) * scale
+def attention(q, k, v, *slopes, scale=0.2):
+    z = jnp.matmul(q, k.mT, preferred_element_type=jnp.float32) * scale
     z += sum(slope * jnp.arange(k.shape[-2]) for slope in slopes)
     return jax.nn.softmax(z).astype(v.dtype) @ v
 
 
 def check_gradients(fused, function, *arrays, **options):
-    plain = with_gradients(functools.partial(function, product=with_narrow_cotangent))
-    exact = in_float64(with_gradients(function), *arrays)
-    check(fused(function), plain, *arrays, exact=exact, **options)
+    check(fused(function), with_gradients(function), *arrays, **options)
 
 
 @ORDERS
@@ -51,16 +37,19 @@ def test_offsets_in_the_kernels(chains, fused, keys, values, scale):
 
 
 @ORDERS
+def test_float32_scores_keep_their_accuracy_beside_a_large_bias_of_the_keys(chains, fused):
+    function = functools.partial(attention, scale=0.1)
+    check_gradients(fused, function, *with_offsets(30, 0), kernels=3, on_kernels=True)
+
+
+@ORDERS
 def test_offsets_where_xla_runs_the_chain(fused):
     check_gradients(fused, functools.partial(attention, scale=0.8), *with_offsets(4, 4), kernels=3)
 
 
 @ORDERS
 def test_offsets_under_a_checkpoint(fused):
-    def function(*arrays, **options):
-        return jax.checkpoint(functools.partial(attention, **options))(*arrays)
-
-    check_gradients(fused, function, *with_offsets(2, 2))
+    check_gradients(fused, jax.checkpoint(attention), *with_offsets(2, 2))
 
 
 @ORDERS
@@ -86,10 +75,14 @@ def test_a_saturated_softmax_has_no_gradient_under_a_checkpoint(fused):
     assert abs(of_queries).max() < 1e-4
 
 
-@ORDERS
+@pytest.mark.parametrize(
+    "fused",
+    [*ORDERS.args[1], lambda f: with_gradients(jax.jit(only_chains(f)))],
+    ids=["fuse outside", "fuse inside", "fuse inside a jit"],
+)
 def test_weights_that_wait_for_their_rows_statistics(fused):
-    def function(q, k, v, product=lambda z: z):
-        z = product(jnp.matmul(q, k.mT, preferred_element_type=jnp.float32))
+    def function(q, k, v):
+        z = jnp.matmul(q, k.mT, preferred_element_type=jnp.float32)
         return jnp.nan_to_num(jax.nn.softmax(z / 6)).astype(v.dtype) @ v
 
     check_gradients(fused, function, *with_offsets(1, 1))

@@ -128,3 +128,34 @@ def test_a_16_bit_score_still_equals_the_maximum_that_a_checkpoint_saves():
     assert count_kernels(only_chains(step), *arrays)
     actual, expected = (np.float32(jax.jit(f)(*arrays)[0]) for f in (only_chains(step), step))
     np.testing.assert_allclose(actual, expected, atol=0.05)
+
+
+@pytest.mark.parametrize(("dtype", "low"), [("float16", -65504), ("bfloat16", -1e4)])
+@pytest.mark.parametrize("is_given", [False, True], ids=["computed", "an argument"])
+def test_a_mask_that_is_added_in_16_bits_absorbs_the_scores_of_a_padding_row(dtype, low, is_given):
+    def function(q, k, v, keep, mask):
+        mask = mask if is_given else jnp.where(keep, 0, low).astype(dtype)
+        return jax.nn.softmax(q @ k.mT * 0.35 + mask) @ v
+
+    q, k, v = normal(*[(2, 32, 8)] * 3, dtype=dtype)
+    keep = np.tri(32, k=-4, dtype=bool)
+    arguments = q, k, v, keep, np.where(keep, 0, low).astype(dtype)
+    assert count_kernels(only_chains(function), *arguments) == 1
+    result = jax.jit(only_chains(function))(*arguments).astype("float32")
+    means = v.astype("float32").mean(1, keepdims=True)
+    np.testing.assert_allclose(result[:, :4], means.repeat(4, 1), atol=0.01)
+
+
+def test_a_16_bit_maximum_equals_a_score_that_a_branch_computes_again():
+    def function(q, k, v):
+        def matches(maxima):
+            return (q @ k.mT * 0.37 == maxima).any(-1)
+
+        z = q @ k.mT * 0.37
+        maxima = z.max(-1, keepdims=True)
+        found = jax.lax.cond(q[0, 0, 0] > -99, matches, lambda m: m[..., 0] != 0, maxima)
+        return jax.nn.softmax(z) @ v, found
+
+    arrays = normal(*[(2, 32, 8)] * 3)
+    assert count_kernels(only_chains(function), *arrays) == 1
+    assert jax.jit(only_chains(function))(*arrays)[1].all()
