@@ -33,6 +33,7 @@ from jax_cutlass._fusion.passes.inline_calls import inline_calls, with_constants
 from jax_cutlass._fusion.passes.invert_routes import invert_routes
 from jax_cutlass._fusion.passes.join_sums import join_sums
 from jax_cutlass._fusion.passes.make_dots_explicit import make_dots_explicit
+from jax_cutlass._fusion.passes.move_row_scales import move_row_scales
 from jax_cutlass._fusion.passes.move_scalars import move_scalars
 from jax_cutlass._fusion.passes.open_checkpoints import open_checkpoints
 from jax_cutlass._fusion.passes.quantize_in_epilogues import quantize_in_epilogues
@@ -43,6 +44,7 @@ from jax_cutlass._fusion.passes.share_buffers import share_buffers
 from jax_cutlass._fusion.passes.share_quantizers import share_quantizers
 from jax_cutlass._fusion.passes.simplify import simplify
 from jax_cutlass._fusion.passes.skip_filling import skip_filling
+from jax_cutlass._fusion.passes.sort_rows import sort_rows
 from jax_cutlass._fusion.passes.store_factors import store_factors
 from jax_cutlass._fusion.passes.take_chains import take_batched_chains, take_other_chains
 from jax_cutlass._fusion.passes.take_dots import take_dots
@@ -67,7 +69,9 @@ def _run_passes(jaxpr: Any, policy: Policy, outer: OuterProgram) -> Any:
         inline_calls,
         make_dots_explicit,
         simplify,
+        sort_rows,
         invert_routes,
+        move_row_scales,
         take_chains_in_loops,
         choose_residuals,
         _rewrite_nested,

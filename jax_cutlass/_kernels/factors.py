@@ -42,7 +42,8 @@ def factor_type(factor: Factor, step: Step = (1, 1), element: str | None = None)
         names = [CPP_NAMES[tensor.dtype] for tensor in scales.tensors] + ["Absent", "Absent"]
         shapes = [f"Shape<{rows}, {columns}>" for rows, columns in (scales.block, step)]
         arguments.append(f"Scaling<{', '.join([CPP_NAMES[scales.dtype], *names[:2], *shapes])}>")
-    return f"Factor<{', '.join(map(str, arguments))}>"
+    plain = f"Factor<{', '.join(map(str, arguments))}>"
+    return f"Gathered<{plain}>" if factor.is_gathered else plain
 
 
 def table_size(factor: Factor, tile: tuple[int, int], step: Step) -> tuple[int, int]:

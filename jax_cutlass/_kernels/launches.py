@@ -43,6 +43,10 @@ def _partials(problem: Problem, tiling: Tiling, result: Partials) -> Tensor:
 
 
 def _mapped(problem: Problem, tensor: Tensor, box: tuple[int, int]) -> tuple[TensorMap, Tensor]:
+    if tensor.is_gathered:
+        # TMA does not load it. A map of its first line only keeps the other maps in their places.
+        line = replace(tensor, rows=1) if tensor.rows_contiguous else replace(tensor, columns=1)
+        return mapped(line, problem.batch, box)[0], tensor
     # HopperMainloop starts a group along K at a plane of its own.
     per_line = isinstance(tensor, Factor) and problem.grouped_axis == "k"
     return mapped(tensor, problem.batch, box, problem.k if per_line else 0)
@@ -136,6 +140,6 @@ def gemm_launch(work: Work, outline: Outline, device: Device) -> Launch:
         outline.blocks,
         outline.threads,
         math.prod(tiling.cluster),
-        outline.shared_bytes,
+        outline.shared_bytes + work.scheduler_bytes,
         parameter.fields,
     )

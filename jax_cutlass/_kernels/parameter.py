@@ -102,6 +102,11 @@ def gemm_parameter(
         absent = Tensor(None, a.dtype, 0, 0, 0, 0, (0,) * len(batch))
         for place, tensor in enumerate((*own, absent, absent)[:2]):
             members += tensor_members(f"desc.scales[{index}][{place}]", tensor)
+    if any(tensor.is_gathered for tensor in (a, *matrices, *epilogue)):
+        indices = (tensor.indices for tensor in (a, *matrices, *epilogue))
+        members.append(
+            Member("desc.indices", (*(0 if x is None else Pointer(x) for x in indices),))
+        )
     for name, value in scheduler.items():
         members.append(Member(f"scheduler.{name}", value if isinstance(value, tuple) else (value,)))
     return Parameter(tuple(members))

@@ -37,7 +37,7 @@ def layout_name(tensor: Tensor) -> str:
 def suits_tma(tensor: Tensor | Partials) -> bool:
     if isinstance(tensor, Partials | BlockValues):
         return False
-    return tensor.is_aligned and not tensor.interleave
+    return tensor.is_aligned and not (tensor.interleave or tensor.is_gathered)
 
 
 def _slice_bytes(tensor: Tensor, tiling: Tiling) -> int:
@@ -56,6 +56,8 @@ def port_without_tma(operand: Tensor, warp_columns: int) -> Port:
     element = CPP_NAMES[operand.dtype]
     if operand.buffer is None:
         return Port("IndexOperand", "operands")
+    if operand.is_gathered:
+        return Port("GatheredOperand", "operands", (element, operand.alignment))
     if operand.column_stride == 0:
         template = "PerRowOperand" if operand.row_stride else "ScalarOperand"
         return Port(template, "operands", (element,))

@@ -43,6 +43,12 @@ class Tensor:
     has_ragged_lines: bool = False
     # Where it starts in its buffer: at a whole vector.
     offset_bytes: int = 0
+    # If it is gathered: the buffer that says, in int32, which of its own buffer's lines each is.
+    indices: int | None = None
+
+    @property
+    def is_gathered(self) -> bool:
+        return self.indices is not None
 
     @functools.cached_property
     def rows_contiguous(self) -> bool:
@@ -218,8 +224,8 @@ class Problem:
     # Whether float32 operands may be rounded to TF32.
     allows_tf32: bool
     groups: Groups | None = None
-    # In a sum of products, which has no batch: A and the Bs of each later term. They lie as the
-    # first do. Each term but the last counts in K as a whole number of TERM_STEP_BYTES.
+    # In a sum of products, which has no batch but groups along M: A and the Bs of each later term.
+    # They lie as the first do. Each term but the last counts in K as whole TERM_STEP_BYTES.
     later_terms: tuple[tuple[Factor, ...], ...] = ()
 
     def __hash__(self) -> int:
@@ -272,6 +278,10 @@ class Problem:
     @functools.cached_property
     def has_scales(self) -> bool:
         return bool(self.a.scales or self.b[0].scales)
+
+    @functools.cached_property
+    def gathers_a_factor(self) -> bool:
+        return any(factor.is_gathered for factor in self.factors)
 
     @functools.cached_property
     def quantizes_results(self) -> bool:

@@ -91,7 +91,10 @@ def gemm_source(work: Work, outline: Outline, parameter: Parameter) -> Source:
     maps = (1 + len(problem.later_terms)) * len(outline.boxes) + sum(
         port.uses_tma for port in all_ports
     )
-    arguments = [desc_type(problem.factors, len(all_ports)), str(maps)]
+    desc = desc_type(problem.factors, len(all_ports))
+    if any(tensor.is_gathered for tensor in (*problem.factors, *problem.operands)):
+        desc = f"WithIndices<{desc}, {len(problem.factors) + len(all_ports)}>"
+    arguments = [desc, str(maps)]
     header, scheduler, _ = work.scheduler or ("gemm/tile_scheduler", "SchedulerParams", None)
     headers.append(header)
     scheduler = f"WithReciprocals<{scheduler}>"

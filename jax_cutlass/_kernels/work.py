@@ -23,6 +23,8 @@ class Work:
     split_length: int = 0
     # A C++ type that extends SchedulerParams: its header, its name and its further members.
     scheduler: tuple[str, str, Mapping[str, Field]] | None = None
+    # The shared memory that it takes, after the kernel's own.
+    scheduler_bytes: int = 0
 
     @classmethod
     def of(cls, problem: Problem, tiling: Tiling, grid: Grid | None = None) -> "Work":

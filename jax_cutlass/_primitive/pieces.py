@@ -1,9 +1,10 @@
 """Calls whose inputs and results are pieces of other arrays, and whose K has several terms.
 
     gemm(x, w[:, :n], w[:, n:])    concatenate(gemm(dy, v, g, u))    gemm(x @ w + thin @ b)
+    gemm(x[tokens], w, sizes, bias[experts])
 
 A second primitive holds them, so that the kernels can work in place. `fuse` binds it last of all.
-Every transformation gets it spelled out, as slices, plain calls and concatenations.
+Every transformation gets it spelled out, as slices, gathers, plain calls and concatenations.
 """
 
 import math
@@ -29,7 +30,7 @@ class MisplacedError(Exception):
 
 @dataclass(frozen=True)
 class Window(Generic[T]):
-    """An array, or a range along one of its axes, reshaped to `shape`."""
+    """An array, a range along one of its axes, or some of its rows, reshaped to `shape`."""
 
     array: T
     shape: Shape
@@ -38,6 +39,16 @@ class Window(Generic[T]):
     start: int = 0
     # Whether some product reads the whole array, so that a mesh gathers all of it anyway.
     is_read_whole: bool = False
+    # Integers that pick rows of the whole array. Those out of bounds pick the nearest row.
+    indices: T | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.axis is None and self.indices is None
+
+    @property
+    def arrays(self) -> tuple[T, ...]:
+        return (self.array,) if self.indices is None else (self.array, self.indices)
 
     def lines(self, whole: Shape) -> tuple[int, int, int]:
         """In elements: the start of its first contiguous run, each run's length, their pitch."""
@@ -52,7 +63,10 @@ class Window(Generic[T]):
         before, after = whole[: self.axis], whole[self.axis + 1 :]
         return (*before, math.prod(self.shape) // math.prod((*before, *after)), *after)
 
-    def of(self, array: jax.Array) -> jax.Array:
+    def of(self: "Window[int]", arrays: Sequence[jax.Array]) -> jax.Array:
+        array = arrays[self.array]
+        if self.indices is not None:
+            array = array.at[arrays[self.indices]].get(mode="clip", wrap_negative_indices=False)
         if self.axis is not None:
             end = self.start + self.range_shape(array.shape)[self.axis]
             array = lax.slice_in_dim(array, self.start, end, axis=self.axis)
@@ -63,8 +77,10 @@ class Window(Generic[T]):
         """Returns a window on the whole of each array, which are numbered from `first`."""
         return tuple(Window(first + i, array.shape) for i, array in enumerate(arrays))
 
-    def into(self, array: U) -> "Window[U]":
-        return Window(array, self.shape, self.axis, self.start, self.is_read_whole)
+    def renamed(self, name: Callable[[T], U]) -> "Window[U]":
+        indices = None if self.indices is None else name(self.indices)
+        place = self.axis, self.start, self.is_read_whole
+        return Window(name(self.array), self.shape, *place, indices)
 
 
 @dataclass(frozen=True)
@@ -85,7 +101,7 @@ class Call(Generic[T]):
 
     def renamed(self, read: Callable[[T], U], written: Callable[[T], U]) -> "Call[U]":
         def windows(own: Sequence[Window[T]], name: Callable[[T], U]) -> tuple[Window[U], ...]:
-            return tuple(window.into(name(window.array)) for window in own)
+            return tuple(window.renamed(name) for window in own)
 
         later_terms = tuple(windows(term, read) for term in self.later_terms)
         inputs, results = windows(self.inputs, read), windows(self.results, written)
@@ -122,7 +138,7 @@ def spelled_out(
     pieces: list[dict[int, jax.Array]] = [{} for _ in types[calls[0].passengers :]]
     axes = [0] * len(pieces)
     for call in calls:
-        terms = [[w.of(arrays[w.array]) for w in own] for own in (call.inputs, *call.later_terms)]
+        terms = [[w.of(arrays) for w in own] for own in (call.inputs, *call.later_terms)]
         results = term_by_term(call.spec, terms, [gemm] * len(terms))
         for window, result in zip(call.results, results, strict=True):
             shape = window.range_shape(types[window.array].shape)

@@ -16,8 +16,7 @@ from jax_cutlass._fusion.analysis.dataflow import Dataflow, SiteRegion
 
 def with_byproducts(flow: Dataflow) -> Dataflow:
     """Adds byproducts to regions. They keep their stages, so consumers may have to be delayed."""
-    claimed = {var for region in flow.regions for var in region.axes}
-    written = [var for var in flow.element_maps if var in flow.roots and var not in claimed]
+    written = [var for var in flow.element_maps if var in flow.roots]
     factors = [var for var in written if all(map(flow.site_of, flow.users[var]))]
     awaited = _awaited(flow) if factors else set()
     # A value can wait if only products read it, and no other kernel can need their results.
@@ -32,12 +31,13 @@ def with_byproducts(flow: Dataflow) -> Dataflow:
             for array in arrays:
                 readers[array].append((region, axes, arrays))
     for var in waiting:
-        needed, users = _arrays_behind(flow, var), flow.users[var]
+        needed, users, holder = _arrays_behind(flow, var), flow.users[var], flow.region_with(var)
         fewest = min((readers[array] for array in needed), key=len, default=[])
         places = (
             (region, axes)
             for region, axes, arrays in fewest
             if needed <= arrays
+            and (holder is None or _may_take_over(flow, region, var))
             and region.site.elements == aval_of(var).size
             and not any(eqn in users for eqn in region.site.equations)
             and region.admits(flow.definitions[var], axes)
@@ -45,7 +45,20 @@ def with_byproducts(flow: Dataflow) -> Dataflow:
         if (place := next(places, None)) and var not in flow.compared:
             region, axes = place
             region.axes[var] = axes
+            if holder:
+                # It would otherwise stay in memory from the forward pass on.
+                del holder.axes[var]
     return flow
+
+
+def _may_take_over(flow: Dataflow, region: SiteRegion, var: Var) -> bool:
+    """Whether a region's kernel can take a value over from an earlier one's.
+
+    Its consumers must be gradients of experts' weights, which can always wait.
+    """
+    specs = (site.spec for site in map(flow.site_of, flow.users[var]) if site)
+    sums_groups = all(spec.ragged and spec.ragged.rows in spec.contracted for spec in specs)
+    return sums_groups and flow.stage(region.site.outputs[0]) > flow.stage(var)
 
 
 def _awaited(flow: Dataflow) -> set[Var]:

@@ -25,8 +25,11 @@ from jax_cutlass._fusion.analysis.assemblies import (
 )
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, Producers
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
+from jax_cutlass._fusion.analysis.equations import needed_in_memory
+from jax_cutlass._fusion.analysis.routes import picks_rows
 from jax_cutlass._kernels.problem import TERM_STEP_BYTES, VECTOR_BITS
 from jax_cutlass._kernels.tiling import UnfitError
+from jax_cutlass._primitive.core import gemm_p
 from jax_cutlass._primitive.dots import Input, is_product
 from jax_cutlass._primitive.lowering.local_problem import problem_in_place
 from jax_cutlass._primitive.pieces import Call, MisplacedError, Shape, Window
@@ -43,7 +46,7 @@ _LONGEST_PACKED_AXIS = 4
 def numbered(calls: Sequence[Call[Atom]]) -> tuple[list[Call[int]], list[Atom], list[Atom]]:
     """Returns the calls as the primitive takes them, and the atoms that they read and write."""
     read, written = (
-        {id(window.array): window.array for call in calls for window in getattr(call, side)}
+        {id(x): x for call in calls for window in getattr(call, side) for x in window.arrays}
         for side in ("read", "results")
     )
     renamed = [
@@ -87,7 +90,7 @@ def reading_in_place(flow: Dataflow, site: DotSite) -> Call[Atom]:
     call = Call(site.spec, tuple(Window(x.atom, x.shape) for x in site.inputs))
     call = next(filter(fits, _with_terms(flow, site, call)), call)
     for index, plain in enumerate(call.read):
-        if plain.axis is None and (window := _range_of(flow, plain)):
+        if plain.axis is None and (window := _range_of(flow, plain) or _rows_of(flow, site, plain)):
             call = next(filter(fits, [_reading(call, index, window)]), call)
     return call
 
@@ -100,6 +103,26 @@ def _range_of(flow: Dataflow, plain: Window[Atom]) -> Window[Atom] | None:
     if window.axis == 0 and window.range_shape(whole)[0] == 1 and whole[0] > _LONGEST_PACKED_AXIS:
         return None
     return replace(window, is_read_whole=any(map(is_product, flow.users[window.array])))
+
+
+def _rows_of(flow: Dataflow, site: DotSite, plain: Window[Atom]) -> Window[Atom] | None:
+    """Returns a grouped product's input as rows of another array, if that saves their copy."""
+    gather = site.spec.ragged and flow.producer(behind_reshapes(flow, plain.array))
+    if not gather or not picks_rows(gather) or aval_of(gather.outvars[0]).shape != plain.shape:
+        return None
+    copies = reshapes_of(flow, gather.outvars[0])
+    readers = (eqn for var in copies for eqn in flow.users.get(var, ()) if not is_reshape(eqn))
+    # XLA gathers again inside its own kernels, but a dot or a loop needs the copy anyway.
+    if not flow.outputs.isdisjoint(copies) or not all(
+        eqn.primitive is gemm_p or not set(needed_in_memory(eqn)).intersection(copies)
+        for eqn in readers
+    ):
+        return None
+    is_local = (
+        has_known_shards(gather.outvars)
+        and not aval_of(gather.outvars[0]).sharding.mesh.explicit_axes
+    )
+    return Window(gather.invars[0], plain.shape, indices=gather.invars[1]) if is_local else None
 
 
 def _reading(call: Call[Atom], index: int, window: Window[Atom]) -> Call[Atom]:
@@ -176,10 +199,14 @@ def copied_factors(flow: Dataflow, site: DotSite, *, works_in_place: bool) -> li
 
 
 def meet_pieces(flow: Producers, calls: set[JaxprEqn]) -> bool:
-    """Whether any of these calls reads a piecewise array, or writes a part of an assembly."""
+    """Whether any of these calls may read pieces of an array, or writes a part of an assembly."""
     parts = (behind_reshapes(flow, x) for assembly in all_assemblies(flow) for x in assembly.parts)
     reads_one = any(is_piecewise(flow, atom) for eqn in calls for atom in eqn.invars)
-    return reads_one or not calls.isdisjoint(map(flow.producer, parts))
+    return (
+        reads_one
+        or any(eqn.params["spec"].ragged for eqn in calls)
+        or not calls.isdisjoint(map(flow.producer, parts))
+    )
 
 
 def assemblies_in(flow: Dataflow) -> Iterator[Assembly]:

@@ -7,15 +7,19 @@ of negative indices that `jnp` adds. NumPy evaluates that function for each valu
 permutation takes, so no spelling of it needs a rule.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jax_cutlass._base.dtypes import is_float
-from jax_cutlass._base.jaxprs import Atom, aval_of
+from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary
+from jax_cutlass._base.traits import traits_of
 from jax_cutlass._epilogue.constants import evaluate_static, is_static
 from jax_cutlass._epilogue.operations import add_equation, is_elementwise
 from jax_cutlass._epilogue.program import Builder
@@ -27,15 +31,30 @@ _MOST_STEPS = 256
 
 
 @dataclass(frozen=True)
+class Permutation:
+    """The result of an `argsort` of some keys, or its inverse."""
+
+    root: Var
+    is_inverse: bool = False
+
+    @property
+    def inverse(self) -> "Permutation":
+        return Permutation(self.root, not self.is_inverse)
+
+    def array(self, values: Mapping[Var, Any]) -> jax.Array:
+        """XLA turns the `argsort` of a permutation into a scatter, and runs equal ones once."""
+        order = values[self.root]
+        return jnp.argsort(order).astype(order.dtype) if self.is_inverse else order
+
+
+@dataclass(frozen=True)
 class Route:
     """Row i holds the copy `permutation[i]`, of `copies` copies of each token."""
 
-    permutation: Var
+    permutation: Permutation
     copies: int
     # Whether a token's copies are neighbours, as after `repeat`, or far apart, as after `tile`.
     is_repeated: bool
-    # The inverse permutation, if the program made this one by sorting that.
-    inverse: Var | None
 
 
 class _UnknownError(Exception):
@@ -44,9 +63,13 @@ class _UnknownError(Exception):
 
 def route_of(producers: Producers, eqn: JaxprEqn) -> Route | None:
     """Returns the route of a gather or a scatter of whole rows, whose indices are all in bounds."""
+    return _route_of_indices(producers, eqn) if is_float(aval_of(eqn.invars[0]).dtype) else None
+
+
+def _route_of_indices(producers: Producers, eqn: JaxprEqn) -> Route | None:
     tokens, indices = (aval_of(atom) for atom in eqn.invars[:2])
     rows = aval_of(eqn.outvars[0] if eqn.primitive is lax.gather_p else eqn.invars[2])
-    if not is_float(tokens.dtype) or not _moves_whole_rows(eqn) or indices.shape[1:] != (1,):
+    if not _moves_whole_rows(eqn) or indices.shape[1:] != (1,):
         return None
     count, length = tokens.shape[0], indices.shape[0]
     if rows.shape != (length, *tokens.shape[1:]) or 0 in (rows.size, count) or length % count:
@@ -58,9 +81,44 @@ def route_of(producers: Producers, eqn: JaxprEqn) -> Route | None:
         return None
     is_repeated = np.array_equal(owners, copies // (length // count))
     if evaluation.permutation and (is_repeated or np.array_equal(owners, copies % count)):
-        inverse = _inverted_by(producers, evaluation.permutation)
-        return Route(evaluation.permutation, length // count, is_repeated, inverse)
+        return Route(evaluation.permutation, length // count, is_repeated)
     return None
+
+
+def permuted(producers: Producers, eqn: JaxprEqn) -> tuple[Atom, Permutation] | None:
+    """Returns `rows` and `order`, if a gather or a scatter gives `rows[order]`."""
+    is_gather = eqn.primitive is lax.gather_p
+    if not is_gather and eqn.primitive not in (lax.scatter_p, lax.scatter_add_p):
+        return None
+    source = eqn.invars[0 if is_gather else 2]
+    if aval_of(source).shape != aval_of(eqn.outvars[0]).shape:
+        return None
+    if eqn.primitive is lax.scatter_add_p and not is_zero(producers, eqn.invars[0]):
+        return None
+    route = route_of(producers, eqn)
+    return route and (source, route.permutation if is_gather else route.permutation.inverse)
+
+
+def is_zero(producers: Producers, atom: Atom) -> bool:
+    while (eqn := producers.producer(atom)) and traits_of(eqn).keeps_values:
+        atom = eqn.invars[0]
+    return isinstance(atom, Literal) and not np.any(atom.val)
+
+
+def take_rows(array: jax.Array, indices: jax.Array) -> jax.Array:
+    """`array[indices]`, for indices that are in bounds."""
+    return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def picks_rows(eqn: JaxprEqn) -> bool:
+    """Whether an equation is `matrix[vector]`, and takes the nearest row for any bad index."""
+    if eqn.primitive is not lax.gather_p or not is_ordinary(eqn) or not _moves_whole_rows(eqn):
+        return False
+    matrix, indices = (aval_of(atom).shape for atom in eqn.invars)
+    is_whole = (
+        len(matrix) == 2 and eqn.params["slice_sizes"][1] == matrix[1] and indices[1:] == (1,)
+    )
+    return is_whole and eqn.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP
 
 
 def _moves_whole_rows(eqn: JaxprEqn) -> bool:
@@ -74,24 +132,25 @@ def _moves_whole_rows(eqn: JaxprEqn) -> bool:
     return is_known and tuple(eqn.params["dimension_numbers"]) in map(tuple, wanted)
 
 
-def _is_permutation(producers: Producers, atom: Atom) -> bool:
-    """Whether a vector is the sorted positions of some keys, which is what `argsort` gives."""
-    sort = producers.producer(atom)
-    if sort is None or sort.primitive is not lax.sort_p or aval_of(atom).ndim != 1:
-        return False
-    source = producers.producer(sort.invars[sort.outvars.index(atom)])  # type: ignore[arg-type]
+def _permutation_of(producers: Producers, atom: Atom) -> Permutation | None:
+    """Recognises `argsort(keys)`, `argsort(order)` and `zeros.at[order].set(arange(n))`."""
+    eqn, aval = producers.producer(atom), aval_of(atom)
+    if eqn is None or eqn.primitive not in (lax.sort_p, lax.scatter_p) or aval.ndim != 1:
+        return None
+    assert isinstance(atom, Var)
+    is_sort, place = eqn.primitive is lax.sort_p, eqn.outvars.index(atom)
+    positions = eqn.invars[place if is_sort else 2]
+    source = producers.producer(positions)
     while source and source.primitive.name == "pvary":
         source = producers.producer(source.invars[0])
-    aval = aval_of(atom)
     has_range = aval.dtype.kind in "iu" and aval.size - 1 <= np.iinfo(aval.dtype).max
-    return has_range and source is not None and source.primitive is lax.iota_p
-
-
-def _inverted_by(producers: Producers, permutation: Var) -> Var | None:
-    """The `argsort` of a permutation is its inverse."""
-    keys = producers.definitions[permutation].invars[0]
-    is_other = producers.definitions[permutation].outvars[0] is not permutation
-    return keys if isinstance(keys, Var) and is_other and _is_permutation(producers, keys) else None
+    if not has_range or source is None or source.primitive is not lax.iota_p:
+        return None
+    if is_sort:
+        keys = _permutation_of(producers, eqn.invars[0]) if place else None
+        return keys.inverse if keys else Permutation(atom)
+    route = _route_of_indices(producers, eqn) if aval_of(positions).shape == aval.shape else None
+    return route and route.permutation.inverse
 
 
 class _Evaluation:
@@ -99,7 +158,7 @@ class _Evaluation:
 
     def __init__(self, producers: Producers) -> None:
         self._producers, self._steps = producers, 0
-        self.permutation: Var | None = None
+        self.permutation: Permutation | None = None
 
     def elements(self, atom: Atom, places: Any = None) -> Any:
         """Returns the elements of a flattened array at these places.
@@ -114,10 +173,10 @@ class _Evaluation:
         self._steps += 1
         if eqn is None or is_float(aval.dtype) or self._steps > _MOST_STEPS:
             raise _UnknownError
-        if places is None and isinstance(atom, Var) and _is_permutation(self._producers, atom):
-            if self.permutation not in (None, atom):
+        if places is None and (found := _permutation_of(self._producers, atom)):
+            if self.permutation not in (None, found):
                 raise _UnknownError
-            self.permutation = atom
+            self.permutation = found
             return np.arange(aval.size, dtype=aval.dtype)
         if eqn.primitive is lax.gather_p:
             return self._looked_up(eqn, places)

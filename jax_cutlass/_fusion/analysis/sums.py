@@ -16,9 +16,9 @@ from jax_cutlass._base.labels import Axes, Labels, labels_of, own_axes
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dot_sites import site_of
 from jax_cutlass._fusion.analysis.equations import is_move, widens
-from jax_cutlass._fusion.analysis.placements import MOST_TERMS, has_known_shards
+from jax_cutlass._fusion.analysis.placements import MOST_TERMS, has_known_shards, has_one_device
 from jax_cutlass._kernels.problem import TERM_STEP_BYTES
-from jax_cutlass._primitive.dots import Input
+from jax_cutlass._primitive.dots import Input, is_ragged
 from jax_cutlass._primitive.sharding.assignment import MeshAxes, axes_by_label, mesh_axes, until
 
 ADDITIONS = {"add": 1, "add_any": 1, "sub": -1}
@@ -39,6 +39,12 @@ class Term:
     summed: Labels
     sign: int
     scales: tuple[Scale, ...]
+    # The label of B's groups, if groups divide the rows.
+    groups: Labels = ()
+
+    @property
+    def group_sizes(self) -> list[Atom]:
+        return self.dot.invars[2:]
 
     @property
     def k(self) -> int:
@@ -59,8 +65,9 @@ class Term:
         return a if a == b and any(sizes[name] > 1 for name in a) else ()
 
     def free(self, side: int) -> Labels:
-        """Returns the labels of a factor that are not summed over."""
-        return tuple(x for x in labels_of(self.factors[side].axes) if x not in self.summed)
+        """Returns the labels of a factor that the sum has."""
+        others = self.summed + self.groups
+        return tuple(x for x in labels_of(self.factors[side].axes) if x not in others)
 
 
 def _sharding_of(factor: Input) -> dict[int, MeshAxes]:
@@ -163,7 +170,7 @@ def _term(flow: Dataflow, result: Var, atom: Atom, sign: int) -> Term | None:
         return None
     while eqn := _absorbable_producer(flow, atom, addition):
         element_map = flow.element_maps.get(eqn.outvars[0])
-        if eqn.primitive is lax.dot_general_p and flow.site_of(eqn):
+        if (eqn.primitive is lax.dot_general_p or is_ragged(eqn)) and flow.site_of(eqn):
             term = _labelled(flow, eqn, axes, sign, tuple(scales))
             return term if term and _can_join(term, aval_of(result)) else None
         if element_map is None or not eqn.invars:
@@ -197,11 +204,21 @@ def _labelled(
     site = site_of(dot, flow.element_maps, flow.facts.label_dot)
     first = 1 + max(labels_of(axes), default=0)
     names = dict(enumerate(axes)) | {x: first + i for i, x in enumerate(site.spec.contracted)}
+    summed = tuple(range(first, first + len(site.spec.contracted)))
+    groups: Labels = ()
+    if ragged := site.spec.ragged:
+        is_usual = (
+            site.spec.a[:1] == (ragged.rows,) == site.spec.space[:1] and len(site.spec.a) == 2
+        )
+        if not is_usual or site.spec.b[0] != ragged.groups or not has_one_device(dot.outvars):
+            return None
+        groups = (first + len(summed),)
+        names[ragged.groups] = groups[0]
     a, b = (
         replace(source, axes=tuple(None if x is None else names[x] for x in source.axes))
-        for source in site.inputs
+        for source in site.inputs[:2]
     )
-    term = Term(dot, (a, b), tuple(range(first, first + len(site.spec.contracted))), sign, scales)
+    term = Term(dot, (a, b), summed, sign, scales, groups)
     dtypes = {a.dtype, b.dtype, aval_of(a.atom).dtype, aval_of(b.atom).dtype}
     has_wgmma = len(dtypes) == 1 and a.dtype in (*HALVES, *[FLOAT32] * site.spec.allows_tf32)
     rows, columns = term.free(0), term.free(1)
@@ -209,6 +226,9 @@ def _labelled(
         return None
     if aval_of(dot.outvars[0]).dtype not in (a.dtype, FLOAT32):
         return None
+    if groups:
+        # A scale or a thin term would copy every expert's weights, or pad them.
+        return None if scales or sign < 0 or term.is_thin or len(columns) > 1 else term
     return term if min(rows) < min(columns) else replace(term, factors=(b, a))
 
 
@@ -249,7 +269,9 @@ def _groups(terms: Sequence[Term], depths: dict[Var, int]) -> list[list[Term]]:
 
     alike: dict[Hashable, list[list[Term]]] = defaultdict(list)
     for term in sorted(terms, key=depth):
-        groups = alike[frozenset(term.free(0)), term.factors[0].dtype, term.shared_k]
+        groups = alike[
+            frozenset(term.free(0)), term.factors[0].dtype, term.shared_k, *term.group_sizes
+        ]
         last = groups[-1] if groups else []
         is_full = not term.is_thin and sum(not member.is_thin for member in last) == MOST_TERMS - 1
         if not last or is_full or depth(term) > depth(last[0]) + _MOST_DELAY:

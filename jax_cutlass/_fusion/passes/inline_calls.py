@@ -41,7 +41,12 @@ def inline_calls(body: Body) -> Body:
 def _identity(eqn: JaxprEqn, inputs: Sequence[Atom]) -> Hashable:
     """Returns a key that is equal for repeats. Flax, say, casts an input once for each layer."""
     name = eqn.primitive.name
-    is_view = traits_of(eqn).moves_axes or name in ("slice", "reshard", "sharding_constraint")
+    is_view = traits_of(eqn).moves_axes or name in (
+        "slice",
+        "gather",
+        "reshard",
+        "sharding_constraint",
+    )
     is_dot = name == "dot_general" or is_ragged(eqn)
     is_shared = is_view or is_dot or is_elementwise(eqn) or reducer_for(eqn) is not None
     if name == "copy" or not is_ordinary(eqn) or not is_shared:

@@ -17,42 +17,55 @@ from jax.extend.core import JaxprEqn
 
 from jax_cutlass._base.dtypes import computed_as
 from jax_cutlass._base.jaxprs import aval_of, is_ordinary, read
+from jax_cutlass._base.placement import conform
 from jax_cutlass._fusion.analysis.dataflow import Producers
 from jax_cutlass._fusion.analysis.placements import has_one_device
 from jax_cutlass._fusion.analysis.replacement import Replacement, Values
-from jax_cutlass._fusion.analysis.routes import Route, route_of
+from jax_cutlass._fusion.analysis.routes import Route, route_of, take_rows
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._primitive.linear_map import linear_map
 
 
 def invert_routes(body: Body) -> Body:
-    """A gather stays as it is, unless `grad` is still to make a scatter of it."""
-    kinds = (lax.scatter_add_p, *[lax.gather_p] * body.policy.expects_gradient)
-    found = [eqn for eqn in body.equations if eqn.primitive in kinds and is_ordinary(eqn)]
+    """A gather stays as it is, unless it tests its indices or `grad` is to make a scatter of it."""
+
+    def is_candidate(eqn: JaxprEqn) -> bool:
+        if eqn.primitive is lax.gather_p:
+            fills = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+            return body.policy.expects_gradient or fills
+        is_permuting = eqn.primitive is lax.scatter_p and eqn.invars[0].aval == eqn.invars[2].aval
+        return is_permuting or eqn.primitive is lax.scatter_add_p
+
+    found = [eqn for eqn in body.equations if is_candidate(eqn) and is_ordinary(eqn)]
     # Over a mesh axis, a gather may need other collectives than the scatter does.
     found = [eqn for eqn in found if has_one_device([*eqn.invars, *eqn.outvars])]
     if not found or not body.policy.is_tuned:
         return body
     producers = Producers(body.equations)
     routes = ((eqn, route_of(producers, eqn)) for eqn in found)
-    return splice(body, [_replacement(eqn, route) for eqn, route in routes if route])
+    expects_gradient = body.policy.expects_gradient
+    return splice(body, [_replacement(x, route, expects_gradient) for x, route in routes if route])
 
 
-def _replacement(eqn: JaxprEqn, route: Route) -> Replacement:
+def _replacement(eqn: JaxprEqn, route: Route, expects_gradient: bool) -> Replacement:
     copy, total = (functools.partial(f, route.copies, route.is_repeated) for f in (_copy, _total))
     is_gather = eqn.primitive is lax.gather_p
     source = eqn.invars[0 if is_gather else 2]
 
     def function(values: Values) -> list[jax.Array]:
-        order = values[route.permutation]
-        orders = order, values[route.inverse] if route.inverse else jnp.argsort(order)
+        orders = route.permutation.array(values), route.permutation.inverse.array(values)
         directions = (copy, total) if is_gather else (total, copy)
-        like = jnp.zeros_like(read(source, values), shape=aval_of(eqn.outvars[0]).shape)
-        (result,) = linear_map(*directions, orders, [read(source, values)], [like])
-        return [result if is_gather else lax.add(read(eqn.invars[0], values), result)]
+        arrays, aval = [read(source, values)], aval_of(eqn.outvars[0])
+        if is_gather and not expects_gradient:
+            # Later passes look for a plain gather.
+            return [conform(copy(orders, arrays)[0], aval)]
+        like = conform(jnp.zeros_like(arrays[0], shape=aval.shape), aval)
+        (result,) = linear_map(*directions, orders, arrays, [like])
+        adds = eqn.primitive is lax.scatter_add_p
+        return [lax.add(read(eqn.invars[0], values), result) if adds else result]
 
-    atoms = [eqn.invars[0], source, route.permutation, *filter(None, [route.inverse])]
+    atoms = [eqn.invars[0], source, route.permutation.root]
     return Replacement.on_values(eqn, function, atoms, eqn.outvars)
 
 
@@ -60,12 +73,13 @@ def _copy(copies: int, is_repeated: bool, orders: Any, arrays: Sequence[Any]) ->
     """Gives each row its token."""
     (order, _), (tokens,) = orders, arrays
     owners = order // copies if is_repeated else order % len(tokens)
-    return [tokens.at[owners].get(mode="promise_in_bounds", wrap_negative_indices=False)]
+    return [take_rows(tokens, owners)]
 
 
 def _total(copies: int, is_repeated: bool, orders: Any, arrays: Sequence[Any]) -> list[jax.Array]:
     """Sums each token's rows."""
     (_, inverse), (rows,) = orders, arrays
+    # XLA merges gathers that share their indices, and would keep the rows of each until the last.
+    inverse = lax.optimization_barrier(inverse)
     places = inverse.reshape(-1, copies) if is_repeated else inverse.reshape(copies, -1).T
-    gathered = rows.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    return [gathered.astype(computed_as(rows.dtype)).sum(1).astype(rows.dtype)]
+    return [take_rows(rows, places).astype(computed_as(rows.dtype)).sum(1).astype(rows.dtype)]

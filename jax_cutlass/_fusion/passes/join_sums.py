@@ -68,6 +68,7 @@ def _inputs(sums: Sequence[Sum]) -> list[Var]:
     atoms = [atom for total in sums for atom, _ in total.others]
     for term in _terms(sums):
         atoms += [*(factor.atom for factor in term.factors), *(atom for atom, _ in term.scales)]
+        atoms += term.group_sizes
     return variables(atoms)
 
 
@@ -143,8 +144,8 @@ class _Joint:
         return labels_of(self._lead.factors[side].axes)[-1] in self._lead.summed
 
     def _order(self, term: Term, side: int) -> Labels:
-        free = self._lead.free(side)
-        return free + term.summed if self._has_k_last(side) else term.summed + free
+        groups, free = term.groups * side, self._lead.free(side)
+        return groups + (free + term.summed if self._has_k_last(side) else term.summed + free)
 
     def _scaled_side(self, term: Term) -> int | None:
         """Returns the side that takes the sign and the scales: the smaller, unless it is shared."""
@@ -183,7 +184,8 @@ class _Joint:
         return -k % (VECTOR_BITS // 8 // self._lead.factors[0].dtype.itemsize)
 
     def _k_axis(self, side: int) -> int:
-        return len(self._lead.free(side)) if self._has_k_last(side) else 0
+        groups = len(self._lead.groups) * side
+        return groups + len(self._lead.free(side)) * self._has_k_last(side)
 
     def _factor(self, values: Values, term: Term, side: int) -> jax.Array:
         """Returns a factor with one axis for K, and any sign: `-(a @ b) = a @ -b` always holds."""
@@ -195,10 +197,7 @@ class _Joint:
             spec = spec_for(self._order(term, side), wanted | {term.summed[0]: term.shared_k})
             array = resharded(array, sharding.update(spec=spec))
         array = lax.neg(array) if term.sign < 0 and self._scaled_side(term) == side else array
-        count = len(term.summed)
-        if self._has_k_last(side):
-            return array.reshape(*array.shape[:-count], term.k)
-        return array.reshape(term.k, *array.shape[count:])
+        return lax.collapse(array, self._k_axis(side), self._k_axis(side) + len(term.summed))
 
     def _factors(self, values: Values, term: Term) -> list[jax.Array]:
         """Returns a term's parts of A and of B, each with the blocks that guard it."""
@@ -251,5 +250,10 @@ class _Joint:
         for group in self.groups:
             b = self._joined(factors, group, 1)
             precision = lead.dot.params["precision"]
-            product = lax.dot_general(a, b, numbers, precision, dtype, out_sharding=sharding)
+            if lead.groups:
+                ragged = lax.RaggedDotDimensionNumbers(numbers, [0], [0])
+                sizes = read(lead.group_sizes[0], values)
+                product = lax.ragged_dot_general(a, b, sizes, ragged, precision, dtype)
+            else:
+                product = lax.dot_general(a, b, numbers, precision, dtype, out_sharding=sharding)
             yield with_axes(product, labels, own_axes(self.aval.shape))

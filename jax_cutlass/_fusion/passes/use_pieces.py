@@ -61,7 +61,7 @@ def use_pieces(body: Body) -> Body:
 
 
 def _has_pieces(call: Call[Atom]) -> bool:
-    return bool(call.later_terms) or any(w.axis is not None for w in (*call.read, *call.results))
+    return bool(call.later_terms) or not all(w.is_whole for w in (*call.read, *call.results))
 
 
 def _writing(

@@ -21,6 +21,8 @@ class Family(ABC):
     is_last_resort: ClassVar[bool] = False
     # Whether its K can run on through a problem's later terms.
     sums_terms: ClassVar[bool] = False
+    # Whether it can load a gathered factor.
+    gathers: ClassVar[bool] = False
     # Whether its warps can hold whole blocks of a quantised result.
     quantizes_results: ClassVar[bool] = False
 
@@ -35,8 +37,11 @@ class Family(ABC):
 
     def can_run(self, problem: Problem) -> bool:
         """Whether it has the features that only `fuse` asks for."""
-        lacks_terms = bool(problem.later_terms) and not self.sums_terms
-        return not (lacks_terms or (problem.quantizes_results and not self.quantizes_results))
+        return (
+            (self.sums_terms or not problem.later_terms)
+            and (self.gathers or not problem.gathers_a_factor)
+            and (self.quantizes_results or not problem.quantizes_results)
+        )
 
     def may_gain_by_swapping(self, problem: Problem) -> bool:
         """Whether the transposed product is worth a look too."""

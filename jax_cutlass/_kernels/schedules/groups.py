@@ -1,7 +1,7 @@
 """The schedule of a grouped product, whose groups' sizes only the device knows.
 
-A small kernel first turns the sizes into a table of where each group starts. The main kernel's
-scheduler then looks each tile up in that table.
+The sizes become a table of where each group starts, in which the scheduler looks each tile up. A
+persistent kernel's blocks build that table in shared memory. Otherwise a small kernel writes it.
 """
 
 import math
@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Literal
 
 from jax_cutlass._base.dtypes import INT32
+from jax_cutlass._base.integers import divide_up
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.families.interface import Family
 from jax_cutlass._kernels.grid import grid_for
@@ -24,6 +25,8 @@ from jax_cutlass._kernels.work import Work
 # Assumed: groups' sizes over their mean, from a router that balances its experts.
 _RELATIVE_SIZES = (0.88, 0.96, 1.04, 1.12)
 _TABLE_THREADS = 32
+# The most groups that a lane holds in registers, when a block builds its own table.
+_LONGEST_RUN = 17
 
 
 class Grouped(Schedule):
@@ -47,13 +50,29 @@ class Grouped(Schedule):
     ) -> None:
         assert problem.groups
         *outer, count = problem.batch
+        work, sizes = _expected_work(problem, tiling), problem.groups.sizes
+        outline = family.outline(work, device)
         # Two int32 for each group, for the rows that are left over, and for the end.
-        table = recipe.allocate(8 * math.prod(outer) * (count + 2))
-        recipe.launches.append(_table_launch(problem, grid_for(problem, tiling).height, table))
-        members: dict[str, Field] = {"starts": Pointer(table), "groups": count}
-        scheduler = ("gemm/groups", f"GroupsAlong{problem.groups.axis.upper()}", members)
-        work = replace(_expected_work(problem, tiling), scheduler=scheduler)
-        recipe.add_gemm(work, family.outline(work, device), device)
+        size, run = 8 * (count + 2), divide_up(count + 2, _TABLE_THREADS)
+        members: dict[str, Field] = {"groups": count}
+        if (
+            outline.kernel == "HopperKernel"
+            and outline.blocks <= device.multiprocessors
+            and outline.shared_bytes + size <= device.shared_bytes
+            and math.prod(outer) == 1
+            and run <= _LONGEST_RUN
+        ):
+            table = f"SharedGroupTable<{run}, {work.grid.height}>"
+            members["sizes"] = Pointer(sizes.buffer or 0)
+            members["length"] = _length(problem)
+            members["table_offset"] = outline.shared_bytes
+            work = replace(work, scheduler_bytes=size)
+        else:
+            table, buffer = "GlobalGroupTable", recipe.allocate(size * math.prod(outer))
+            recipe.launches.append(_table_launch(problem, work.grid.height, buffer))
+            members["starts"] = Pointer(buffer)
+        scheduler = ("gemm/groups", f"GroupsAlong{problem.groups.axis.upper()}<{table}>", members)
+        recipe.add_gemm(replace(work, scheduler=scheduler), outline, device)
 
 
 def with_groups(problem: Problem, axis: Literal["m", "k"], sizes: Tensor) -> Problem:
@@ -98,14 +117,17 @@ def _expected_work(problem: Problem, tiling: Tiling) -> Work:
     return replace(work, tiles=grid.units * math.prod(tiling.cluster))
 
 
+def _length(problem: Problem) -> int:
+    return problem.m if problem.grouped_axis == "m" else problem.k
+
+
 def _table_launch(problem: Problem, unit_height: int, buffer: int) -> Launch:
     assert problem.groups
     *outer, count = problem.batch
     strides = tuple(2 * (count + 2) * math.prod(outer[i + 1 :]) for i in range(len(outer) + 1))
     table = Tensor(buffer, INT32, count + 2, 2, 2, 1, strides)
-    length = problem.m if problem.groups.axis == "m" else problem.k
     parameter = gemm_parameter(
-        (length, count, unit_height),
+        (_length(problem), count, unit_height),
         (*outer, 1),
         (problem.groups.sizes, [table], [table]),
         scheduler_members(unit_rows=1, unit_columns=1, matrices=math.prod(outer), band_rows=1),

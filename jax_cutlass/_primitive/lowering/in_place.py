@@ -6,11 +6,12 @@ from itertools import zip_longest
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jax_cutlass._base.dtypes import FLOAT32, HALVES, bits
+from jax_cutlass._base.dtypes import FLOAT32, HALVES, INT32, bits
 from jax_cutlass._base.labels import is_in_order
 from jax_cutlass._kernels.config import GemmConfig
-from jax_cutlass._kernels.problem import VECTOR_BITS, AnyTensor, Partials, Problem, Tensor
+from jax_cutlass._kernels.problem import VECTOR_BITS, AnyTensor, Factor, Partials, Problem, Tensor
 from jax_cutlass._primitive.lowering.custom_call import as_buffers, is_final, launch
 from jax_cutlass._primitive.lowering.folding import Folded, fold_axes, summed_outside
 from jax_cutlass._primitive.pieces import Call, MisplacedError, Window
@@ -25,21 +26,21 @@ def types_of(windows: Sequence[Window[int]], avals: Sequence[Any]) -> list[Any]:
 def fold_pieces(
     call: Call[int], avals: Sequence[Any], types: Sequence[Any], updated: int = 0
 ) -> Folded:
-    """Its buffers are one for each of `call.read`, `updated` more, and each distinct result.
-
-    Raises MisplacedError.
+    """Its buffers are one for each of `call.read`, the indices of those that are gathered,
+    `updated` more, and each distinct result. Raises MisplacedError.
     """
     spec, own = call.spec.without_rules().with_companions()[0], types_of(call.inputs, avals)
-    if any(spec.scalings):
+    of_products = spec.named(call.inputs).of_products
+    if any(spec.scalings) and (call.later_terms or not all(x.is_whole for x in of_products)):
         raise MisplacedError
     if pooled_labels(spec) or summed_outside(spec, spec.sizes([aval.shape for aval in own])):
         raise MisplacedError
     # A user's config may be for a main loop that has no sums.
     is_pinned = bool(call.later_terms) and spec.config != GemmConfig()
-    if is_pinned or any(window.axis is not None for window in spec.named(call.inputs).group_sizes):
+    if is_pinned or not all(window.is_whole for window in spec.named(call.inputs).group_sizes):
         raise MisplacedError
     folded, count = fold_axes(spec, own), len(spec.places.values)
-    problem = folded.problem
+    problem, gathered = folded.problem, _gathered(call)
 
     def as_read(folded: Folded, tensor: AnyTensor, first: int = 0) -> AnyTensor:
         if (index := tensor.buffer) is None:
@@ -47,8 +48,11 @@ def fold_pieces(
         window = call.read[first + index]
         is_regrouped = any(spec.places.operands[i] == index for i in grouped_operands(spec))
         is_copied = is_regrouped or not is_in_order(spec.inputs[index], folded.input_orders[index])
-        if is_copied and (window.axis is not None or first):
+        if is_copied and (not window.is_whole or first):
             raise MisplacedError
+        if window.indices is not None:
+            _check_gather(problem, tensor, window)
+            tensor = replace(tensor, indices=len(call.read) + gathered.index(first + index))
         return _placed(tensor, first + index, window, avals[window.array].shape, problem.batch)
 
     later_terms = []
@@ -58,7 +62,7 @@ def fold_pieces(
         first = len(call.inputs) + number * count
         later_terms.append([as_read(other, factor, first) for factor in other.problem.factors])
 
-    results = _results(call, folded, types, len(call.read) + updated)
+    results = _results(call, folded, types, len(call.read) + len(gathered) + updated)
     placed = replace(
         problem,
         a=as_read(folded, problem.a),
@@ -66,7 +70,31 @@ def fold_pieces(
         operands=tuple(as_read(folded, operand) for operand in problem.operands),
         results=tuple(results),
     )
+    # One pair of warps gathers one factor.
+    count = sum(factor.is_gathered for factor in sum(map(tuple, later_terms), placed.factors))
+    is_half_of_a_pair = problem.products > 1 and any(b.is_gathered for b in placed.b)
+    if count > (0 if later_terms else 1) or is_half_of_a_pair:
+        raise MisplacedError
     return replace(folded, problem=placed.with_later_terms(later_terms))
+
+
+def _gathered(call: Call[int]) -> list[int]:
+    """Returns the positions in `call.read` of the windows that have indices."""
+    return [place for place, window in enumerate(call.read) if window.indices is not None]
+
+
+def _check_gather(problem: Problem, tensor: Tensor, window: Window[int]) -> None:
+    """The picked rows must be the tensor's lines, and the axis that groups divide."""
+    is_along_m = problem.grouped_axis == "m"
+    lines = tensor.rows if is_along_m else tensor.columns
+    is_matrix = tensor.is_dense and tensor.rows_contiguous == is_along_m
+    if not (problem.groups and is_matrix and lines == window.shape[0]) or any(tensor.batch_strides):
+        raise MisplacedError
+    # cp.async cannot round to TF32.
+    dtypes = {factor.dtype for factor in problem.factors}
+    is_copyable = tensor.is_aligned and dtypes == {tensor.dtype} and tensor.dtype in HALVES
+    if isinstance(tensor, Factor) and not is_copyable:
+        raise MisplacedError
 
 
 def _results(
@@ -104,10 +132,16 @@ def _check_term(first: Problem, other: Problem) -> None:
 
     dtypes = {factor.dtype for factor in first.factors}
     has_wgmma = len(dtypes) == 1 and dtypes <= {*HALVES, *[FLOAT32] * first.allows_tf32}
-    is_single = first.batch == other.batch == (1,) and not first.groups
+    is_single = first.batch == other.batch and len(first.batch) == 1
+    is_single = is_single and (first.grouped_axis == "m" if first.groups else first.batch == (1,))
     is_alike = form(first) == form(other) and first.results == other.results
     if not (has_wgmma and is_single and is_alike and first.operands == other.operands):
         raise MisplacedError
+
+
+def _in_bounds(window: Window[int], arrays: Sequence[jax.Array]) -> jax.Array:
+    array, indices = (arrays[number] for number in window.arrays)
+    return indices.clip(0, min(len(array) - 1, jnp.iinfo(indices.dtype).max)).astype(INT32)
 
 
 def run_in_place(
@@ -118,7 +152,8 @@ def run_in_place(
     for call in calls:
         begun = list(dict.fromkeys(w.array for w in call.results if w.array in results))
         folded = fold_pieces(call, arrays, types, len(begun))
-        read = [w.of(arrays[w.array]) if w.axis is None else arrays[w.array] for w in call.read]
+        read = [w.of(arrays) if w.is_whole else arrays[w.array] for w in call.read]
+        read += [_in_bounds(call.read[place], arrays) for place in _gathered(call)]
         count = len(call.inputs)
         buffers = [*as_buffers(call.spec, folded, read[:count]), *read[count:]]
         places = {

@@ -64,7 +64,7 @@ def lower_auto_pieces(
         ]
 
     def around(partitioned: Callable[..., Any], *arrays: jax.Array) -> list[jax.Array]:
-        slices = (window.of(arrays[window.array]) for window in call.read)
+        slices = (window.of(arrays) for window in call.read)
         results = partitioned(*slices, *(arrays[place] for place in wholes))
         written = dict(zip((window.array for window in call.results), results, strict=False))
         return [written[place] for place in range(len(written))] + Passengers(call, results).arrays
@@ -110,7 +110,7 @@ def _partition(
         return [*products(shards, passengers), *passengers.arrays]
 
     def products(shards: Sequence[jax.Array], passengers: Passengers) -> Sequence[jax.Array]:
-        terms = _by_term(call, [window.of(shards[window.array]) for window in windows])
+        terms = _by_term(call, [window.of(shards) for window in windows])
         own, *others = _by_term(call, windows)
 
         def together(*arrays: jax.Array, spec: GemmSpec) -> Sequence[jax.Array]:

@@ -49,7 +49,7 @@ def pieces_over_explicit_axes(
     def function(*shards: jax.Array) -> list[jax.Array]:
         passengers = Passengers(calls[0], shards)
         run = functools.partial(_run_in_place, local.call, shards, kept_types)
-        inputs = (window.of(shards[window.array]) for window in local.call.inputs)
+        inputs = (window.of(shards) for window in local.call.inputs)
         results = run_shard(local.split, run, *inputs, passengers=passengers)
         written = dict(zip((window.array for window in local.call.results), results, strict=True))
         return [written[place] for place in range(len(written))] + passengers.arrays

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "machine.h"
 
@@ -82,6 +83,16 @@ void barrier_arrive_at(SharedAddress barrier, int rank) {
 
 void barrier_arrive_expecting(SharedAddress barrier, int bytes) {
   arrive_expecting(*self->block, barrier, bytes);
+}
+
+// Like a TMA load, the copies land only when every thread is stuck, and as nobody's writes.
+void barrier_arrive_when_copied(SharedAddress barrier) {
+  arrive_expecting(*self->block, barrier, 1);
+  MemoryBarrier& state = find_barrier(*self->block, barrier);
+  state.loads.push_back([&state, copies = std::exchange(self->uncommitted_copies, {})] {
+    for (const Copy& copy : copies) copy.land(false);
+    deliver_bytes(state, 1);
+  });
 }
 
 // Like a TMA load, the word lands only when every thread is stuck.

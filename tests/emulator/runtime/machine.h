@@ -50,6 +50,16 @@ class AsyncGroups {
   int committed_ = 0;
 };
 
+// One cp.async.
+struct Copy {
+  SharedMemory* memory;
+  SharedAddress destination;
+  const char* source;
+  int bytes;
+
+  void land(bool by_this_thread) const;
+};
+
 // For each warp of the cluster, how far its accesses are known to be over.
 using Clocks = std::vector<uint32>;
 
@@ -120,6 +130,7 @@ struct Thread {
   uint32 cluster_waits = 0;
   // Its warp's clock at its last fence.proxy.async.
   uint32 fenced_before = 0;
+  std::vector<Copy> uncommitted_copies;
   AsyncGroups copies;
   AsyncGroups tma_stores;
 

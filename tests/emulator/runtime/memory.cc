@@ -54,9 +54,11 @@ void copy_async(SharedAddress destination, GlobalAddress source, int bytes, bool
   static constexpr char kZeros[16] = {};
   const char* data = valid ? global_vector("cp.async", source, bytes, false) : kZeros;
   self->block->shared.begin_async_write("cp.async", destination, bytes);
-  self->copies.add([=] {
-    std::memcpy(self->block->shared.end_async_write(destination, bytes, true), data, bytes);
-  });
+  self->uncommitted_copies.push_back({&self->block->shared, destination, data, bytes});
+}
+
+void Copy::land(bool by_this_thread) const {
+  std::memcpy(memory->end_async_write(destination, bytes, by_this_thread), source, bytes);
 }
 
 void copy_async_wait(int pending) { self->copies.wait(pending); }
@@ -85,6 +87,12 @@ uint32 increment_global(GlobalAddress address, uint32 last) {
   return std::exchange(counter, counter >= last ? 0 : counter + 1);
 }
 
-void copy_async_commit() { emulator::self->copies.commit(); }
+void copy_async_commit() {
+  emulator::Thread& thread = *emulator::self;
+  for (const auto& copy : std::exchange(thread.uncommitted_copies, {})) {
+    thread.copies.add([copy] { copy.land(true); });
+  }
+  thread.copies.commit();
+}
 
 }  // namespace jax_cutlass::arch

@@ -33,6 +33,11 @@ JC_DEVICE void barrier_arrive_expecting(SharedAddress barrier, int bytes) {
                : "memory");
 }
 
+// Arrives once all of this thread's earlier cp.async have landed.
+JC_DEVICE void barrier_arrive_when_copied(SharedAddress barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Stores a word in another block of the cluster, and arrives at that block's barrier. The phase
 // stays open until the word has landed, so neither side needs a fence.
 JC_DEVICE void barrier_send(SharedAddress barrier, int rank, SharedAddress address, uint32 word) {

@@ -138,7 +138,9 @@ class Epilogue<EpilogueTraits<Fragments, Functor, List<Operands...>, List<Result
       constexpr int kMap = 1 + Accumulators::kProducts + Staging::maps_before(Index);
       map = &arguments.maps[kMap];
     }
-    return {place, arguments.desc.epilogue[Index], map, is_inside};
+    GlobalAddress indices = 0;
+    if constexpr (P::kGathers) indices = arguments.desc.indices[1 + Accumulators::kProducts + Index];
+    return {place, arguments.desc.epilogue[Index], map, is_inside, indices};
   }
 
   JC_DEVICE void begin_operands(const auto& arguments, const auto& place) {

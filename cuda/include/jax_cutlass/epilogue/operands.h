@@ -36,8 +36,12 @@ class PerRowOperand : public Port {
   static constexpr int kPrefetchRegisters = Fragments::kStrips * Fragments::kRows;
 
   JC_DEVICE void prefetch(const auto& access, bool) {
+    load(access, access.template matrix<Element, Strided>());
+  }
+
+  JC_DEVICE void load(const auto& access, const TensorRef<Element, Strided>& whole) {
     const int first = access.origin.row + Fragments::lane_origin(arch::lane_index()).row;
-    const auto vector = access.template matrix<Element, Strided>().from({first, 0});
+    const auto vector = whole.from({first, 0});
 #pragma unroll
     for (int index = 0; index < kPrefetchRegisters; ++index) {
       const int row = Fragments::slice_origin(index / Fragments::kRows).row +
@@ -144,6 +148,42 @@ class MatrixOperand : public Port {
 
  private:
   bool needed_;
+};
+
+// A row-major matrix whose rows are picked by indices, such as the bias of each row's expert.
+template <class Fragments, class Element, int Alignment>
+class GatheredOperand : public Port {
+  static constexpr int kRun = kVectorLength<Element, smaller(Alignment, Fragments::kColumnRun)>;
+  using Run = Packed<Element, kRun>;
+  using Rows = PerRowOperand<Fragments, int32>;
+
+ public:
+  static constexpr bool kGathers = true;
+  static constexpr int kPrefetchRegisters = Rows::kPrefetchRegisters;
+
+  JC_DEVICE void prefetch(const auto& access, bool) {
+    rows_.load(access, {access.indices, 0, Strided::from_strides(1, 0)});
+  }
+
+  JC_DEVICE auto read(const auto& access, int slice) const {
+    const auto matrix = access.template matrix<Element, RowMajor>();
+    const Coord first = Fragments::slice_origin(slice) + Fragments::lane_origin(arch::lane_index());
+    const auto rows = rows_.read(access, slice);
+    typename Fragments::template Values<ValueOf<Element>> values;
+#pragma unroll
+    for (int element = 0; element < Fragments::kElements; element += kRun) {
+      const Coord step = Fragments::step(element);
+      const GlobalAddress line = matrix.address({rows[element], access.origin.column + first.column});
+      const Run run{arch::load_global<Run::kBytes>(line + step.column * (kBits<Element> / 8),
+                                                   step.inside(access.remaining(first)))};
+#pragma unroll
+      for (int index = 0; index < kRun; ++index) values[element + index] = run[index];
+    }
+    return values;
+  }
+
+ private:
+  Rows rows_;
 };
 
 // An element's own index along one axis: its offset in a tensor whose one stride is 1.

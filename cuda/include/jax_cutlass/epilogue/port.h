@@ -26,6 +26,8 @@ struct Access : Place<BatchRank> {
   const TensorMap* map;
   // Whether the slice is known to lie inside the matrix. Its masks are then compiled away.
   bool is_inside = false;
+  // Which row of the tensor each row reads, if the port gathers.
+  GlobalAddress indices = 0;
 
   JC_DEVICE Coord remaining(Coord from) const {
     constexpr int kFar = 1 << 30;
@@ -50,6 +52,7 @@ struct Access : Place<BatchRank> {
 // with the warp synchronised before each write, flush and release.
 struct Port {
   static constexpr bool kUsesTma = false;
+  static constexpr bool kGathers = false;
   // Shared memory for each warp. A port's share for all warps starts on a multiple of 1024 bytes.
   static constexpr int kBufferBytes = 0;
   static constexpr int kBarrierBytes = 0;

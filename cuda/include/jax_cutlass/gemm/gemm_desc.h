@@ -16,8 +16,15 @@ struct Factor {
   using Scaling = Scaling_;
   static constexpr int kAlignment = Alignment;
   static constexpr bool kIsQuantized = !kSame<Scaling, Unscaled>;
+  static constexpr bool kIsGathered = false;
   // What its values are once they are dequantised.
   using Nominal = Conditional<kIsQuantized, typename Scaling::Dequantized, Element>;
+};
+
+// A factor whose lines are picked from its matrix by indices. See WithIndices.
+template <class Plain>
+struct Gathered : Plain {
+  static constexpr bool kIsGathered = true;
 };
 
 template <int BatchRank, int Products, int EpilogueTensors>
@@ -43,6 +50,13 @@ template <class Desc>
 struct WithScales : Desc {
   // For A and then each B: the scales and the zero points, with strides that count blocks.
   TensorDesc<Desc::kBatchRank> scales[1 + Desc::kProducts][2];
+};
+
+// A problem in which some factor or operand is gathered.
+template <class Desc, int Tensors>
+struct WithIndices : Desc {
+  // For A, each B and the epilogue's tensors: null, or an int32 for each line, which is in bounds.
+  GlobalAddress indices[Tensors];
 };
 
 }  // namespace jax_cutlass

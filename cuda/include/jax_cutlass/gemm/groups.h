@@ -2,22 +2,15 @@
 // The last batch axis counts the groups.
 #pragma once
 
-#include <jax_cutlass/arch/memory.h>
+#include <jax_cutlass/gemm/group_table.h>
 #include <jax_cutlass/gemm/tile_scheduler.h>
 
 namespace jax_cutlass {
 
-// Where a group starts: along its axis, and among the rows of units.
-struct GroupStart {
-  int index;
-  int unit_row;
-};
-
-// What GroupTableKernel writes for each matrix: the start of each group, of the rows that are left
-// over, and of nothing.
-struct GroupTable : SchedulerParams {
-  GlobalAddress starts;
+// The tables that GroupTableKernel has written, one for each matrix.
+struct GlobalGroupTable : SchedulerParams {
   int64 groups;
+  GlobalAddress starts;
 
   JC_DEVICE GroupStart start(uint32 matrix, int group) const {
     const int64 entry = matrix * (groups + 2) + group;
@@ -25,9 +18,38 @@ struct GroupTable : SchedulerParams {
   }
 };
 
+// The table of a single matrix, which each block of a persistent kernel works out for itself. That
+// saves a launch, and a tile's search then never waits for L2.
+template <int Run, int UnitHeight>
+struct SharedGroupTable : SchedulerParams {
+  int64 groups;
+  GlobalAddress sizes;
+  int64 length;
+  // In shared memory, after all that the kernel itself uses.
+  int64 table_offset;
+
+  JC_DEVICE void prepare() const {
+    GroupScan<Run>(groups, length, UnitHeight)
+        .run({sizes, 0, Strided::from_strides(0, 1)},
+             [&](int entry, Words<8> start) { arch::store_shared(address(entry), start); });
+  }
+
+  JC_DEVICE GroupStart start(uint32 /*matrix*/, int group) const {
+    return bit_cast<GroupStart>(arch::load_shared<8>(address(group)));
+  }
+
+ private:
+  JC_DEVICE SharedAddress address(int entry) const {
+    return arch::shared_base() + uint32(table_offset) + 8 * entry;
+  }
+};
+
 // Each group's tiles start at its own first row. The host allows for the most rows of units that
 // any sizes can need, and gives the last batch axis the size 1.
-struct GroupsAlongM : GroupTable {
+template <class Table>
+struct GroupsAlongM : Table {
+  using Table::groups, Table::start;
+
   template <class Unit, int BatchRank>
   JC_DEVICE void adjust(Tile<BatchRank>& tile, uint32 matrix) const {
     const int unit_row = uint32(tile.origin.row) / Unit::kM;
@@ -47,7 +69,9 @@ struct GroupsAlongM : GroupTable {
 };
 
 // Each group has a result of its own, and sums over its range of K.
-struct GroupsAlongK : GroupTable {
+template <class Table>
+struct GroupsAlongK : Table {
+  using Table::groups, Table::start;
   static constexpr bool kEndsInsideK = true;
 
   template <class Unit, int BatchRank>

@@ -19,8 +19,10 @@ class HopperKernel {
   static constexpr int kTableBytes = Ring::kStages * Mainloop::Tables::kStageBytes;
   static constexpr int kBarriersAt = kTablesAt + kTableBytes;
   static constexpr int kQueueAt = kBarriersAt + Ring::kSharedBytes;
-  static constexpr int kScaleWarps = Ring::kFillingWarps;
-  static constexpr int kProducerRegisters = kScaleWarps > 0 ? Mainloop::kScaleRegisters : 40;
+  // The producer's spare warps that load scales, or gather a factor.
+  static constexpr int kAssistingWarps = Ring::kFillingWarps + Ring::kCopyingWarps;
+  static constexpr int kProducerRegisters =
+      Ring::kFillingWarps > 0 ? Mainloop::kScaleRegisters : 40;
 
  public:
   static constexpr int kThreads = 3 * kWarpgroupSize;
@@ -36,10 +38,11 @@ class HopperKernel {
     if (warp == 0 && arch::elect_one()) {
 #pragma unroll
       for (const TensorMap& map : arguments.maps) arch::tma_prefetch_map(map);
-      units.initialize(kConsumerWarps + kScaleWarps);
+      units.initialize(kConsumerWarps + kAssistingWarps);
       ring.initialize(kTileWarps);
       units.start();
     }
+    if (warp == 1) arguments.scheduler.prepare();
     if constexpr (Cluster::kCount > 1) {
       arch::cluster_arrive();
       arch::cluster_wait();
@@ -52,8 +55,8 @@ class HopperKernel {
       arch::shrink_registers<kProducerRegisters>();
       if (warp == 0) {
         if (arch::elect_one()) produce(arguments, scheduler, units, mainloop);
-      } else if constexpr (kScaleWarps > 0) {
-        load_scales(arguments, scheduler, units, mainloop);
+      } else if constexpr (kAssistingWarps > 0) {
+        if (warp <= kAssistingWarps) assist(arguments, scheduler, units, mainloop);
       }
     } else {
       arch::grow_registers<252 - kProducerRegisters / 2>();
@@ -73,11 +76,19 @@ class HopperKernel {
     if constexpr (Cluster::kCount > 1) mainloop.drain();
   }
 
-  static JC_DEVICE void load_scales(const auto& arguments, const auto& scheduler, const auto& units,
-                                    Mainloop& mainloop) {
+  static JC_DEVICE void assist(const auto& arguments, const auto& scheduler, const auto& units,
+                               Mainloop& mainloop) {
     const int thread = arch::thread_index() - kWarpSize;
     for (uint32 turn = 0, unit; (unit = units.for_warp(turn)) < scheduler.end(); ++turn) {
-      mainloop.load_scales(arguments.desc, scheduler.tile(unit), thread);
+      if constexpr (Ring::kCopyingWarps > 0) {
+        mainloop.gather(arguments, scheduler.tile(unit), thread);
+      } else {
+        mainloop.load_scales(arguments.desc, scheduler.tile(unit), thread);
+      }
+    }
+    if constexpr (Ring::kCopyingWarps > 0) {
+      arch::copy_async_commit();
+      arch::copy_async_wait<0>();
     }
   }
 

@@ -4,6 +4,7 @@
 #include <jax_cutlass/gemm/accumulators.h>
 #include <jax_cutlass/gemm/promotion.h>
 #include <jax_cutlass/gemm/ring_mainloop.h>
+#include <jax_cutlass/tile/gather_load_stream.h>
 #include <jax_cutlass/tile/tma_load_stream.h>
 
 namespace jax_cutlass {
@@ -43,6 +44,10 @@ class HopperMainloop
   static constexpr int kStartedStep = 5;
   static constexpr int kBytesA = TileShape::kM * 128;
   static constexpr int kStageBytes = kBytesA + Products * StreamB::kBytes;
+  static constexpr int kTmaBytes =
+      !A::kIsGathered * StreamA::kBytes + !B::kIsGathered * Products * StreamB::kBytes;
+  static_assert(!A::kIsGathered || (Cluster::kColumns == 1 && !B::kIsGathered));
+  static_assert(!B::kIsGathered || (Cluster::kRows == 1 && Products == 1));
   static_assert(TileShape::kK == StreamA::kDepth);
   static_assert(Products == 1 || LoadedB == TileShape::kN, "one wgmma reads both Bs");
 
@@ -67,12 +72,14 @@ class HopperMainloop
       // TMA cannot stop at the end of a group. So each line of K also starts a plane of the map,
       // and the steps end with the group: what the first holds before the plane's start reads as
       // zero.
-      const int k = tile.k_end - tile.k_begin - steps(tile) * TileShape::kK;
+      const int k = first_k<Schedule>(tile) - tile.k_begin;
       load_steps(arguments.desc, arguments.maps, tile, k, steps(tile), tile.k_begin);
     } else if constexpr (Schedule::kFurtherTerms == 0) {
       load_steps(arguments.desc, arguments.maps, tile, tile.k_begin, steps(tile));
     } else {
       constexpr int kCount = Schedule::kFurtherTerms;
+      if (tile.k_begin == tile.k_end)
+        load_steps(arguments.desc, arguments.maps, tile, tile.k_begin, 1);
 #pragma unroll
       for (int term = 0; term <= kCount; ++term) {
         const int start = term == 0 ? 0 : int(arguments.scheduler.term_starts[term - 1]);
@@ -84,6 +91,29 @@ class HopperMainloop
         load_steps(arguments.desc, arguments.maps + map, tile, first - start,
                    divide_up(length, TileShape::kK));
       }
+    }
+  }
+
+  // For the threads of the warps that gather A or B.
+  template <class Arguments, class Tile>
+  JC_DEVICE void gather(const Arguments& arguments, const Tile& tile, int thread) {
+    using Source = Conditional<A::kIsGathered, A, B>;
+    using Stream = GatherLoadStream<typename Source::Element, typename Source::Layout,
+                                    A::kIsGathered ? LoadedA : LoadedB>;
+    const auto& desc = arguments.desc;
+    const int row = A::kIsGathered ? tile.origin.row : tile.origin.column;
+    Stream stream({A::kIsGathered ? desc.a : desc.b[0],
+                   desc.indices[B::kIsGathered],
+                   {row, first_k<typename Arguments::Schedule>(tile)},
+                   {0, larger(tile.k_begin, 0)},
+                   {A::kIsGathered ? tile.row_end : int(desc.n), tile.k_end},
+                   thread});
+#pragma unroll 1
+    for (int step = steps(tile); step > 0; --step) {
+      ring_.wait_until_empty();
+      stream.copy(stages_ + ring_.stage() * kStageBytes + B::kIsGathered * kBytesA);
+      ring_.fill_when_copied();
+      ring_.advance();
     }
   }
 
@@ -104,6 +134,11 @@ class HopperMainloop
   }
 
  private:
+  template <class Schedule, class Tile>
+  static JC_DEVICE int first_k(const Tile& tile) {
+    return Schedule::kEndsInsideK ? tile.k_end - steps(tile) * TileShape::kK : tile.k_begin;
+  }
+
   // `maps` are those of A and each B.
   template <class Desc, class Tile>
   JC_DEVICE void load_steps(const Desc& desc, const TensorMap* maps, const Tile& tile, int k,
@@ -117,10 +152,10 @@ class HopperMainloop
 
 #pragma unroll 1
     for (int step = count; step > 0; --step) {
-      const SharedAddress barrier = ring_.acquire(StreamA::kBytes + Products * StreamB::kBytes);
+      const SharedAddress barrier = ring_.acquire(kTmaBytes);
       const SharedAddress stage = stages_ + ring_.stage() * kStageBytes;
-      a.copy(stage, barrier, row);
-      b.copy(stage + kBytesA, barrier, column);
+      if constexpr (!A::kIsGathered) a.copy(stage, barrier, row);
+      if constexpr (!B::kIsGathered) b.copy(stage + kBytesA, barrier, column);
       if constexpr (Products == 2) {
         second_b.copy(stage + kBytesA + StreamB::kBytes, barrier, column);
       }
@@ -137,6 +172,8 @@ class HopperMainloop
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       ring_.wait_until_full();
+      // cp.async writes through the generic proxy, and wgmma reads through the asynchronous one.
+      if constexpr (A::kIsGathered || B::kIsGathered) arch::fence_async_proxy();
       arch::wgmma_fence();
 #pragma unroll
       for (int index = 0; index < kStrips * kInstructions; ++index) {

@@ -3,6 +3,7 @@
 
 #include <jax_cutlass/arch/wgmma.h>
 #include <jax_cutlass/gemm/gemm_desc.h>
+#include <jax_cutlass/tile/gathering_tile_iterator.h>
 #include <jax_cutlass/tile/scale_tables.h>
 #include <jax_cutlass/tile/stage_ring.h>
 #include <jax_cutlass/tile/wgmma_operands.h>
@@ -16,7 +17,8 @@ class RingMainloop {
   using TileShape = TileShape_;
   using Cluster = Cluster_;
   using Tables = ScaleTables<typename A::Scaling, typename B::Scaling, Products, TileShape>;
-  using Ring = StageRing<Stages, Cluster, (Tables::kStageBytes > 0 ? kScaleLoadingWarps : 0)>;
+  using Ring = StageRing<Stages, Cluster, (Tables::kStageBytes > 0 ? kScaleLoadingWarps : 0),
+                         (A::kIsGathered || B::kIsGathered ? kGatheringWarps : 0)>;
   static constexpr int kWarpgroups = Warpgroups;
 
   JC_DEVICE RingMainloop(SharedAddress stages, SharedAddress tables, const Ring& ring)

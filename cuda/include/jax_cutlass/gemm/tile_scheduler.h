@@ -36,6 +36,9 @@ struct SchedulerParams {
   static constexpr int kFurtherTerms = 0;
   static constexpr bool kHasCounter = false;
 
+  // In HopperKernel, one warp calls this before the block synchronises.
+  JC_DEVICE void prepare() const {}
+
   // A derived schedule may move a tile here. `Unit` is the GemmShape of a cluster's tiles.
   template <class Unit, int BatchRank>
   JC_DEVICE void adjust(Tile<BatchRank>&, uint32 /*matrix*/) const {}

@@ -13,13 +13,16 @@ namespace jax_cutlass {
 // `FillingWarps` write to each stage besides TMA. Their threads and the consumers' then all arrive
 // at the block's barriers. One could arrive for its warp, but the assembler drops the warp's
 // barrier before that, and racecheck then sees a race.
-template <int Stages, class Cluster, int FillingWarps>
+//
+// `CopyingWarps` write with cp.async instead, and only wgmma reads what they write.
+template <int Stages, class Cluster, int FillingWarps, int CopyingWarps = 0>
 class StageRing {
   using Place = ClusterPlace<Cluster>;
 
  public:
   static constexpr int kStages = Stages;
   static constexpr int kFillingWarps = FillingWarps;
+  static constexpr int kCopyingWarps = CopyingWarps;
   static constexpr int kSharedBytes = 2 * 8 * Stages;
 
   JC_DEVICE explicit StageRing(SharedAddress barriers) : barriers_(barriers) {}
@@ -29,7 +32,7 @@ class StageRing {
     constexpr int kArrivals = Place::kPeers - 1 + (FillingWarps > 0 ? kWarpSize : 1);
 #pragma unroll
     for (int stage = 0; stage < Stages; ++stage) {
-      arch::barrier_init(full(stage), 1 + FillingWarps * kWarpSize);
+      arch::barrier_init(full(stage), 1 + (FillingWarps + CopyingWarps) * kWarpSize);
       arch::barrier_init(empty(stage), consumer_warps * kArrivals);
     }
     arch::fence_barrier_init();
@@ -61,6 +64,9 @@ class StageRing {
 
   // For each thread that has written its part of the stage.
   JC_DEVICE void fill() const { arch::barrier_arrive(full(stage_)); }
+
+  // For each thread that has started its copies into the stage.
+  JC_DEVICE void fill_when_copied() const { arch::barrier_arrive_when_copied(full(stage_)); }
 
   // Waits for every stage's last release.
   JC_DEVICE void drain() {

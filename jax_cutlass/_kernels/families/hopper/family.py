@@ -30,6 +30,7 @@ _LONGEST_SWAPPED = 4096
 class Hopper(Family):
     name = "hopper"
     sums_terms = True
+    gathers = True
     quantizes_results = True
 
     def accepts(self, request: Request) -> bool:

@@ -125,5 +125,7 @@ def _rough_cycles(problem: Problem, table: np.ndarray, device: Device) -> np.nda
     fits &= takes_steps_of_eight(problem) | (tile_n % 16 == 0)
     fits &= (tile_n % BLOCK == 0) | (not problem.quantizes_results)
     fits &= (columns != 3) | (tile_m == 192) | (m < tile_m)
+    fits &= (columns == 1) | (not problem.a.is_gathered)
+    fits &= (rows == 1) | (not problem.b[0].is_gathered)
     cycles *= 1 + device.profile.rates.doubt * (rows * columns > 2)
     return np.where(fits, cycles + costs.cluster_launch * np.log2(rows * columns), np.inf)

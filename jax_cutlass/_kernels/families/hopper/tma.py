@@ -44,6 +44,8 @@ def overhangs(problem: Problem, tile_n: int, sharers: int) -> list[int]:
     b = problem.b[0]
     if b.rows_contiguous or needs_transposing(b):
         steps = [8 * sharers]
+    elif b.is_gathered:
+        steps = [64]
     else:
         steps = [16] if tile_n <= 32 else [64, 32, 16]
     found = dict.fromkeys(-tile_n % step for step in steps)
@@ -56,6 +58,9 @@ def overhangs(problem: Problem, tile_n: int, sharers: int) -> list[int]:
 
 def divides(tensor: Tensor, rows: int, sharers: int) -> bool:
     """Whether this many blocks can load equal parts of a tile: whole boxes, or ranges of K."""
+    if tensor.is_gathered:
+        # cp.async has no multicast.
+        return sharers == 1
     if tensor.rows_contiguous or needs_transposing(tensor):
         return rows % (8 * sharers) == 0
     return sharers != 3 or rows // box_width(rows) % sharers == 0
