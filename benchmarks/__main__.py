@@ -12,6 +12,7 @@ from benchmarks import (
     attention,
     chains,
     epilogues,
+    expert_layers,
     float8,
     grouped,
     language_models,
@@ -38,6 +39,7 @@ ROWS = [
     *programs.ROWS,
     *attention.ROWS,
     *chains.ROWS,
+    *expert_layers.ROWS,
 ]
 GROUPS = list(dict.fromkeys(row.group for row in ROWS))
 

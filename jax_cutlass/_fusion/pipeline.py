@@ -22,18 +22,17 @@ from jax_cutlass._base.dtypes import allowing
 from jax_cutlass._base.jaxprs import dtypes_in, equations_in, once_for_each_jaxpr, with_body
 from jax_cutlass._fusion.analysis.float8_exceptions import with_exceptions_noted
 from jax_cutlass._fusion.analysis.outer_program import OuterProgram
+from jax_cutlass._fusion.passes.across_calls import follow_routes, rewrite_across_calls
 from jax_cutlass._fusion.passes.body import Body
-from jax_cutlass._fusion.passes.chain_loops import take_chains_in_loops
 from jax_cutlass._fusion.passes.choose_float8 import choose_float8
 from jax_cutlass._fusion.passes.choose_residuals import choose_residuals
+from jax_cutlass._fusion.passes.count_routes import count_routes
 from jax_cutlass._fusion.passes.divide_products import divide_products
 from jax_cutlass._fusion.passes.drop_names import has_names, without_names
 from jax_cutlass._fusion.passes.finish_chains import finish_chains
 from jax_cutlass._fusion.passes.inline_calls import inline_calls, with_constants_hoisted
-from jax_cutlass._fusion.passes.invert_routes import invert_routes
 from jax_cutlass._fusion.passes.join_sums import join_sums
 from jax_cutlass._fusion.passes.make_dots_explicit import make_dots_explicit
-from jax_cutlass._fusion.passes.move_row_scales import move_row_scales
 from jax_cutlass._fusion.passes.move_scalars import move_scalars
 from jax_cutlass._fusion.passes.open_checkpoints import open_checkpoints
 from jax_cutlass._fusion.passes.quantize_in_epilogues import quantize_in_epilogues
@@ -44,7 +43,6 @@ from jax_cutlass._fusion.passes.share_buffers import share_buffers
 from jax_cutlass._fusion.passes.share_quantizers import share_quantizers
 from jax_cutlass._fusion.passes.simplify import simplify
 from jax_cutlass._fusion.passes.skip_filling import skip_filling
-from jax_cutlass._fusion.passes.sort_rows import sort_rows
 from jax_cutlass._fusion.passes.store_factors import store_factors
 from jax_cutlass._fusion.passes.take_chains import take_batched_chains, take_other_chains
 from jax_cutlass._fusion.passes.take_dots import take_dots
@@ -69,10 +67,8 @@ def _run_passes(jaxpr: Any, policy: Policy, outer: OuterProgram) -> Any:
         inline_calls,
         make_dots_explicit,
         simplify,
-        sort_rows,
-        invert_routes,
-        move_row_scales,
-        take_chains_in_loops,
+        follow_routes,
+        rewrite_across_calls,
         choose_residuals,
         _rewrite_nested,
         save_float8,
@@ -87,6 +83,7 @@ def _run_passes(jaxpr: Any, policy: Policy, outer: OuterProgram) -> Any:
         divide_products,
         join_sums,
         take_dots,
+        count_routes,
         finish_chains,
         share_buffers,
         store_factors,

@@ -33,7 +33,8 @@ def scale_step(
 
 def ragged_axes(problem: Problem) -> tuple[int | None, int | None]:
     """The axis that groups divide, in A and in the Bs."""
-    return {"m": (0, None), "k": (1, 1), None: (None, None)}[problem.grouped_axis]
+    axis = None if problem.trims_groups else problem.grouped_axis
+    return {"m": (0, None), "k": (1, 1), None: (None, None)}[axis]
 
 
 def factor_type(factor: Factor, step: Step = (1, 1), element: str | None = None) -> str:
@@ -43,7 +44,8 @@ def factor_type(factor: Factor, step: Step = (1, 1), element: str | None = None)
         shapes = [f"Shape<{rows}, {columns}>" for rows, columns in (scales.block, step)]
         arguments.append(f"Scaling<{', '.join([CPP_NAMES[scales.dtype], *names[:2], *shapes])}>")
     plain = f"Factor<{', '.join(map(str, arguments))}>"
-    return f"Gathered<{plain}>" if factor.is_gathered else plain
+    wrapper = "Gathered" if factor.is_gathered else "Alternating" if factor.alternates else None
+    return f"{wrapper}<{plain}>" if wrapper else plain
 
 
 def table_size(factor: Factor, tile: tuple[int, int], step: Step) -> tuple[int, int]:

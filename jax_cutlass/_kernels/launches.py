@@ -47,8 +47,11 @@ def _mapped(problem: Problem, tensor: Tensor, box: tuple[int, int]) -> tuple[Ten
         # TMA does not load it. A map of its first line only keeps the other maps in their places.
         line = replace(tensor, rows=1) if tensor.rows_contiguous else replace(tensor, columns=1)
         return mapped(line, problem.batch, box)[0], tensor
+    if isinstance(tensor, Factor) and tensor.alternates:
+        tensor = replace(tensor, rows=2 * tensor.rows)
     # HopperMainloop starts a group along K at a plane of its own.
     per_line = isinstance(tensor, Factor) and problem.grouped_axis == "k"
+    per_line = per_line and not problem.trims_groups
     return mapped(tensor, problem.batch, box, problem.k if per_line else 0)
 
 

@@ -137,6 +137,9 @@ class Factor(Tensor):
     """A or one of the Bs: a tensor that has K along its columns, and that a main loop reads."""
 
     scales: Scales | None = None
+    # For the Bs of a pair: whether they are the even and the odd rows of one matrix. Each then has
+    # that matrix's strides, and half of its rows.
+    alternates: bool = False
 
     @classmethod
     def of(cls, values: Tensor, scales: Scales | None = None) -> "Factor":
@@ -241,6 +244,11 @@ class Problem:
         return self.groups.axis if self.groups else None
 
     @property
+    def trims_groups(self) -> bool:
+        """Whether groups divide a contiguous K, which the kernel still loads in whole steps."""
+        return self.grouped_axis == "k" and self.a.rows_contiguous and not self.a.has_ragged_lines
+
+    @property
     def factors(self) -> tuple[Factor, ...]:
         return (self.a, *self.b)
 
@@ -280,8 +288,9 @@ class Problem:
         return bool(self.a.scales or self.b[0].scales)
 
     @functools.cached_property
-    def gathers_a_factor(self) -> bool:
-        return any(factor.is_gathered for factor in self.factors)
+    def picks_rows(self) -> bool:
+        """Whether a factor is gathered, or has every other row of its matrix."""
+        return any(factor.is_gathered or factor.alternates for factor in self.factors)
 
     @functools.cached_property
     def quantizes_results(self) -> bool:

@@ -149,6 +149,11 @@ class GemmSpec:
         return tuple(label for label in self.a if label not in self.space)
 
     @property
+    def sums_groups(self) -> bool:
+        """Whether groups divide K, as in the gradient of experts' weights."""
+        return self.ragged is not None and self.ragged.rows not in self.space
+
+    @property
     def product_labels(self) -> Labels:
         """The labels of `space` that the products have. `vmap` of an operand alone adds others."""
         own = sum(self.named(self.inputs).of_products, ())

@@ -50,6 +50,10 @@ class Window(Generic[T]):
     def arrays(self) -> tuple[T, ...]:
         return (self.array,) if self.indices is None else (self.array, self.indices)
 
+    def picks_from(self, whole: Shape) -> bool:
+        """Whether it takes single rows or single elements of its array, and not whole runs."""
+        return self.indices is not None or (self.axis is not None and self.lines(whole)[1] == 1)
+
     def lines(self, whole: Shape) -> tuple[int, int, int]:
         """In elements: the start of its first contiguous run, each run's length, their pitch."""
         axis = self.axis or 0
@@ -171,7 +175,8 @@ def term_by_term(
             operands = (*own.operands, *[spec.product_labels] * len(sums))
             program = own.program.with_addends(len(own.operands), sums[0].dtype)
             own = replace(own, program=program, operands=operands)
-        sums = runs[number](own, *terms[number], *sums)
+        grouping = spec.named(terms[0]).group_sizes if number else ()
+        sums = runs[number](own, *terms[number], *grouping, *sums)
     return sums
 
 

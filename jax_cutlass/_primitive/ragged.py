@@ -19,7 +19,7 @@ _ALONG_M = lax.RaggedDotDimensionNumbers((([1], [1]), ([], [])), [0], [0])
 _ALONG_K = lax.RaggedDotDimensionNumbers((([1], [0]), ([], [])), [1], [])
 
 
-def _group_ends(ragged: Ragged, sizes: jax.Array, length: int) -> jax.Array:
+def group_ends(ragged: Ragged, sizes: jax.Array, length: int) -> jax.Array:
     """The row at which each group ends. Negative sizes count as zero, and ends stop at `length`."""
     clipped = sizes.clip(0, length).astype(jnp.uint32)
     axis = ragged.sizes.index(ragged.groups)
@@ -29,14 +29,14 @@ def _group_ends(ragged: Ragged, sizes: jax.Array, length: int) -> jax.Array:
 
 def sizes_within(ragged: Ragged, sizes: jax.Array, start: Any, count: int, total: int) -> jax.Array:
     """Each group's size within the rows `start` to `start + count`, of `total` rows in all."""
-    ends = (_group_ends(ragged, sizes, total) - start).clip(0, count)
+    ends = (group_ends(ragged, sizes, total) - start).clip(0, count)
     return jnp.diff(ends, axis=ragged.sizes.index(ragged.groups), prepend=jnp.int32(0))
 
 
 def owners(ragged: Ragged, sizes: jax.Array, labels: Labels, rows: int) -> jax.Array:
     """The group of each row. Rows beyond the last group get the number of groups."""
     both = (*labels, ragged.groups)
-    ends = spread(_group_ends(ragged, sizes, rows), ragged.sizes, both)
+    ends = spread(group_ends(ragged, sizes, rows), ragged.sizes, both)
     return (ends <= spread(jnp.arange(rows, dtype=jnp.int32), (ragged.rows,), both)).sum(-1)
 
 

@@ -12,7 +12,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax_cutlass import cutlass_gemm, explain, fuse, ragged_dot
 from tests.float8.checks import every_dot, normal
 from tests.fusion.checks import error, gelu_mlp, with_pullback
-from tests.kernels.harness import recording, run
+from tests.kernels.groups import exact_gradients
+from tests.kernels.harness import assert_matches, integers, recording, run
 from tests.lowered import collectives
 
 
@@ -118,7 +119,24 @@ def test_experts(kernels, dot):
         return with_pullback(lambda x, w: dot(x, w, np.array([70, 0, 41], np.int32)))
 
     data = normal((120, 48), (120, 144), (3, 144, 48))
-    check(every_dot(layer(dot)), layer(jax.lax.ragged_dot), data, 2, 0.05)
+    check(every_dot(layer(dot)), layer(jax.lax.ragged_dot), data, 3, 0.05)
+
+
+@pytest.mark.parametrize(
+    "sizes", [[70, 0, 41, 200], [0, 128, 256, 1], [0, 0, 0, 0], [3, 2, 1, 500]]
+)
+def test_the_gradient_of_experts_weights_sums_only_their_own_rows(kernels, sizes):
+    def gradient(w, x, cotangent, sizes):
+        return jax.vjp(lambda w: jax.lax.ragged_dot(x, w, sizes), w)[1](cotangent)[0]
+
+    # float8 holds these exactly, at any scale that takes 1 or 2 to its greatest value.
+    x, cotangent = (integers((400, n), "bfloat16", largest=2) for n in (136, 48))
+    x[sum(sizes) :], cotangent[sum(sizes) :] = np.nan, 1e30
+    w, sizes = np.zeros((4, 136, 48), x.dtype), np.int32(sizes)
+    with recording() as launches:
+        actual = run(every_dot(gradient), w, x, cotangent, sizes)
+    assert any("Trimmed<" in launch.source.text for launch in launches)
+    assert_matches(actual, exact_gradients(x, w, sizes, cotangent)[1], tolerance=1e-3)
 
 
 def test_our_own_call_keeps_its_epilogue():

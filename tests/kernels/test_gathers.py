@@ -141,3 +141,20 @@ def test_a_persistent_kernel_builds_its_own_table_of_groups(groups, launches):
         actual = run(lambda *arrays: ragged_dot(*arrays, config=config), x, w, sizes)
     assert len(recorded) == launches
     assert_matches(actual, exact(x, w, sizes))
+
+
+@pytest.mark.parametrize("is_grouped", [False, True], ids=["dense", "grouped"])
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("n", [16, 208])
+def test_the_alternating_halves_of_a_gate_are_read_in_place(cost_model, is_grouped, first, n):
+    cost_model.price(saved=lambda epilogue: 1.0)
+    x, w, _, _ = data(n=n)
+
+    def gate(z):
+        return z[:, first::2] * 2 - abs(z[:, 1 - first :: 2])
+
+    def function(sizes, x, w):
+        return gate(jax.lax.ragged_dot(x, w, sizes) if is_grouped else x @ w[0])
+
+    (actual,) = run_for_each(function, SIZES[1:2], x, w, uses={"Alternating<": 1})
+    assert_matches(actual, gate(exact(x, w, SIZES[1]) if is_grouped else widen(x) @ widen(w[0])))

@@ -56,8 +56,7 @@ def _may_take_over(flow: Dataflow, region: SiteRegion, var: Var) -> bool:
 
     Its consumers must be gradients of experts' weights, which can always wait.
     """
-    specs = (site.spec for site in map(flow.site_of, flow.users[var]) if site)
-    sums_groups = all(spec.ragged and spec.ragged.rows in spec.contracted for spec in specs)
+    sums_groups = all(site and site.spec.sums_groups for site in map(flow.site_of, flow.users[var]))
     return sums_groups and flow.stage(region.site.outputs[0]) > flow.stage(var)
 
 

@@ -26,7 +26,7 @@ from jax_cutlass._fusion.analysis.assemblies import (
 from jax_cutlass._fusion.analysis.dataflow import Dataflow, Producers
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.equations import needed_in_memory
-from jax_cutlass._fusion.analysis.routes import picks_rows
+from jax_cutlass._fusion.analysis.routes import before_pvary, picks_rows
 from jax_cutlass._kernels.problem import TERM_STEP_BYTES, VECTOR_BITS
 from jax_cutlass._kernels.tiling import UnfitError
 from jax_cutlass._primitive.core import gemm_p
@@ -89,10 +89,26 @@ def reading_in_place(flow: Dataflow, site: DotSite) -> Call[Atom]:
     """Returns the site's own call, with as many of its inputs read in place as a kernel can."""
     call = Call(site.spec, tuple(Window(x.atom, x.shape) for x in site.inputs))
     call = next(filter(fits, _with_terms(flow, site, call)), call)
+    call = next(filter(fits, _with_both_halves(flow, call)), call)
     for index, plain in enumerate(call.read):
         if plain.axis is None and (window := _range_of(flow, plain) or _rows_of(flow, site, plain)):
             call = next(filter(fits, [_reading(call, index, window)]), call)
     return call
+
+
+def _with_both_halves(flow: Dataflow, call: Call[Atom]) -> Iterator[Call[Atom]]:
+    """Yields a pair with both Bs in place at once. If those alternate, neither fits by itself."""
+    plain = call.spec.named(call.inputs).values[1:]
+    halves = [half for x in plain if x.axis is None and (half := _range_of(flow, x))]
+    if len(halves) == 2 and _is_off_any_mesh([half.array for half in halves]):
+        yield _reading(_reading(call, 1, halves[0]), 2, halves[1])
+
+
+def _is_off_any_mesh(atoms: Sequence[Atom]) -> bool:
+    """Whether these values are lowered as they are, alone or inside `shard_map`."""
+    return has_known_shards(atoms) and not any(
+        aval_of(x).sharding.mesh.explicit_axes for x in atoms
+    )
 
 
 def _range_of(flow: Dataflow, plain: Window[Atom]) -> Window[Atom] | None:
@@ -107,22 +123,24 @@ def _range_of(flow: Dataflow, plain: Window[Atom]) -> Window[Atom] | None:
 
 def _rows_of(flow: Dataflow, site: DotSite, plain: Window[Atom]) -> Window[Atom] | None:
     """Returns a grouped product's input as rows of another array, if that saves their copy."""
-    gather = site.spec.ragged and flow.producer(behind_reshapes(flow, plain.array))
-    if not gather or not picks_rows(gather) or aval_of(gather.outvars[0]).shape != plain.shape:
+    source = before_pvary(flow, behind_reshapes(flow, plain.array))
+    gather = site.spec.ragged and flow.producer(source)
+    if not gather or not picks_rows(gather) or aval_of(source).shape != plain.shape:
         return None
-    copies = reshapes_of(flow, gather.outvars[0])
-    readers = (eqn for var in copies for eqn in flow.users.get(var, ()) if not is_reshape(eqn))
+
+    def is_copy(eqn: JaxprEqn) -> bool:
+        return is_reshape(eqn) or eqn.primitive.name == "pvary"
+
+    copies = reach(gather.outvars, lambda x: [e.outvars[0] for e in flow.users[x] if is_copy(e)])
+    readers = (eqn for var in copies for eqn in flow.users[var] if not is_copy(eqn))
     # XLA gathers again inside its own kernels, but a dot or a loop needs the copy anyway.
     if not flow.outputs.isdisjoint(copies) or not all(
         eqn.primitive is gemm_p or not set(needed_in_memory(eqn)).intersection(copies)
         for eqn in readers
     ):
         return None
-    is_local = (
-        has_known_shards(gather.outvars)
-        and not aval_of(gather.outvars[0]).sharding.mesh.explicit_axes
-    )
-    return Window(gather.invars[0], plain.shape, indices=gather.invars[1]) if is_local else None
+    window = Window(gather.invars[0], plain.shape, indices=gather.invars[1])
+    return window if _is_off_any_mesh(gather.outvars) else None
 
 
 def _reading(call: Call[Atom], index: int, window: Window[Atom]) -> Call[Atom]:

@@ -69,7 +69,7 @@ def route_of(producers: Producers, eqn: JaxprEqn) -> Route | None:
 def _route_of_indices(producers: Producers, eqn: JaxprEqn) -> Route | None:
     tokens, indices = (aval_of(atom) for atom in eqn.invars[:2])
     rows = aval_of(eqn.outvars[0] if eqn.primitive is lax.gather_p else eqn.invars[2])
-    if not _moves_whole_rows(eqn) or indices.shape[1:] != (1,):
+    if not moves_whole_rows(eqn) or indices.shape[1:] != (1,):
         return None
     count, length = tokens.shape[0], indices.shape[0]
     if rows.shape != (length, *tokens.shape[1:]) or 0 in (rows.size, count) or length % count:
@@ -95,8 +95,9 @@ def permuted(producers: Producers, eqn: JaxprEqn) -> tuple[Atom, Permutation] | 
         return None
     if eqn.primitive is lax.scatter_add_p and not is_zero(producers, eqn.invars[0]):
         return None
-    route = route_of(producers, eqn)
-    return route and (source, route.permutation if is_gather else route.permutation.inverse)
+    if (route := route_of(producers, eqn)) is None:
+        return None
+    return (source, route.permutation if is_gather else route.permutation.inverse)
 
 
 def is_zero(producers: Producers, atom: Atom) -> bool:
@@ -112,7 +113,7 @@ def take_rows(array: jax.Array, indices: jax.Array) -> jax.Array:
 
 def picks_rows(eqn: JaxprEqn) -> bool:
     """Whether an equation is `matrix[vector]`, and takes the nearest row for any bad index."""
-    if eqn.primitive is not lax.gather_p or not is_ordinary(eqn) or not _moves_whole_rows(eqn):
+    if eqn.primitive is not lax.gather_p or not is_ordinary(eqn) or not moves_whole_rows(eqn):
         return False
     matrix, indices = (aval_of(atom).shape for atom in eqn.invars)
     is_whole = (
@@ -121,7 +122,7 @@ def picks_rows(eqn: JaxprEqn) -> bool:
     return is_whole and eqn.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP
 
 
-def _moves_whole_rows(eqn: JaxprEqn) -> bool:
+def moves_whole_rows(eqn: JaxprEqn) -> bool:
     shapes = [aval_of(atom).shape for atom in (*eqn.invars, *eqn.outvars)]
     rest = tuple(range(1, len(shapes[0])))
     wanted = (
@@ -132,7 +133,13 @@ def _moves_whole_rows(eqn: JaxprEqn) -> bool:
     return is_known and tuple(eqn.params["dimension_numbers"]) in map(tuple, wanted)
 
 
-def _permutation_of(producers: Producers, atom: Atom) -> Permutation | None:
+def before_pvary(producers: Producers, atom: Atom) -> Atom:
+    while (eqn := producers.producer(atom)) and eqn.primitive.name == "pvary":
+        atom = eqn.invars[0]
+    return atom
+
+
+def permutation_of(producers: Producers, atom: Atom) -> Permutation | None:
     """Recognises `argsort(keys)`, `argsort(order)` and `zeros.at[order].set(arange(n))`."""
     eqn, aval = producers.producer(atom), aval_of(atom)
     if eqn is None or eqn.primitive not in (lax.sort_p, lax.scatter_p) or aval.ndim != 1:
@@ -140,17 +147,15 @@ def _permutation_of(producers: Producers, atom: Atom) -> Permutation | None:
     assert isinstance(atom, Var)
     is_sort, place = eqn.primitive is lax.sort_p, eqn.outvars.index(atom)
     positions = eqn.invars[place if is_sort else 2]
-    source = producers.producer(positions)
-    while source and source.primitive.name == "pvary":
-        source = producers.producer(source.invars[0])
+    source = producers.producer(before_pvary(producers, positions))
     has_range = aval.dtype.kind in "iu" and aval.size - 1 <= np.iinfo(aval.dtype).max
     if not has_range or source is None or source.primitive is not lax.iota_p:
         return None
     if is_sort:
-        keys = _permutation_of(producers, eqn.invars[0]) if place else None
+        keys = permutation_of(producers, before_pvary(producers, eqn.invars[0])) if place else None
         return keys.inverse if keys else Permutation(atom)
     route = _route_of_indices(producers, eqn) if aval_of(positions).shape == aval.shape else None
-    return route and route.permutation.inverse
+    return route.permutation.inverse if route else None
 
 
 class _Evaluation:
@@ -173,7 +178,7 @@ class _Evaluation:
         self._steps += 1
         if eqn is None or is_float(aval.dtype) or self._steps > _MOST_STEPS:
             raise _UnknownError
-        if places is None and (found := _permutation_of(self._producers, atom)):
+        if places is None and (found := permutation_of(self._producers, atom)):
             if self.permutation not in (None, found):
                 raise _UnknownError
             self.permutation = found
@@ -186,7 +191,7 @@ class _Evaluation:
 
     def _looked_up(self, gather: JaxprEqn, places: Any) -> Any:
         table, indices = gather.invars
-        if aval_of(table).ndim != 1 or not _moves_whole_rows(gather):
+        if aval_of(table).ndim != 1 or not moves_whole_rows(gather):
             raise _UnknownError
         entries = self.elements(indices, places)
         if np.any((entries < 0) | (entries >= aval_of(table).size)):

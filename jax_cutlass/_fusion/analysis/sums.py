@@ -270,7 +270,10 @@ def _groups(terms: Sequence[Term], depths: dict[Var, int]) -> list[list[Term]]:
     alike: dict[Hashable, list[list[Term]]] = defaultdict(list)
     for term in sorted(terms, key=depth):
         groups = alike[
-            frozenset(term.free(0)), term.factors[0].dtype, term.shared_k, *term.group_sizes
+            frozenset(term.free(0)),
+            term.factors[0].dtype,
+            term.shared_k,
+            *map(id, term.group_sizes),
         ]
         last = groups[-1] if groups else []
         is_full = not term.is_thin and sum(not member.is_thin for member in last) == MOST_TERMS - 1

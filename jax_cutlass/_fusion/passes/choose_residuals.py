@@ -4,34 +4,23 @@
     scan: read g, s, g * s                               ->    scan: read g; s = sigmoid(g); ...
 
 `grad` saves every intermediate of an activation or a norm, and each costs a stack. This pass
-saves the fewest bytes from which the rest follows. Only elementwise work is done again. Products,
-reductions, calls and random bits are *sources*, and so is any value whose last bit can matter.
+saves the fewest bytes from which the rest follows.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Var
 
 from jax_cutlass._base.compat.equations import is_recomputation
-from jax_cutlass._base.dtypes import NIBBLES
-from jax_cutlass._base.graphs import cheapest_cut
-from jax_cutlass._base.jaxprs import Atom, aval_of, needed_for, read, run, size_in_bytes, variables
+from jax_cutlass._base.jaxprs import Atom, needed_for, read, run, size_in_bytes, variables
 from jax_cutlass._base.loops import Loop
-from jax_cutlass._base.traits import traits_of
-from jax_cutlass._fusion.analysis.assemblies import behind_reshapes
-from jax_cutlass._fusion.analysis.dataflow import Dataflow
-from jax_cutlass._fusion.analysis.equations import may_round, picks_or_tests
 from jax_cutlass._fusion.analysis.replacement import Values
+from jax_cutlass._fusion.analysis.savings import cheapest_saving
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.inline_calls import inline_calls
 from jax_cutlass._fusion.passes.loop_pairs import rewrite_pairs, stacked_values, with_other_stacks
-
-# Besides cuts, these only move elements, and take no index that could reach another device.
-_MOVING = frozenset(["concatenate", "pad", "reshape", "rev"])
-# Each stack is priced this much above its size, so that of two equal cuts the one with fewer wins.
-_STACK_BYTES = 64
 
 
 def choose_residuals(body: Body) -> Body:
@@ -74,7 +63,7 @@ def _with_less_saved(body: Body, forward: Loop, backward: Loop) -> Body | None:
     tested = variables(
         atom for var, atom in residuals.items() if var in second.flow.rounding_sensitive
     )
-    saving = _cheapest_saving(first.flow, variables(residuals.values()), tested, prices)
+    saving = cheapest_saving(first.flow, variables(residuals.values()), tested, prices)
     if saving.saved_bytes <= 0:
         return None
 
@@ -97,66 +86,3 @@ def _with_less_saved(body: Body, forward: Loop, backward: Loop) -> Body | None:
         body, (forward, backward), turns, list(kept), changes, [names[var] for var in new]
     )
     return replace(rewritten, outer=replace(body.outer, recomputes=True))
-
-
-@dataclass(frozen=True)
-class _Saving:
-    # The values that the later loop gets, and the equations that lead from them to those it wants.
-    cut: Sequence[Var]
-    equations: Sequence[JaxprEqn]
-    # The bytes that each turn no longer stacks.
-    saved_bytes: int
-
-
-def _cheapest_saving(
-    flow: Dataflow, wanted: Sequence[Var], tested: Collection[Var], prices: Mapping[Var, int]
-) -> _Saving:
-    """Returns the cheapest values to stack, from which the backward loop can compute `wanted`.
-
-    `tested` are the wanted values that it compares. `prices` has the bytes of each value that costs
-    less than its size, as it is in memory anyway.
-    """
-    rounding_sensitive = flow.leading_to(picks_or_tests, tested)
-    repeatable = {eqn for eqn in flow.equations if _is_repeatable(flow, eqn, rounding_sensitive)}
-    needed = _needed(flow, repeatable, wanted, ())
-    inputs: dict[Var, list[Var]] = {}
-    for var in needed:
-        eqn = flow.definitions.get(var)
-        sources = [v for v in variables(eqn.invars) if v in inputs] if eqn in repeatable else None
-        # What follows from no source at all, as an iota does, needs no place in the cut.
-        if sources != []:
-            inputs[var] = sources or []
-
-    def price(var: Var) -> int:
-        return prices.get(var, size_in_bytes(var) + _STACK_BYTES)
-
-    cut = cheapest_cut(inputs, {var: price(var) for var in inputs}, set(wanted) & inputs.keys())
-    repeated = {flow.definitions[v] for v in _needed(flow, repeatable, wanted, cut) if v not in cut}
-    saved = sum(map(price, set(wanted))) - sum(map(price, cut))
-    return _Saving(cut, [eqn for eqn in flow.equations if eqn in repeated], saved)
-
-
-def _is_repeatable(flow: Dataflow, eqn: JaxprEqn, rounding_sensitive: Collection[Var]) -> bool:
-    if not eqn.outvars or (element_map := flow.element_maps.get(eqn.outvars[0])) is None:
-        atoms = (*eqn.invars, *eqn.outvars)
-        divisions = {frozenset(aval_of(atom).sharding.spec.partitions) - {None} for atom in atoms}
-        is_local = len(divisions) == 1
-        # A kernel writes the parts of a product apart, and so does not have the whole to save.
-        is_cut = traits_of(eqn).cuts and not flow.region_with(behind_reshapes(flow, eqn.invars[0]))
-        is_moved = is_cut or eqn.primitive.name in _MOVING
-        return is_local and (is_moved or _widens_nibbles(eqn))
-    return not (eqn.outvars[0] in rounding_sensitive and may_round(element_map))
-
-
-def _widens_nibbles(eqn: JaxprEqn) -> bool:
-    """Whether an equation casts 4-bit values. No epilogue reads those, so it has no element map."""
-    return eqn.primitive.name == "convert_element_type" and aval_of(eqn.invars[0]).dtype in NIBBLES
-
-
-def _needed(
-    flow: Dataflow, repeatable: Collection[JaxprEqn], wanted: Sequence[Var], given: Collection[Var]
-) -> list[Var]:
-    """Returns the wanted values in order, after all behind them up to a source or a given one."""
-    found = flow.ancestors(wanted, lambda var: var in given or flow.producer(var) not in repeatable)
-    defined = [var for var in flow.definitions if var in found]
-    return [var for var in found if var not in flow.definitions] + defined

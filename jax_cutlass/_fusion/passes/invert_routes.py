@@ -4,6 +4,7 @@
 
 XLA's scatter adds with atomics, in the rows' own dtype and in no fixed order. The gather sums in
 float32, and gives the same bits on every run. The gradient of `x[order // k]` is such a scatter.
+The gradient of each expert's bias has no permutation, and becomes a grouped product.
 """
 
 import functools
@@ -15,16 +16,22 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jax_cutlass._base.dtypes import computed_as
+from jax_cutlass._base.dtypes import HALVES, INT32, computed_as
 from jax_cutlass._base.jaxprs import aval_of, is_ordinary, read
-from jax_cutlass._base.placement import conform
+from jax_cutlass._base.placement import conform, varying_axes, varying_over
 from jax_cutlass._fusion.analysis.dataflow import Producers
 from jax_cutlass._fusion.analysis.placements import has_one_device
 from jax_cutlass._fusion.analysis.replacement import Replacement, Values
-from jax_cutlass._fusion.analysis.routes import Route, route_of, take_rows
+from jax_cutlass._fusion.analysis.routes import Route, moves_whole_rows, route_of, take_rows
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.splice import splice
+from jax_cutlass._primitive.dots import is_ragged
 from jax_cutlass._primitive.linear_map import linear_map
+
+# With fewer rows for each segment, or fewer elements in all, atomics take less time than a sort.
+_LEAST_ROWS = 16
+_LEAST_ELEMENTS = 1 << 22
+_SUMS_ROWS = lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
 
 
 def invert_routes(body: Body) -> Body:
@@ -43,9 +50,39 @@ def invert_routes(body: Body) -> Body:
     if not found or not body.policy.is_tuned:
         return body
     producers = Producers(body.equations)
-    routes = ((eqn, route_of(producers, eqn)) for eqn in found)
-    expects_gradient = body.policy.expects_gradient
-    return splice(body, [_replacement(x, route, expects_gradient) for x, route in routes if route])
+    has_experts, replacements = any(map(is_ragged, body.equations)), []
+    for eqn in found:
+        if route := route_of(producers, eqn):
+            replacements.append(_replacement(eqn, route, body.policy.expects_gradient))
+        elif has_experts and body.policy.works_in_place and _has_few_segments(eqn):
+            function = functools.partial(_segment_sums, eqn.params["mode"])
+            replacements.append(Replacement(eqn, function, eqn.invars, eqn.outvars))
+    return splice(body, replacements)
+
+
+def _has_few_segments(eqn: JaxprEqn) -> bool:
+    """Whether an equation adds many 16-bit rows to each of a few, whatever its indices."""
+    if eqn.primitive is not lax.scatter_add_p or not moves_whole_rows(eqn):
+        return False
+    sums, indices, rows = map(aval_of, eqn.invars)
+    is_plain = sums.ndim == 2 and indices.shape[1:] == (1,) and rows.shape[1:] == sums.shape[1:]
+    is_large = rows.size >= max(_LEAST_ELEMENTS, _LEAST_ROWS * sums.size)
+    return is_plain and is_large and sums.shape[0] > 1 and sums.dtype in HALVES
+
+
+def _segment_sums(mode: Any, start: jax.Array, indices: jax.Array, rows: jax.Array) -> list[Any]:
+    """Sorts the rows by segment as a kernel loads them, and multiplies them by ones."""
+    keys, count = indices[:, 0].astype(jnp.promote_types(indices.dtype, INT32)), len(start)
+    keys = keys.clip(0, count - 1) if mode == lax.GatherScatterMode.CLIP else keys
+    keys = jnp.where((keys >= 0) & (keys < count), keys, count).astype(INT32)
+    sizes = (keys[:, None] == jnp.arange(count, dtype=INT32)[None]).sum(0, dtype=INT32)
+    rows = take_rows(rows, jnp.argsort(keys))
+    # A kernel reads whole vectors.
+    ones = conform(jnp.ones_like(rows, shape=(len(rows), 8)), jax.typeof(rows))
+    sums = lax.ragged_dot_general(
+        ones, rows, varying_over(sizes, varying_axes([jax.typeof(rows)])), _SUMS_ROWS
+    )
+    return [start + sums[:, 0]]
 
 
 def _replacement(eqn: JaxprEqn, route: Route, expects_gradient: bool) -> Replacement:

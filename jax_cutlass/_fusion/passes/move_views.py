@@ -5,14 +5,15 @@
 
 A view is any chain of reshapes, transposes and slices. Each part of the product becomes a product
 of its own, so none is copied out for a consumer such as attention. Kernels read a range of a factor
-in place. Other parts, as of a split inside each head, are copied, which pays for many rows.
+in place, and the alternating halves of a gate. Other parts, as of a split inside each head, are
+copied, which pays for many rows.
 
 Every element is the same sum as before and goes through the same operations, whatever its value.
 """
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,7 @@ from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.equations import is_constraint, is_move
 from jax_cutlass._fusion.analysis.placements import reshapes_of
 from jax_cutlass._fusion.analysis.replacement import Replacement, Values
+from jax_cutlass._fusion.analysis.routes import picks_rows
 from jax_cutlass._fusion.passes.regrouping import Regrouping
 from jax_cutlass._primitive.dots import input_axes, is_product
 from jax_cutlass._primitive.sharding.constraints import dividing_axes
@@ -67,13 +69,18 @@ def _proposal(flow: Dataflow, region: SiteRegion) -> Regrouping | None:
         return None
     computed = {eqn.outvars[0] for eqn in chain}
     read_by_chain = [source.atom for source in site.inputs] + [x for e in steps for x in e.invars]
+    # A part of each expert's bias is cut from the table, so that a kernel can still gather it.
+    operands = (flow.producer(x) for e in steps for x in e.invars if site.spec.ragged)
+    gathers = {eqn.outvars[0]: eqn for eqn in operands if eqn and picks_rows(eqn)}
+    read_by_chain += [x for eqn in gathers.values() for x in eqn.invars]
     inputs = [var for var in variables(read_by_chain) if var not in computed]
 
     def function(values: Values) -> list[jax.Array]:
-        return [part.computed(steps, values, aval_of(var)) for var, part in parts.items()]
+        return [x.computed(steps, gathers, values, aval_of(var)) for var, x in parts.items()]
 
     saved = 2 * sum(map(size_in_bytes, copied))
-    signature = chain, [*map(vars, site.inputs)], [(x.cut, x.groups) for x in parts.values()]
+    cuts = [(x.cut, x.groups) for x in parts.values()]
+    signature = chain, gathers, [*map(vars, site.inputs)], cuts
     replacement = Replacement.on_values(dot, function, inputs, list(parts), signature)
     return Regrouping(replacement, [dot], saved)
 
@@ -258,7 +265,9 @@ class _Part:
         entries = {self._whole(label): entry for label, entry in enumerate(sharding.spec)}
         return sharding.update(spec=jax.P(*map(entries.get, groups)))
 
-    def computed(self, steps: Sequence[JaxprEqn], values: Values, aval: Any) -> jax.Array:
+    def computed(
+        self, steps: Sequence[JaxprEqn], gathers: Mapping[Var, JaxprEqn], values: Values, aval: Any
+    ) -> jax.Array:
         """Runs the new product and the elementwise equations after it, for a view of this type."""
         value, previous = self._product(values), self.site.outputs[0]
 
@@ -266,6 +275,12 @@ class _Part:
             if atom is previous:
                 return value
             array, shape = read(atom, values), aval_of(atom).shape
+            is_gathered = shape == aval_of(self.site.outputs[0]).shape and atom in gathers
+            if is_gathered and self.groups[0] == self._whole(0) and len(self.groups) == 2:
+                table, indices = (read(x, values) for x in gathers[atom].invars)
+                digits = tuple(piece.digit for piece in self._of_label(1))
+                table = take(table, 1, digits, self.cut.starts[1]).reshape(len(table), -1)
+                return table.at[indices[:, 0]].get(mode="clip", wrap_negative_indices=False)
             return self._view(array, own_axes(shape), self.groups) if shape else array
 
         for eqn in steps:

@@ -91,6 +91,9 @@ def _may_share(site: DotSite, divisions: Divisions) -> bool:
     factors = (source.atom for source in spec.named(site.inputs).values)
     if not all(isinstance(atom, Var) and 1 not in aval_of(atom).shape for atom in factors):
         return False
+    if spec.sums_groups:
+        # Its quantisers leave out the rows that belong to no group.
+        return False
     return not why_not_in_float8(spec, avals) and divisions.keep_blocks_whole(site, avals)
 
 

@@ -73,7 +73,7 @@ def _permuting(producers: Producers, eqn: JaxprEqn) -> Replacement:
     found, aval = permuted(producers, eqn), aval_of(eqn.outvars[0])
     assert found
     source, order = found
-    search = SortedRows(producers, *aval.shape, order)
+    search = SortedRows(producers, aval.shape[0], aval.shape[1], order)
     rows = search.of(source, (*roles_of(aval.shape[:1]), COLUMN))
 
     def function(values: Values) -> list[jax.Array]:

@@ -126,6 +126,10 @@ def _choose(
         if any(assembly_of(flow, x) and not has_one_device([x]) for x in copied):
             # To join factors along a sharded K, the devices would have to exchange them.
             return Choice(None, SHARDED_SUM, site.outputs)
+        weights = (x for x in copied if site.spec.ragged and x is not site.inputs[0].atom)
+        if sum(map(size_in_bytes, weights)) > sum(map(size_in_bytes, site.outputs)):
+            # Anything beats XLA's grouped product, but our own needs no copy of every expert.
+            return Choice(None, NO_GAIN, site.outputs)
         appraiser.measure_against(baseline, copied)
     kept = list(appraiser.xla_dot.results)
     if not flow.reranked.isdisjoint(site.outputs):

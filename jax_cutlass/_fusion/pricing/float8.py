@@ -10,6 +10,7 @@ from jax_cutlass._fusion.analysis.constraints import Divisions
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.quantized_results import Merger
+from jax_cutlass._fusion.analysis.routes import picks_rows
 from jax_cutlass._fusion.pricing import xla
 from jax_cutlass._fusion.pricing.gain import aval_as_read, problem_of
 from jax_cutlass._fusion.pricing.policy import Policy
@@ -34,7 +35,8 @@ def gain_and_error(
     plain, multiplied = problem_of(site.spec, site.inputs), as_multiplied(call)
     narrow = likely_problem(multiplied.params["spec"], list(map(aval_of, multiplied.invars)))
     before, after = plain.seconds(device), narrow.seconds(device)
-    may_share = not policy.expects_gradient and divisions.keep_blocks_whole(site, avals)
+    may_share = not (policy.expects_gradient or site.spec.sums_groups)
+    may_share = may_share and divisions.keep_blocks_whole(site, avals)
     for source, local, form in zip(
         site.inputs, plain.avals, forms_of(site.spec, avals), strict=False
     ):
@@ -46,6 +48,9 @@ def gain_and_error(
         # The quantiser reads it once for all its products. A pass for its scales is this one's own.
         after += xla.pass_seconds(stored / sharers + elements, device)
         after += xla.pass_seconds(stored, device) * (not form.has_blocks)
+        if site.spec.ragged and (gather := flow.producer(source.atom)) and picks_rows(gather):
+            # A 16-bit kernel gathers the rows itself, but a quantiser needs their copy.
+            after += xla.pass_seconds(2 * stored / sharers, device) * policy.works_in_place
         after += xla.pass_seconds(2 * stored, device) * (not form.layout.is_in_order)
     return before - after, xla.error_seconds(before, device)
 

@@ -102,8 +102,10 @@ class Dot:
         problem, costs = self.problem, self.device.profile.xla
         traffic, arithmetic = _bounds(problem, self.device)
         if problem.groups:
-            # It multiplies every row by every group's matrix, and masks the rest.
-            return costs.dot_latency_seconds + max(traffic, arithmetic)
+            # It writes a masked copy of the rows for each group, and multiplies all of those.
+            copies = problem.batch[-1] * problem.a.bytes(problem.batch)
+            dense = costs.dot_latency_seconds + costs.dot_overhead * max(traffic, arithmetic)
+            return dense + pass_seconds(copies, self.device)
         dtype = problem.a.dtype
         other = costs.wide_parity if dtype in (FLOAT32, FLOAT64) else costs.narrow_parity
         parity = costs.half_parity if dtype in HALVES else other

@@ -21,8 +21,8 @@ class Family(ABC):
     is_last_resort: ClassVar[bool] = False
     # Whether its K can run on through a problem's later terms.
     sums_terms: ClassVar[bool] = False
-    # Whether it can load a gathered factor.
-    gathers: ClassVar[bool] = False
+    # Whether it can load a gathered factor, and alternating ones.
+    picks_rows: ClassVar[bool] = False
     # Whether its warps can hold whole blocks of a quantised result.
     quantizes_results: ClassVar[bool] = False
 
@@ -39,7 +39,7 @@ class Family(ABC):
         """Whether it has the features that only `fuse` asks for."""
         return (
             (self.sums_terms or not problem.later_terms)
-            and (self.gathers or not problem.gathers_a_factor)
+            and (self.picks_rows or not problem.picks_rows)
             and (self.quantizes_results or not problem.quantizes_results)
         )
 

@@ -71,7 +71,8 @@ class Grouped(Schedule):
             table, buffer = "GlobalGroupTable", recipe.allocate(size * math.prod(outer))
             recipe.launches.append(_table_launch(problem, work.grid.height, buffer))
             members["starts"] = Pointer(buffer)
-        scheduler = ("gemm/groups", f"GroupsAlong{problem.groups.axis.upper()}<{table}>", members)
+        name = "Aligned" * problem.trims_groups + f"GroupsAlong{problem.groups.axis.upper()}"
+        scheduler = ("gemm/groups", f"{name}<{table}>", members)
         recipe.add_gemm(replace(work, scheduler=scheduler), outline, device)
 
 

@@ -12,10 +12,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, HALVES
-from jax_cutlass._base.placement import on_each_device
+from jax_cutlass._base.labels import spread
+from jax_cutlass._base.placement import divided_axes, on_each_device
 from jax_cutlass._kernels.config import inherited
 from jax_cutlass._kernels.problem import BLOCK
 from jax_cutlass._kernels.quantizing import Copy
@@ -27,6 +29,7 @@ from jax_cutlass._primitive.float8.quantizer import (
     scale_along,
 )
 from jax_cutlass._primitive.gemm_spec import GemmSpec, Scaling
+from jax_cutlass._primitive.ragged import group_ends
 from jax_cutlass._primitive.sharding.assignment import (
     MeshAxes,
     auto_size,
@@ -48,8 +51,11 @@ def why_not_in_float8(spec: GemmSpec, avals: Sequence[Any]) -> str | None:
         return "its shape is empty or symbolic"
     if not spec.contracted:
         return "it sums nothing"
-    if spec.ragged and spec.ragged.rows in spec.contracted:
-        return "groups divide its sum, which float8 instructions cannot follow"
+    is_divided = auto_size(mesh_of(avals)) > 1 or any(map(divided_axes, avals))
+    if spec.sums_groups and (
+        is_divided or len(spec.contracted) > 1 or len(avals[spec.places.group_sizes[0]].shape) > 1
+    ):
+        return "groups divide its sum, and so does a batch or a mesh outside shard_map"
     return None
 
 
@@ -248,7 +254,15 @@ def in_float8(
     if why_not_in_float8(spec, avals):
         return run(*inputs, spec=replace(spec, quantizes=False))
     copies: list[jax.Array] = []
-    for form, factor in zip(forms_of(spec, avals), inputs, strict=False):
+    for form, factor, labels in zip(forms_of(spec, avals), inputs, spec.inputs, strict=False):
         quantizer = Quantizer.reading(factor.dtype, form.layout.matrices, form.copy_of(0))
-        copies += quantize(form.layout, quantizer, [factor], [factor], run_quantizer)
+        operands, output = [factor], factor
+        if spec.ragged and spec.sums_groups:
+            # Rows after the last group may hold anything, and must not reach a scale.
+            (sizes,), axis = spec.named(inputs).group_sizes, labels.index(spec.ragged.rows)
+            count = group_ends(spec.ragged, sizes, factor.shape[axis])[-1]
+            operands.append(is_used := jnp.arange(factor.shape[axis], dtype=count.dtype) < count)
+            quantizer = quantizer.masked_along(axis)
+            output = jnp.where(spread(is_used, (spec.ragged.rows,), labels), factor, 0)
+        copies += quantize(form.layout, quantizer, operands, [output], run_quantizer)
     return multiply(spec, inputs[0].shape, *copies, *inputs[1 + spec.products :], run=run)

@@ -5,7 +5,7 @@ It has no derivative. `program.py` keeps every transformation away from it.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -15,12 +15,12 @@ from jax import lax
 from jax.core import ShapedArray
 
 from jax_cutlass._base.compat.interpreters import DefinedPrimitive
-from jax_cutlass._base.dtypes import BFLOAT16, E4M3, FLOAT32, DType
+from jax_cutlass._base.dtypes import BFLOAT16, BOOL, E4M3, FLOAT32, DType
 from jax_cutlass._base.integers import round_up
 from jax_cutlass._base.labels import Labels, spread
 from jax_cutlass._base.placement import varying_axes, varying_type
 from jax_cutlass._epilogue.evaluate import evaluate
-from jax_cutlass._epilogue.program import Builder, Program
+from jax_cutlass._epilogue.program import Builder, Program, keep
 from jax_cutlass._kernels.problem import BLOCK
 from jax_cutlass._kernels.quantizing import Copy
 from jax_cutlass._primitive.sharding.assignment import MeshAxes
@@ -74,6 +74,13 @@ class Quantizer:
     def reading(cls, dtype: DType, axes: Matrices, copy: Copy) -> "Quantizer":
         """For one copy of a factor that is in memory."""
         return cls(axes, as_it_is(dtype), (axes.space,), (copy,))
+
+    def masked_along(self, label: int) -> "Quantizer":
+        """Adds an operand of booleans along one label. Where it is false, the factors are 0."""
+        builder = Builder()
+        mask = builder.add("operand", (), BOOL, len(self.operands))
+        outputs = [builder.masked(output, mask) for output in builder.inline(self.program, keep)]
+        return replace(self, program=builder.finish(outputs), operands=(*self.operands, (label,)))
 
     def sizes(self, inputs: Sequence[Any]) -> dict[int, int]:
         pairs = zip(self.operands, inputs, strict=False)

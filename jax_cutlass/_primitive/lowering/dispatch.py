@@ -180,20 +180,20 @@ def _lower_calls(
     calls: Sequence[Call[int]],
     types: Sequence[Any],
 ) -> Any:
-    """Only `hopper` has sums of products, and gathers. Over Auto axes, no kernel writes in place."""
+    """Only `hopper` has sums of products, or picks rows. Over Auto axes, none writes in place."""
 
     def lower(function: Callable[..., Any], *first: Any) -> Any:
         bound = functools.partial(function, *first, calls=calls, types=types)
         return mlir.lower_fun(bound)(context, *values)
 
     count, mesh = _device_count(context), mesh_of(context.avals_in)
-    gathers = any(window.indices is not None for call in calls for window in call.read)
-    needs_hopper = gathers or any(call.later_terms for call in calls)
+    picks = any(w.picks_from(context.avals_in[w.array].shape) for x in calls for w in x.read)
+    needs_hopper = picks or any(call.later_terms for call in calls)
     if (
         not target
         or has_mixed_axes(context.avals_in)
         or (needs_hopper and not target.device.has_wgmma)
-        or (gathers and count > 1)
+        or (picks and count > 1)
     ):
         return lower(pieces_p.spelled_out)
     if mesh.explicit_axes or count == 1:

@@ -7,9 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_cutlass._base.dtypes import FLOAT32, HALVES, INT32, bits
 from jax_cutlass._base.labels import is_in_order
+from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._kernels.problem import VECTOR_BITS, AnyTensor, Factor, Partials, Problem, Tensor
 from jax_cutlass._primitive.lowering.custom_call import as_buffers, is_final, launch
@@ -40,7 +42,8 @@ def fold_pieces(
     if is_pinned or not all(window.is_whole for window in spec.named(call.inputs).group_sizes):
         raise MisplacedError
     folded, count = fold_axes(spec, own), len(spec.places.values)
-    problem, gathered = folded.problem, _gathered(call)
+    alternating, gathered = _alternating(call, folded, avals), _gathered(call)
+    problem = alternating or folded.problem
 
     def as_read(folded: Folded, tensor: AnyTensor, first: int = 0) -> AnyTensor:
         if (index := tensor.buffer) is None:
@@ -66,7 +69,7 @@ def fold_pieces(
     placed = replace(
         problem,
         a=as_read(folded, problem.a),
-        b=tuple(as_read(folded, factor) for factor in problem.b),
+        b=tuple(b if alternating else as_read(folded, b) for b in problem.b),
         operands=tuple(as_read(folded, operand) for operand in problem.operands),
         results=tuple(results),
     )
@@ -76,6 +79,29 @@ def fold_pieces(
     if count > (0 if later_terms else 1) or is_half_of_a_pair:
         raise MisplacedError
     return replace(folded, problem=placed.with_later_terms(later_terms))
+
+
+def _alternating(call: Call[int], folded: Folded, avals: Sequence[Any]) -> Problem | None:
+    """Returns a pair whose Bs alternate in one array, as in `w[..., ::2], w[..., 1::2]`."""
+    windows, problem = call.spec.named(call.inputs).values[1:], folded.problem
+    lines = {(x.array, x.axis is not None and x.lines(avals[x.array].shape)) for x in windows}
+    if lines != {(windows[0].array, (start, 1, 2)) for start in (0, 1)} or call.later_terms:
+        return None
+    first = problem.b[0]
+    is_plain = first.is_aligned and first.dtype == problem.a.dtype and first.dtype in HALVES
+    is_in_place = is_in_order(call.spec.b, folded.input_orders[1]) and not first.rows_contiguous
+    if not (is_plain and is_in_place) or problem.grouped_axis == "k":
+        raise MisplacedError
+    strides = tuple(2 * stride for stride in first.batch_strides)
+    wide = replace(first, column_stride=2 * first.column_stride, batch_strides=strides)
+
+    def renumber(builder: Builder, node: Node) -> int | None:
+        """The kernel's first product is that of the even columns."""
+        is_product = node.operation == "product"
+        return builder.add(*node[:3], windows[node.detail].start) if is_product else None
+
+    pair = tuple(replace(wide, buffer=b.buffer, alternates=True) for b in problem.b)
+    return replace(problem, b=pair, program=problem.program.rewritten(renumber))
 
 
 def _gathered(call: Call[int]) -> list[int]:
@@ -141,6 +167,9 @@ def _check_term(first: Problem, other: Problem) -> None:
 
 def _in_bounds(window: Window[int], arrays: Sequence[jax.Array]) -> jax.Array:
     array, indices = (arrays[number] for number in window.arrays)
+    if len(array) == 1:
+        # As when one token is decoded. A constant takes no kernel.
+        return jnp.asarray(np.zeros(indices.shape, INT32))
     return indices.clip(0, min(len(array) - 1, jnp.iinfo(indices.dtype).max)).astype(INT32)
 
 

@@ -17,6 +17,8 @@ struct Factor {
   static constexpr int kAlignment = Alignment;
   static constexpr bool kIsQuantized = !kSame<Scaling, Unscaled>;
   static constexpr bool kIsGathered = false;
+  static constexpr bool kAlternates = false;
+  static constexpr bool kIsTrimmed = false;
   // What its values are once they are dequantised.
   using Nominal = Conditional<kIsQuantized, typename Scaling::Dequantized, Element>;
 };
@@ -25,6 +27,18 @@ struct Factor {
 template <class Plain>
 struct Gathered : Plain {
   static constexpr bool kIsGathered = true;
+};
+
+// The Bs of a pair, if they are the even and the odd rows of one matrix that is contiguous along N.
+template <class Plain>
+struct Alternating : Plain {
+  static constexpr bool kAlternates = true;
+};
+
+// An A of 8 bits whose first and last steps hold elements outside the tile's range of K.
+template <class Plain>
+struct Trimmed : Plain {
+  static constexpr bool kIsTrimmed = true;
 };
 
 template <int BatchRank, int Products, int EpilogueTensors>

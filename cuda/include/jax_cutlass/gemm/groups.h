@@ -82,4 +82,18 @@ struct GroupsAlongK : Table {
   }
 };
 
+// For factors that are contiguous along K, in which TMA can start and stop only at whole steps. The
+// main loop clears the parts of A that belong to other groups.
+template <class Table>
+struct AlignedGroupsAlongK : GroupsAlongK<Table> {
+  static constexpr bool kEndsInsideK = false;
+
+  template <class Unit, int BatchRank>
+  JC_DEVICE void adjust(Tile<BatchRank>& tile, uint32 matrix) const {
+    GroupsAlongK<Table>::template adjust<Unit>(tile, matrix);
+    tile.k_skipped = uint32(tile.k_begin) % Unit::kK;
+    tile.k_begin -= tile.k_skipped;
+  }
+};
+
 }  // namespace jax_cutlass

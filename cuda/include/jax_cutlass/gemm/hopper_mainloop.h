@@ -2,10 +2,12 @@
 #pragma once
 
 #include <jax_cutlass/gemm/accumulators.h>
+#include <jax_cutlass/gemm/alternating.h>
 #include <jax_cutlass/gemm/promotion.h>
 #include <jax_cutlass/gemm/ring_mainloop.h>
 #include <jax_cutlass/tile/gather_load_stream.h>
 #include <jax_cutlass/tile/tma_load_stream.h>
+#include <jax_cutlass/tile/trim.h>
 
 namespace jax_cutlass {
 
@@ -27,7 +29,10 @@ class HopperMainloop
  private:
   using StreamA =
       TmaLoadStream<typename A::Element, typename A::Layout, LoadedA, Cluster::kColumns>;
-  using StreamB = TmaLoadStream<typename B::Element, typename B::Layout, LoadedB, Cluster::kRows>;
+  // Alternating Bs are loaded and multiplied as one.
+  static constexpr int kStreamsB = B::kAlternates ? 1 : Products;
+  using StreamB = TmaLoadStream<typename B::Element, typename B::Layout,
+                                Products / kStreamsB * LoadedB, Cluster::kRows>;
   // One instruction reads both Bs. But in fp8, a wide pair has scratch accumulators for only one.
   static constexpr int kTurns = kIsFloat8<typename A::Element> && TileShape::kN > 96 ? Products : 1;
   static constexpr int kWidth = Products * TileShape::kN / kTurns;
@@ -43,9 +48,9 @@ class HopperMainloop
   // By then, TMA has taken what the previous tile's epilogue staged.
   static constexpr int kStartedStep = 5;
   static constexpr int kBytesA = TileShape::kM * 128;
-  static constexpr int kStageBytes = kBytesA + Products * StreamB::kBytes;
+  static constexpr int kStageBytes = kBytesA + kStreamsB * StreamB::kBytes;
   static constexpr int kTmaBytes =
-      !A::kIsGathered * StreamA::kBytes + !B::kIsGathered * Products * StreamB::kBytes;
+      !A::kIsGathered * StreamA::kBytes + !B::kIsGathered * kStreamsB * StreamB::kBytes;
   static_assert(!A::kIsGathered || (Cluster::kColumns == 1 && !B::kIsGathered));
   static_assert(!B::kIsGathered || (Cluster::kRows == 1 && Products == 1));
   static_assert(TileShape::kK == StreamA::kDepth);
@@ -126,10 +131,14 @@ class HopperMainloop
     const uint64 b = StreamB::descriptor(stages_ + kBytesA);
     if constexpr (kIsFloat8<typename A::Element>) {
       started();
-      multiply_promoting(steps(tile), warpgroup, a, b, sums);
+      multiply_promoting(tile, warpgroup, a, b, sums);
       issued();
     } else {
       multiply_in_place(steps(tile), a, b, sums, started, issued);
+    }
+    if constexpr (B::kAlternates) {
+#pragma unroll
+      for (auto& strip : sums.row_pairs) separate_alternating(strip);
     }
   }
 
@@ -143,7 +152,7 @@ class HopperMainloop
   template <class Desc, class Tile>
   JC_DEVICE void load_steps(const Desc& desc, const TensorMap* maps, const Tile& tile, int k,
                             int count, int planes = 0) {
-    const Coord origin_b{tile.origin.column, k};
+    const Coord origin_b{Products / kStreamsB * tile.origin.column, k};
     StreamA a(maps[0], {desc.a, tile.batch, {tile.origin.row, k}, planes});
     StreamB b(maps[1], {desc.b[0], tile.batch, origin_b, planes});
     StreamB second_b(maps[Products], {desc.b[Products - 1], tile.batch, origin_b, planes});
@@ -156,7 +165,7 @@ class HopperMainloop
       const SharedAddress stage = stages_ + ring_.stage() * kStageBytes;
       if constexpr (!A::kIsGathered) a.copy(stage, barrier, row);
       if constexpr (!B::kIsGathered) b.copy(stage + kBytesA, barrier, column);
-      if constexpr (Products == 2) {
+      if constexpr (kStreamsB == 2) {
         second_b.copy(stage + kBytesA + StreamB::kBytes, barrier, column);
       }
       ring_.advance();
@@ -202,7 +211,7 @@ class HopperMainloop
   // fp8 instructions keep about 14 bits of a sum, so each stage's goes into a float32 one. Where
   // the scales change within a stage, that happens more often. A warpgroup has nothing in flight
   // while it adds, so it looks at the next stage's barrier before that.
-  JC_DEVICE void multiply_promoting(int steps, int warpgroup, uint64 a, uint64 b,
+  JC_DEVICE void multiply_promoting(const auto& tile, int warpgroup, uint64 a, uint64 b,
                                     Accumulators& sums) {
     using Promoter = Promotion<typename Base::Tables, Products, TileShape>;
     constexpr int kInterval = Promoter::kDepth / 32;
@@ -211,8 +220,9 @@ class HopperMainloop
     Sum partial[kWidth / 2];
     bool is_full = false;
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
+    for (int step = 0; step < steps(tile); ++step) {
       if (!is_full) ring_.wait_until_full();
+      if constexpr (A::kIsTrimmed) trim(tile, step, warpgroup);
 #pragma unroll
       for (int first = 0; first < kStrips * kInstructions; first += kInterval) {
         const int strip = first / kInstructions;
@@ -240,6 +250,16 @@ class HopperMainloop
       }
       ring_.advance();
     }
+  }
+
+  JC_DEVICE void trim(const auto& tile, int step, int warpgroup) const {
+    const int begin = tile.k_skipped - step * TileShape::kK;
+    const int end = tile.k_end - tile.k_begin - step * TileShape::kK;
+    if (begin <= 0 && end >= TileShape::kK) return;
+    // HopperKernel has the named barriers 1 and 2.
+    trim_lines<kWarpgroupRows>(
+        stages_ + ring_.stage() * kStageBytes + warpgroup * kWarpgroupRows * 128, begin, end,
+        2 + arch::warp_index() / 4);
   }
 
   JC_DEVICE void issue(Sum (&sums)[kWidth / 2], uint64 a, uint64 b, int strip, int instruction,

@@ -15,6 +15,8 @@ struct Tile {
   int regular_row;
   int k_begin;
   int k_end;
+  // So many elements from `k_begin` on are another group's. See AlignedGroupsAlongK.
+  int k_skipped = 0;
   BatchCoord<BatchRank> batch;
 };
 

@@ -30,7 +30,7 @@ _LONGEST_SWAPPED = 4096
 class Hopper(Family):
     name = "hopper"
     sums_terms = True
-    gathers = True
+    picks_rows = True
     quantizes_results = True
 
     def accepts(self, request: Request) -> bool:
@@ -48,8 +48,8 @@ class Hopper(Family):
         return tilings.tiling_for(_as_multiplied(problem), shape, device)
 
     def cycles(self, work: Work, device: Device) -> float:
-        if scales.needs_dequantizing(work.problem):
-            work = replace(work, problem=_with_copies(work.problem))
+        if (problem := _as_multiplied(work.problem)) is not work.problem:
+            work = replace(work, problem=problem)
         return cost.cycles(work, device, work.bytes / device.memory_bytes_per_cycle)
 
     def outline(self, work: Work, device: Device) -> Outline:
@@ -58,7 +58,7 @@ class Hopper(Family):
         boxes = [
             tma.box(problem.a, tiling, tma.loaded_rows(problem, tiling.tile_m, columns), columns)
         ]
-        boxes += [tma.box(b, tiling, tiling.loaded_n, rows) for b in problem.b]
+        boxes += [tma.box(b, tiling, (1 + b.alternates) * tiling.loaded_n, rows) for b in problem.b]
         instruction = wgmma.instruction_for(
             problem.a, problem.b[0], wgmma.width(problem, tiling.tile_n)
         )
@@ -83,7 +83,7 @@ class Hopper(Family):
         )
 
     def copy_factors(self, problem: Problem, recipe: Recipe) -> Problem:
-        copy = copies.readable_by_tma
+        problem, copy = scales.with_groups_trimmed(problem), copies.readable_by_tma
         if scales.needs_dequantizing(problem):
             problem, copy = scales.with_widening_as_scales(problem), copies.dequantized
         (a, *b), *later_terms = (
@@ -93,6 +93,7 @@ class Hopper(Family):
         return replace(problem, a=a, b=tuple(b), later_terms=tuple(later_terms))
 
     def copying_cycles(self, problem: Problem, device: Device) -> float:
+        problem = scales.with_groups_trimmed(problem)
         factors = scales.with_widening_as_scales(problem).factors
         if not scales.needs_dequantizing(problem):
             factors = tuple(map(Factor.of, problem.factors)) if problem.has_scales else factors
@@ -101,6 +102,7 @@ class Hopper(Family):
 
 def _as_multiplied(problem: Problem) -> Problem:
     """With dequantised copies in the place of factors that wgmma cannot take as they are stored."""
+    problem = scales.with_groups_trimmed(problem) if problem.groups else problem
     return _with_copies(problem) if scales.needs_dequantizing(problem) else problem
 
 
@@ -118,10 +120,12 @@ def _check(problem: Problem, device: Device) -> None:
         raise UnfitError(f"the hopper kernel needs sm_90, and the target is {device.architecture}")
     if problem.a.dtype == FLOAT64 or (problem.a.dtype == FLOAT32 and not problem.allows_tf32):
         raise UnfitError("wgmma has neither float64 nor true float32; the simt kernel has both")
-    if problem.grouped_axis == "k" and any(
-        tensor.rows_contiguous or tma.needs_transposing(tensor) for tensor in problem.factors
-    ):
-        raise UnfitError("the hopper kernel sums over groups only of the rows of 16-bit matrices")
+    has_planes = not any(x.rows_contiguous or tma.needs_transposing(x) for x in problem.factors)
+    if problem.grouped_axis == "k" and not (has_planes or problem.trims_groups):
+        raise UnfitError(
+            "the hopper kernel sums over groups only of the rows of 16-bit matrices, or of the "
+            "columns of fp8 ones"
+        )
 
 
 def _mainloop_type(problem: Problem, tiling: Tiling) -> str:
@@ -129,6 +133,7 @@ def _mainloop_type(problem: Problem, tiling: Tiling) -> str:
         factor_type(factor, step, wgmma.element_name(factor.dtype))
         for factor, step in zip(problem.factors, scales.steps(problem, tiling), strict=False)
     )
+    a = f"Trimmed<{a}>" if problem.trims_groups else a
     return (
         f"HopperMainloop<{a}, {b}, {problem.products}, "
         f"GemmShape<{tiling.tile_m}, {tiling.tile_n}, {tiling.tile_k}>, {tiling.warps[0] // 4}, "

@@ -1,5 +1,6 @@
 """Which quantised factors the `hopper` main loop reads as stored, and their scales' tables."""
 
+import functools
 from dataclasses import replace
 
 from jax_cutlass._base.dtypes import FLOAT8S, HALVES, bits
@@ -13,12 +14,22 @@ _DEPTH = 32
 
 def promotes_scales(problem: Problem) -> bool:
     """Whether fp8 instructions can multiply the stored values, with scales on their sums."""
-    return problem.grouped_axis != "k" and all(
+    return (problem.grouped_axis != "k" or problem.trims_groups) and all(
         factor.dtype in FLOAT8S
         and len(factor.scale_tensors) < 2
         and (factor.scales is None or factor.scales.block[1] % _DEPTH == 0)
         for factor in problem.factors
     )
+
+
+@functools.lru_cache(maxsize=256)
+def with_groups_trimmed(problem: Problem) -> Problem:
+    """Lets fp8 factors that are contiguous along a grouped K be loaded in whole steps."""
+    if problem.grouped_axis != "k" or not all(x.rows_contiguous for x in problem.factors):
+        return problem
+    a, *b = (replace(factor, has_ragged_lines=False) for factor in problem.factors)
+    trimmed = replace(problem, a=a, b=tuple(b))
+    return trimmed if promotes_scales(trimmed) and all(x.is_aligned for x in (a, *b)) else problem
 
 
 def with_widening_as_scales(problem: Problem) -> Problem:

@@ -1,14 +1,10 @@
-"""Takes the chains that a `scan` hides, as it has only a part of them in its body.
+"""Rewrites one turn of a forward `scan` and one of its backward `scan` as a single body.
 
-    scan: p = softmax(q @ k.T); o = p @ v; save p    ->    scan: o, m, l = chain(...); save o, m, l
-    scan: read p; dv = p.T @ do; ...                 ->    scan: read o, m, l; dk, dv = chain(...)
-
-`grad` divides a chain between a forward loop and a backward one. It also lifts masks and constants
-out of both, after they are broadcast to the size of the scores. So this pass writes one turn of
-each loop and those broadcasts as one body, takes the chains of that, and divides it again.
+`grad` divides a layer between the two loops. It also lifts masks and constants out of both, after
+they are broadcast. The joint body has all three, and is divided again once it is rewritten.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +13,6 @@ from jax.extend.core import JaxprEqn, Var
 from jax_cutlass._base.jaxprs import (
     Atom,
     dependent_on,
-    equations_in,
     needed_for,
     read,
     run,
@@ -25,31 +20,16 @@ from jax_cutlass._base.jaxprs import (
     variables,
 )
 from jax_cutlass._base.loops import Loop
-from jax_cutlass._fusion.analysis.chain_regions import computed_in_kernels, may_start_chain
+from jax_cutlass._fusion.analysis.chain_regions import computed_in_kernels
 from jax_cutlass._fusion.analysis.replacement import Replacement, Values
 from jax_cutlass._fusion.passes.body import Body
 from jax_cutlass._fusion.passes.inline_calls import plain_call_inliner
-from jax_cutlass._fusion.passes.loop_pairs import rewrite_pairs, scan_like, stacked_values
+from jax_cutlass._fusion.passes.loop_pairs import scan_like, stacked_values
 from jax_cutlass._fusion.passes.splice import splice, stand_in
-from jax_cutlass._fusion.passes.take_chains import chain_results, take_chains
+from jax_cutlass._fusion.passes.take_chains import chain_results
 
 
-def take_chains_in_loops(body: Body) -> Body:
-    if not body.policy.takes_chains or not any(map(_may_have_chain, body.loops)):
-        return body
-    body = rewrite_pairs(body, _with_chains)
-    for place in range(len(body.loops)):
-        # A loop that has all of a chain is rewritten like any other body.
-        if place < len(loops := body.loops) and _lifted(body, loops[place : place + 1]):
-            body = _with_chains(body, loops[place], None) or body
-    return body
-
-
-def _may_have_chain(loop: Loop) -> bool:
-    return any(map(may_start_chain, equations_in(loop.jaxpr)))
-
-
-def _lifted(body: Body, loops: Sequence[Loop]) -> list[JaxprEqn]:
+def lifted_from(body: Body, loops: Sequence[Loop]) -> list[JaxprEqn]:
     """Returns the equations behind the loops' constants that a kernel could run itself."""
     later = dependent_on(loops[0].eqn.outvars, body.equations)
     constants = variables(atom for loop in loops for atom in loop.parts(loop.eqn.invars)[0])
@@ -119,11 +99,11 @@ def _results(equations: Iterable[JaxprEqn]) -> set[Var]:
     return {var for eqn in equations for var in eqn.outvars}
 
 
-def _with_chains(body: Body, forward: Loop, backward: Loop | None) -> Body | None:
-    """Returns None if no chain is taken."""
-    if not _may_have_chain(forward):
-        return None
-    lifted, inliner = _lifted(body, [forward, *filter(None, [backward])]), plain_call_inliner()
+def rewritten_jointly(
+    body: Body, forward: Loop, backward: Loop | None, rewrite: Callable[[Body], Body | None]
+) -> Body | None:
+    """Returns None if `rewrite` does, for a joint body that it leaves alone."""
+    lifted, inliner = lifted_from(body, [forward, *filter(None, [backward])]), plain_call_inliner()
     for eqn in lifted:
         inliner.add(eqn)
     first, second = _Turn.of(forward, {}, ()), None
@@ -143,8 +123,7 @@ def _with_chains(body: Body, forward: Loop, backward: Loop | None) -> Body | Non
         outside.update(second.arrays)
 
     equations, outer = needed_for(outputs, inliner.equations), body.outer.inside(forward.eqn)
-    joint = take_chains(Body(equations, outputs, outer, body.policy, body.constants))
-    if chain_results(joint.equations) <= chain_results(equations):
+    if (joint := rewrite(Body(equations, outputs, outer, body.policy, body.constants))) is None:
         return None
     equations = [eqn for eqn in joint.equations if outside.isdisjoint(eqn.outvars)]
     kept, ends = dict(zip(kept, joint.outputs, strict=False)), joint.outputs[len(kept) :]
