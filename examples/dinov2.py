@@ -61,7 +61,7 @@ def published_parameters(config: Config) -> Any:
         **{f"block_{layer}": block(f"encoder.layer.{layer}") for layer in range(config.layers)},
     }
     # Flax gives the heads an axis of their own.
-    shapes = jax.eval_shape(lambda: random_parameters(config, jax.random.key(0)))
+    shapes = jax.eval_shape(DINOv2(config).init, jax.random.key(0), np.zeros((1, PATCH, PATCH, 3)))
     return jax.tree.map(lambda x, like: x.reshape(like.shape), {"params": parameters}, shapes)
 
 
@@ -130,8 +130,7 @@ def main() -> None:
         parser.error(f"cannot read an image: {error}")
 
     if options.random:
-        # This generator compiles far sooner than the default.
-        parameters = random_parameters(config, jax.random.key(0, impl="rbg"))
+        parameters = random_parameters(config)
     else:
         parameters = published_parameters(config)
     compare_matches(config, parameters, images)

@@ -55,5 +55,9 @@ class DINOv2(nn.Module):
         return nn.LayerNorm(dtype=dtype, name="final_norm")(x)[:, 1:]
 
 
-def random_parameters(config: Config, key: jax.Array) -> Any:
-    return jax.jit(DINOv2(config).init)(key, jnp.zeros((1, PATCH, PATCH, 3)))
+def random_parameters(config: Config, seed: int = 0) -> Any:
+    """Draws them on the CPU, as a GPU takes a minute to compile a generator for each matrix."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        key = jax.random.key(seed)
+        parameters = DINOv2(config).init(key, jnp.zeros((1, PATCH, PATCH, 3)))
+    return jax.device_put(jax.device_get(parameters))

@@ -34,10 +34,13 @@ def tested_nodes(program: Program, shifted: Sequence[int] = ()) -> set[int]:
 def optimize(program: Program, narrow: Sequence[bool], shifted: Sequence[int] = ()) -> Program:
     """`narrow` says which outputs have 16 bits or fewer. `shifted` is as for `tested_nodes`."""
     nodes, tested = list(enumerate(program.nodes)), tested_nodes(program, shifted)
-    exact = tested | program.ancestors(
-        [output for output, flag in zip(program.outputs, narrow, strict=True) if not flag]
-        + [number for number, node in nodes if isinstance(node.detail, Accuracy)]
-    )
+    wide = {output for output, flag in zip(program.outputs, narrow, strict=True) if not flag}
+    for number, node in reversed(nodes):
+        # What a cast rounds to 16 bits is as narrow as such a result.
+        if number in wide and not (node.operation == "convert_element_type" and node.dtype in HALVES):
+            wide.update(node.arguments)
+    asked = (number for number, node in nodes if isinstance(node.detail, Accuracy))
+    exact = tested | wide | program.ancestors(asked)
     numbers = iter(range(len(nodes)))
 
     def rewrite(builder: Builder, node: Node) -> int | None:

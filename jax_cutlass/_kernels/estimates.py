@@ -79,7 +79,7 @@ def epilogue_fits(problem: Problem, tiling: Tiling) -> bool:
 def _epilogue_registers(problem: Problem, stores_by_tma: bool) -> int:
     # An index has no memory.
     for_ports = sum(1 if operand.buffer is None else 5 for operand in problem.operands)
-    for_ports += 4 * len(problem.results)
+    for_ports += 4 * len(problem.results) + 14 * sum(x.is_gathered for x in problem.operands)
     # The reductions along one axis share their addresses and masks.
     axes = [result.per_row for result in problem.results if isinstance(result, Partials)]
     for_ports += 9 * len(set(axes)) + 5 * len(axes)

@@ -10,7 +10,7 @@ The backward pass then needs no `y`, and one epilogue computes all three from th
 
 The first two only round at another place. bfloat16 has the range of float32, so `p` or `s * h` can
 leave it only beyond 1e38, where `rows * y` does too. float16 has no such room, and is left alone.
-In the third, a row that belongs to no group has `p = 0`, which must hide whatever its `h` holds.
+In the third, a row that belongs to no group has `y = 0`, whatever its `h` holds.
 """
 
 from collections.abc import Iterator, Sequence
@@ -218,8 +218,10 @@ def _scaling_after(
         product = _multiply(dot, [rows, *others]).astype(FLOAT32)
         results = [scaled.times(values, product)]
         for each in sums:
-            terms = jnp.where(product == 0, 0, product * _unrounded(graph, each.hidden, values))
-            total = terms.sum(1)
+            hidden = _unrounded(graph, each.hidden, values).astype(aval_of(each.hidden).dtype)
+            rows_in_groups = others[1].clip(0, len(rows)).astype(jnp.uint32).sum()
+            is_in_a_group = jnp.arange(len(rows), dtype=jnp.uint32) < rows_in_groups
+            total = jnp.where(is_in_a_group, (product * hidden.astype(FLOAT32)).sum(1), 0)
             for addend in each.addends:
                 total += (rows.astype(FLOAT32) * jnp.asarray(read(addend, values), FLOAT32)).sum(1)
             results.append(total)

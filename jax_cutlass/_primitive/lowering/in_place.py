@@ -54,7 +54,7 @@ def fold_pieces(
         if is_copied and (not window.is_whole or first):
             raise MisplacedError
         if window.indices is not None:
-            _check_gather(problem, tensor, window)
+            _check_gather(problem, tensor, window, avals[window.array].size)
             tensor = replace(tensor, indices=len(call.read) + gathered.index(first + index))
         return _placed(tensor, first + index, window, avals[window.array].shape, problem.batch)
 
@@ -73,7 +73,7 @@ def fold_pieces(
         operands=tuple(as_read(folded, operand) for operand in problem.operands),
         results=tuple(results),
     )
-    # One pair of warps gathers one factor.
+    # The spare warps gather one factor.
     count = sum(factor.is_gathered for factor in sum(map(tuple, later_terms), placed.factors))
     is_half_of_a_pair = problem.products > 1 and any(b.is_gathered for b in placed.b)
     if count > (0 if later_terms else 1) or is_half_of_a_pair:
@@ -109,17 +109,17 @@ def _gathered(call: Call[int]) -> list[int]:
     return [place for place, window in enumerate(call.read) if window.indices is not None]
 
 
-def _check_gather(problem: Problem, tensor: Tensor, window: Window[int]) -> None:
+def _check_gather(problem: Problem, tensor: Tensor, window: Window[int], size: int) -> None:
     """The picked rows must be the tensor's lines, and the axis that groups divide."""
     is_along_m = problem.grouped_axis == "m"
     lines = tensor.rows if is_along_m else tensor.columns
     is_matrix = tensor.is_dense and tensor.rows_contiguous == is_along_m
     if not (problem.groups and is_matrix and lines == window.shape[0]) or any(tensor.batch_strides):
         raise MisplacedError
-    # cp.async cannot round to TF32.
+    # cp.async cannot round to TF32, and the kernel counts the array's vectors in 32 bits.
     dtypes = {factor.dtype for factor in problem.factors}
     is_copyable = tensor.is_aligned and dtypes == {tensor.dtype} and tensor.dtype in HALVES
-    if isinstance(tensor, Factor) and not is_copyable:
+    if isinstance(tensor, Factor) and not (is_copyable and size < 2**32 * tensor.vector_length):
         raise MisplacedError
 
 

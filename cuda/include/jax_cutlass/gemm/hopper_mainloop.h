@@ -110,9 +110,10 @@ class HopperMainloop
     Stream stream({A::kIsGathered ? desc.a : desc.b[0],
                    desc.indices[B::kIsGathered],
                    {row, first_k<typename Arguments::Schedule>(tile)},
-                   {0, larger(tile.k_begin, 0)},
+                   larger(tile.k_begin, 0),
                    {A::kIsGathered ? tile.row_end : int(desc.n), tile.k_end},
-                   thread});
+                   thread},
+                  thread);
 #pragma unroll 1
     for (int step = steps(tile); step > 0; --step) {
       ring_.wait_until_empty();

@@ -1,6 +1,6 @@
 // Streams a gathered operand into stages of shared memory, laid out as TmaLoadStream leaves them.
 //
-// TMA would need an instruction for each line. So two spare warps of the producer use cp.async.
+// TMA would need an instruction for each line. So the spare warps of the producer use cp.async.
 #pragma once
 
 #include <jax_cutlass/core/shared_layout.h>
@@ -21,21 +21,21 @@ class GatherLoadStream {
  public:
   using Iterator = GatheringTileIterator<Element, Layout, kLines>;
 
-  JC_DEVICE explicit GatherLoadStream(const Iterator& source) : source_(source) {}
+  JC_DEVICE GatherLoadStream(const Iterator& source, int thread)
+      : source_(source), line_(thread / 8), offset_(Box::offset({line_, thread % 8 * 8})) {}
 
   JC_DEVICE void copy(SharedAddress tile) {
-    const int column = arch::lane_index() % 8 * 8;
-    const SharedAddress first = tile + Box::offset({source_.line(0), column});
+    source_.prefetch();
 #pragma unroll
     for (int pass = 0; pass < Iterator::kPasses; ++pass) {
-      const int index = source_.index(pass);
-      if (kLines % 64 != 0 && source_.line(pass) >= kLines) continue;
+      const int step = pass * Iterator::kLinesInAPass;
+      if (step + Iterator::kLinesInAPass > kLines && step + line_ >= kLines) break;
       // Four lines further on, the swizzle differs in one bit.
-      const SharedAddress line = (first ^ pass % 2 * 64) + (pass / 8 * 64 + pass % 8 * 4) * 128;
+      const SharedAddress line = tile + (offset_ ^ step % 8 * 16) + step * 128;
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
-        arch::copy_async<16>(line + box * Box::kBytes, source_.address(index, box * kWidth),
-                             source_.valid(index, box * kWidth));
+        arch::copy_async<16>(line + box * Box::kBytes, source_.address(pass, box * kWidth),
+                             source_.valid(pass, box * kWidth));
       }
     }
     source_.advance(kWidth);
@@ -43,6 +43,8 @@ class GatherLoadStream {
 
  private:
   Iterator source_;
+  int line_;
+  uint32 offset_;
 };
 
 }  // namespace jax_cutlass
