@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Self, TypeVar
 
+from jax_cutlass._base.blocks import Extra
 from jax_cutlass._base.dtypes import HALVES, INT32, DType, accumulator_for, bits
 from jax_cutlass._base.integers import round_up
 from jax_cutlass._epilogue.program import Program
@@ -124,6 +125,8 @@ class Scales:
     block: tuple[int, int] = (0, 0)
     # The scales and then any zero points. With neither, the values are only widened.
     tensors: tuple[Tensor, ...] = ()
+    # What the second tensor is. A codebook or a tensor scale is one row for each matrix.
+    extra: Extra | None = None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from jax_cutlass._base.blocks import block_counts
+from jax_cutlass._base.blocks import CODEBOOK_ENTRIES, WHOLE, Extra, block_counts
 from jax_cutlass._base.dtypes import (
     BFLOAT16,
     E4M3,
@@ -48,23 +48,26 @@ class Scaling:
     """Says that a factor holds quantised values, which stand for `(values - zero_point) * scale`.
 
     The scale and the zero point are further inputs, with the factor's labels. Along each label they
-    have one element for each block.
+    have one element for each block. A codebook or a tensor scale may take the zero point's place.
     """
 
     # What that is rounded to.
     dtype: DType
     # Each label whose blocks are longer than 1, with their length or WHOLE.
     blocks: tuple[tuple[int, int], ...]
-    has_zero_point: bool = False
+    extra: Extra | None = None
+    # The labels along which a codebook or a tensor scale does not vary. A codebook has its entries
+    # along the last of them.
+    shared: Labels = ()
 
     @classmethod
     def along(
-        cls, axes: Axes, block: Sequence[int], dtype: DType, has_zero_point: bool
+        cls, axes: Axes, block: Sequence[int], dtype: DType, extra: Extra | None, shared: Labels
     ) -> "Scaling":
         """From a block's length along each of an array's axes."""
         pairs = zip(axes, block, strict=True)
         blocks = tuple((label, n) for label, n in pairs if label is not None and n != 1)
-        return cls(dtype, blocks, has_zero_point)
+        return cls(dtype, blocks, extra, shared)
 
     def block(self, labels: Labels) -> tuple[int, ...]:
         return tuple(dict(self.blocks).get(label, 1) for label in labels)
@@ -136,7 +139,7 @@ class GemmSpec:
         """For each input that is a scale or a zero point, the position of its factor."""
         if not any(self.scalings):
             return ()
-        counts = [1 + own.has_zero_point if own else 0 for own in self.scalings]
+        counts = [1 + bool(own.extra) if own else 0 for own in self.scalings]
         return tuple(i for i in range(1 + self.products) for _ in range(counts[i > 0]))
 
     @property
@@ -230,9 +233,18 @@ class GemmSpec:
         """Along each axis of an input, how many of its label's indices share an element."""
         if place not in (scales := self.places.scales):
             return (1,) * len(self.inputs[place])
+        if owner := self.whole_matrix_inputs.get(place):
+            return tuple(WHOLE if label in owner.shared else 1 for label in self.inputs[place])
         scaling = self.scalings[self.scale_owners[scales.index(place)] > 0]
         assert scaling
         return scaling.block(self.inputs[place])
+
+    @property
+    def whole_matrix_inputs(self) -> dict[int, Scaling]:
+        """The position of each codebook and tensor scale, with its factor's scaling."""
+        scalings = (*self.scalings, self.scalings[1])
+        pairs = zip(self.factors(range(len(self.inputs))), scalings, strict=False)
+        return {places[2]: own for places, own in pairs if own and own.shared}
 
     def sizes(self, shapes: Sequence[Sequence[Any]]) -> dict[int, Any]:
         named = self.named(list(zip(self.inputs, shapes, strict=True)))
@@ -244,10 +256,14 @@ class GemmSpec:
 
     def shapes(self, sizes: Mapping[int, Any]) -> list[tuple[Any, ...]]:
         """The reverse of `sizes`."""
-        return [
-            block_counts([sizes[label] for label in labels], self.block_of(place))
+        shapes = [
+            list(block_counts([sizes[label] for label in labels], self.block_of(place)))
             for place, labels in enumerate(self.inputs)
         ]
+        for place, scaling in self.whole_matrix_inputs.items():
+            if scaling.extra == "codebook":
+                shapes[place][self.inputs[place].index(scaling.shared[-1])] = CODEBOOK_ENTRIES
+        return list(map(tuple, shapes))
 
     def bare(self, operand_dtypes: tuple[DType, DType], dtypes: Sequence[DType]) -> "GemmSpec":
         """The same products with no epilogue, one for each of `dtypes`."""
