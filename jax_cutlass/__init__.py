@@ -10,7 +10,8 @@ from jax_cutlass._fuse import fuse
 from jax_cutlass._gemm import cutlass_gemm
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._layouts import ColumnMajor, ColumnMajorInterleaved
-from jax_cutlass._quantized import QuantizedArray, quantize
+from jax_cutlass._quantize import quantize
+from jax_cutlass._quantized import QuantizedArray, dequantize
 from jax_cutlass._ragged_dot import ragged_dot
 
 __version__ = _VERSION
@@ -23,6 +24,7 @@ __all__ = [
     "QuantizedArray",
     "autotune",
     "cutlass_gemm",
+    "dequantize",
     "dot_general",
     "explain",
     "fuse",

@@ -28,7 +28,7 @@ from jax_cutlass._epilogue.errors import EpilogueError
 from jax_cutlass._epilogue.program import casts
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.trace import trace_epilogue
-from jax_cutlass._factors import FactorLike, as_factor, as_matrices, as_multiplied, side_of
+from jax_cutlass._factors import FactorLike, as_factor, as_matrices, as_multiplied, sides_of
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._layouts import (
     ColumnMajor,
@@ -104,7 +104,7 @@ def cutlass_gemm(
     accumulator = accumulator_for(*dtypes)
 
     axes = own_axes(matmul.shape)
-    left, right = side_of([a], dtypes[0], matmul.a), side_of(matrices, dtypes[1], matmul.b)
+    left, right = sides_of(a, matrices, dtypes, (matmul.a, matmul.b), k=(len(matmul.shape),))
     bare, factors = GemmSpec(
         a=left.labels,
         b=right.labels,

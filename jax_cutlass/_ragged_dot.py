@@ -25,7 +25,7 @@ from jax_cutlass._epilogue.capture import CapturedEpilogue, run_epilogue
 from jax_cutlass._epilogue.program import Builder, Node, Program, casts
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._epilogue.trace import trace_epilogue
-from jax_cutlass._factors import FactorLike, as_factor, as_matrices, as_multiplied, side_of
+from jax_cutlass._factors import FactorLike, as_factor, as_matrices, as_multiplied, sides_of
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._primitive.core import product_type
 from jax_cutlass._primitive.entry import enter
@@ -102,8 +102,7 @@ def ragged_dot(
     axes = own_axes((a.shape[0], n))
     columns = labels_of(axes[1:])
     accumulator = wide = accumulator_for(*dtypes)
-    left = side_of([a], dtypes[0], (_M, _K))
-    right = side_of(matrices, dtypes[1], (_GROUPS, _K, axes[1]))
+    left, right = sides_of(a, matrices, dtypes, ((_M, _K), (_GROUPS, _K, axes[1])), k=(_K,))
     grouped = tables if bias is None else [_as_bias(bias, groups, n), *tables]
     grouped = [drop_unit_axes(own, (_GROUPS, axes[1])[: own.ndim]) for own in grouped]
     if bias is not None and is_float(grouped[0].dtype) and not is_float(wide):

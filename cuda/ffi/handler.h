@@ -12,7 +12,7 @@ namespace jax_cutlass::ffi {
 inline Buffer describe(const xla::ffi::AnyBuffer& buffer, bool is_result) {
   using xla::ffi::DataType;
   const DataType type = buffer.element_type();
-  const bool is_packed = type == DataType::S4 || type == DataType::U4;
+  const bool is_packed = type == DataType::S4 || type == DataType::U4 || type == DataType::F4E2M1FN;
   const int bits = is_packed ? 4 : 8 * xla::ffi::ByteWidth(type);
   return {buffer.untyped_data(), int64_t(buffer.element_count()), bits, is_result};
 }

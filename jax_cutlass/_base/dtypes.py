@@ -15,9 +15,12 @@ BOOL: DType = np.dtype(np.bool_)
 INT4: DType = np.dtype(jnp.int4)
 UINT4: DType = np.dtype(jnp.uint4)
 INT8: DType = np.dtype(np.int8)
+UINT8: DType = np.dtype(np.uint8)
 INT32: DType = np.dtype(np.int32)
+E2M1: DType = np.dtype(jnp.float4_e2m1fn)
 E4M3: DType = np.dtype(jnp.float8_e4m3fn)
 E5M2: DType = np.dtype(jnp.float8_e5m2)
+E8M0: DType = np.dtype(jnp.float8_e8m0fnu)
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(jnp.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
@@ -25,24 +28,28 @@ FLOAT64: DType = np.dtype(np.float64)
 
 HALVES = (FLOAT16, BFLOAT16)
 FLOAT8S = (E4M3, E5M2)
-NIBBLES = (INT4, UINT4)
+NIBBLES = (INT4, UINT4, E2M1)
 # Each of their values is one of bfloat16's, and one of float16's.
-QUANTISED = (INT8, *NIBBLES, *FLOAT8S)
+QUANTISED = (INT8, INT4, UINT4, *FLOAT8S)
+# The same holds for these, which a kernel reads if they come with scales.
+SCALED = (*QUANTISED, UINT8, E2M1)
 _WIDE = frozenset([FLOAT64, np.dtype(np.int64), np.dtype(np.uint64)])
 
 CPP_NAMES: dict[DType, str] = {
     BOOL: "bool",
     INT4: "Int4",
     UINT4: "UInt4",
+    E2M1: "Float4E2M1",
     E4M3: "Float8E4M3",
     E5M2: "Float8E5M2",
+    E8M0: "Float8E8M0",
     FLOAT16: "Float16",
     BFLOAT16: "BFloat16",
     FLOAT32: "float",
     FLOAT64: "double",
 } | {np.dtype(f"{u}int{width}"): f"{u}int{width}" for u in ("", "u") for width in (8, 16, 32, 64)}
 
-EPILOGUE_DTYPES = frozenset(CPP_NAMES).difference(NIBBLES)
+EPILOGUE_DTYPES = frozenset(CPP_NAMES).difference(NIBBLES, [E8M0])
 
 
 def bits(dtype: DType) -> int:

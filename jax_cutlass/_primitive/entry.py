@@ -12,6 +12,7 @@ from jax_cutlass._kernels.heuristic import choose
 from jax_cutlass._primitive.core import gemm
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.lowering.folding import fold_axes
+from jax_cutlass._primitive.lowering.outer_scales import with_outer_scales
 from jax_cutlass._primitive.sharding.assignment import Assignment, axes_by_label, pinned
 from jax_cutlass._runtime.devices import target_device
 
@@ -35,6 +36,6 @@ def enter(
     if has_kernel and spec.config != GemmConfig():
         device = target_device()
         device = device if device and device.has_kernels else H100
-        whole = spec.without_rules().with_companions()[0]
+        whole, avals = with_outer_scales(spec.without_rules().with_companions()[0], avals)
         choose(fold_axes(whole, avals).problem, spec.config, device)
     return gemm(spec, *inputs)

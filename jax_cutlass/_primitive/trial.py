@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cutlass._base.dtypes import FLOAT64, is_float
+from jax_cutlass._base.dtypes import E8M0, FLOAT64, is_float
 from jax_cutlass._kernels.config import config_of
 from jax_cutlass._kernels.tiling import Tiling
 from jax_cutlass._primitive.core import gemm
@@ -68,6 +68,8 @@ class Trial:
 
 def _normal(key: jax.Array, aval: Any) -> jax.Array:
     values = jax.random.normal(key, aval.shape, jnp.float32)
+    # This format has no sign, and would make NaN of half of them.
+    values = abs(values) if aval.dtype == E8M0 else values
     return (values if is_float(aval.dtype) else jnp.round(2 * values)).astype(aval.dtype)
 
 

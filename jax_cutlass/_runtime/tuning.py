@@ -138,4 +138,5 @@ def _describe(tensor: Tensor | Partials) -> str:
     if isinstance(tensor, Factor) and (scales := tensor.scales):
         text += f" as {scales.dtype} in blocks of {scales.block} by "
         text += " and ".join(map(_describe, scales.tensors))
+        text += f" as a {scales.extra}" * (scales.extra not in (None, "zero_point"))
     return text

@@ -11,13 +11,21 @@ from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from jax_cutlass import QuantizedArray, cutlass_gemm, explain, fuse, quantize, ragged_dot
+from jax_cutlass import (
+    GemmConfig,
+    QuantizedArray,
+    cutlass_gemm,
+    explain,
+    fuse,
+    quantize,
+    ragged_dot,
+)
 from tests.compiled import compile_for_h100, needs_xla_for_gpus
 from tests.exports import UNCHECKED
 from tests.kernels.harness import E4M3, assert_matches, integers
 from tests.primitive.meshes import make_mesh
 from tests.processes import ROOT
-from tests.quantized.formats import Format, exact
+from tests.quantized.formats import MXFP4, NF4, NVFP4, Format, exact
 
 GROUPS = Format("uint4", (32, 1), zero_point="float32")
 BLOCKS = Format(E4M3, (32, 32), transposed=True)
@@ -69,6 +77,24 @@ def test_gradients_of_the_input_the_scale_and_the_zero_point(kernels, dtype, b):
     agree(layer, integers((8, 96), dtype, largest=1), b.draw((96, 64)))
 
 
+@pytest.mark.parametrize("b", [MXFP4, NVFP4, NF4], ids=str)
+@pytest.mark.parametrize("batch", [(), (3,)], ids=["one matrix", "summed over three"])
+def test_the_inputs_gradient_through_published_formats(kernels, b, batch):
+    def layer(gemm, x, w):
+        return gradients(lambda x: gemm(x, w, epilogue=jax.nn.relu))(x)
+
+    agree(layer, integers((8, 128), "bfloat16", largest=1), b.draw((*batch, 128, 64)))
+
+
+@pytest.mark.parametrize("b", [NVFP4, NF4], ids=str)
+def test_a_codebook_and_a_tensor_scale_get_gradients(kernels, b):
+    def layer(gemm, x, w):
+        (found,) = gradients(functools.partial(gemm, x))(w)
+        return found.codebook, found.tensor_scale
+
+    agree(layer, integers((8, 64), "float32", largest=1), b.draw((2, 64, 32)))
+
+
 def test_gradients_of_a_pair_and_of_two_quantised_factors(kernels):
     def layer(gemm, *arguments):
         return gradients(lambda a, *b: gemm(a, b, epilogue=lambda g, u: g - 2 * u))(*arguments)
@@ -97,13 +123,17 @@ def test_an_unused_half_of_a_pair_is_not_read(kernels):
 
 @pytest.mark.parametrize("mapped", ["x", "w", "both", "the scale", "one half"])
 @pytest.mark.every_jax
-def test_vmap(kernels, mapped):
-    x, w = integers((3, 8, 64), "float32"), GROUPS.draw((3, 64, 32))
+@pytest.mark.parametrize("b", [GROUPS, NVFP4, NF4], ids=str)
+@pytest.mark.sweep
+def test_vmap(kernels, mapped, b):
+    x, w = integers((3, 8, 64), "float32"), b.draw((3, 64, 32))
 
     def layer(gemm, x, w):
         first = jax.tree.map(lambda own: own[0], w)
         if mapped == "the scale":
-            return jax.vmap(lambda s: gemm(x[0], QuantizedArray(first.values, s, w.block)))(w.scale)
+            (values, _, *rest), structure = jax.tree.flatten(first)
+            mapped_array = jax.vmap(lambda s: gemm(x[0], structure.unflatten([values, s, *rest])))
+            return mapped_array(jax.tree.leaves(w)[1])
         if mapped == "one half":
             return jax.vmap(lambda own: gemm(x[0], (first, own), epilogue=jnp.subtract))(w)
         axes = (None if mapped == "w" else 0, None if mapped == "x" else 0)
@@ -159,14 +189,16 @@ def test_a_linear_transpose_in_the_scale():
 
 
 @pytest.mark.parametrize(("shape", "k"), [((64,), 64), ((1, 1), 1), ((0, 64), 64), ((4, 0), 0)])
-def test_vectors_and_empty_arrays(kernels, shape, k):
-    x, w = integers(shape, "float32"), GROUPS.draw((k, 1 if k == 1 else 32))
+@pytest.mark.parametrize("b", [GROUPS, NF4], ids=str)
+def test_vectors_and_empty_arrays(kernels, shape, k, b):
+    x, w = integers(shape, "float32"), b.draw((k, 1 if k == 1 else 32))
     assert_matches(jax.device_get(cutlass_gemm(x, w)), exact(x) @ exact(w))
 
 
 @pytest.mark.every_jax
-def test_export():
-    x, w = integers((8, 64), "float32"), BLOCKS.draw((64, 32))
+@pytest.mark.parametrize("b", [BLOCKS, MXFP4, NVFP4, NF4], ids=str)
+def test_export(b):
+    x, w = integers((8, 64), "float32"), b.draw((64, 32))
     stored = jax.export.export(jax.jit(cutlass_gemm), disabled_checks=UNCHECKED)(x, w).serialize()
     assert_matches(jax.export.deserialize(stored).call(x, w), exact(x) @ exact(w))
 
@@ -194,6 +226,25 @@ def test_sharding(emulator, kind, sharded, block):
         w = QuantizedArray(jax.device_put(w.values, of_w), w.scale, w.block, w.zero_point)
         found = jax.jit(lambda *own: (cutlass_gemm(*own), step(*own)))(jax.device_put(x, of_x), w)
     assert_matches((found[0], floats(found[1])), jax.tree.map(exact, expected))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
+@pytest.mark.parametrize("b", [NVFP4, NF4], ids=str)
+@pytest.mark.parametrize(
+    ("spec", "k"), [(P("model"), 128), (P(None, "model"), 128), (P(None, "model"), 4)], ids=str
+)
+@pytest.mark.sweep
+def test_sharding_with_a_codebook_or_a_tensor_scale(emulator, kind, b, spec, k):
+    x, w = integers((8, k), "float32"), b.draw((k, 64))
+    (values, *rest), structure = jax.tree.flatten(w)
+    expected = exact(x) @ exact(w), exact(gradients(lambda x: plain(x, w))(x)[0]), exact(w)
+
+    def step(x, w):
+        return x @ w, gradients(lambda x: x @ w)(x)[0], w.dequantize()
+
+    with jax.set_mesh(make_mesh(kind)):
+        found = jax.jit(step)(x, structure.unflatten([jax.device_put(values, spec), *rest]))
+    assert_matches(found, expected)
 
 
 def test_quantize_and_shard_map(emulator):
@@ -245,6 +296,25 @@ def test_ragged_dot(kernels, a, b):
     agree(layer, a, b, tolerance=2**-7)
 
 
+@pytest.mark.parametrize("b", [MXFP4, NVFP4, NF4], ids=str)
+def test_experts_in_published_formats(kernels, b):
+    def layer(gemm, x, w):
+        def product(x):
+            return (ragged_dot if gemm is cutlass_gemm else by_rows)(x, w, SIZES)
+
+        return product(x), gradients(product)(x)
+
+    agree(layer, integers((40, 64), "bfloat16", largest=1), b.draw((4, 64, 32)))
+
+
+def test_experts_that_vmap_maps_beside_one_input(kernels):
+    def layer(gemm, x, w):
+        product = ragged_dot if gemm is cutlass_gemm else by_rows
+        return gradients(lambda x: jax.vmap(lambda own: product(x, own, SIZES))(w))(x)
+
+    agree(layer, integers((40, 64), "float32", largest=1), NF4.draw((2, 4, 64, 32)))
+
+
 def test_an_epilogue_reads_a_row_for_each_group(kernels):
     def layer(gemm, *arguments):
         def product(x, gate, up, rows):
@@ -290,6 +360,15 @@ def test_neither_pass_of_a_few_rows_copies_the_weights(transposed):
     small = shaped(32, 4096, dtype="float32"), shaped(32, 4096, dtype="uint4")
     w = QuantizedArray(shaped(4096, 4096, dtype="uint4"), small[0], (128, 1), small[1])
     assert compile_for_h100(step, shaped(16, 4096), w).temporary_bytes < 4096 * 4096 // 2
+
+
+@needs_xla_for_gpus
+@pytest.mark.parametrize("b", [MXFP4, NVFP4, NF4], ids=str)
+def test_xla_copies_neither_the_values_nor_the_scales_of_a_published_format(b):
+    w = jax.tree.map(lambda own: shaped(*own.shape, dtype=own.dtype), b.draw((2048, 2048)))
+    config = GemmConfig(split_k=1)
+    compiled = compile_for_h100(functools.partial(cutlass_gemm, config=config), shaped(8, 2048), w)
+    assert compiled.temporary_bytes < 2048 * 2048 // 64
 
 
 @needs_xla_for_gpus

@@ -5,25 +5,30 @@
 The call has no epilogue yet. `take_dots` extends it as it does a user's own.
 
 The kernels keep each sum within the range that it has with scaled weights, as in the program.
-Only two factors in float8 are multiplied as they are stored. Their scales then multiply partial
-sums, which is the same if the product of two scales is within float32's range.
+Only two factors in float8, or two in int8 with one scale for all of K, are multiplied as they are
+stored. Where float8's scales multiply partial sums, that is the same if the product of two scales
+is within float32's range.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Var
 
-from jax_cutlass._base.blocks import WHOLE
+from jax_cutlass._base.blocks import WHOLE, dequantize
 from jax_cutlass._base.compat.equations import bind
-from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, QUANTISED, is_float
-from jax_cutlass._base.jaxprs import Atom, aval_of, variables
+from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, QUANTISED, SCALED, is_float
+from jax_cutlass._base.jaxprs import Atom, aval_of, equations_in, read, run, variables
 from jax_cutlass._base.labels import drop_unit_axes, labels_of, spread, with_axes
-from jax_cutlass._base.placement import broadcast_alike, divided_axes, with_sharding_of
+from jax_cutlass._base.loops import Loop
+from jax_cutlass._base.placement import broadcast_alike, conform, divided_axes, with_sharding_of
 from jax_cutlass._base.refusal import Refusal
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dequantizations import (
@@ -32,15 +37,17 @@ from jax_cutlass._fusion.analysis.dequantizations import (
     refusal_of,
 )
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
-from jax_cutlass._fusion.analysis.replacement import Replacement
+from jax_cutlass._fusion.analysis.replacement import Replacement, Values
 from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._fusion.passes.loop_pairs import scan_like
 from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._fusion.pricing.choice import NO_GAIN
 from jax_cutlass._fusion.pricing.dequantizing import gain_and_error
 from jax_cutlass._primitive.core import gemm
-from jax_cutlass._primitive.dots import Input, as_value_of, input_axes
+from jax_cutlass._primitive.dots import Input, as_value_of, input_axes, is_product
 from jax_cutlass._primitive.gemm_spec import Scaling
 from jax_cutlass._primitive.lowering.local_problem import likely_problem
+from jax_cutlass._primitive.quantized import as_inputs
 from jax_cutlass._report.products import only_call
 
 WRITTEN_OUT = "XLA dequantises the weights on every call, and may write them out"
@@ -48,8 +55,7 @@ WRITTEN_OUT = "XLA dequantises the weights on every call, and may write them out
 
 def read_quantized(body: Body) -> Body:
     policy = body.policy
-    dtypes = (getattr(atom.aval, "dtype", None) for eqn in body.equations for atom in eqn.invars)
-    if not policy.may_take_dots or not any(x is not None and x in QUANTISED for x in dtypes):
+    if not _may_read_quantized(body):
         return body
     replacements, baselines, declined = [], {}, dict(body.declined)
     with_epilogues = _gains_with_column_scales(body)
@@ -78,6 +84,59 @@ def read_quantized(body: Body) -> Body:
     return replace(new, baselines=dict(zip(products, baselines.values(), strict=True)))
 
 
+def loops_over_stored_stacks(body: Body) -> Iterator[Replacement]:
+    """Moves the dequantisation of each stack into the loop that slices it, beside its products."""
+    if not body.loops or not _may_read_quantized(body):
+        return
+    graph, loops = body.graph, {loop.eqn: loop for loop in body.loops}
+    for loop in (own for own in loops.values() if any(map(is_product, equations_in(own.jaxpr)))):
+        stacks = {}
+        for part, stack in zip(loop.slices, loop.parts(loop.eqn.invars)[2], strict=True):
+            # A stack that anything else reads is written out in any case.
+            if not isinstance(stack, Var) or stack in graph.outputs:
+                continue
+            if any(eqn not in loops for eqn in graph.readers[stack]):
+                continue
+            found = dequantization_of(graph, stack) if is_float(aval_of(stack).dtype) else None
+            if found and found.values.order[0] == 0 and found.block[0] == 1:
+                stacks[part] = found
+        if stacks:
+            yield _dequantizing_loop(loop, stacks)
+
+
+def _dequantizing_loop(loop: Loop, stacks: Mapping[Var, Dequantization]) -> Replacement:
+    given = dict(zip(loop.jaxpr.invars, loop.eqn.invars, strict=True))
+    others = [var for var in given if var not in stacks]
+
+    def function(*arrays: jax.Array) -> list[jax.Array]:
+        remaining, stored = iter(arrays), {}
+        inputs = {var: next(remaining) for var in others}
+        for part, found in stacks.items():
+            own = _stored_arrays(found, given[part], [next(remaining) for _ in found.views])
+            stored[part] = [Var(ShapedArray(array.shape[1:], array.dtype)) for array in own]
+            whole = (jnp.broadcast_to(array, (loop.length, *array.shape[1:])) for array in own)
+            inputs.update(zip(stored[part], whole, strict=True))
+
+        def turn(values: Values) -> list[Any]:
+            for part, found in stacks.items():
+                order, own = found.values.order[1:], [values[var] for var in stored[part]]
+                block = [found.block[axis] for axis in order]
+                dense = dequantize(block, aval_of(part).dtype, found.extra, *own)
+                values[part] = conform(dense.transpose(np.argsort(order)), aval_of(part))
+            run(loop.jaxpr.eqns, values)
+            return [read(atom, values) for atom in loop.jaxpr.outvars]
+
+        return scan_like(loop, list(inputs), turn)(*inputs.values())
+
+    atoms = [*map(given.__getitem__, others), *(x.array for y in stacks.values() for x in y.views)]
+    return Replacement(loop.eqn, function, atoms, loop.eqn.outvars)
+
+
+def _may_read_quantized(body: Body) -> bool:
+    dtypes = (getattr(atom.aval, "dtype", None) for eqn in body.equations for atom in eqn.invars)
+    return body.policy.may_take_dots and any(x is not None and x in SCALED for x in dtypes)
+
+
 def _found(body: Body, site: DotSite) -> list[Dequantization | None] | Refusal | None:
     """Returns each factor's dequantisation, or None if there is nothing to read or to report."""
     if site.is_ours or site.is_too_long or not body.flow.reranked.isdisjoint(site.outputs):
@@ -92,11 +151,14 @@ def _found(body: Body, site: DotSite) -> list[Dequantization | None] | Refusal |
     # Float8 instructions keep fewer bits of a sum.
     if site.spec.is_precise and all(parts and is_float(_dtypes(parts)[0]) for parts in found):
         return None
-    formats = {
-        parts and (parts.block, tuple(parts.values.order), tuple(_dtypes(parts)))
-        for parts in found[1:]
-    }
+    formats = {parts and _format(parts) for parts in found[1:]}
     return found if len(formats) == 1 else Refusal("the gate", "has halves in different formats")
+
+
+def _format(found: Dequantization) -> Hashable:
+    """Returns all that the halves of a pair must have in common."""
+    layout = found.block, tuple(found.values.order), tuple(found.shared_axes)
+    return (*layout, found.extra, *_dtypes(found))
 
 
 def _dtypes(found: Dequantization) -> list[Any]:
@@ -130,11 +192,13 @@ def _replacement(site: DotSite, found: Sequence[Dequantization | None]) -> Repla
         values, inputs = iter(arrays), []
         for (source, stored), wanted in zip(pairs, atoms, strict=True):
             given = [next(values) for _ in wanted]
-            if stored:
+            side, scaling = _side(source, stored)
+            if stored and scaling:
                 given = _stored_arrays(stored, source.atom, given)
+                inputs.append(as_inputs(scaling, side.axes, given))
             else:
-                given = [lax.convert_element_type(given[0], source.dtype)]
-            inputs.append([drop_unit_axes(array, _side(source, stored)[0].axes) for array in given])
+                array = lax.convert_element_type(given[0], source.dtype)
+                inputs.append((drop_unit_axes(array, side.axes),))
         grouping = [sizes for (sizes,) in inputs[len(found) :]]
         results = gemm(spec, *spec.on_factors(inputs[: len(found)], grouping)[1])
         return list(map(as_value_of, site.outputs, results, site.starts.values()))
@@ -146,7 +210,8 @@ def _side(source: Input, found: Dequantization | None) -> tuple[Input, Scaling |
     """Returns the factor with its axes in the order of the stored values."""
     if found is None:
         return source, None
-    scaling = Scaling.along(source.axes, found.block, source.dtype, found.zero_point is not None)
+    shared = labels_of(tuple(source.axes[axis] for axis in found.shared_axes))
+    scaling = Scaling.along(source.axes, found.block, source.dtype, found.extra, shared)
     axes = tuple(source.axes[axis] for axis in found.values.order)
     return replace(source, axes=axes), scaling
 
@@ -184,7 +249,7 @@ def _scaled_afterwards(flow: Dataflow, dot: JaxprEqn, side: int) -> Replacement 
     """Moves a factor's scales behind the dot. Returns None unless they are constant along K."""
     factor, axes, product = dot.invars[side], input_axes(dot)[side], aval_of(dot.outvars[0])
     found = dequantization_of(flow, factor)
-    if found is None or found.zero_point or any(aval_of(x).dtype != BFLOAT16 for x in dot.invars):
+    if found is None or found.extra or any(aval_of(x).dtype != BFLOAT16 for x in dot.invars):
         return None
     blocks = dict(zip(axes, found.block, strict=True))
     varying = [label for label in labels_of(axes) if blocks[label] != WHOLE]

@@ -4,8 +4,10 @@
     reshard(z, spec)                     ->    z, if it has that sharding
     z.reshape(8, -1).reshape(m, n).T     ->    z.T
     einsum("mn,n->mn", z, scale)         ->    z * scale
+    scan(layer, x, q * s)                ->    scan(lambda x, q, s: layer(x, q * s), x, q, s)
 
-No value changes. XLA too runs a dot as elementwise work if neither factor is reused.
+No value changes, but for roundings within a dequantisation. XLA too runs a dot as elementwise work
+if neither factor is reused.
 """
 
 import functools
@@ -25,6 +27,7 @@ from jax_cutlass._base.traits import traits_of
 from jax_cutlass._fusion.analysis.equations import element_map_of, keeps_size
 from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._fusion.passes.read_quantized import loops_over_stored_stacks
 from jax_cutlass._fusion.passes.splice import splice
 from jax_cutlass._primitive.dots import as_value_of, input_axes
 from jax_cutlass._primitive.sharding.assignment import auto_size
@@ -45,7 +48,7 @@ def simplify(body: Body) -> Body:
         elif traits_of(eqn).moves_axes and keeps_size(eqn):
             moves[eqn.outvars[0]] = eqn
             found.append(_as_one_transpose(eqn, moves))
-    return splice(body, list(filter(None, found)))
+    return splice(body, [*filter(None, found), *loops_over_stored_stacks(body)])
 
 
 def _is_idle_constraint(eqn: JaxprEqn) -> bool:

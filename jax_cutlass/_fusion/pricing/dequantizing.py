@@ -47,6 +47,7 @@ def gain_and_error(
             lengths = dict(zip(factor.axes, parts.block, strict=True))
             along_k = {lengths[label] for label in site.spec.contracted}
             is_absorbed = is_absorbed and max(parts.block) <= 1 and len(along_k) <= 1
+            is_absorbed = is_absorbed and parts.extra != "codebook"
     if is_absorbed:
         # With no blocks to reshape for, Triton's GEMM can dequantise as it loads.
         theirs = min(theirs, count * dot.converting_seconds(-saved_bytes / count))

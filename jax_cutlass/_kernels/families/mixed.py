@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from jax_cutlass._base.dtypes import FLOAT8S, FLOAT16, HALVES, QUANTISED, bits
+from jax_cutlass._base.dtypes import E2M1, FLOAT8S, FLOAT16, HALVES, SCALED, bits
 from jax_cutlass._base.integers import divide_up
 from jax_cutlass._kernels import ports
 from jax_cutlass._kernels.device import Device
@@ -13,8 +13,10 @@ from jax_cutlass._kernels.estimates import epilogue_instructions, overlap
 from jax_cutlass._kernels.factors import (
     MOST_SCALE_REGISTERS,
     Step,
+    blocked_tensors,
     factor_type,
     scale_step,
+    scale_vector,
     table_size,
 )
 from jax_cutlass._kernels.families.hopper import copies, tma, wgmma
@@ -50,7 +52,7 @@ class Mixed(Family):
         return request.cluster in (None, *_CLUSTERS)
 
     def may_gain_by_swapping(self, problem: Problem) -> bool:
-        return problem.a.dtype in QUANTISED
+        return problem.a.dtype in SCALED
 
     def shapes(self, problem: Problem, request: Request, device: Device) -> Iterable[Request]:
         _check(problem, device)
@@ -101,7 +103,8 @@ class Mixed(Family):
         tilings = list(_pipelines(problem, base, shape.stages, device))
         if not tilings:
             raise UnfitError(
-                "with float16 and zero points, the mixed kernel needs K to end with a block"
+                "with float16 and zero points or a codebook, the mixed kernel needs K to end "
+                "with a block"
                 if _may_overflow(problem, base)
                 else f"a {shape.tile_m}x{shape.tile_n} tile's stages or scales do not fit"
             )
@@ -138,8 +141,9 @@ class Mixed(Family):
     def outline(self, work: Work, device: Device) -> Outline:
         problem, tiling = with_widening_as_scales(work.problem), work.tiling
         a, b, rows = problem.a, problem.b[0], _loaded_rows(problem, tiling)
+        of_b = factor_type(b, _step(b, tiling), vector=_vector(b, tiling))
         mainloop = (
-            f"MixedMainloop<{factor_type(a)}, {factor_type(b, _step(b, tiling))}, "
+            f"MixedMainloop<{factor_type(a)}, {of_b}, "
             f"{problem.products}, GemmShape<{tiling.tile_m}, {tiling.tile_n}, {tiling.tile_k}>, "
             f"{tiling.warps[1] // 4}, Shape<1, {tiling.cluster[1]}>, {tiling.stages}, {rows}>"
         )
@@ -171,7 +175,7 @@ class Mixed(Family):
 def _check(problem: Problem, device: Device) -> None:
     if not device.has_wgmma:
         raise UnfitError(f"the mixed kernel needs sm_90, and the target is {device.architecture}")
-    is_narrow = problem.b[0].dtype in QUANTISED and not promotes_scales(problem)
+    is_narrow = problem.b[0].dtype in SCALED and not promotes_scales(problem)
     if not is_narrow or not any(dtype in HALVES for dtype in problem.nominal_dtypes):
         raise UnfitError("the mixed kernel multiplies a 16-bit A by a B of 4 or 8 bits")
     if problem.grouped_axis == "k":
@@ -193,9 +197,17 @@ def _step(b: Factor, tiling: Tiling) -> Step:
     return scale_step(b, (tiling.tile_n, tiling.tile_k), least=(32, 16))
 
 
+def _vector(b: Factor, tiling: Tiling) -> int:
+    """How many scales are loaded at once. Each entry of the table must be a block of its own."""
+    step = _step(b, tiling)
+    is_block = b.scales is not None and b.scales.block == step
+    return math.gcd(scale_vector(b), tiling.tile_k // step[1]) if is_block else 1
+
+
 def _table(problem: Problem, tiling: Tiling) -> tuple[int, int]:
     b = problem.b[0]
-    size, registers = table_size(b, (tiling.tile_n, tiling.tile_k), _step(b, tiling))
+    tile = tiling.tile_n, tiling.tile_k
+    size, registers = table_size(b, tile, _step(b, tiling), _vector(b, tiling))
     return problem.products * size, problem.products * registers
 
 
@@ -230,17 +242,20 @@ def _pipelines(
 
 
 def _may_overflow(problem: Problem, tiling: Tiling) -> bool:
-    """Whether the zeros beyond K meet a zero point and a scale, and so may become infinite."""
+    """Whether the zeros beyond K stand for other numbers, which a scale may make infinite."""
     b = problem.b[0]
     has_tail = problem.k % _step(b, tiling)[1] > 0
-    return has_tail and b.nominal_dtype == FLOAT16 and len(b.scale_tensors) > 1
+    is_shifted = b.scales is not None and b.scales.extra in ("zero_point", "codebook")
+    return has_tail and b.nominal_dtype == FLOAT16 and is_shifted
 
 
 def _pair_cycles(problem: Problem, tiling: Tiling, device: Device) -> float:
     """For a warp to dequantise two values in each lane."""
     b, costs = problem.b[0], device.profile.mixed
-    operations = sum(1 + (tensor.dtype.itemsize > 2) for tensor in b.scale_tensors)
+    operations = sum(1 + (tensor.dtype.itemsize > 2) for tensor in blocked_tensors(b))
     operations += 2 * b.rows_contiguous + (bits(b.dtype) > 4) + 2 * (b.dtype in FLOAT8S)
+    # The instructions that a look-up takes beyond those that widen an integer.
+    operations += 4 * bool(b.scales and b.scales.extra == "codebook") + (b.dtype == E2M1)
     if b.scale_tensors and _step(b, tiling)[1] == 1:
         # A transformer then serves only a warp's few groups of columns.
         operations += 80 // tiling.warp_tile.columns

@@ -10,7 +10,7 @@ from jax_cutlass._base.integers import divide_up
 from jax_cutlass._kernels import ports
 from jax_cutlass._kernels.device import Device
 from jax_cutlass._kernels.estimates import LINE_BYTES, epilogue_instructions, overlap
-from jax_cutlass._kernels.factors import Step, factor_type, ragged_axes, scale_step
+from jax_cutlass._kernels.factors import Step, blocked_tensors, factor_type, ragged_axes, scale_step
 from jax_cutlass._kernels.families.interface import Family
 from jax_cutlass._kernels.problem import Factor, Problem
 from jax_cutlass._kernels.source import Outline
@@ -196,7 +196,7 @@ def _fetching_registers(problem: Problem, tiling: Tiling) -> int:
         accesses = divide_up(rows * tiling.tile_k, vector * _threads(tiling))
         along, across = step[:: -1 if factor.rows_contiguous else 1]
         sets = (rows if factor.rows_contiguous else tiling.tile_k) // across
-        scales = min(sets, accesses) * divide_up(vector, along) * len(factor.scale_tensors)
+        scales = min(sets, accesses) * divide_up(vector, along) * len(blocked_tensors(factor))
         registers.append(
             bool(factor.scales)
             * (accesses * divide_up(vector * bits(factor.dtype), 32) + 2 * scales)

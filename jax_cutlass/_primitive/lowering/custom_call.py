@@ -19,6 +19,7 @@ from jax_cutlass._base.labels import Labels, is_in_order, spread, unspread
 from jax_cutlass._epilogue.reducers import SUM_DIFFERENCE
 from jax_cutlass._epilogue.results import Result
 from jax_cutlass._kernels import plan, ports
+from jax_cutlass._kernels.factors import scale_vector
 from jax_cutlass._kernels.outpaced import is_outpaced
 from jax_cutlass._kernels.planning import estimated_seconds, recipe_for
 from jax_cutlass._kernels.problem import Partials, Problem
@@ -26,6 +27,9 @@ from jax_cutlass._kernels.tiling import Tiling
 from jax_cutlass._primitive.gemm_spec import GemmSpec, result_shape
 from jax_cutlass._primitive.lowering.folding import Folded, fold_axes, summed_outside
 from jax_cutlass._primitive.lowering.misaligned_slices import VECTOR_BYTES, with_suspects_copied
+from jax_cutlass._primitive.lowering.outer_scales import (
+    with_outer_scales,
+)
 from jax_cutlass._primitive.lowering.pooling import pool, pooled_spec
 from jax_cutlass._primitive.ragged import grouped_operands, with_zero_group
 from jax_cutlass._primitive.reference import apply_epilogue, reference
@@ -56,16 +60,16 @@ def run_kernels(target: Target, *inputs: jax.Array, spec: GemmSpec) -> list[jax.
         products = [part.sum(range(len(outer)), part.dtype) for part in parts]
         return apply_epilogue(spec, sizes, products, spec.named(inputs).operands)
 
-    inputs, spec = tuple(pool(spec, inputs)), pooled_spec(spec)
-    folded = fold_axes(spec.with_companions()[0], inputs)
+    spec, arrays = with_outer_scales(pooled_spec(spec), pool(spec, inputs))
+    folded = fold_axes(spec.with_companions()[0], arrays)
     if is_outpaced(folded.problem, spec.config, target.device):
-        return reference(*inputs, spec=spec)
-    return launch(target, spec, folded, as_buffers(spec, folded, inputs))
+        return reference(*arrays, spec=spec)
+    return launch(target, spec, folded, as_buffers(spec, folded, arrays))
 
 
 def as_buffers(spec: GemmSpec, folded: Folded, inputs: Sequence[jax.Array]) -> list[jax.Array]:
     inputs = list(inputs)
-    for place, finer in zip(spec.places.scales, folded.scale_blocks, strict=True):
+    for place, finer in folded.scale_blocks.items():
         shape = [folded.sizes[label] for label in spec.inputs[place]]
         inputs[place] = refined(inputs[place], shape, spec.block_of(place), finer)
     buffers = list(map(_in_order, inputs, spec.inputs, folded.input_orders))
@@ -115,6 +119,7 @@ def launch(
     # Vectors and scalars are read an element at a time.
     loose = {tensor.buffer for tensor in problem.operands if not tensor.is_dense}
     loose.update(spec.places.group_sizes, spec.places.scales)
+    loose -= {own.scale_tensors[0].buffer for own in problem.factors if scale_vector(own) > 1}
     arrays: list[Any] = [*buffers, *shapes]
     needs = [
         (

@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jax_cutlass._base.dtypes import INT32, DType, is_narrow_float
@@ -18,7 +18,11 @@ from jax_cutlass._kernels.problem import Factor, Partials, Problem, Tensor
 from jax_cutlass._kernels.schedules.groups import with_groups
 from jax_cutlass._kernels.tiling import UnfitError
 from jax_cutlass._primitive.gemm_spec import GemmSpec
-from jax_cutlass._primitive.lowering.scale_folding import fold_quantized_result, fold_scales
+from jax_cutlass._primitive.lowering.scale_folding import (
+    fold_quantized_result,
+    fold_scales,
+    fold_whole_matrix_input,
+)
 
 _SIZE_LIMIT = 2**31
 # Leaves room for a last tile, and its cluster, to reach beyond the matrix.
@@ -39,8 +43,8 @@ class Folded:
     # The labels that each result's buffer holds, in order. A reduction's have its parts before
     # the last group.
     result_orders: tuple[Labels, ...]
-    # For each scale and zero point, the block that its buffer must have along each of its axes.
-    scale_blocks: tuple[tuple[int, ...], ...] = ()
+    # By the position of each scale and zero point, the block that its buffer must have.
+    scale_blocks: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,11 @@ class _Folder:
         self.sizes = spec.sizes([aval.shape for aval in avals])
         self.indices = spec.program.inputs("index")
         self.ragged: Labels = (spec.ragged.rows, spec.ragged.groups) if spec.ragged else ()
+        # A codebook's entries lie along a label even where a shard has one element of it.
+        owners = spec.whole_matrix_inputs.values()
+        self.kept = (*self.ragged, *(x.shared[-1] for x in owners if x.extra == "codebook"))
         self.group_sizes = self.real(spec.ragged.sizes) if spec.ragged else ()
+        self.per_matrix = [self.real(labels) for labels in _labels_between_matrices(spec)]
         # A kernel counts groups along its last batch axis.
         others = tuple(label for label in spec.space if label not in self.ragged[1:])
         self.space = self.real(others) + self.ragged[1:]
@@ -109,7 +117,7 @@ class _Folder:
 
     def real(self, labels: Labels) -> Labels:
         """Leaves out the labels of size 1."""
-        return tuple(label for label in labels if self.sizes[label] != 1 or label in self.ragged)
+        return tuple(label for label in labels if self.sizes[label] != 1 or label in self.kept)
 
     def size(self, labels: Labels) -> int:
         return math.prod(self.sizes[label] for label in labels)
@@ -124,10 +132,12 @@ class _Folder:
             label for result in spec.results if result.interleave for label in result.labels[-2:]
         ]
         orders += [self.group_sizes, *((label,) for label in (*fixed, *self.ragged))]
+        orders += self.per_matrix
+        in_batch = sum(self.per_matrix, self.group_sizes)
         groups = _merge(self.space, orders, [result.labels for result in spec.results], self.sizes)
 
         def side(own: Labels, other: Labels) -> Labels:
-            free = [g for g in groups if g[0] in own and g[0] not in other + self.group_sizes]
+            free = [g for g in groups if g[0] in own and g[0] not in other + in_batch]
             if self.ragged[:1] in free:
                 return self.ragged[:1]
             return max((g for g in free if not fixed or g[0] in fixed), key=self.size, default=())
@@ -204,12 +214,29 @@ class _Folder:
         return fold_quantized_result(tensor, result) if result.quantized else tensor, order
 
 
+def _labels_between_matrices(spec: GemmSpec) -> list[Labels]:
+    """The labels along which each codebook or tensor scale varies. They must be batch axes."""
+    return [
+        tuple(label for label in spec.inputs[place] if label not in scaling.shared)
+        for place, scaling in spec.whole_matrix_inputs.items()
+    ]
+
+
 def summed_outside(spec: GemmSpec, sizes: Mapping[int, int]) -> Labels:
-    """The outer labels of a sum that is too long for a kernel's K. XLA sums over those."""
-    inner = spec.contracted
-    while len(inner) > 1 and math.prod(sizes[label] for label in inner) > LONGEST_AXIS:
+    """The labels of a sum that a kernel's K cannot hold. XLA sums over those.
+
+    They are those along which a codebook or a tensor scale varies, and the outer ones of a sum that
+    is too long.
+    """
+    between = sum(_labels_between_matrices(spec), ())
+    inner = tuple(label for label in spec.contracted if label not in between)
+    while (
+        not spec.ragged
+        and len(inner) > 1
+        and math.prod(map(sizes.__getitem__, inner)) > LONGEST_AXIS
+    ):
         inner = inner[1:]
-    return () if spec.ragged else spec.contracted[: len(spec.contracted) - len(inner)]
+    return tuple(label for label in spec.contracted if label not in inner)
 
 
 def fold_axes(spec: GemmSpec, avals: Sequence[Any]) -> Folded:
@@ -243,9 +270,14 @@ def fold_axes(spec: GemmSpec, avals: Sequence[Any]) -> Folded:
         if (scaling := spec.scalings[buffer > 0]) is None:
             return Factor.of(values)
         places = spec.factors(range(len(avals)))[buffer][1:]
-        buffers, runs = [(i, dtypes[i]) for i in places], (rows, state.k, *groups.batch)
+        blocked = places[:1] if scaling.shared else places
+        buffers, runs = [(i, dtypes[i]) for i in blocked], (rows, state.k, *groups.batch)
         scales, blocks = fold_scales(scaling, buffers, order, runs, state.sizes)
-        scale_blocks.update({i: tuple(blocks.get(x, 1) for x in spec.inputs[i]) for i in places})
+        scale_blocks.update({i: tuple(blocks.get(x, 1) for x in spec.inputs[i]) for i in blocked})
+        for place in places[len(blocked) :]:
+            counts = {x: avals[place].shape[spec.inputs[place].index(x)] for x in order}
+            extra = fold_whole_matrix_input(place, scaling, counts, groups.batch)
+            scales = replace(scales, tensors=(*scales.tensors, extra))
         return Factor.of(values, scales)
 
     a, *b = (
@@ -316,5 +348,4 @@ def fold_axes(spec: GemmSpec, avals: Sequence[Any]) -> Folded:
         problem = with_groups(problem, "m" if along_m else "k", sizes)
     scale_orders = [state.b if owner else state.a for owner in spec.scale_owners]
     input_orders = (state.a, *[state.b] * spec.products, *grouping, *scale_orders, *operand_orders)
-    blocks = tuple(scale_blocks[place] for place in sorted(scale_blocks))
-    return Folded(problem, state.sizes, input_orders, result_orders, blocks)
+    return Folded(problem, state.sizes, input_orders, result_orders, scale_blocks)

@@ -17,6 +17,9 @@ from jax_cutlass._kernels.planning import estimated_seconds
 from jax_cutlass._primitive.gemm_spec import GemmSpec
 from jax_cutlass._primitive.lowering.folding import Folded, fold_axes, summed_outside
 from jax_cutlass._primitive.lowering.in_place import fold_pieces, types_of
+from jax_cutlass._primitive.lowering.outer_scales import (
+    with_outer_scales,
+)
 from jax_cutlass._primitive.lowering.pooling import pool, pooled_spec
 from jax_cutlass._primitive.pieces import Call
 from jax_cutlass._primitive.ragged import pooled_labels
@@ -93,6 +96,7 @@ def local_problem(
         exchanged += sum(elements * dtype.itemsize for dtype in spec.result_dtypes)
     if pooled_labels(spec):
         spec, local = pooled_spec(spec), jax.eval_shape(functools.partial(pool, spec), local)
+    spec, local = with_outer_scales(spec, local)
     folded = fold_axes(spec.without_rules().with_companions()[0], local)
     return LocalProblem(spec, local, folded, is_partial_sum, exchanged)
 

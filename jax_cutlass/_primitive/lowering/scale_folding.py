@@ -54,7 +54,23 @@ def fold_scales(
         Tensor(buffer, dtype, rows, columns, row, column, tuple(batch) or (0,))
         for buffer, dtype in buffers
     )
-    return Scales(scaling.dtype, (lengths[0], lengths[1]), tensors), blocks
+    return Scales(scaling.dtype, (lengths[0], lengths[1]), tensors, scaling.extra), blocks
+
+
+def fold_whole_matrix_input(
+    buffer: int, scaling: Scaling, counts: Mapping[int, int], batch: Sequence[Labels]
+) -> Tensor:
+    """A codebook or a tensor scale, as one row. `counts` has its labels as they lie in memory."""
+    order = list(counts)
+
+    def stride(label: int) -> int:
+        return math.prod(counts[inner] for inner in order[order.index(label) + 1 :])
+
+    entries = scaling.shared[-1]
+    columns, step = (counts[entries], stride(entries)) if entries in counts else (1, 0)
+    varies = (run[-1] in counts and run[-1] not in scaling.shared for run in batch)
+    strides = tuple(stride(run[-1]) if own else 0 for run, own in zip(batch, varies, strict=True))
+    return Tensor(buffer, FLOAT32, 1, columns, 0, step, strides or (0,))
 
 
 def fold_quantized_result(tensor: Tensor, result: Result) -> Tensor:

@@ -50,6 +50,10 @@ uint32 pack_float8_pair(float low, float high) {
   return byte(low) | byte(high) << 8;
 }
 
+uint32 unpack_float8_pair(uint32 bytes) {
+  return pack_pair(Type::kFloat16, kE4M3Values[bytes & 0xff], kE4M3Values[bytes >> 8 & 0xff]);
+}
+
 float float16_to_float(uint16 bits) { return kFloat16Values[bits]; }
 
 uint32 round_to_tf32(float value) {
@@ -61,6 +65,16 @@ uint32 permute_bytes(uint32 low, uint32 high, uint32 selector) {
   uint32 result = 0;
   for (int place = 0; place < 4; ++place) {
     result |= uint32(bytes >> (selector >> 4 * place & 7) * 8 & 0xff) << 8 * place;
+  }
+  return result;
+}
+
+uint32 permute_bytes_or_signs(uint32 low, uint32 high, uint32 selector) {
+  uint32 result = permute_bytes(low, high, selector);
+  for (int place = 0; place < 4; ++place) {
+    if ((selector >> 4 * place & 8) == 0) continue;
+    const uint32 byte = 0xffu << 8 * place;
+    result = result >> 8 * place & 0x80 ? result | byte : result & ~byte;
   }
   return result;
 }

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax_cutlass import QuantizedArray, explain, fuse
+from jax_cutlass import QuantizedArray, dequantize, explain, fuse
 from jax_cutlass._base.jaxprs import equations_in
 from tests.fusion.checks import check_fused, error
 from tests.fusion.pieces import fused
 from tests.kernels.harness import E4M3, assert_matches, integers
+from tests.quantized.formats import E2M1, E8M0, MXFP4, NF4, NVFP4, Format, exact
 
 M, K, N, G = 8, 128, 64, 32
 BF16, F32 = jnp.bfloat16, jnp.float32
@@ -34,6 +35,9 @@ def scales(*shape, dtype=BF16):
 
 
 Q, S, Z = integers((K, N), "uint4"), scales(K // G, N), integers((K // G, N), "bfloat16", 2)
+CODES = np.random.default_rng(0).integers(0, 16, (K, N), np.uint8)
+FLOAT4, NIBBLES, TABLE = CODES.view(jnp.dtype(E2M1)), CODES.astype(jnp.uint4), integers((16,), F32)
+SMALL = scales(K // 16, N, dtype=jnp.dtype(E4M3))
 # Each makes weights of K x N from its arrays.
 SPELLINGS = {
     "reshaped": (grouped, Q, S, Z),
@@ -63,6 +67,32 @@ SPELLINGS = {
         lambda q, s: (q.astype(F32) * repeated(s, 48, 96)[:N, :K]).T,
         *(integers((N, K), E4M3), scales(2, 2, dtype=F32)),
     ),
+    "uint8": (grouped, CODES * 16, S, Z),
+    "MXFP4": (
+        lambda q, s: q.astype(BF16) * repeated(s.astype(BF16), G, 1),
+        *(FLOAT4, scales(K // G, N, dtype=jnp.dtype(E8M0))),
+    ),
+    "NVFP4": (
+        lambda q, s, t: q.astype(F32) * repeated(s.astype(F32), 16, 1) * t,
+        *(FLOAT4, SMALL, np.float32(4)),
+    ),
+    "NVFP4, scales first": (
+        lambda q, s, t: q.astype(F32) * repeated(s.astype(F32) / t, 16, 1),
+        *(FLOAT4, SMALL, np.float32(4)),
+    ),
+    "indexing a codebook": (
+        lambda q, s, c: c[q.astype(int)] * repeated(s, G, 1),
+        NIBBLES,
+        S,
+        TABLE,
+    ),
+    "taking from a constant": (
+        lambda q, s: (
+            jnp.take(TABLE, q.reshape(-1, G, N).astype(int)).reshape(K, N) * repeated(s, G, 1)
+        ),
+        *(NIBBLES, S),
+    ),
+    **{f"dequantize of {own}": (dequantize, own.draw((K, N))) for own in (MXFP4, NVFP4, NF4)},
     "a QuantizedArray": (
         lambda *own: QuantizedArray(*own[:2], (G, 1), own[2]).dequantize(),
         Q,
@@ -128,6 +158,77 @@ def test_spellings(name):
 )
 def test_what_only_looks_alike_keeps_its_value(weights):
     check(lambda x, q, s: product(x, weights(q, s)), X, Q.astype(np.int8), S)
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        lambda q, s, c: c[q.astype(int) - 3] * repeated(s, G, 1),
+        lambda q, s, c: c[q.astype(jnp.int4).astype(int)] * repeated(s, G, 1),
+        lambda q, s, c: c[(q.astype(int) * 2).astype(np.uint8)] * repeated(s, G, 1),
+        lambda q, s, c: c[:8][q.astype(int)] * repeated(s, G, 1),
+        lambda q, s, c: (c[q.astype(int)] - 1) * repeated(s, G, 1),
+        lambda q, s, c: jnp.take_along_axis(c[:, None] * s[0], q.astype(int), 0) * s[1],
+        lambda q, s, c: q.astype(F32) * repeated(SMALL.astype(F32), 16, 1) * s[0],
+        lambda q, s, c: q.astype(F32) * repeated(jnp.asarray(SMALL).astype(F32) * s[0], 16, 1),
+        lambda q, s, c: q.astype(F32) * repeated(jnp.asarray(SMALL).astype(F32), 16, 1) * s[0],
+        lambda q, s, c: q.astype(F32) * repeated(2 / jnp.asarray(SMALL).astype(F32), 16, 1),
+        lambda q, s, c: q.astype(F32) / repeated(jnp.asarray(SMALL).astype(F32), 16, 1) * 2,
+    ],
+)
+def test_what_only_looks_like_a_codebook_or_a_tensor_scale_keeps_its_value(weights):
+    check(lambda x, *own: product(x, weights(*own)), X, NIBBLES, S.astype(F32), TABLE)
+
+
+@pytest.mark.parametrize(
+    "name", ["MXFP4", "NVFP4", "NVFP4, scales first", f"dequantize of {MXFP4}"]
+)
+def test_scales_of_one_byte_are_read_as_stored_too(name):
+    weights, *arrays = SPELLINGS[name]
+    traced = jax.make_jaxpr(fused(lambda x, *own: product(x, weights(*own))))(X, *arrays)
+    (call,) = (eqn for eqn in equations_in(traced) if eqn.primitive.name == "cutlass_gemm")
+    assert call.invars[2].aval.dtype.itemsize == 1
+
+
+@pytest.mark.parametrize("b", [MXFP4, NVFP4, NF4], ids=str)
+def test_experts_from_dequantize(kernels, b):
+    def layer(x, w, sizes):
+        return lax.ragged_dot(x, dequantize(w), sizes, preferred_element_type=F32)
+
+    arguments = X, b.draw((2, K, N)), np.array([3, 5], np.int32)
+    w, found = exact(arguments[1]), jax.device_get(jax.jit(fused(layer))(*arguments))
+    assert_matches(found, np.concatenate([exact(X[:3]) @ w[0], exact(X[3:]) @ w[1]]))
+    assert largest_float(fused(layer), *arguments) < K * N
+
+
+def scanned(x, layers):
+    def layer(x, own):
+        z = product(x, own["weights"].T)
+        return jnp.sign(z + own["bias"]).astype(BF16), z
+
+    return lax.scan(layer, x, dequantize(layers), reverse=True)
+
+
+@pytest.mark.parametrize("b", [MXFP4, NVFP4, NF4, Format(zero_point="uint4")], ids=str)
+@pytest.mark.every_jax
+def test_a_stack_that_is_dequantised_before_its_scan(kernels, b):
+    layers = {"weights": b.draw((3, K, K)).mT, "bias": integers((3, K), F32)}
+    check(scanned, X, layers)
+    assert largest_float(fused(scanned), X, layers) < K * K
+
+
+@pytest.mark.parametrize("around", [lambda f: fused(jax.grad(f)), lambda f: jax.grad(fused(f))])
+def test_the_gradient_through_such_a_stack(around):
+    def loss(x, stack):
+        def layer(total, w):
+            return total + product(x, w)[:, ::2].sum(), None
+
+        return lax.scan(layer, F32(0), dequantize(stack))[0]
+
+    stack = NF4.draw((2, K, N))
+    found = jax.device_get(jax.jit(around(loss))(X, stack))
+    assert_matches(found, np.broadcast_to(exact(stack)[..., ::2].sum((0, 2)), X.shape))
+    assert largest_float(around(loss), X, stack) < K * N
 
 
 def test_a_gate_with_heads_on_kernels(kernels):

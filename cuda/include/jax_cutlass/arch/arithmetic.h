@@ -24,6 +24,13 @@ JC_DEVICE uint32 pack_float8_pair(float low, float high) {
   return pair;
 }
 
+// Converts the two e4m3 in the low half to float16, exactly. It needs kHasFloat8.
+JC_DEVICE uint32 unpack_float8_pair(uint32 bytes) {
+  uint32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16(bytes)));
+  return pair;
+}
+
 // a * b + c on both halves.
 template <class Format>
 JC_DEVICE uint32 fma_pair(uint32 a, uint32 b, uint32 c) {
@@ -52,6 +59,13 @@ JC_DEVICE uint32 round_to_tf32(float value) {
 // Nibble i of the selector picks byte i of the result from the eight bytes of (low, high).
 JC_DEVICE uint32 permute_bytes(uint32 low, uint32 high, uint32 selector) {
   return __byte_perm(low, high, selector);
+}
+
+// The same, but a nibble of 8 or more fills its byte with the top bit of the one that it picks.
+JC_DEVICE uint32 permute_bytes_or_signs(uint32 low, uint32 high, uint32 selector) {
+  uint32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
 }
 
 // (value & mask) ^ flip, which the compiler would split in two when both are constants.

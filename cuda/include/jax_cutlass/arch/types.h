@@ -20,6 +20,8 @@ struct BFloat16;
 struct TFloat32;
 struct Float8E4M3;
 struct Float8E5M2;
+struct Float8E8M0;
+struct Float4E2M1;
 struct Int4;
 struct UInt4;
 

@@ -91,6 +91,30 @@ struct Format<Float8E5M2> {
   static JC_DEVICE uint32 encode(float value) { return encode_float8<2, 15, 0x7c>(value); }
 };
 
+// Kernels only read these two.
+template <>
+struct Format<Float8E8M0> {
+  static constexpr int kBits = 8;
+  using Value = float;
+
+  static JC_DEVICE float decode(uint32 bits) {
+    // The top bit of the mantissa makes code 0 into 2^-127, and code 255 into NaN.
+    const bool is_end = ((bits + 1) & 0xfe) == 0;
+    return bit_cast<float>((bits & 0xff) << 23 | (is_end ? 1u << 22 : 0));
+  }
+};
+
+template <>
+struct Format<Float4E2M1> {
+  static constexpr int kBits = 4;
+  using Value = float;
+
+  static JC_DEVICE float decode(uint32 bits) {
+    // As float32 the value is 2^126 times too small.
+    return 0x1p126f * bit_cast<float>((bits & 7) << 22 | (bits & 8) << 28);
+  }
+};
+
 template <>
 struct Format<Int4> {
   static constexpr int kBits = 4;
@@ -120,6 +144,13 @@ inline constexpr bool kIsFloat16 = kSame<Element, Float16> || kSame<Element, BFl
 
 template <class Element>
 inline constexpr bool kIsFloat8 = kSame<Element, Float8E4M3> || kSame<Element, Float8E5M2>;
+
+template <class Element>
+inline constexpr bool kIsNarrowUnsigned = kSame<ValueOf<Element>, uint8>;
+
+template <class Element>
+inline constexpr bool kIsNarrowInteger =
+    kSame<ValueOf<Element>, int8> || kIsNarrowUnsigned<Element>;
 
 // What sums of products of this element are kept in.
 template <class Element>

@@ -6,12 +6,22 @@
 namespace jax_cutlass {
 
 struct Absent {};
+// Sixteen floats, which the stored values index.
+struct Codebook {};
+// One float, which multiplies the whole matrix.
+struct TensorScale {};
+
+inline constexpr int kCodebookEntries = 16;
 
 // A factor's stored values stand for `(value - zero point) * scale`, rounded to `Dequantized`.
 // Either array may be `Absent`. Each of their elements serves a `Block` of the factor, in which 0
 // spans the whole axis. In every tile of the kernel, the cells of the shape `Step` lie within one
 // block each.
-template <class Dequantized_, class Scale_, class ZeroPoint_, class Block_, class Step_>
+//
+// Without zero points, each matrix may have a Codebook or a TensorScale as its `Extra`. One aligned
+// load can bring `Vector` scales of a row.
+template <class Dequantized_, class Scale_, class ZeroPoint_, class Block_, class Step_,
+          class Extra = Absent, int Vector = 1>
 struct Scaling {
   using Dequantized = Dequantized_;
   using Scale = Scale_;
@@ -20,10 +30,20 @@ struct Scaling {
   using Step = Step_;
   static constexpr bool kHasScale = !kSame<Scale, Absent>;
   static constexpr bool kHasZeroPoint = !kSame<ZeroPoint, Absent>;
+  static constexpr bool kHasCodebook = kSame<Extra, Codebook>;
+  static constexpr bool kHasTensorScale = kSame<Extra, TensorScale>;
+  static constexpr int kVector = Vector;
+  static_assert(!kHasZeroPoint || (kSame<Extra, Absent> && Vector == 1));
 };
 
 // For a factor that is multiplied as it is stored.
 using Unscaled = Scaling<Absent, Absent, Absent, Shape<0, 0>, Shape<1, 1>>;
+
+// Whether a 16-bit float is known to hold every value of a scale's or a zero point's format.
+template <class Wide, class T>
+inline constexpr bool kHolds =
+    kSame<T, Absent> || kSame<T, Wide> || kSame<T, Int4> || kSame<T, UInt4> || kSame<T, int8> ||
+    kSame<T, uint8> || kIsFloat8<T> || (kSame<T, Float8E8M0> && kSame<Wide, BFloat16>);
 
 // What applies to one block.
 struct BlockScale {
@@ -65,6 +85,8 @@ template <class Scaling>
 struct ScalesRef {
   TensorRef<typename Scaling::Scale, Strided> scales;
   TensorRef<typename Scaling::ZeroPoint, Strided> zero_points;
+  // One row: the codebook or the tensor scale.
+  TensorRef<float, Strided> extra;
 
   struct Pending {
     PendingElement<typename Scaling::Scale> scale;
@@ -77,6 +99,12 @@ struct ScalesRef {
   JC_DEVICE void load(Pending& pending, Coord at, bool valid) const {
     pending.scale.load(scales, block_of(at), valid);
     pending.zero_point.load(zero_points, block_of(at), valid);
+  }
+
+  // The scales of `Scaling::kVector` blocks along K, from a multiple of as many.
+  JC_DEVICE auto load_vector(Coord at, bool valid) const {
+    using Vector = Packed<typename Scaling::Scale, Scaling::kVector>;
+    return Vector{arch::load_global<Vector::kBytes>(scales.address(block_of(at)), valid)};
   }
 
   // For `Count` blocks along K from `at` on, with no zero points. The matrix goes on for `length`
@@ -120,8 +148,10 @@ template <class Scaling, class Desc>
 JC_DEVICE ScalesRef<Scaling> scales_of(const Desc& desc, int factor,
                                        const BatchCoord<Desc::kBatchRank>& batch) {
   if constexpr (Scaling::kHasScale) {
-    return {desc.scales[factor][0].template matrix<typename Scaling::Scale, Strided>(batch),
-            desc.scales[factor][1].template matrix<typename Scaling::ZeroPoint, Strided>(batch)};
+    const auto& [first, second] = desc.scales[factor];
+    return {first.template matrix<typename Scaling::Scale, Strided>(batch),
+            second.template matrix<typename Scaling::ZeroPoint, Strided>(batch),
+            second.template matrix<float, Strided>(batch)};
   } else {
     return {};
   }

@@ -41,7 +41,8 @@ struct GemmDesc {
 // A problem in which some factor has scales.
 template <class Desc>
 struct WithScales : Desc {
-  // For A and then each B: the scales and the zero points, with strides that count blocks.
+  // For A and then each B: the scales, with strides that count blocks, and then any zero points,
+  // codebook or tensor scale.
   TensorDesc<Desc::kBatchRank> scales[1 + Desc::kProducts][2];
 };
 

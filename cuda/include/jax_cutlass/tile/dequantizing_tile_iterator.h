@@ -10,11 +10,11 @@ namespace jax_cutlass {
 // integer, which then lies in the mantissa of 2^23.
 template <class Stored, int Count>
 JC_DEVICE float as_float(const Packed<Stored, Count>& values, int index) {
-  if constexpr (kIsFloat8<Stored>) {
+  if constexpr (!kIsNarrowInteger<Stored>) {
     return values[index];
   } else {
     constexpr int kWidth = kBits<Stored>;
-    constexpr uint32 kBias = 0x4b000000 | (kSame<Stored, UInt4> ? 0 : 1u << (kWidth - 1));
+    constexpr uint32 kBias = 0x4b000000 | (kIsNarrowUnsigned<Stored> ? 0 : 1u << (kWidth - 1));
     const uint32 bits = values.words.word[index * kWidth / 32] >> index * kWidth % 32;
     return bit_cast<float>(arch::mask_and_flip(bits, (1u << kWidth) - 1, kBias)) -
            bit_cast<float>(uint32(kBias));
@@ -55,15 +55,22 @@ class DequantizingTileIterator {
     typename Values::Fragment values;
     typename Scales::Pending scales[kCount / kSharers][Map::kVector / kRun];
     bool valid[kCount];
+    TensorRef<float, Strided> codebook;
+    float tensor_scale;
 
     JC_DEVICE Vector operator[](int access) const {
       ValueOf<Element> results[Map::kVector];
 #pragma unroll
       for (int index = 0; index < Map::kVector; ++index) {
         const BlockScale block = scales[access / kSharers][index / kRun].get();
-        results[index] = block.apply(as_float(values[access], index));
+        float value = as_float(values[access], index);
+        if constexpr (Scaling::kHasCodebook) {
+          value = codebook.load({0, values[access][index]}, valid[access])[0];
+        }
+        value = block.apply(value);
+        results[index] = Scaling::kHasTensorScale ? value * tensor_scale : value;
       }
-      // Beyond the edge, a zero point would otherwise make the zeros into something else.
+      // Beyond the edge, a zero point or a codebook would make the zeros into something else.
       Vector vector = Vector::from(results);
 #pragma unroll
       for (uint32& word : vector.words.word) word &= -uint32(valid[access]);
@@ -79,6 +86,10 @@ class DequantizingTileIterator {
 
   JC_DEVICE void load(Fragment& fragment) const {
     values_.load(fragment.values);
+    fragment.codebook = scales_.extra;
+    // A thread's first access is inside the matrix if any is.
+    fragment.tensor_scale =
+        Scaling::kHasTensorScale ? scales_.extra.load({0, 0}, values_.valid(0))[0] : 1;
 #pragma unroll
     for (int access = 0; access < Map::kAccesses; ++access) {
       fragment.valid[access] = values_.valid(access);

@@ -13,7 +13,10 @@ namespace jax_cutlass {
 // ldmatrix transposes only 16-bit units, so narrower elements that are not K-major arrive kRun
 // neighbouring rows to a lane. They are left there: kRun groups then share 8 * kRun rows, and the
 // accumulators are permuted to match.
-template <class SharedLayout, class Input, int Rows, bool IsA>
+//
+// Two narrow elements lie at the low end of each half of their register. Without `Spreads`, K-major
+// ones stay side by side, as they are stored.
+template <class SharedLayout, class Input, int Rows, bool IsA, bool Spreads = true>
 class MmaFragmentStream {
   using Stored = typename SharedLayout::Element;
   static constexpr bool kKMajor = SharedLayout::kRowsContiguous;
@@ -115,7 +118,7 @@ class MmaFragmentStream {
 
   static JC_DEVICE Register gather(SharedAddress address) {
     const auto words = arch::load_shared<kPerRegister * kBits<Stored> / 8>(address);
-    if constexpr (kWidens) {
+    if constexpr (kWidens && Spreads) {
       return words.word[0] | words.word[0] << (16 - kBits<Stored>)&0xffff0000;
     } else {
       return bit_cast<Register>(words);

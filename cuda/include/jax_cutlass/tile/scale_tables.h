@@ -1,11 +1,12 @@
 // Streams the scales of each stage into shared memory, beside the values that TMA brings.
 //
 // TMA takes only a few layouts, and scales come in many. So the producer's three spare warps load
-// them, and write each as float32.
+// them, and write each in 32 bits.
 #pragma once
 
 #include <jax_cutlass/arch/thread.h>
 #include <jax_cutlass/core/scales.h>
+#include <jax_cutlass/tile/look_up.h>
 
 namespace jax_cutlass {
 
@@ -13,7 +14,8 @@ inline constexpr int kScaleLoadingWarps = 3;
 // The stages whose scales they load at once, if they have the registers.
 inline constexpr int kMostScaleSteps = 4;
 
-// One factor's entries for a stage of `Rows` by `Depth` values: one for each `Scaling::Step`.
+// One factor's entries for a stage of `Rows` by `Depth` values: one for each `Scaling::Step`. Any
+// codebook or tensor scale follows them.
 template <class Scaling, int Rows, int Depth>
 class ScaleTable {
   static constexpr int kThreads = kScaleLoadingWarps * kWarpSize;
@@ -21,9 +23,24 @@ class ScaleTable {
   static constexpr int kColumns = Depth / Scaling::Step::kColumns;
   static constexpr int kEntries = Scaling::kHasScale ? kRows * kColumns : 0;
   static constexpr int kEntryBytes = Scaling::kHasZeroPoint ? 8 : 4;
-  static constexpr int kLoads = (kEntries + kThreads - 1) / kThreads;
+  static constexpr int kVector = Scaling::kVector;
+  static constexpr int kLoads = (kEntries / kVector + kThreads - 1) / kThreads;
   // Neighbouring threads take neighbours along the longer side.
   static constexpr bool kRowsFirst = kRows >= kColumns;
+
+  static JC_CONSTEXPR int registers_for_a_load() {
+    if constexpr (kVector > 1) {
+      return divide_up(kVector * kBits<typename Scaling::Scale>, 32);
+    } else {
+      return kEntryBytes / 4;
+    }
+  }
+
+  // Vectors are numbered as they lie in memory.
+  static JC_DEVICE Coord vector_origin(uint32 vector) {
+    constexpr uint32 kInRow = kColumns / kVector;
+    return {int(vector / kInRow), int(vector % kInRow) * kVector * Scaling::Step::kColumns};
+  }
 
   // Then a line's next stages may be one vector. The loading warps share their schedulers with the
   // multiplying ones, so fewer loads make an fp8 kernel several percent faster.
@@ -38,19 +55,44 @@ class ScaleTable {
 
  public:
   using Step = typename Scaling::Step;
-  static constexpr int kBytes = round_up(kEntries * kEntryBytes, 16);
-  static constexpr int kRegisters = kLoads * kEntryBytes / 4;
+  static constexpr int kExtraAt = round_up(kEntries * kEntryBytes, 16);
+  static constexpr int kExtras =
+      Scaling::kHasCodebook ? kCodebookEntries : Scaling::kHasTensorScale;
+  static constexpr int kBytes = kExtraAt + round_up(4 * kExtras, 16);
+  static constexpr int kRegisters = kLoads * registers_for_a_load();
+  // Whether a codebook lies as LookUpCodebook reads it. float16 lacks the range, and gets floats.
+  static constexpr bool kHasPlanes =
+      Scaling::kHasCodebook && kSame<typename Scaling::Dequantized, BFloat16>;
+  // Whether each entry is its scale twice, in 16 bits. With short blocks, converting the scales
+  // would otherwise be a good part of the multiplying warps' work.
+  static constexpr bool kHasPairs = kVector > 1 && Step::kColumns > 1 && !Scaling::kHasCodebook &&
+                                    kHolds<typename Scaling::Dequantized, typename Scaling::Scale>;
 
   // A thread's entries for several stages in a row.
   template <int Steps>
   struct Fragment {
-    typename ScalesRef<Scaling>::Pending entries[larger(1, kLoads)][Steps];
+    Conditional<(kVector > 1), Packed<typename Scaling::Scale, kVector>,
+                typename ScalesRef<Scaling>::Pending>
+        entries[larger(1, kLoads)][Steps];
+    float extra;
   };
 
   template <int Steps>
   static JC_DEVICE void copy(const ScalesRef<Scaling>& scales, Coord origin, Coord extent,
                              int thread, Fragment<Steps>& fragment) {
-    if constexpr (Steps == kMostScaleSteps && has_one_scale_in_a_line()) {
+    if constexpr (kExtras > 0) {
+      // The rows beyond the last group have an empty K, and no matrix.
+      fragment.extra = scales.extra.load({0, thread}, thread < kExtras && origin.inside(extent))[0];
+    }
+    if constexpr (kVector > 1) {
+#pragma unroll
+      for (int index = 0; index < Steps * kLoads; ++index) {
+        const int step = index / kLoads, vector = index % kLoads * kThreads + thread;
+        const Coord at = origin + vector_origin(vector) + Coord{0, step * Depth};
+        fragment.entries[index % kLoads][step] =
+            scales.load_vector(at, vector < kEntries / kVector && at.inside(extent));
+      }
+    } else if constexpr (Steps == kMostScaleSteps && has_one_scale_in_a_line()) {
       const Coord left = extent - origin;
 #pragma unroll
       for (int load = 0; load < kLoads; ++load) {
@@ -80,12 +122,30 @@ class ScaleTable {
 #pragma unroll
     for (int load = 0; load < kLoads; ++load) {
       const int entry = load * kThreads + thread;
-      const BlockScale block = fragment.entries[load][step].get();
-      const float values[] = {block.scale, block.zero_point};
-      if (entry < kEntries) {
-        arch::store_shared(table + entry * kEntryBytes,
-                           Packed<float, kEntryBytes / 4>::from(values).words);
+      if constexpr (kVector > 1) {
+        if (entry >= kEntries / kVector) continue;
+        const SharedAddress first = table + offset(vector_origin(entry));
+#pragma unroll
+        for (int index = 0; index < kVector; ++index) {
+          float scale = element(fragment.entries[load][step], index);
+          if constexpr (kHasPairs) {
+            scale = bit_cast<float>(arch::pack_pair<typename Scaling::Dequantized>(scale, scale));
+          }
+          write(first + offset({0, index * Step::kColumns}), scale);
+        }
+      } else {
+        const BlockScale block = fragment.entries[load][step].get();
+        const float values[] = {block.scale, block.zero_point};
+        if (entry < kEntries) {
+          arch::store_shared(table + entry * kEntryBytes,
+                             Packed<float, kEntryBytes / 4>::from(values).words);
+        }
       }
+    }
+    if constexpr (kHasPlanes) {
+      if (thread < kExtras) LookUpCodebook::write(table + kExtraAt, thread, fragment.extra);
+    } else if constexpr (kExtras > 0) {
+      if (thread < kExtras) write(table + kExtraAt + 4 * thread, fragment.extra);
     }
   }
 
@@ -104,6 +164,25 @@ class ScaleTable {
     } else {
       return {1, 0};
     }
+  }
+
+  // The tensor scale, or an entry of a codebook that has no planes.
+  static JC_DEVICE float read_extra(SharedAddress table, uint32 index = 0) {
+    return Packed<float, 1>{arch::load_shared<4>(table + kExtraAt + 4 * index)}[0];
+  }
+
+ private:
+  static JC_DEVICE float element(const auto& scales, int index) {
+    if constexpr (kSame<typename Scaling::Scale, Float8E4M3>) {
+      const uint32 bytes = scales.words.word[index / 4] >> index % 4 / 2 * 16;
+      return Packed<Float16, 2>{{{arch::unpack_float8_pair(bytes)}}}[index % 2];
+    } else {
+      return scales[index];
+    }
+  }
+
+  static JC_DEVICE void write(SharedAddress address, float value) {
+    arch::store_shared(address, Packed<float, 1>::from(&value).words);
   }
 };
 

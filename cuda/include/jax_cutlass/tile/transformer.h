@@ -40,8 +40,8 @@ struct WidenPair {
   static constexpr uint32 kUnits = kHalf ? 0x6400 : 0x4300 - (Shift << 7);
 
   // An integer that fits into that mantissa is one instruction away from its value plus kBias.
-  static constexpr bool kFits = kBits<From> == 4 || (kSame<From, int8> && kHalf);
-  static constexpr uint32 kSign = kSame<From, UInt4> ? 0 : 1u << (kBits<From> - 1);
+  static constexpr bool kFits = kBits<From> == 4 || (kIsNarrowInteger<From> && kHalf);
+  static constexpr uint32 kSign = kIsNarrowUnsigned<From> ? 0 : 1u << (kBits<From> - 1);
   static constexpr float kBias = (kHalf ? 1024 : 128) + kSign;
 
   static JC_DEVICE uint32 biased(uint32 pair) {
@@ -55,6 +55,10 @@ struct WidenPair {
       // Seven bits fit. The sign bit turns the 128 that is subtracted into 256.
       return subtract(arch::mask_and_flip(pair, both(0x7f), both(kUnits)),
                       arch::mask_and_flip(pair, both(0x80), both(kUnits)));
+    } else if constexpr (kSame<From, uint8>) {
+      // Here the top bit turns the 128 that is subtracted into 0.
+      return subtract(arch::mask_and_flip(pair, both(0x7f), both(kUnits)),
+                      (~pair >> 7 & both(1)) * kUnits);
     } else if constexpr (kSame<From, Float8E4M3>) {
       // Aligns the mantissas and corrects the exponent's bias. Only NaN carries into bit 7.
       const uint32 magnitude = pair & both(0x7f);

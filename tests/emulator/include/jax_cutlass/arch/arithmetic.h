@@ -23,9 +23,11 @@ uint32 fma_pair(uint32 a, uint32 b, uint32 c) {
 }
 
 uint32 pack_float8_pair(float low, float high);
+uint32 unpack_float8_pair(uint32 bytes);
 float float16_to_float(uint16 bits);
 uint32 round_to_tf32(float value);
 uint32 permute_bytes(uint32 low, uint32 high, uint32 selector);
+uint32 permute_bytes_or_signs(uint32 low, uint32 high, uint32 selector);
 uint32 mask_and_flip(uint32 value, uint32 mask, uint32 flip);
 int population_count(uint64 bits);
 int leading_zeros(uint64 bits);
