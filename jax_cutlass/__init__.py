@@ -10,6 +10,7 @@ from jax_cutlass._fuse import fuse
 from jax_cutlass._gemm import cutlass_gemm
 from jax_cutlass._kernels.config import GemmConfig
 from jax_cutlass._layouts import ColumnMajor, ColumnMajorInterleaved
+from jax_cutlass._load_checkpoint import load_checkpoint
 from jax_cutlass._quantize import quantize
 from jax_cutlass._quantized import QuantizedArray, dequantize
 from jax_cutlass._ragged_dot import ragged_dot
@@ -29,6 +30,7 @@ __all__ = [
     "explain",
     "fuse",
     "linear_cross_entropy",
+    "load_checkpoint",
     "quantize",
     "ragged_dot",
 ]
