@@ -17,6 +17,7 @@ from jax_cutlass import (
     quantize,
 )
 from tests.kernels.harness import E4M3, E5M2
+from tests.quantized.formats import MXFP4, NF4, NVFP4
 
 needs_nvrtc = pytest.mark.skipif(
     not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")),
@@ -59,10 +60,21 @@ def quantised(gemm, of_b, of_a=None):
     return lambda a, *b: gemm(narrow(a, *of_a) if of_a else a, *(narrow(own, *of_b) for own in b))
 
 
+def published(gemm, kind, m, n, k):
+    """A product with weights in one of `formats`, as a function of their leaves."""
+    like = jax.eval_shape(lambda: kind.draw((2 * kind.block[0], 2)))
+    counts = {"values": (n, k), "scale": (n, k // kind.block[0])}
+    paths, structure = jax.tree.flatten_with_path(like)
+    leaves = [shaped(*counts.get(path.name, x.shape), dtype=x.dtype) for (path,), x in paths]
+    return lambda x, *own: gemm(x, structure.unflatten(own)), shaped(m, k), *leaves
+
+
+PUBLISHED = {"mxfp4": MXFP4, "nvfp4": NVFP4, "nf4": NF4}
 GROUPS, BLOCKS = ("uint4", (128, 1)), ((E4M3, (128, 128)), (E4M3, (1, 128)))
 FAMILIES = {
     "quantizer": (fuse(on("warp"), float8=lambda _: True), *factors(64, 64, 64)),
     "warp-groups": (quantised(on("warp"), GROUPS), *factors(64, 64, 256)),
+    **{f"warp-{name}": published(on("warp"), own, 64, 64, 256) for name, own in PUBLISHED.items()},
     "warp": every_port("warp"),
     "warp-odd": (on("warp", out_layout=ColumnMajorInterleaved(3)), *factors(33, 33, 33, "float16")),
     "warp-tf32-split": (on("warp", split_k=2), *factors(64, 64, 256, "float32")),
@@ -151,6 +163,15 @@ REALISTIC = {
     "groups-gated": (quantised(gated, GROUPS), *factors(8, 14336, 4096), shaped(4096, 14336)),
     "groups-256": (quantised(cutlass_gemm, GROUPS), *factors(256, 14336, 4096)),
     "groups-prefill": (quantised(cutlass_gemm, GROUPS), *LARGE()),
+    **{
+        f"{name}-{m}": published(cutlass_gemm, kind, m, 14336, 4096)
+        for name, kind in PUBLISHED.items()
+        for m in (8, 128)
+    },
+    "int8-scales": (
+        quantised(functools.partial(cutlass_gemm, transpose_b=True), *[("int8", (1, 4096))] * 2),
+        *LARGE(),
+    ),
     "float8-weights": (quantised(cutlass_gemm, BLOCKS[0]), *factors(8, 14336, 4096)),
     "float8-blocks": (
         quantised(functools.partial(cutlass_gemm, transpose_b=True), *BLOCKS),

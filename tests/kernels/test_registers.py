@@ -81,6 +81,7 @@ CASES = {"deferring": (deferring, *factors(1024, 1024, 128)), "hopper": HOPPER["
 CASES |= {"chain": HOPPER["chain-bfloat16"], "attention": list(ATTENTION.values())[1]}
 CASES |= {name: FAMILIES[name] for name in ("warp", "simt", "warp-tf32-split")}
 CASES |= {name: REALISTIC[name] for name in ("plain", "residual", "float8", "float8-inference")}
+CASES |= {name: REALISTIC[name] for name in ("nvfp4-8", "nf4-8")} | {"nf4": FAMILIES["warp-nf4"]}
 
 
 @pytest.mark.parametrize("name", CASES)

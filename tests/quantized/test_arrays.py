@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_cutlass import QuantizedArray, cutlass_gemm, quantize
-from tests.kernels.harness import E4M3, E5M2, integers
-from tests.quantized.formats import Format, exact
+from jax_cutlass import QuantizedArray, cutlass_gemm, dequantize, dot_general, explain, quantize
+from tests.kernels.harness import E4M3, E5M2, assert_matches, integers
+from tests.quantized.formats import E2M1, E8M0, MXFP4, NF4, NVFP4, Format, exact
 
 pytestmark = pytest.mark.every_jax
 
@@ -28,6 +28,67 @@ def test_what_it_stands_for(transposed):
     np.testing.assert_array_equal(array.dequantize("float32"), exact(array))
     np.testing.assert_array_equal(array.mT.dequantize("float32"), exact(array).mT)
     assert array.mT.mT.block == array.block
+
+
+@pytest.mark.parametrize(
+    "kind", [MXFP4, NVFP4, NF4, Format(E2M1, scale=E8M0, has_tensor_scale=True)], ids=str
+)
+def test_published_formats_stand_for_their_values_and_slice_as_stacks(kind):
+    array = kind.draw((2, 70, 45))
+    np.testing.assert_array_equal(array.dequantize("float32"), exact(array))
+    second = jax.tree.map(lambda leaf: leaf[1], array)
+    np.testing.assert_array_equal(second.T.dequantize("float32"), exact(array)[1].T)
+    assert second.dtype == second.dequantize().dtype and second.ndim == 2
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1, 1, 1)])
+def test_one_number_may_have_any_shape(shape):
+    two, values = np.full(shape, 2, np.float32), np.full((3, 4, 6), 9, np.uint8)
+    array = QuantizedArray(values, two, (2, 4), two, tensor_scale=two)
+    np.testing.assert_array_equal(array.dequantize("float32"), np.full((3, 4, 6), 28))
+
+
+def test_dequantize_replaces_only_quantised_arrays():
+    w, other = NF4.draw((64, 8)), np.arange(3)
+    tree = dequantize({"layers": [w, None], "other": other}, "float16")
+    assert tree["other"] is other and tree["layers"][0].dtype == jnp.float16
+    np.testing.assert_array_equal(tree["layers"][0], exact(w))
+
+
+@pytest.mark.parametrize("as_array", [np.asarray, jnp.asarray])
+def test_the_operators(kernels, as_array):
+    x, w = integers((3, 64), "float32"), NVFP4.draw((64, 8))
+    z = x @ exact(w)
+    found = as_array(x) @ w, w.T @ as_array(x.T), as_array(x[0]) @ w, w.T @ w
+    assert_matches(jax.device_get(found), (z, z.T, z[0], exact(w).T @ exact(w)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "numbers"),
+    [
+        ((5, 2, 32), (((2,), (1,)), ((1,), (0,)))),
+        ((5, 16), (((1,), (2,)), ((), ()))),
+        ((2, 32, 5), (((0, 1), (0, 1)), ((), ()))),
+    ],
+    ids=["a batch", "along N", "over matrices"],
+)
+def test_dot_general_takes_one_on_either_side(kernels, shape, numbers):
+    x, w = integers(shape, "bfloat16"), NF4.draw((2, 32, 16))
+    swapped = tuple(pair[::-1] for pair in numbers)
+
+    def both(dot, x, w):
+        return dot(x, w, numbers, None, jnp.float32), dot(w, x, swapped, None, jnp.float32)
+
+    expected = jax.device_get(both(jax.lax.dot_general, x.astype("f4"), exact(w).astype("f4")))
+    assert_matches(jax.device_get(both(dot_general, x, w)), expected)
+    records = explain(lambda x, w: both(dot_general, x, w), x, w)
+    assert ["uint4" in own.operand_dtypes for own in records] == [True, True]
+
+
+def test_float4_spans_its_range():
+    array = quantize(X, E2M1, (1, 16))
+    assert abs(exact(array.values)).max() == 6
+    assert (abs(exact(array) - X) <= 1.0001 * spread(array.scale, array)).all()
 
 
 def test_it_is_a_pytree_whose_transpose_moves_nothing():
@@ -53,6 +114,7 @@ def test_python_numbers_serve_every_block():
         ("int8", False, -128, 127),
         ("int4", False, -8, 7),
         ("uint4", False, 0, 15),
+        ("uint8", False, 0, 255),
     ],
 )
 def test_integers_are_the_nearest_and_span_their_range(dtype, symmetric, least, most):
@@ -85,6 +147,7 @@ def test_zeros_and_an_infinity_harm_no_other_row(dtype, symmetric):
 
 
 VALUES, SCALE = integers((200, 64), "int8"), np.ones((2, 64), np.float32)
+CODES = integers((200, 64), "uint4")
 
 
 @pytest.mark.parametrize(
@@ -99,6 +162,12 @@ VALUES, SCALE = integers((200, 64), "int8"), np.ones((2, 64), np.float32)
         (lambda: QuantizedArray(VALUES.astype(int), SCALE, (128, 1)), TypeError, "must be int8"),
         (lambda: QuantizedArray(VALUES[0], SCALE[0], (1, 1)), ValueError, "two axes"),
         (lambda: QuantizedArray(VALUES, SCALE, (128, 1)).dequantize("int8"), TypeError, "floating"),
+        (lambda: QuantizedArray(VALUES, 1, (1, 1), codebook=range(16)), TypeError, "must be uint4"),
+        (lambda: QuantizedArray(CODES, 1, (1, 1), codebook=[0.5] * 8), ValueError, "16 numbers"),
+        (lambda: QuantizedArray(CODES, 1, (1, 1), 8, codebook=[1] * 16), ValueError, "only one"),
+        (lambda: QuantizedArray(CODES, 1, (1, 1), tensor_scale=SCALE), ValueError, "one number"),
+        (lambda: NF4.draw((2, 4, 4)).T, ValueError, r"use \.mT"),
+        (lambda: dequantize({}, "int8"), TypeError, "floating"),
         (lambda: quantize(X, "uint4", (32, 1)), ValueError, "symmetric=False"),
         (lambda: quantize(X, E4M3, (32, 1), symmetric=False), ValueError, "no zero point"),
         (lambda: quantize(X, "float16", (32, 1)), TypeError, "must be int8"),

@@ -203,11 +203,22 @@ def test_export(b):
     assert_matches(jax.export.deserialize(stored).call(x, w), exact(x) @ exact(w))
 
 
-def test_a_stored_export_opens():
-    """Of `jit(cutlass_gemm)`, with a transposed array. The file never changes."""
-    stored = jax.export.deserialize(bytearray((ROOT / "tests/stored/quantized.bin").read_bytes()))
+@pytest.mark.parametrize(
+    ("name", "b"),
+    [
+        ("quantized", Format("int8", (32, 1), transposed=True)),
+        ("quantized_nvfp4", NVFP4),
+        ("quantized_nf4", NF4),
+    ],
+)
+def test_a_stored_export_opens_and_runs(name, b):
+    """Of `jit(cutlass_gemm)` for the CPU, with a transposed array. The files never change."""
+    stored = jax.export.deserialize(bytearray((ROOT / f"tests/stored/{name}.bin").read_bytes()))
     (_, w), _ = stored.in_tree.unflatten(stored.in_avals)
-    assert (w.shape, w.block) == ((64, 32), (32, 1))
+    assert (w.shape, w.block) == ((64, 32), b.block)
+    with jax.default_device(jax.devices("cpu")[0]):
+        x, w = integers((8, 64), "float32"), b.draw((64, 32))
+        assert_matches(jax.device_get(stored.call(x, w)), exact(x) @ exact(w))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])

@@ -164,7 +164,11 @@ def _format(found: Dequantization) -> Hashable:
 def _dtypes(found: Dequantization) -> list[Any]:
     """Returns the dtypes of the arrays that the kernel gets."""
     avals = [aval_of(view.array) for view in found.views]
-    return [array.dtype for array in jax.eval_shape(found.arrays, *avals)]
+    # Their shardings may be on another mesh than the present one.
+    plain = (
+        jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals
+    )
+    return [array.dtype for array in jax.eval_shape(found.arrays, *plain)]
 
 
 def _stored_arrays(found: Dequantization, factor: Atom, given: Sequence[Any]) -> list[jax.Array]:

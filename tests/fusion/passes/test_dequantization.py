@@ -10,7 +10,9 @@ from jax_cutlass import QuantizedArray, dequantize, explain, fuse
 from jax_cutlass._base.jaxprs import equations_in
 from tests.fusion.checks import check_fused, error
 from tests.fusion.pieces import fused
+from tests.kernels.compilation import published
 from tests.kernels.harness import E4M3, assert_matches, integers
+from tests.primitive.meshes import make_mesh
 from tests.quantized.formats import E2M1, E8M0, MXFP4, NF4, NVFP4, Format, exact
 
 M, K, N, G = 8, 128, 64, 32
@@ -229,6 +231,31 @@ def test_the_gradient_through_such_a_stack(around):
     found = jax.device_get(jax.jit(around(loss))(X, stack))
     assert_matches(found, np.broadcast_to(exact(stack)[..., ::2].sum((0, 2)), X.shape))
     assert largest_float(around(loss), X, stack) < K * N
+
+
+@pytest.mark.parametrize("b", [MXFP4, NVFP4, NF4], ids=str)
+@pytest.mark.parametrize("is_mapped", [False, True], ids=["explicit", "shard_map"])
+@pytest.mark.sweep
+def test_such_a_stack_on_a_mesh(emulator, b, is_mapped):
+    def layers(x, stack):
+        return lax.map(lambda w: product(x, w), dequantize(stack))
+
+    stack = b.draw((2, K, N))
+    expected = exact(X) @ exact(stack)
+    specs = jax.tree.map(lambda leaf: jax.P(None, "model") if leaf.ndim == 3 else jax.P(), stack)
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit)):
+        columns = jax.P(None, None, "model")
+        mapped = jax.shard_map(layers, in_specs=(jax.P(), specs), out_specs=columns)
+        function, stack = fused(mapped if is_mapped else layers), jax.device_put(stack, specs)
+        assert explain(function, X, stack)[0].operand_dtypes[1] == b.values
+        assert_matches(jax.device_get(jax.jit(function)(X, stack)), expected)
+
+
+@pytest.mark.parametrize("b", [MXFP4, NVFP4, NF4], ids=str)
+def test_published_formats_are_taken_when_decoding(b):
+    function, *arguments = published(lambda x, w: x @ dequantize(w), b, 8, 14336, 4096)
+    (gemm,) = explain(fuse(function), *arguments)
+    assert (gemm.kernel, gemm.operand_dtypes[1]) == ("mixed", b.values)
 
 
 def test_a_gate_with_heads_on_kernels(kernels):
