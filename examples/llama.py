@@ -19,7 +19,7 @@ import optax
 from llama_model import Config, Parameters, logits, loss, random_parameters
 from predictions import compare_logits
 
-from jax_cutlass import explain, fuse
+from jax_cutlass import dequantize, explain, fuse, load_checkpoint
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
@@ -42,11 +42,12 @@ LAYER_PARTS = {
 
 def published_model(config: Config) -> tuple[Parameters, Any]:
     """The parameters and the tokenizer."""
-    from huggingface_hub import hf_hub_download
-    from safetensors.flax import load_file
+    from huggingface_hub import snapshot_download
     from tokenizers import Tokenizer
 
-    tensors = load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
+    files = ["config.json", "model.safetensors", "tokenizer.json"]
+    folder = snapshot_download(REPOSITORY, allow_patterns=files)
+    tensors = dequantize(load_checkpoint(folder))
 
     def weight(name: str) -> jax.Array:
         return tensors[f"model.{name}.weight"].astype(jnp.float32)
@@ -55,7 +56,7 @@ def published_model(config: Config) -> tuple[Parameters, Any]:
         ours: jnp.stack([weight(f"layers.{layer}.{own}") for layer in range(config.layers)])
         for ours, own in LAYER_PARTS.items()
     }
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json").compile()
     return {"words": weight("embed_tokens"), "layers": layers, "gain": weight("norm")}, tokenizer
 
 
