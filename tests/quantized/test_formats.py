@@ -21,6 +21,7 @@ OTHERS = [
     Format("int4", (48, 1), E4M3, has_tensor_scale=True),
     Format(E2M1, (1000, 1), "float32", transposed=True),
     Format("uint4", (1000, 1), "bfloat16", has_codebook=True, has_tensor_scale=True),
+    Format(E2M1, (32, 1), E4M3, "uint4", transposed=True),
     Format(E4M3, (32, 1), E8M0, transposed=True),
     # As the input's gradient sees them.
     replace(MXFP4, block=(1, 32), transposed=False),

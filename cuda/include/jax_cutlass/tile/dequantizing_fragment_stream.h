@@ -9,6 +9,8 @@ namespace jax_cutlass {
 // In the place of a WidenPair, for values that a look-up has widened.
 template <class To>
 struct AlreadyWide : WidenPair<UInt4, To> {
+  static constexpr bool kFits = false;
+
   static JC_DEVICE uint32 apply(uint32 pair) { return pair; }
 };
 
