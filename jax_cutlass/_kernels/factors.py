@@ -38,7 +38,8 @@ def scale_step(
 
 def ragged_axes(problem: Problem) -> tuple[int | None, int | None]:
     """The axis that groups divide, in A and in the Bs."""
-    return {"m": (0, None), "k": (1, 1), None: (None, None)}[problem.grouped_axis]
+    axis = None if problem.trims_groups else problem.grouped_axis
+    return {"m": (0, None), "k": (1, 1), None: (None, None)}[axis]
 
 
 def blocked_tensors(factor: Factor) -> tuple[Tensor, ...]:
@@ -71,7 +72,9 @@ def factor_type(
         if scales.extra in _EXTRA_TYPES or vector > 1:
             parts += [_EXTRA_TYPES.get(scales.extra or "", "Absent"), str(vector)]
         arguments.append(f"Scaling<{', '.join(parts)}>")
-    return f"Factor<{', '.join(map(str, arguments))}>"
+    plain = f"Factor<{', '.join(map(str, arguments))}>"
+    wrapper = "Gathered" if factor.is_gathered else "Alternating" if factor.alternates else None
+    return f"{wrapper}<{plain}>" if wrapper else plain
 
 
 def table_size(

@@ -44,6 +44,12 @@ class Tensor:
     has_ragged_lines: bool = False
     # Where it starts in its buffer: at a whole vector.
     offset_bytes: int = 0
+    # If it is gathered: the buffer that says, in int32, which of its own buffer's lines each is.
+    indices: int | None = None
+
+    @property
+    def is_gathered(self) -> bool:
+        return self.indices is not None
 
     @functools.cached_property
     def rows_contiguous(self) -> bool:
@@ -134,6 +140,9 @@ class Factor(Tensor):
     """A or one of the Bs: a tensor that has K along its columns, and that a main loop reads."""
 
     scales: Scales | None = None
+    # For the Bs of a pair: whether they are the even and the odd rows of one matrix. Each then has
+    # that matrix's strides, and half of its rows.
+    alternates: bool = False
 
     @classmethod
     def of(cls, values: Tensor, scales: Scales | None = None) -> "Factor":
@@ -221,8 +230,8 @@ class Problem:
     # Whether float32 operands may be rounded to TF32.
     allows_tf32: bool
     groups: Groups | None = None
-    # In a sum of products, which has no batch: A and the Bs of each later term. They lie as the
-    # first do. Each term but the last counts in K as a whole number of TERM_STEP_BYTES.
+    # In a sum of products, which has no batch but groups along M: A and the Bs of each later term.
+    # They lie as the first do. Each term but the last counts in K as whole TERM_STEP_BYTES.
     later_terms: tuple[tuple[Factor, ...], ...] = ()
 
     def __hash__(self) -> int:
@@ -236,6 +245,11 @@ class Problem:
     @functools.cached_property
     def grouped_axis(self) -> str | None:
         return self.groups.axis if self.groups else None
+
+    @property
+    def trims_groups(self) -> bool:
+        """Whether groups divide a contiguous K, which the kernel still loads in whole steps."""
+        return self.grouped_axis == "k" and self.a.rows_contiguous and not self.a.has_ragged_lines
 
     @property
     def factors(self) -> tuple[Factor, ...]:
@@ -275,6 +289,11 @@ class Problem:
     @functools.cached_property
     def has_scales(self) -> bool:
         return bool(self.a.scales or self.b[0].scales)
+
+    @functools.cached_property
+    def picks_rows(self) -> bool:
+        """Whether a factor is gathered, or has every other row of its matrix."""
+        return any(factor.is_gathered or factor.alternates for factor in self.factors)
 
     @functools.cached_property
     def quantizes_results(self) -> bool:

@@ -16,8 +16,29 @@ struct Factor {
   using Scaling = Scaling_;
   static constexpr int kAlignment = Alignment;
   static constexpr bool kIsQuantized = !kSame<Scaling, Unscaled>;
+  static constexpr bool kIsGathered = false;
+  static constexpr bool kAlternates = false;
+  static constexpr bool kIsTrimmed = false;
   // What its values are once they are dequantised.
   using Nominal = Conditional<kIsQuantized, typename Scaling::Dequantized, Element>;
+};
+
+// A factor whose lines are picked from its matrix by indices. See WithIndices.
+template <class Plain>
+struct Gathered : Plain {
+  static constexpr bool kIsGathered = true;
+};
+
+// The Bs of a pair, if they are the even and the odd rows of one matrix that is contiguous along N.
+template <class Plain>
+struct Alternating : Plain {
+  static constexpr bool kAlternates = true;
+};
+
+// An A of 8 bits whose first and last steps hold elements outside the tile's range of K.
+template <class Plain>
+struct Trimmed : Plain {
+  static constexpr bool kIsTrimmed = true;
 };
 
 template <int BatchRank, int Products, int EpilogueTensors>
@@ -44,6 +65,13 @@ struct WithScales : Desc {
   // For A and then each B: the scales, with strides that count blocks, and then any zero points,
   // codebook or tensor scale.
   TensorDesc<Desc::kBatchRank> scales[1 + Desc::kProducts][2];
+};
+
+// A problem in which some factor or operand is gathered.
+template <class Desc, int Tensors>
+struct WithIndices : Desc {
+  // For A, each B and the epilogue's tensors: null, or an int32 for each line, which is in bounds.
+  GlobalAddress indices[Tensors];
 };
 
 }  // namespace jax_cutlass

@@ -15,6 +15,8 @@ struct Tile {
   int regular_row;
   int k_begin;
   int k_end;
+  // So many elements from `k_begin` on are another group's. See AlignedGroupsAlongK.
+  int k_skipped = 0;
   BatchCoord<BatchRank> batch;
 };
 
@@ -35,6 +37,9 @@ struct SchedulerParams {
   static constexpr bool kEndsInsideK = false;
   static constexpr int kFurtherTerms = 0;
   static constexpr bool kHasCounter = false;
+
+  // In HopperKernel, one warp calls this before the block synchronises.
+  JC_DEVICE void prepare() const {}
 
   // A derived schedule may move a tile here. `Unit` is the GemmShape of a cluster's tiles.
   template <class Unit, int BatchRank>
