@@ -137,4 +137,6 @@ def _packed_integers(tensors: Tensors, name: str, schemes: Sequence[_Scheme]) ->
         # Without act-order, it may be filled with -1.
         groups = None if (groups == -1).all() else groups
     values = unpack(words, dtype, 1, k, transposes=True)
+    # Sorting by group makes a copy of its own.
+    del words
     return in_groups(name, values, scale.T, zero_point, block[::-1], groups)

@@ -13,6 +13,8 @@ import numpy as np
 
 from jax_cutlass._base.dtypes import DType
 
+# On a CPU, JAX uses an array that is aligned to this where it lies, and copies any other.
+_ALIGNMENT = 64
 _WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _DTYPES: dict[str, DType] = {
@@ -148,7 +150,12 @@ class Tensors:
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
             raise ValueError(f"{name} has shape {list(entry.shape)}, but must have [{wanted}].")
         size = math.prod(entry.shape) * entry.dtype.itemsize
-        data = np.fromfile(entry.path, np.uint8, size, offset=entry.offset)
+        room = np.empty(size + _ALIGNMENT, np.uint8)
+        data = room[-room.ctypes.data % _ALIGNMENT :][:size]
+        with entry.path.open("rb") as file:
+            file.seek(entry.offset)
+            if file.readinto(data.data) != size:
+                raise ValueError(f"{entry.path} was cut short while {name} was being read.")
         return data.view(entry.dtype).reshape(entry.shape)
 
 

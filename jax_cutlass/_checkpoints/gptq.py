@@ -39,6 +39,8 @@ def read_gptq(settings: Settings, tensors: Tensors) -> Layers:
         if version == "gptq":
             zeros += np.int32(_ONES[int(width)])
         values, zero_point = unpack(words, dtype, 0, k), unpack(zeros, dtype, 1, n)
+        # Sorting by group makes a copy of its own.
+        del words
         yield f"{layer}.weight", in_groups(layer, values, scale, zero_point, (rows, 1), groups)
 
 

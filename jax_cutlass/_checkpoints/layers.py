@@ -44,6 +44,8 @@ def in_groups(
         raise ValueError(f"The g_idx of {name} does not make groups of {block[0]} inputs.")
     if groups is None or (np.diff(groups) >= 0).all():
         return layer_of(name, values, scale, block, zero_point).mT
+    # The packed words are freed only once they have been unpacked.
+    values.block_until_ready()
     order = jnp.asarray(np.argsort(groups, kind="stable").astype(np.int32))
     return with_order(layer_of(name, _rows(values, order), scale, block, zero_point), order).mT
 
