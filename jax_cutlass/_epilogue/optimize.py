@@ -37,7 +37,9 @@ def optimize(program: Program, narrow: Sequence[bool], shifted: Sequence[int] = 
     wide = {output for output, flag in zip(program.outputs, narrow, strict=True) if not flag}
     for number, node in reversed(nodes):
         # What a cast rounds to 16 bits is as narrow as such a result.
-        if number in wide and not (node.operation == "convert_element_type" and node.dtype in HALVES):
+        if number in wide and not (
+            node.operation == "convert_element_type" and node.dtype in HALVES
+        ):
             wide.update(node.arguments)
     asked = (number for number, node in nodes if isinstance(node.detail, Accuracy))
     exact = tested | wide | program.ancestors(asked)

@@ -18,7 +18,7 @@ def script(monkeypatch):
 
 def test_symmetric_patches_find_their_mirror_images(script):
     config = script.Config(width=32, heads=2, layers=1, grid=3)
-    parameters = script.random_parameters(config, jax.random.key(0))
+    parameters = script.random_parameters(config)
     halves = np.random.default_rng(0).normal(size=(1, 56, 4, 7, 3)).astype("float32")
     images = np.concatenate([halves, halves[..., ::-1, :]], -2).reshape(1, 56, 56, 3)
     for matches in script.compare_matches(config, parameters, images).values():

@@ -161,9 +161,9 @@ def _aliases(spec: GemmSpec, problem: Problem, tiling: Tiling, arrays: list[Any]
     """Pairs each operand that nothing reads afterwards with a result of the same layout, if any.
 
     That result may then overwrite it: a warp has loaded a slice before it stores that slice, and no
-    other warp touches it.
+    other warp uses it. A tile may load rows beyond its group's end, but drops what they give.
     """
-    if tiling.split_k > 1 or problem.groups:
+    if tiling.split_k > 1:
         return {}
     aliases: dict[int, int] = {}
     for operand in (problem.operands[index] for index in spec.donated):

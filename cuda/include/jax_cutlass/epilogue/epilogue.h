@@ -139,7 +139,8 @@ class Epilogue<EpilogueTraits<Fragments, Functor, List<Operands...>, List<Result
       map = &arguments.maps[kMap];
     }
     GlobalAddress indices = 0;
-    if constexpr (P::kGathers) indices = arguments.desc.indices[1 + Accumulators::kProducts + Index];
+    if constexpr (P::kGathers)
+      indices = arguments.desc.indices[1 + Accumulators::kProducts + Index];
     return {place, arguments.desc.epilogue[Index], map, is_inside, indices};
   }
 

@@ -173,7 +173,8 @@ class GatheredOperand : public Port {
 #pragma unroll
     for (int element = 0; element < Fragments::kElements; element += kRun) {
       const Coord step = Fragments::step(element);
-      const GlobalAddress line = matrix.address({rows[element], access.origin.column + first.column});
+      const GlobalAddress line =
+          matrix.address({rows[element], access.origin.column + first.column});
       const Run run{arch::load_global<Run::kBytes>(line + step.column * (kBits<Element> / 8),
                                                    step.inside(access.remaining(first)))};
 #pragma unroll

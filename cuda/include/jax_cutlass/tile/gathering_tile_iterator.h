@@ -7,8 +7,8 @@ namespace jax_cutlass {
 
 inline constexpr int kGatheringWarps = 3;
 
-// A tile has `Lines` lines, and moves along K. Eight neighbouring threads take 128 bytes of one line
-// in each pass. So few threads keep up with the tensor cores only if an address is cheap. Each
+// A tile has `Lines` lines, and moves along K. Eight neighbouring threads take 128 bytes of one
+// line in each pass. So few threads keep up with the tensor cores only if an address is cheap. Each
 // therefore holds the indices of all its lines, and counts vectors of 16 bytes in 32 bits.
 template <class Element, class Layout, int Lines>
 class GatheringTileIterator {
@@ -23,7 +23,8 @@ class GatheringTileIterator {
   // on may read as anything.
   JC_DEVICE GatheringTileIterator(const auto& tensor, GlobalAddress indices, Coord origin, int low,
                                   Coord high, int thread)
-      : pitch_(uint32(Layout::kRowsContiguous ? tensor.row_stride : tensor.column_stride) / kVector),
+      : pitch_(uint32(Layout::kRowsContiguous ? tensor.row_stride : tensor.column_stride) /
+               kVector),
         at_(by_line(origin) + Coord{thread / 8, thread % 8 * kVector}),
         low_(low),
         high_(by_line(high)),
