@@ -74,6 +74,8 @@ class HopperCosts:
     receive: float
     # The same, for a line that goes to several.
     multicast: float
+    # For cp.async to bring a line of a gathered factor, however many warps ask.
+    gather: float
     # For TMA to fill a line beyond the matrix with zeros, which is slower than loading it.
     zero_fill: float
     # The fraction of an edge tile's extra time that the whole kernel waits for.

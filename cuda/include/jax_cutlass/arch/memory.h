@@ -103,11 +103,15 @@ JC_DEVICE void store_shared(SharedAddress address, const Words<Bytes>& data) {
   }
 }
 
-// Starts a copy of 4, 8 or 16 bytes. Writes zeros, and reads nothing, unless `valid`.
-template <int Bytes>
+// Starts a copy of 4, 8 or 16 bytes. Writes zeros, and reads nothing, unless `valid`. With
+// `ReadsAhead`, 16 bytes bring the 256 around them into L2, and not only the 128.
+template <int Bytes, bool ReadsAhead = false>
 JC_DEVICE void copy_async(SharedAddress destination, GlobalAddress source, bool valid) {
   const uint32 source_bytes = valid ? Bytes : 0;
-  if constexpr (Bytes == 16) {
+  if constexpr (Bytes == 16 && ReadsAhead) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(destination),
+                 "l"(source), "r"(source_bytes));
+  } else if constexpr (Bytes == 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
                  "l"(source), "r"(source_bytes));
   } else {

@@ -34,8 +34,8 @@ class GatherLoadStream {
       const SharedAddress line = tile + (offset_ ^ step % 8 * 16) + step * 128;
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
-        arch::copy_async<16>(line + box * Box::kBytes, source_.address(pass, box * kWidth),
-                             source_.valid(pass, box * kWidth));
+        arch::copy_async<16, true>(line + box * Box::kBytes, source_.address(pass, box * kWidth),
+                                   source_.valid(pass, box * kWidth));
       }
     }
     source_.advance(kWidth);

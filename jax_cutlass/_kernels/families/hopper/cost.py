@@ -148,6 +148,7 @@ def cycles(work: Work, device: Device, memory: float) -> float:
     requested = a.requested / a.sharers + b.requested / b.sharers
     asked = a.served / a.sharers + b.served / b.sharers
     received = sum(x.served * (costs.multicast if x.sharers > 1 else costs.receive) for x in (a, b))
+    gathered = height * problem.a.is_gathered + tiling.loaded_n * problem.b[0].is_gathered
     # Each instruction reads its 64 rows of A and its columns of B from shared memory.
     reads = tiling.tile_m / 64 * (64 * width / wgmma.width(problem, tiling.tile_n) + width)
     tensor_cores = max(tiling.tile_m * width * 64 / device.profile.rates.wgmma, reads)
@@ -179,6 +180,7 @@ def cycles(work: Work, device: Device, memory: float) -> float:
             + costs.zero_fill * filled,
             (costs.cluster_serve if rows * columns > 1 else costs.serve) * busy * asked,
             received,
+            costs.gather * gathered,
             latency / (tiling.stages - 0.5),
         )
 

@@ -96,6 +96,8 @@ def _rough_cycles(problem: Problem, table: np.ndarray, device: Device) -> np.nda
     serve = np.where(rows * columns > 1, costs.cluster_serve, costs.serve)
     latency = (costs.load_latency + costs.cluster_latency * np.log2(rows * columns)) / 8
     step = overlap(tensor_cores + costs.serve_energy * (a + b), serve * (a + b), latency)
+    gathered = np.minimum(tile_m, m) * problem.a.is_gathered + tile_n * problem.b[0].is_gathered
+    step = overlap(step, costs.gather * gathered)
     steps = math.ceil(k * bits(problem.a.dtype) / 1024)
 
     # A slice's columns are the greatest power of two that divides the tile's, up to 64.

@@ -44,7 +44,7 @@ void store_shared(SharedAddress address, const Words<Bytes>& data) {
   emulator::store_shared(data.word, address, Bytes);
 }
 
-template <int Bytes>
+template <int Bytes, bool ReadsAhead = false>
 void copy_async(SharedAddress destination, GlobalAddress source, bool valid) {
   static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16);
   emulator::copy_async(destination, source, Bytes, valid);
