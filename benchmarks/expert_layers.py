@@ -4,7 +4,6 @@ With a few tokens the baseline is the same code. With thousands, XLA's `ragged_d
 every row by every expert, so the baseline pads each expert's rows to one length instead.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -63,8 +62,12 @@ class Layer:
 
     def ragged(self, x: Array, model: Model) -> Array:
         shares, choices, order, sizes = self._route(x, model)
-        product = functools.partial(jax.lax.ragged_dot, group_sizes=sizes)
-        results = self._experts(x[order // self.top], model, product, choices[order])
+
+        def linear(rows: Array, matrix: Array, bias: Array | None = None) -> Array:
+            product = jax.lax.ragged_dot(rows, matrix, sizes)
+            return product if bias is None else product + bias[choices[order]]
+
+        results = self._experts(x[order // self.top], model, linear)
         return self._combined(shares, results[jnp.argsort(order)])
 
     def padded(self, x: Array, model: Model) -> Array:
@@ -72,7 +75,14 @@ class Layer:
         capacity = 8 * int(_CAPACITY * len(order) / self.experts / 8)
         starts = jnp.cumsum(sizes) - sizes
         rows = x[order.at[starts[:, None] + jnp.arange(capacity)].get(mode="clip") // self.top]
-        results = self._experts(rows, model, jnp.matmul, jnp.arange(self.experts)[:, None])
+
+        def linear(rows: Array, matrix: Array, bias: Array | None = None) -> Array:
+            if bias is None:
+                return rows @ matrix
+            # In bfloat16, XLA's sum for the gradient of the bias errs by 13%.
+            return (rows @ matrix + bias[:, None].astype(jnp.float32)).astype(rows.dtype)
+
+        results = self._experts(rows, model, linear)
         return self._combined(shares, results[choices, jnp.argsort(order) - starts[choices]])
 
     def _route(self, x: Array, model: Model) -> tuple[Array, Array, Array, Array]:
@@ -82,14 +92,14 @@ class Layer:
         sizes = jnp.bincount(choices, length=self.experts)
         return jax.nn.softmax(logits), choices, jnp.argsort(choices), sizes
 
-    def _experts(self, rows: Array, model: Model, product: Program, owners: Array) -> Array:
+    def _experts(self, rows: Array, model: Model, linear: Program) -> Array:
         if not self.is_gpt_oss:
-            gate, up = (product(rows, model[name]) for name in ("gate", "up"))
-            return product(jax.nn.silu(gate) * up, model["down"])
-        packed = product(rows, model["packed"]) + model["packed bias"][owners]
+            gate, up = (linear(rows, model[name]) for name in ("gate", "up"))
+            return linear(jax.nn.silu(gate) * up, model["down"])
+        packed = linear(rows, model["packed"], model["packed bias"])
         gate, up = jnp.minimum(packed[..., ::2], 7), packed[..., 1::2].clip(-7, 7)
         hidden = (up + 1) * gate * jax.nn.sigmoid(1.702 * gate)
-        return product(hidden, model["down"]) + model["down bias"][owners]
+        return linear(hidden, model["down"], model["down bias"])
 
     def _combined(self, shares: Array, results: Array) -> Array:
         by_token = results.reshape(*shares.shape, self.width)

@@ -129,10 +129,8 @@ def main() -> None:
     except OSError as error:
         parser.error(f"cannot read an image: {error}")
 
-    if options.random:
-        parameters = random_parameters(config)
-    else:
-        parameters = published_parameters(config)
+    load = random_parameters if options.random else published_parameters
+    parameters = load(config)
     compare_matches(config, parameters, images)
     print()
     batch = jnp.asarray(np.resize(images, (options.batch, *images.shape[1:])))

@@ -30,6 +30,7 @@ class GatherLoadStream {
     for (int pass = 0; pass < Iterator::kPasses; ++pass) {
       const int step = pass * Iterator::kLinesInAPass;
       if (step + Iterator::kLinesInAPass > kLines && step + line_ >= kLines) break;
+      if (!source_.is_wanted(pass)) continue;
       // Four lines further on, the swizzle differs in one bit.
       const SharedAddress line = tile + (offset_ ^ step % 8 * 16) + step * 128;
 #pragma unroll

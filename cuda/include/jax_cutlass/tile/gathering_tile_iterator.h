@@ -20,7 +20,7 @@ class GatheringTileIterator {
   static constexpr int kPasses = divide_up(Lines, kLinesInAPass);
 
   // Along K, elements from `low` up to `high` exist, and the others read as zero. Rows from `high`
-  // on may read as anything.
+  // on are not wanted at all.
   JC_DEVICE GatheringTileIterator(const auto& tensor, GlobalAddress indices, Coord origin, int low,
                                   Coord high, int thread)
       : pitch_(uint32(Layout::kRowsContiguous ? tensor.row_stride : tensor.column_stride) /
@@ -48,6 +48,11 @@ class GatheringTileIterator {
     return data_ + 16 * uint64(vector) + offset * kBytes;
   }
 
+  // When decoding, most of a tile's rows lie beyond its group.
+  JC_DEVICE bool is_wanted(int pass) const {
+    return !Layout::kRowsContiguous || held_[pass] != kNone;
+  }
+
   JC_DEVICE bool valid(int pass, int offset) const {
     const bool is_inside = at_.column + offset < high_.column;
     return is_inside && (Layout::kRowsContiguous ? at_.column >= low_ : held_[pass] != kNone);
@@ -63,8 +68,7 @@ class GatheringTileIterator {
   }
 
  private:
-  // A row beyond the edge reads the first.
-  static constexpr uint32 kNone = Layout::kRowsContiguous ? 0 : ~0u;
+  static constexpr uint32 kNone = ~0u;
 
   // A position as its line, and its place in that line.
   static JC_DEVICE Coord by_line(Coord at) {

@@ -64,6 +64,9 @@ def _lines(
     count, blocks, sharers = problem.products if side else 1, cluster[side], cluster[1 - side]
     covered = round_up(tensor.rows, rows * blocks)
     inside = tensor.rows / covered
+    if not side and problem.grouped_axis == "m":
+        # A group's tile may start at any row, and so may end beyond the matrix.
+        inside = 1 - rows * blocks / (2 * covered)
     start = 0 if tma.needs_copy(tensor) else tensor.leading_dimension * tensor.dtype.itemsize
     weight = count * loaded / rows
     if not tensor.rows_contiguous and not tma.needs_transposing(tensor):
