@@ -118,7 +118,7 @@ class Sample:
 Times = dict[Sample, dict[GemmConfig, float]]
 
 _SIZES = ("tile_m", "tile_n", "stages", "split_k")
-_FLAGS = ("swap_operands", "split_last_wave")
+_FLAGS = ("swap_operands", "split_last_wave", "split_in_cluster")
 _COLUMNS = (
     *(field.name for field in dataclasses.fields(Sample)),
     *("kernel", "schedule", "cluster", *_SIZES, *_FLAGS, "microseconds"),
@@ -149,7 +149,7 @@ def read(path: Path) -> tuple[Device, Times]:
         m, n, k = (int(line[name]) for name in "mnk")
         sample = Sample(m, n, k, line["layout"], line["dtype"], line["epilogue"])
         fields: dict[str, Any] = {name: int(line[name]) for name in _SIZES if line[name]}
-        fields |= {name: True for name in _FLAGS if line[name]}
+        fields |= {name: True for name in _FLAGS if line.get(name)}
         fields |= {name: line[name] or None for name in ("kernel", "schedule")}
         if line["cluster"]:
             fields["cluster"] = tuple(map(int, line["cluster"].split("x")))

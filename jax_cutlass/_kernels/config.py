@@ -28,6 +28,8 @@ class GemmConfig(Request):
             gets tile_m. None means False if a tile or a cluster is given.
         split_last_wave: Whether to split K only for the tiles that would make a thin last wave, if
             there are any. None means False if split_k is given.
+        split_in_cluster: For "hopper" and "mixed", whether up to 8 blocks of a cluster take the
+            ranges of K, and add them with no second kernel. None means False if split_k is given.
     """
 
     __module__ = "jax_cutlass"
@@ -41,6 +43,7 @@ class GemmConfig(Request):
             ("cluster", CLUSTERS),
             ("swap_operands", (False, True)),
             ("split_last_wave", (False, True)),
+            ("split_in_cluster", (False, True)),
         ]:
             value = getattr(self, name)
             if value is not None and value not in choices:
@@ -59,6 +62,8 @@ class GemmConfig(Request):
             if value not in allowed:
                 raise ValueError(f"GemmConfig's {name} is {value}, but must be {rule}.")
             object.__setattr__(self, name, int(value))
+        if self.split_last_wave and self.split_in_cluster:
+            raise ValueError("GemmConfig takes only one of split_last_wave and split_in_cluster.")
         if not families_for(self):
             raise ValueError(FAMILIES[str(self.kernel)].refusal)
 
@@ -78,4 +83,5 @@ def config_of(tiling: Tiling) -> GemmConfig:
         split_k=tiling.split_k,
         swap_operands=tiling.swaps_operands or None,
         split_last_wave=tiling.splits_last_wave or None,
+        split_in_cluster=tiling.splits_in_cluster or None,
     )

@@ -142,7 +142,7 @@ def gemm_launch(work: Work, outline: Outline, device: Device) -> Launch:
         gemm_source(work, outline, parameter),
         outline.blocks,
         outline.threads,
-        math.prod(tiling.cluster),
+        tiling.split_k if tiling.splits_in_cluster else math.prod(tiling.cluster),
         outline.shared_bytes + work.scheduler_bytes,
         parameter.fields,
     )

@@ -24,6 +24,12 @@ class Request:
     schedule: str | None = None
     swap_operands: bool | None = None
     split_last_wave: bool | None = None
+    split_in_cluster: bool | None = None
+
+    @property
+    def splits_otherwise(self) -> bool:
+        """Whether it asks for some split other than that of all tiles through a workspace."""
+        return bool(self.split_last_wave or self.split_in_cluster)
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,8 @@ class Tiling:
     split_k: int = 1
     # Whether `split_k` is only for the tiles that would make a thin last wave.
     splits_last_wave: bool = False
+    # Whether the ranges of K go to the blocks of one cluster, which need no second kernel.
+    splits_in_cluster: bool = False
     # Whether it computes the transposed product. All other fields then describe that one.
     swaps_operands: bool = False
     # Whether TMA stores the results that are aligned for it.
@@ -88,9 +96,8 @@ class Tiling:
         ]
         parts += [f"cluster {self.cluster[0]}x{self.cluster[1]}"] * (self.cluster != (1, 1))
         parts += [f"{self.stages} stages"] * (self.stages > 0)
-        parts += [f"{'last wave ' * self.splits_last_wave}split {self.split_k}"] * (
-            self.split_k > 1
-        )
+        kind = "last wave " * self.splits_last_wave + "cluster " * self.splits_in_cluster
+        parts += [f"{kind}split {self.split_k}"] * (self.split_k > 1)
         parts += ["swapped"] * self.swaps_operands
         return ", ".join(filter(None, parts))
 

@@ -23,6 +23,10 @@ MAIN_LOOPS = {
     "hopper-int8": (Product(70, 48, 144, "int8", transposes="nt"), "hopper"),
     "hopper-fp8": (Product(70, 48, 144, E4M3, E5M2, "nt"), "hopper"),
     "hopper-split": (Product(72, 40, 328), GemmConfig(kernel="hopper", split_k=3)),
+    "hopper-cluster-split": (
+        Product(72, 40, 328),
+        GemmConfig(kernel="hopper", split_k=3, split_in_cluster=True),
+    ),
     "warp": (Product(72, 40, 136, batch_a=(2,), batch_b=(2,)), "warp"),
     "warp-odd": (Product(67, 45, 71, "float16", transposes="tt"), "warp"),
     "warp-tf32": (Product(70, 42, 50, "float32"), "warp"),

@@ -176,6 +176,47 @@ def test_split_k_applies_the_epilogue_once(loop):
     check(product, GemmConfig(kernel=loop, split_k=3), epilogue, operands, uses=["PartialSum"])
 
 
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize(
+    ("m", "dtype", "splits"),
+    [(3, "bfloat16", 8), (130, "int8", 2), (40, "float32", 5), (40, E4M3, 3)],
+)
+def test_split_k_in_a_cluster(schedule, m, dtype, splits):
+    config = GemmConfig(schedule=schedule, tile_n=32, split_k=splits, split_in_cluster=True)
+    check(Product(m, 35, 128 * 15 - 16, dtype), config, uses=[f"SplitInCluster<{splits}>"])
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_cluster_that_splits_k_applies_the_epilogue_once(schedule):
+    def epilogue(gate, up, bias, residual):
+        z = gate - 2 * up + bias + residual
+        return z, z.sum(-1), z.min((0, 1))
+
+    product = Product(40, 56, 328, batch_a=(2,), batch_b=(2,), count=2)
+    operands = [integers((56,), "float32"), integers((2, 40, 56), "float32")]
+    config = GemmConfig(schedule=schedule, split_k=3, split_in_cluster=True)
+    check(product, config, epilogue, operands, uses=["SummingEpilogue"])
+
+
+@pytest.mark.parametrize("k", [8, 136])
+def test_a_cluster_with_more_blocks_than_steps(k):
+    check(Product(40, 40, k), GemmConfig(split_k=8, split_in_cluster=True))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"split_k": 9}, "at most 8 ranges"),
+        ({"kernel": "warp"}, "needs the hopper or the mixed kernel"),
+        ({"cluster": (2, 1)}, "a cluster of"),
+        ({"split_last_wave": True}, "only one of"),
+    ],
+)
+def test_what_a_cluster_cannot_split(fields, message):
+    with pytest.raises(ValueError, match=message):
+        check(Product(40, 40, 2048), GemmConfig(split_in_cluster=True, **fields))
+
+
 @pytest.mark.parametrize("loop", LOOPS[1:])
 def test_split_k_in_float64(loop):
     config = GemmConfig(kernel=loop, split_k=3)

@@ -126,6 +126,8 @@ def test_narrow_weights_without_scales(b):
         (GROUPS, {"tile_m": 16, "tile_n": 128, "schedule": "pingpong"}),
         (GROUPS, {"tile_m": 48, "tile_n": 256, "schedule": "cooperative", "cluster": (1, 2)}),
         (GROUPS, {"tile_m": 64, "split_k": 3}),
+        (GROUPS, {"tile_m": 16, "split_k": 3, "split_in_cluster": True}),
+        (GROUPS, {"schedule": "pingpong", "split_k": 2, "split_in_cluster": True}),
         (WEIGHTS[2], {"tile_m": 96, "tile_n": 64, "schedule": "pingpong", "stages": 2}),
         (WEIGHTS[3], {"tile_m": 256, "tile_n": 128, "schedule": "cooperative"}),
         (WEIGHTS[7], {"tile_m": 128, "tile_n": 256, "schedule": "cooperative"}),

@@ -19,6 +19,8 @@ class Family(ABC):
     name: ClassVar[str]
     # Whether to consider it only if no earlier family can run the problem.
     is_last_resort: ClassVar[bool] = False
+    # Whether its blocks can form clusters.
+    has_clusters: ClassVar[bool] = False
     # Whether its K can run on through a problem's later terms.
     sums_terms: ClassVar[bool] = False
     # Whether it can load a gathered factor, and alternating ones.

@@ -43,6 +43,7 @@ _MOST_STAGES = 8
 
 class Mixed(Family):
     name = "mixed"
+    has_clusters = True
 
     @property
     def refusal(self) -> str:

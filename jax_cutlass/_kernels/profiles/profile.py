@@ -64,6 +64,9 @@ class HopperCosts:
     launch: float
     # More, for each doubling of its clusters.
     cluster_launch: float
+    # For a cluster that splits K to add its sums, and more for each byte of a tile.
+    cluster_sum: float
+    cluster_sum_byte: float
     # For TMA to request a line.
     request: float
     # For L2 to serve a line while every multiprocessor is asking.

@@ -35,7 +35,7 @@ class Grouped(Schedule):
     ) -> list[Tiling]:
         if not problem.groups:
             return []
-        if shape.split_k not in (None, 1):
+        if shape.split_k not in (None, 1) or shape.split_in_cluster:
             raise UnfitError("a grouped product does not split K")
         return [family.tiling_for(problem, shape, device)]
 

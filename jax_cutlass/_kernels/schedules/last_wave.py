@@ -34,7 +34,8 @@ class LastWave(Schedule):
         self, problem: Problem, shape: Request, family: Family, device: Device
     ) -> list[Tiling]:
         is_asked = bool(shape.split_last_wave)
-        is_open = shape.split_last_wave is shape.split_k is None and problem.k >= _SHORTEST_K
+        is_open = shape.split_last_wave is shape.split_k is None and not shape.split_in_cluster
+        is_open = is_open and problem.k >= _SHORTEST_K
         if not (problem.may_split_k and (is_asked or is_open)):
             return []
         whole = family.tiling_for(problem, shape, device)

@@ -29,7 +29,7 @@ class SplitK(Schedule):
     def tilings(
         self, problem: Problem, shape: Request, family: Family, device: Device
     ) -> list[Tiling]:
-        if not problem.may_split_k or shape.split_k == 1 or shape.split_last_wave:
+        if not problem.may_split_k or shape.split_k == 1 or shape.splits_otherwise:
             return []
         if shape.split_k is None and not _leaves_multiprocessors_idle(problem, shape, device):
             return []
@@ -41,7 +41,7 @@ class SplitK(Schedule):
         return [changed(first, split_k=count) for count in sorted(counts - {1})]
 
     def owns(self, problem: Problem, tiling: Tiling) -> bool:
-        return tiling.split_k > 1 and not tiling.splits_last_wave
+        return tiling.split_k > 1 and not (tiling.splits_last_wave or tiling.splits_in_cluster)
 
     def cycles(self, problem: Problem, tiling: Tiling, family: Family, device: Device) -> float:
         costs = device.profile.memory
@@ -60,7 +60,7 @@ class SplitK(Schedule):
         workspace, *_ = [recipe.allocate(size) for _ in problem.b]
         first = replace(
             Work.of(_first_half(problem, splits, workspace), tiling),
-            split_length=_split_length(problem.k, tiling.tile_k, splits),
+            split_length=split_length(problem.k, tiling.tile_k, splits),
         )
         recipe.add_gemm(first, family.outline(first, device), device)
         recipe.add_gemm(*_second_half(problem, splits, workspace), device)
@@ -75,7 +75,7 @@ def splitting_tiling(problem: Problem, shape: Request, family: Family, device: D
 
 
 def without_empty_splits(k: int, tile_k: int, splits: int) -> int:
-    return divide_up(k, _split_length(k, tile_k, splits))
+    return divide_up(k, split_length(k, tile_k, splits))
 
 
 def _leaves_multiprocessors_idle(problem: Problem, shape: Request, device: Device) -> bool:
@@ -96,7 +96,7 @@ def _split_counts(problem: Problem, tiling: Tiling, asked: int | None, device: D
     return {without_empty_splits(problem.k, tiling.tile_k, splits) for splits in wanted - {0}}
 
 
-def _split_length(k: int, tile_k: int, splits: int) -> int:
+def split_length(k: int, tile_k: int, splits: int) -> int:
     return divide_up(divide_up(k, tile_k), splits) * tile_k
 
 

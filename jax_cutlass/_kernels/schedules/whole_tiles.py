@@ -13,7 +13,7 @@ class WholeTiles(Schedule):
     def tilings(
         self, problem: Problem, shape: Request, family: Family, device: Device
     ) -> list[Tiling]:
-        if problem.groups or shape.split_k not in (None, 1) or shape.split_last_wave:
+        if problem.groups or shape.split_k not in (None, 1) or shape.splits_otherwise:
             return []
         return [family.tiling_for(problem, shape, device)]
 

@@ -31,6 +31,16 @@ void arrive_expecting(Block& block, SharedAddress address, int bytes) {
   end_phase_if_complete(barrier);
 }
 
+// Like a TMA load, the data lands only when every thread is stuck.
+void store_async(Block& block, SharedAddress barrier, SharedAddress address, auto data) {
+  block.shared.begin_async_write("st.async", address, sizeof(data));
+  MemoryBarrier& state = find_barrier(block, barrier);
+  state.loads.push_back([&block, &state, address, data] {
+    std::memcpy(block.shared.end_async_write(address, sizeof(data), false), &data, sizeof(data));
+    deliver_bytes(state, sizeof(data));
+  });
+}
+
 }  // namespace
 
 MemoryBarrier& find_barrier(Block& block, SharedAddress address) {
@@ -95,16 +105,13 @@ void barrier_arrive_when_copied(SharedAddress barrier) {
   });
 }
 
-// Like a TMA load, the word lands only when every thread is stuck.
 void barrier_send(SharedAddress barrier, int rank, SharedAddress address, uint32 word) {
-  Block& block = peer(rank);
-  arrive_expecting(block, barrier, sizeof(word));
-  block.shared.begin_async_write("st.async", address, sizeof(word));
-  MemoryBarrier& state = find_barrier(block, barrier);
-  state.loads.push_back([&block, &state, address, word] {
-    std::memcpy(block.shared.end_async_write(address, sizeof(word), false), &word, sizeof(word));
-    deliver_bytes(state, sizeof(word));
-  });
+  arrive_expecting(peer(rank), barrier, sizeof(word));
+  store_async(peer(rank), barrier, address, word);
+}
+
+void barrier_deliver(SharedAddress barrier, int rank, SharedAddress address, Words<16> data) {
+  store_async(peer(rank), barrier, address, data);
 }
 
 void barrier_wait(SharedAddress barrier, uint32 parity) {

@@ -76,6 +76,7 @@ CONFIGS = [
     GemmConfig(swap_operands=True),
     GemmConfig(split_k=2),
     GemmConfig(split_k=5),
+    GemmConfig(split_k=3, split_in_cluster=True),
     GemmConfig(tile_m=64, tile_n=32, cluster=(1, 1), split_last_wave=True, split_k=3),
 ]
 

@@ -51,6 +51,19 @@ JC_DEVICE void barrier_send(SharedAddress barrier, int rank, SharedAddress addre
       : "memory");
 }
 
+// Stores a vector in another block of the cluster. That block's barrier must expect its bytes.
+JC_DEVICE void barrier_deliver(SharedAddress barrier, int rank, SharedAddress address,
+                               Words<16> data) {
+  asm volatile(
+      "{ .reg .b32 remote, place;"
+      "  mapa.shared::cluster.u32 remote, %0, %1; mapa.shared::cluster.u32 place, %2, %1;"
+      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.u32"
+      "    [place], {%3, %4, %5, %6}, [remote]; }" ::"r"(barrier),
+      "r"(rank), "r"(address), "r"(data.word[0]), "r"(data.word[1]), "r"(data.word[2]),
+      "r"(data.word[3])
+      : "memory");
+}
+
 // Waits for the end of the phase with this parity. On a fresh barrier, parity 1 has ended.
 JC_DEVICE void barrier_wait(SharedAddress barrier, uint32 parity) {
   asm volatile(

@@ -30,6 +30,7 @@ class HopperKernel {
 
   template <class Arguments>
   static JC_DEVICE void run(const Arguments& arguments) {
+    constexpr bool kSplitsK = Arguments::Schedule::kClusterSplits > 1;
     const int warp = arch::warp_index();
     const Ring ring(arch::shared_base() + kBarriersAt);
     using Units =
@@ -39,11 +40,14 @@ class HopperKernel {
 #pragma unroll
       for (const TensorMap& map : arguments.maps) arch::tma_prefetch_map(map);
       units.initialize(kConsumerWarps + kAssistingWarps);
+      if constexpr (kSplitsK) {
+        Epilogue::initialize(arch::shared_base() + Mainloop::kSharedBytes, kConsumerWarps);
+      }
       ring.initialize(kTileWarps);
       units.start();
     }
     if (warp == 1) arguments.scheduler.prepare();
-    if constexpr (Cluster::kCount > 1) {
+    if constexpr (Cluster::kCount > 1 || kSplitsK) {
       arch::cluster_arrive();
       arch::cluster_wait();
     }

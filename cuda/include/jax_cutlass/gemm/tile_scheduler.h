@@ -30,13 +30,14 @@ struct SchedulerParams {
   int64 unit_rows;
   int64 unit_columns;
   int64 band_rows;
-  // If not 0, the outermost batch axis splits K into ranges of this length.
+  // If not 0, K is split into ranges of this length, by the outermost batch axis or in a cluster.
   int64 split_length;
 
   // Whether a range of K can stop at any index, with other data after it.
   static constexpr bool kEndsInsideK = false;
   static constexpr int kFurtherTerms = 0;
   static constexpr bool kHasCounter = false;
+  static constexpr int kClusterSplits = 1;
 
   // In HopperKernel, one warp calls this before the block synchronises.
   JC_DEVICE void prepare() const {}
@@ -48,7 +49,13 @@ struct SchedulerParams {
   JC_DEVICE uint32 divide(uint32 value, uint32 divisor, Divisor) const { return value / divisor; }
 };
 
-// A schedule that multiplies instead. Three divisions in a row would hold up every tile.
+// A schedule in which each tile has a cluster, whose blocks take one range of K each.
+template <int Splits>
+struct SplitInCluster : SchedulerParams {
+  static constexpr int kClusterSplits = Splits;
+};
+
+// A schedule that multiplies instead of dividing. Three divisions would hold up every tile.
 template <class Params = SchedulerParams>
 struct WithReciprocals : Params {
   // For each Divisor: a multiplier in the low half, and a shift in the high half.
@@ -100,13 +107,15 @@ class TileScheduler {
   JC_DEVICE TileScheduler(const Desc& desc, const Params& params) : desc_(desc), params_(params) {}
 
   JC_DEVICE Iterator begin() const { return {*this, arch::block_index() / Cluster::kCount}; }
-  JC_DEVICE uint32 end() const { return uint32(params_.units); }
+  JC_DEVICE uint32 end() const { return uint32(params_.units) * Params::kClusterSplits; }
 
   // This block's tile of a unit.
   JC_DEVICE Tile tile(uint32 unit) const {
     const uint32 rows = params_.unit_rows;
     const uint32 columns = params_.unit_columns;
     const uint32 band_rows = params_.band_rows;
+    const uint32 split = unit % Params::kClusterSplits;
+    unit /= Params::kClusterSplits;
     Tile tile;
 
     const uint32 matrix = params_.divide(unit, rows * columns, Divisor::kMatrix);
@@ -134,7 +143,7 @@ class TileScheduler {
     tile.regular_row = tile.origin.row;
 
     const uint32 length = params_.split_length;
-    tile.k_begin = outer * length;
+    tile.k_begin = (Params::kClusterSplits > 1 ? split : outer) * length;
     tile.k_end = length ? smaller(tile.k_begin + length, uint32(desc_.k)) : desc_.k;
     using Unit =
         GemmShape<Cluster::kRows * TileShape::kM, Cluster::kColumns * TileShape::kN, TileShape::kK>;

@@ -29,6 +29,7 @@ _LONGEST_SWAPPED = 4096
 
 class Hopper(Family):
     name = "hopper"
+    has_clusters = True
     sums_terms = True
     picks_rows = True
     quantizes_results = True
