@@ -11,6 +11,7 @@ import jax
 from benchmarks import (
     attention,
     chains,
+    decoding,
     epilogues,
     expert_layers,
     float8,
@@ -30,6 +31,7 @@ ROWS = [
     *products.ROWS,
     *epilogues.ROWS,
     *quantized.ROWS,
+    *decoding.ROWS,
     *row_statistics.ROWS,
     *training.ROWS,
     *grouped.ROWS,

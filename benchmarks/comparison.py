@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 from benchmarks import timing
 from benchmarks.row import DEFAULT, SETTINGS, Program, Row, key, tracing_under
 from jax_cutlass import explain
+from jax_cutlass._base.dtypes import bits
+from jax_cutlass._kernels.device import H100
+from jax_cutlass._runtime.devices import attached_device
 
 # For each result, its relative error as a root mean square and at its worst.
 Errors = NDArray[np.floating]
@@ -68,6 +71,10 @@ class Comparison:
     # As in Row.
     floor: float
     memory_target: float | None
+    most_microseconds: float | None
+    most_times: tuple[float, str] | None
+    # The bytes of all the arguments over our time, as a share of the card's bandwidth.
+    bandwidth_share: float
 
 
 def _widened(array: jax.Array) -> jax.Array:
@@ -189,6 +196,8 @@ def compare(compiled: Compiled, rounds: int) -> Comparison:
         return Outcome(*sides, statistics.median(ratios), min(ratios), max(ratios))
 
     outcomes = {setting: outcome(setting) for setting in SETTINGS}
-    return Comparison(
-        row.group, row.name, row.target, method, outcomes, row.floor, row.memory_target
-    )
+    size = sum(leaf.size * bits(leaf.dtype) / 8 for leaf in jax.tree.leaves(arguments))
+    least_microseconds = 1e6 * size / (attached_device() or H100).memory_bytes_per_second
+    share = least_microseconds / outcomes[DEFAULT].ours.microseconds
+    limits = row.floor, row.memory_target, row.most_microseconds, row.most_times
+    return Comparison(row.group, row.name, row.target, method, outcomes, *limits, share)

@@ -18,25 +18,29 @@ GROUP = 128
 _E4M3 = "float8_e4m3fn"
 
 
-def _dequantized(array: QuantizedArray, dtype: Any) -> Array:
+def dequantized(array: QuantizedArray, dtype: Any) -> Array:
     """As users write it, for whole blocks."""
     (rows, columns), (height, width) = array.shape, array.block
-    blocks = array.values.astype(jnp.float32).reshape(rows // height, height, -1, width)
+    values = array.values if array.codebook is None else array.codebook[array.values]
+    blocks = values.astype(jnp.float32).reshape(rows // height, height, -1, width)
     if array.zero_point is not None:
         blocks -= array.zero_point.astype(jnp.float32)[:, None, :, None]
-    return (blocks * array.scale[:, None, :, None]).reshape(rows, columns).astype(dtype)
+    blocks *= array.scale.astype(jnp.float32)[:, None, :, None]
+    if array.tensor_scale is not None:
+        blocks *= array.tensor_scale
+    return blocks.reshape(rows, columns).astype(dtype)
 
 
 def _weight_only(x: Array, w: QuantizedArray) -> Array:
-    return x @ _dequantized(w, x.dtype)
+    return x @ dequantized(w, x.dtype)
 
 
 def _column_scales(x: Array, w: QuantizedArray) -> Array:
     return (x @ w.values.astype(x.dtype)) * w.scale.astype(x.dtype)
 
 
-def _blocks(a: QuantizedArray, b: QuantizedArray, dtype: Any = jnp.bfloat16) -> Array:
-    return _dequantized(a, dtype) @ _dequantized(b, dtype).T
+def both_dequantized(a: QuantizedArray, b: QuantizedArray, dtype: Any = jnp.bfloat16) -> Array:
+    return dequantized(a, dtype) @ dequantized(b, dtype).T
 
 
 def _int4_in_torch(torch: Any, x: Array, w: QuantizedArray) -> Callable[[], Any]:
@@ -60,7 +64,7 @@ def _blocks_in_torch(torch: Any, a: QuantizedArray, b: QuantizedArray) -> Callab
     return functools.partial(torch._scaled_mm, left, right.t(), *scales, out_dtype=torch.bfloat16)
 
 
-def _forms(row: Row, in_torch: Program | None = None) -> list[Row]:
+def forms(row: Row, in_torch: Program | None = None) -> list[Row]:
     """With a QuantizedArray, under `fuse`, and against any kernel of PyTorch's."""
     rows = [row, replace(row, name=f"{row.name}, fuse", ours=fuse(row.xla))]
     if in_torch:
@@ -69,14 +73,14 @@ def _forms(row: Row, in_torch: Program | None = None) -> list[Row]:
     return rows
 
 
-def _int4(target: float, m: int, n: int, k: int) -> list[Row]:
+def int4_rows(target: float, m: int, n: int, k: int) -> list[Row]:
     def arguments(key: Array) -> list[Any]:
         x, w = drawing(Normal((m, k)), weights(k, n))(key)
         return [x, quantize(w, "uint4", (GROUP, 1), symmetric=False)]
 
     name = f"int4 in groups {m}x{n}x{k}"
     row = Row("checkpoints", name, target, arguments, cutlass_gemm, _weight_only)
-    return _forms(row, _int4_in_torch if m <= 64 else None)
+    return forms(row, _int4_in_torch if m <= 64 else None)
 
 
 def _float8(target: float, m: int, n: int, k: int) -> list[Row]:
@@ -87,9 +91,10 @@ def _float8(target: float, m: int, n: int, k: int) -> list[Row]:
     def ours(a: QuantizedArray, b: QuantizedArray) -> Any:
         return cutlass_gemm(a, b.mT)
 
-    name, exact = f"fp8 in blocks {m}x{n}x{k} NT", functools.partial(_blocks, dtype=jnp.float32)
-    return _forms(
-        Row("checkpoints", name, target, arguments, ours, _blocks, exact), _blocks_in_torch
+    name = f"fp8 in blocks {m}x{n}x{k} NT"
+    exact = functools.partial(both_dequantized, dtype=jnp.float32)
+    return forms(
+        Row("checkpoints", name, target, arguments, ours, both_dequantized, exact), _blocks_in_torch
     )
 
 
@@ -99,15 +104,13 @@ def _int8(target: float, m: int, n: int, k: int) -> list[Row]:
         return [x, quantize(w, "int8", (k, 1))]
 
     name = f"int8 with column scales {m}x{n}x{k}"
-    return _forms(Row("checkpoints", name, target, arguments, cutlass_gemm, _column_scales))
+    return forms(Row("checkpoints", name, target, arguments, cutlass_gemm, _column_scales))
 
 
 ROWS = sorted(
     [
-        *_int4(5.5, 1, 14336, 4096),
-        *_int4(5.5, 16, 14336, 4096),
-        *_int4(3.5, 64, 14336, 4096),
-        *_int4(1.0, 4096, 14336, 4096),
+        *int4_rows(3.5, 64, 14336, 4096),
+        *int4_rows(1.0, 4096, 14336, 4096),
         *_float8(1.7, 4096, 7168, 16384),
         *_float8(1.7, 4096, 14336, 4096),
         *_float8(4.5, 64, 14336, 4096),

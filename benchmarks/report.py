@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -35,18 +35,28 @@ def table_line(row: Comparison) -> str:
 
 
 def footer(rows: Sequence[Comparison]) -> str:
-    """The card, the plain rows' mean, and each row that is short of its target."""
+    """The card, the plain rows' mean, decoding's bandwidth, and each row short of its target."""
     lines = [f"{jax.devices()[0].device_kind}, JAX {jax.__version__}."]
     if plain := [row for row in rows if row.group == "plain"]:
         for setting in SETTINGS:
             mean = statistics.geometric_mean(row.outcomes[setting].speedup for row in plain)
             lines.append(f"Geometric mean of the {len(plain)} plain rows, {setting}: {mean:.3f}.")
+    for row in (row for row in rows if row.group == "decoding"):
+        lines.append(f"Share of the card's bandwidth: {row.name}: {row.bandwidth_share:.0%}.")
+    times = {row.name: row.outcomes[DEFAULT].ours.microseconds for row in rows}
     for row in rows:
-        lines += [f"Short: {row.group}, {row.name}: {miss}." for miss in _misses(row)]
+        lines += [f"Short: {row.group}, {row.name}: {miss}." for miss in _misses(row, times)]
     return "\n".join(lines)
 
 
-def _misses(row: Comparison) -> Iterator[str]:
+def _misses(row: Comparison, times: Mapping[str, float]) -> Iterator[str]:
+    time = row.outcomes[DEFAULT].ours.microseconds
+    if row.most_microseconds is not None and time > row.most_microseconds:
+        yield f"{time:.1f} µs against {row.most_microseconds:.0f}"
+    if row.most_times is not None:
+        most, other = row.most_times
+        if other in times and time > most * times[other]:
+            yield f"{time / times[other]:.2f} times as long as {other}, against {most:.2f}"
     for setting, outcome in row.outcomes.items():
         target, suffix = (row.target, "") if setting == DEFAULT else (row.floor, f", {setting}")
         if outcome.speedup < target:

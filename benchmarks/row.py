@@ -87,6 +87,9 @@ class Row:
     checked: Program | None = None
     # For a row that trades accuracy: the greatest root-mean-square error of any result.
     most_error: float | None = None
+    # The time that the project aims for: in µs, or as a multiple of that of a row with this name.
+    most_microseconds: float | None = None
+    most_times: tuple[float, str] | None = None
 
     def compile(self, program: Program, setting: str = DEFAULT) -> jax.stages.Compiled:
         return self.lower(program, setting).compile(SETTINGS[setting])

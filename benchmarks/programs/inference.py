@@ -12,8 +12,8 @@ from benchmarks.programs.decoder import Decoder
 from benchmarks.programs.fused_row import NEVER_SLOWER, fused_row
 from benchmarks.row import Normal, Row
 
-_UNROLLED = Decoder(width=4096, hidden=14336, heads=32, key_value_heads=8, depth=4)
-_SCANNED = replace(_UNROLLED, scanned=True)
+UNROLLED = Decoder(width=4096, hidden=14336, heads=32, key_value_heads=8, depth=4)
+SCANNED = replace(UNROLLED, scanned=True)
 
 _FORMATS: dict[str, Callable[[jax.Array], Any]] = {
     "bf16": jnp.asarray,
@@ -36,7 +36,7 @@ def _random_arguments(
     ]
 
 
-def _decoding(decoder: Decoder, storage: str, target: float = NEVER_SLOWER) -> Row:
+def decoding(decoder: Decoder, storage: str, target: float = NEVER_SLOWER) -> Row:
     def arguments(key: jax.Array) -> list[Any]:
         position = jnp.int32(1000)
         return [*_random_arguments(key, decoder, storage, 8, 1, context=1024), position]
@@ -53,17 +53,13 @@ def _prefill(decoder: Decoder, storage: str, target: float = NEVER_SLOWER) -> Ro
 
 
 ROWS = [
-    _decoding(_UNROLLED, "bf16"),
-    _decoding(_SCANNED, "bf16"),
-    _decoding(_UNROLLED, "int8 scaled before", 1.3),
-    _decoding(_SCANNED, "int8 scaled before", 1.3),
-    _decoding(_UNROLLED, "int8 scaled after"),
-    _decoding(_SCANNED, "int8 scaled after"),
-    _decoding(_UNROLLED, "int8 by int8"),
-    _decoding(_UNROLLED, "int4 groups", 2.0),
-    _decoding(_UNROLLED, "fp8 blocks", 1.8),
-    _prefill(_UNROLLED, "bf16"),
-    _prefill(_UNROLLED, "int8 scaled before"),
-    _prefill(_UNROLLED, "int8 scaled after"),
-    _prefill(_UNROLLED, "int8 by int8", 1.1),
+    decoding(UNROLLED, "int8 scaled before", 1.3),
+    decoding(SCANNED, "int8 scaled before", 1.3),
+    decoding(UNROLLED, "int8 scaled after"),
+    decoding(SCANNED, "int8 scaled after"),
+    decoding(UNROLLED, "int8 by int8"),
+    _prefill(UNROLLED, "bf16"),
+    _prefill(UNROLLED, "int8 scaled before"),
+    _prefill(UNROLLED, "int8 scaled after"),
+    _prefill(UNROLLED, "int8 by int8", 1.1),
 ]

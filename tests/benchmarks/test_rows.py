@@ -7,12 +7,16 @@ from dataclasses import replace
 import jax
 import pytest
 
-from benchmarks import comparison, report, timing
+from benchmarks import comparison, decoding, report, timing
 from benchmarks.__main__ import ROWS
 from benchmarks.products import product
 from benchmarks.programs import awkward, experts
+from benchmarks.quantized import dequantized
 from benchmarks.row import SETTINGS, Normal, Row, drawing, key, tracing_under
 from jax_cutlass import explain
+from jax_cutlass._kernels.device import H100
+from jax_cutlass._runtime.devices import attached_device
+from tests.fusion.checks import error
 
 # The larger models take too long to trace, and cuDNN needs a GPU even for that.
 LEFT_OUT = ("model", "programs", "against-cudnn")
@@ -135,3 +139,29 @@ def test_a_row_in_float8_has_an_error_of_its_own():
     wrong = replace(row, ours=lambda a, b: row.ours(a, b) * 1.08, most_error=0.07)
     with pytest.raises(ArithmeticError, match=r"too large:\nresult: ours"):
         comparison.compare(compiled(wrong), 5)
+
+
+def test_decoding_is_held_to_its_times_and_given_as_a_share_of_the_bandwidth(monkeypatch):
+    row = replace(product("decoding", 0, (24, 32, 40)), most_microseconds=15)
+    program = compiled(row)
+    least = 2 * (24 + 32) * 40 / (attached_device() or H100).memory_bytes_per_second
+
+    def timed(seconds, **changes):
+        monkeypatch.setattr(timing, "alternate", lambda *_: ("wall", [[1.0], [seconds], [1.0]]))
+        return comparison.compare(replace(program, row=replace(row, **changes)), 1)
+
+    slow = timed(20e-6, name="slow", most_times=(1.1, "other"))
+    footer = report.footer([timed(4 * least), timed(10e-6, name="other"), slow])
+    assert "Share of the card's bandwidth: 24x32x40: 25%." in footer
+    assert [line for line in footer.splitlines() if line.startswith("Short")] == [
+        "Short: decoding, slow: 20.0 µs against 15.",
+        "Short: decoding, slow: 2.00 times as long as other, against 1.10.",
+    ]
+
+
+@pytest.mark.parametrize("name", ["MXFP4", "NVFP4", "NF4"])
+def test_the_four_bit_rows_stand_for_their_weights(name):
+    w = Normal((64, 128), scale=0.02).draw(key())
+    array = getattr(decoding, f"_{name.lower()}")(w)
+    assert error(dequantized(array, "float32"), w) < 0.15
+    assert error(dequantized(array, "float32"), array.dequantize("float32")) < 1e-6
