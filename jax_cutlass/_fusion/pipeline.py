@@ -35,12 +35,14 @@ from jax_cutlass._fusion.passes.join_sums import join_sums
 from jax_cutlass._fusion.passes.make_dots_explicit import make_dots_explicit
 from jax_cutlass._fusion.passes.move_scalars import move_scalars
 from jax_cutlass._fusion.passes.open_checkpoints import open_checkpoints
+from jax_cutlass._fusion.passes.pair_calls import pair_calls
 from jax_cutlass._fusion.passes.quantize_in_epilogues import quantize_in_epilogues
 from jax_cutlass._fusion.passes.read_quantized import read_quantized
 from jax_cutlass._fusion.passes.release_factors import release_factors
 from jax_cutlass._fusion.passes.save_float8 import save_float8
 from jax_cutlass._fusion.passes.share_buffers import share_buffers
 from jax_cutlass._fusion.passes.share_quantizers import share_quantizers
+from jax_cutlass._fusion.passes.shorten_top_k import shorten_top_k
 from jax_cutlass._fusion.passes.simplify import simplify
 from jax_cutlass._fusion.passes.skip_filling import skip_filling
 from jax_cutlass._fusion.passes.store_factors import store_factors
@@ -83,7 +85,9 @@ def _run_passes(jaxpr: Any, policy: Policy, outer: OuterProgram) -> Any:
         divide_products,
         join_sums,
         take_dots,
+        pair_calls,
         count_routes,
+        shorten_top_k,
         finish_chains,
         share_buffers,
         store_factors,
