@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 DType = np.dtype[Any]
 
@@ -54,6 +55,16 @@ EPILOGUE_DTYPES = frozenset(CPP_NAMES).difference(NIBBLES, [E8M0])
 
 def bits(dtype: DType) -> int:
     return 4 if dtype in NIBBLES else 8 * dtype.itemsize
+
+
+def as_bytes(nibbles: jax.Array) -> jax.Array:
+    """Packs 4-bit values along the last axis, with the first of each two in the low bits."""
+    return lax.bitcast_convert_type(nibbles.reshape(*nibbles.shape[:-1], -1, 2), UINT8)
+
+
+def from_bytes(packed: jax.Array, dtype: DType) -> jax.Array:
+    """Unpacks what `as_bytes` returns. On a GPU, neither moves any data."""
+    return lax.collapse(lax.bitcast_convert_type(packed, dtype), packed.ndim - 1)
 
 
 @functools.cache

@@ -1,13 +1,15 @@
 """A `scan`, taken apart into its constants, its carry and its stacks."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jax_cutlass._base.compat.equations import open_jaxpr
-from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary
+from jax_cutlass._base.jaxprs import Atom, aval_of, is_ordinary, variables
 
 T = TypeVar("T")
 
@@ -63,3 +65,20 @@ class Loop:
     @property
     def slices(self) -> Sequence[Var]:
         return self.parts(self.jaxpr.invars)[2]
+
+
+def updates_of_slices(body: Any, first_stack: int, carried: int) -> dict[JaxprEqn, tuple[int, int]]:
+    """Finds each `dynamic_update_slice` that alone reads a slice, and whose result is stacked.
+
+    It gives the position of that slice among the slices, and of that result among the stacked ones.
+    """
+    jaxpr = open_jaxpr(body)
+    inputs = (atom for eqn in jaxpr.eqns for atom in eqn.invars)
+    readers = Counter(variables([*inputs, *jaxpr.outvars]))
+    slices, stacked = jaxpr.invars[first_stack:], jaxpr.outvars[carried:]
+    return {
+        eqn: (slices.index(eqn.invars[0]), stacked.index(eqn.outvars[0]))
+        for eqn in jaxpr.eqns
+        if eqn.primitive is lax.dynamic_update_slice_p and eqn.outvars[0] in stacked
+        if eqn.invars[0] in slices and readers[eqn.invars[0]] == 1
+    }

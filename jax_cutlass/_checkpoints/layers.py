@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_cutlass._base.dtypes import E2M1, E8M0, UINT8, DType, bits
+from jax_cutlass._base.dtypes import E2M1, E8M0, UINT8, DType, bits, from_bytes
 from jax_cutlass._checkpoints.folder import FLOATS
 from jax_cutlass._quantized import QuantizedArray
 from jax_cutlass._stored_array import with_order
@@ -81,4 +81,4 @@ def unpack(
 @jax.jit
 def as_float4(packed: Any) -> jax.Array:
     """Each byte along the last axis holds two values, the first in its low bits."""
-    return lax.collapse(lax.bitcast_convert_type(packed, E2M1), packed.ndim - 1)
+    return from_bytes(packed, E2M1)

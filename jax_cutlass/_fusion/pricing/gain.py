@@ -207,7 +207,9 @@ class Appraiser:
     def _slice_seconds(self) -> float:
         """The time to copy a layer's weights, which Triton's GEMM needs under `scan`."""
         sliced = copies.sliced_bytes(self.flow, self._site.factors)
-        return self._has_triton * self._side_copy_seconds(sliced) * self._costs.slice_copy_share
+        # cuBLASLt reads one slice in place, but the weights of merged dots are joined for it.
+        share = 1 if sliced and self._dot.is_merged else self._costs.slice_copy_share
+        return self._has_triton * self._side_copy_seconds(sliced) * share
 
     @functools.cached_property
     def _regrouping_seconds(self) -> float:
