@@ -150,6 +150,19 @@ def test_a_cache_is_updated_as_scan_would(variant):
         assert_same(fused, plain, *arrays, position)
 
 
+def test_a_cache_is_updated_in_each_shard():
+    def program(step):
+        specs = P("rows"), P(), P(None, "rows"), P()
+        return jax.shard_map(step, in_specs=specs, out_specs=(specs[0], specs[2]))
+
+    shapes = [(8, 128), (3, 128, 128), (3, 8, 16, 128)]
+    arrays = [integers(shape, "bfloat16", largest=1) for shape in shapes]
+    fused, plain = (program(with_cache(own, "plain")) for own in (cutlass_gemm, jnp.matmul))
+    with jax.set_mesh(jax.make_mesh((2,), ("rows",), (AxisType.Auto,), devices=jax.devices("cpu"))):
+        assert has_our_scan(fuse(fused), *arrays, 0)
+        assert_same(fuse(fused), plain, *arrays, 5)
+
+
 def projections(x, q, k, v):
     return x @ q, (x @ k).reshape(len(x), 8, -1), x @ v
 
@@ -181,3 +194,15 @@ def test_each_half_of_a_pair_has_its_own_weights(dtype):
     fused = fuse(function, take=lambda _: True)
     assert len(ours(fused, x, *arguments)) == 1
     assert_same(fused, lambda x, *own: function(x, *dequantize(own)), x, *arguments)
+
+
+def test_a_pair_has_the_gradients_of_its_halves():
+    def loss(multiply):
+        return lambda x, k, v: (multiply(x, k) * jnp.roll(multiply(x, v), 1, 1)).astype("f").sum()
+
+    x = np.eye(8, 512, dtype=jnp.bfloat16)
+    arguments = x, *(integers((512, 128), "bfloat16", seed, largest=1) for seed in (1, 2))
+    fused = fuse(loss(cutlass_gemm))
+    assert len(ours(fused, *arguments)) == 1
+    gradients = (jax.grad(own, (0, 1, 2)) for own in (jax.jit(fused), loss(jnp.matmul)))
+    assert_same(*gradients, *arguments)

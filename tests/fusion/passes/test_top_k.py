@@ -45,6 +45,7 @@ def awkward_rows(dtype):
     return np.stack(rows).astype(jnp.dtype(dtype))
 
 
+@pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize(
     ("dtype", "k"), [("bfloat16", 50), ("float32", 64), ("float32", 17), ("float16", 1)]
 )
@@ -73,6 +74,22 @@ def test_the_top_three(start, rest, expected):
 def test_any_axis():
     rows = awkward_rows("float32").T[None]
     np.testing.assert_array_equal(shortened_top_k(rows, 20, 1)[1], lax.top_k(rows, 20, axis=1)[1])
+
+
+def test_each_shard_has_its_own_top_k():
+    def program(x, w):
+        specs = jax.P("rows"), jax.P()
+        local = jax.shard_map(
+            lambda x, w: lax.top_k(x @ w, 20), in_specs=specs, out_specs=jax.P("rows")
+        )
+        return local(x, w)
+
+    x, w = (integers(shape, "float32") for shape in [(4, 8), (8, LENGTH)])
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        assert longest_ranked(fuse(program), x, w) <= 1024
+        found, expected = (jax.jit(own)(x, w) for own in (fuse(program), program))
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
 
 
 def loss(x, w):
