@@ -178,6 +178,8 @@ class Appraiser:
         problem = self.plain.folded.problem
         if problem.groups or self.is_rewritten or self._regrouping_seconds:
             return True
+        if self._dot.is_two_passes:
+            return True
         if self._has_triton:
             return xla.awkwardness(problem, self.device) > 1 or self._slice_seconds > 0
         return self._dot.is_merged or self._dot.cropping_seconds > 0

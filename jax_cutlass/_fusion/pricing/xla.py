@@ -106,6 +106,9 @@ class Dot:
             copies = problem.batch[-1] * problem.a.bytes(problem.batch)
             dense = costs.dot_latency_seconds + costs.dot_overhead * max(traffic, arithmetic)
             return dense + pass_seconds(copies, self.device)
+        if self.is_two_passes:
+            written = FLOAT32.itemsize * problem.n * problem.k
+            return traffic + 2 * pass_seconds(written, self.device)
         dtype = problem.a.dtype
         other = costs.wide_parity if dtype in (FLOAT32, FLOAT64) else costs.narrow_parity
         parity = costs.half_parity if dtype in HALVES else other
@@ -118,6 +121,18 @@ class Dot:
             return max(min(like_ours, efficient), awkward)
         padded = min(like_ours, efficient + self._copying_seconds)
         return padded + self.cropping_seconds + self._merging_seconds
+
+    @property
+    def is_two_passes(self) -> bool:
+        """Whether XLA multiplies elementwise in one kernel, and sums the columns in another.
+
+        It does so for a vector times a small matrix, such as a router's for one token.
+        """
+        problem, costs = self.problem, self.device.profile.xla
+        is_vector = problem.m * math.prod(problem.batch) == 1 and not problem.b[0].rows_contiguous
+        is_narrow = costs.fewest_summed_columns <= problem.n <= costs.most_summed_columns
+        is_small = costs.fewest_summed_rows <= problem.k <= costs.most_summed_elements / problem.n
+        return is_vector and is_narrow and is_small and problem.b[0].dtype in HALVES
 
     @property
     def memory_bound_seconds(self) -> float:

@@ -64,9 +64,11 @@ class HopperCosts:
     launch: float
     # More, for each doubling of its clusters.
     cluster_launch: float
-    # For a cluster that splits K to add its sums, and more for each byte of a tile.
+    # For a cluster that splits K to add its sums, and more for each byte that a warp receives.
     cluster_sum: float
     cluster_sum_byte: float
+    # For a block of such a cluster to load a line. No neighbour asks L2 for the same one.
+    unshared_line: float
     # For TMA to request a line.
     request: float
     # For L2 to serve a line while every multiprocessor is asking.
@@ -216,6 +218,11 @@ class XlaCosts:
     launch_seconds: float
     # The most that a small dot takes.
     dot_latency_seconds: float
+    # The sizes of a matrix whose product with a vector takes XLA two passes, and no GEMM.
+    fewest_summed_columns: int
+    most_summed_columns: int
+    fewest_summed_rows: int
+    most_summed_elements: int
     # 16-bit tensor operations a second on one multiprocessor, at the power limit.
     operations: float
     # Elementwise instructions a second on one multiprocessor.

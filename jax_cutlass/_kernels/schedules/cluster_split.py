@@ -8,8 +8,10 @@ import functools
 import math
 from dataclasses import replace
 
+from jax_cutlass._base.dtypes import bits
 from jax_cutlass._base.integers import divide_up
 from jax_cutlass._kernels.device import Device
+from jax_cutlass._kernels.estimates import LINE_BYTES
 from jax_cutlass._kernels.families.interface import Family
 from jax_cutlass._kernels.grid import grid_of_units
 from jax_cutlass._kernels.problem import Problem
@@ -60,9 +62,13 @@ class ClusterSplit(Schedule):
         waves = divide_up(work.tiles, device.resident_clusters(splits))
         tiles = max(grid.units, (waves - 1) * device.multiprocessors + 1)
         costs = device.profile.hopper
-        sent = 4 * min(tiling.tile_m, problem.m) * tiling.tile_n * problem.products
-        adding = costs.cluster_launch + costs.cluster_sum + costs.cluster_sum_byte * sent
-        return adding + family.cycles(replace(work, grid=grid, tiles=tiles), device)
+        product = family.cycles(replace(work, grid=grid, tiles=tiles), device)
+        line_bits = min(tiling.tile_m, problem.m) * bits(problem.a.dtype)
+        line_bits += problem.products * tiling.tile_n * bits(problem.b[0].dtype)
+        loading = costs.unshared_line * waves * problem.k / splits * line_bits / (8 * LINE_BYTES)
+        received = (splits - 1) * _warp_bytes(problem, family.shape_of(tiling))
+        adding = costs.cluster_launch + costs.cluster_sum + costs.cluster_sum_byte * received
+        return max(product, costs.launch + loading) + adding
 
     def add_launches(
         self, recipe: Recipe, problem: Problem, tiling: Tiling, family: Family, device: Device
@@ -109,11 +115,18 @@ def _split(
     return changed(tiling, split_k=splits, splits_in_cluster=True)
 
 
-def _inbox_bytes(problem: Problem, shape: Request, splits: int) -> int:
+def _warps(shape: Request) -> int:
+    return 8 if shape.schedule == "cooperative" else 4
+
+
+def _warp_bytes(problem: Problem, shape: Request) -> int:
     assert shape.tile_m and shape.tile_n
-    warps = 8 if shape.schedule == "cooperative" else 4
-    of_a_warp = 4 * shape.tile_m * shape.tile_n * problem.products // warps
-    return divide_up(warps, splits) * ((splits - 1) * of_a_warp + _BARRIER_BYTES)
+    return 4 * shape.tile_m * shape.tile_n * problem.products // _warps(shape)
+
+
+def _inbox_bytes(problem: Problem, shape: Request, splits: int) -> int:
+    one = (splits - 1) * _warp_bytes(problem, shape) + _BARRIER_BYTES
+    return divide_up(_warps(shape), splits) * one
 
 
 @functools.lru_cache(maxsize=256)

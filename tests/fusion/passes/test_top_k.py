@@ -55,7 +55,9 @@ def test_ties_and_special_values_keep_their_order(dtype, k):
     np.testing.assert_array_equal(indices, expected[1], strict=True)
     found, wanted = (np.asarray(own, np.float32) for own in (values, expected[0]))
     np.testing.assert_array_equal(found, wanted)
-    np.testing.assert_array_equal(np.signbit(found), np.signbit(wanted))
+    # On a GPU, XLA's own values lose the sign of a NaN.
+    picked = np.take_along_axis(rows, np.asarray(indices), -1)
+    assert np.asarray(values).tobytes() == picked.tobytes()
 
 
 @pytest.mark.parametrize(

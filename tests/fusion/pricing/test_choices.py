@@ -131,6 +131,13 @@ def test_an_odd_width_is_taken_for_its_own_sake(m, n, k):
     assert len(ours(fuse(jnp.matmul), *halves((m, k), (k, n)))) == 1
 
 
+def test_one_row_is_taken_where_xla_has_no_gemm_for_it():
+    assert len(ours(fuse(jnp.matmul), *halves((1, 2048), (2048, 128)))) == 1
+    assert not ours(fuse(jnp.matmul), *halves((2, 2048), (2048, 128)))
+    assert not ours(fuse(jnp.matmul), *halves((1, 4096), (4096, 4096)))
+    assert not ours(fuse(lambda x, w: x @ w.T), *halves((1, 2048), (128, 2048)))
+
+
 def test_an_odd_width_is_no_reason_where_memory_is_the_limit():
     assert not ours(fuse(jnp.matmul), *halves((4, 4096), (4096, 14337)))
 
