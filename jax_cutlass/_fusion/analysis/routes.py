@@ -69,7 +69,9 @@ def route_of(producers: Producers, eqn: JaxprEqn) -> Route | None:
 def _route_of_indices(producers: Producers, eqn: JaxprEqn) -> Route | None:
     tokens, indices = (aval_of(atom) for atom in eqn.invars[:2])
     rows = aval_of(eqn.outvars[0] if eqn.primitive is lax.gather_p else eqn.invars[2])
-    if not moves_whole_rows(eqn) or indices.shape[1:] != (1,):
+    # `.at[order].apply(f)` is a scatter too.
+    applies = eqn.primitive is lax.scatter_p and eqn.params["update_jaxpr"] is not None
+    if applies or not moves_whole_rows(eqn) or indices.shape[1:] != (1,):
         return None
     count, length = tokens.shape[0], indices.shape[0]
     if rows.shape != (length, *tokens.shape[1:]) or 0 in (rows.size, count) or length % count:

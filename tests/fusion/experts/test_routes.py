@@ -164,3 +164,8 @@ def test_a_tokens_experts_are_summed_in_float32_and_a_dropped_token_gets_zero():
         jnp.ones((2, WIDTH), "bfloat16"), w.astype("bfloat16"), choices
     )
     np.testing.assert_array_equal(result, np.float32([[1], [0]]) * np.ones(WIDTH))
+
+
+def test_a_function_applied_at_a_permutation_moves_no_row():
+    function = layer(gather=lambda x, order: jnp.repeat(x, TOP, 0).at[order].apply(jnp.cos))
+    assert_same(fuse(function), function, *arguments())
