@@ -94,6 +94,8 @@ class SortedRows:
         source, by = permuted(self._producers, eqn) or (None, None)
         if source is None or by is None or self.order not in (None, by.inverse):
             raise UnsortableError
+        if aval_of(source).ndim != 2:
+            raise UnsortableError
         self.order = by.inverse
         self.leaves.append(_Leaf(source, ()))
         return lambda values, _: read(source, values)

@@ -169,3 +169,14 @@ def test_a_tokens_experts_are_summed_in_float32_and_a_dropped_token_gets_zero():
 def test_a_function_applied_at_a_permutation_moves_no_row():
     function = layer(gather=lambda x, order: jnp.repeat(x, TOP, 0).at[order].apply(jnp.cos))
     assert_same(fuse(function), function, *arguments())
+
+
+def test_a_permutation_of_whole_tokens_is_not_one_of_rows():
+    def function(x, w, shares, choices):
+        rows = jnp.repeat(x, TOP, 0) * shares.reshape(-1, 1)
+        order, of_tokens = jnp.argsort(choices.ravel()), jnp.argsort(choices[:, 0])
+        back = rows[:, None][jnp.argsort(order)].reshape(rows.shape)[order]
+        y = lax.ragged_dot(back, w, jnp.bincount(choices.ravel(), length=EXPERTS))
+        return (x[:, None] * y.reshape(TOKENS, TOP, WIDTH)[of_tokens]).sum(2)
+
+    assert_same(fuse(function), function, *arguments())
