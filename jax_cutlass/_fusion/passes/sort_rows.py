@@ -9,6 +9,7 @@ Every spelling of the sum over experts then has the same backward pass, in which
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,11 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_cutlass._base.jaxprs import aval_of, is_ordinary
-from jax_cutlass._base.placement import conform
+from jax_cutlass._base.placement import conform, varying_axes, varying_over
 from jax_cutlass._fusion.analysis.dataflow import Producers
 from jax_cutlass._fusion.analysis.placements import has_one_device
 from jax_cutlass._fusion.analysis.replacement import Replacement, Values
-from jax_cutlass._fusion.analysis.routes import permuted, take_rows
+from jax_cutlass._fusion.analysis.routes import Permutation, permuted, take_rows
 from jax_cutlass._fusion.analysis.sorted_rows import (
     COLUMN,
     Roles,
@@ -69,6 +70,14 @@ def _summed(eqn: JaxprEqn) -> int:
     return aval_of(eqn.invars[0]).shape[axes[0]] if len(axes) == 1 else 0
 
 
+def _indices(order: Permutation, values: Values, result: Any) -> jax.Array:
+    """JAX types an `argsort` as the same on every device, whatever its keys.
+
+    A gradient would then be summed over the devices before each of them scatters it.
+    """
+    return varying_over(order.array(values), varying_axes([result]))
+
+
 def _permuting(producers: Producers, eqn: JaxprEqn) -> Replacement:
     found, aval = permuted(producers, eqn), aval_of(eqn.outvars[0])
     assert found
@@ -77,7 +86,8 @@ def _permuting(producers: Producers, eqn: JaxprEqn) -> Replacement:
     rows = search.of(source, (*roles_of(aval.shape[:1]), COLUMN))
 
     def function(values: Values) -> list[jax.Array]:
-        return [conform(jnp.broadcast_to(rows(values, order.array(values)), aval.shape), aval)]
+        sorted_rows = rows(values, _indices(order, values, aval))
+        return [conform(jnp.broadcast_to(sorted_rows, aval.shape), aval)]
 
     return Replacement.on_values(eqn, function, search.atoms, eqn.outvars)
 
@@ -95,7 +105,7 @@ def _summing(producers: Producers, eqn: JaxprEqn, width: int) -> Replacement:
         raise UnsortableError
 
     def function(values: Values) -> list[jax.Array]:
-        sums = lax.reduce_sum(terms(values, order.array(values)), [1]).astype(aval.dtype)
+        sums = lax.reduce_sum(terms(values, _indices(order, values, aval)), [1]).astype(aval.dtype)
         return [conform(take_rows(sums, order.inverse.array(values)).reshape(aval.shape), aval)]
 
     return Replacement.on_values(eqn, function, search.atoms, eqn.outvars)

@@ -191,29 +191,39 @@ def test_a_scan_saves_at_most_the_input_and_the_pre_activations(wrap, total):
     assert saved == [(TOKENS, WIDTH), *[(TOKENS * TOP, HIDDEN)] * 2 * (wrap is not jax.checkpoint)]
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.parametrize("total", ["inverse", "einsum", "add"])
-def test_experts_in_parallel(emulator, total, check_vma):
+def in_parallel(function, check_vma=True):
     """Each of two devices has all tokens and two experts, and drops the rows of the others."""
 
     def shard(x, shares, gate, up, down, choices):
         local = choices - 2 * lax.axis_index("experts")
         local = jnp.where((local >= 0) & (local < 2), local, 2)
-        return lax.psum(layer(total=total)(x, shares, gate, up, down, local), "experts")
+        return lax.psum(function(x, shares, gate, up, down, local), "experts")
 
     mesh = jax.make_mesh(
         (2,), ("experts",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
     )
     specs = (jax.P(), jax.P(), *[jax.P("experts")] * 3, jax.P())
-    parallel = jax.shard_map(
-        shard, mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=check_vma
-    )
+    return jax.shard_map(shard, mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=check_vma)
+
+
+def with_four_experts():
     x, shares, *weights, choices = arguments()
-    arrays = x, shares, *(own[:4] for own in weights), choices % 4
+    return x, shares, *(own[:4] for own in weights), choices % 4
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("total", ["inverse", "einsum", "add"])
+def test_experts_in_parallel(emulator, total, check_vma):
+    parallel, arrays = in_parallel(layer(total=total), check_vma), with_four_experts()
     assert (
         count("Gathered<", check(fuse(training(parallel)), training(layer(total=total)), *arrays))
         == 4
     )
+
+
+def test_each_device_scatters_the_gradient_of_shared_tokens_in_its_own_order(emulator):
+    function = layer("repeat")
+    check(training(fuse(in_parallel(function))), training(function), *with_four_experts())
 
 
 GPT_OSS = Layer(4, 64, 80, 2, is_gpt_oss=True)
