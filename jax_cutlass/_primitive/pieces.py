@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jax_cutlass._base.compat.interpreters import StagedPrimitive
@@ -70,7 +71,8 @@ class Window(Generic[T]):
     def of(self: "Window[int]", arrays: Sequence[jax.Array]) -> jax.Array:
         array = arrays[self.array]
         if self.indices is not None:
-            array = array.at[arrays[self.indices]].get(mode="clip", wrap_negative_indices=False)
+            rows = jnp.asarray(array).at[arrays[self.indices]]
+            array = rows.get(mode="clip", wrap_negative_indices=False)
         if self.axis is not None:
             end = self.start + self.range_shape(array.shape)[self.axis]
             array = lax.slice_in_dim(array, self.start, end, axis=self.axis)

@@ -166,6 +166,13 @@ def test_other_dtypes_and_fuse_inside_grad(dtype):
         check(step, training(layer()), *arguments(dtype=dtype))
 
 
+def test_an_eager_call_gathers_the_rows_of_a_numpy_array():
+    function, arrays = layer(), arguments()
+    expected = function(*arrays), in_float64(function, *arrays)
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_as_accurate(fuse(function)(*arrays), *expected, ROUNDING["bfloat16"])
+
+
 def stacked(function):
     def model(x, shares, gate, up, down, choices):
         def turn(x, own):
