@@ -204,6 +204,11 @@ def _row_sums(graph: Graph, dot: JaxprEqn, rows: Var) -> Iterator[_RowSum]:
                 yield _RowSum(eqn, graph.definitions[forward].invars[0], terms)
 
 
+def _is_in_a_group(sizes: jax.Array, rows: int) -> jax.Array:
+    clipped = sizes.clip(0, min(rows, jnp.iinfo(sizes.dtype).max))
+    return jnp.arange(rows, dtype=jnp.uint32) < clipped.astype(jnp.uint32).sum(dtype=jnp.uint32)
+
+
 def _scaling_after(
     graph: Graph, dot: JaxprEqn, scaled: _ScaledRows, claimed: set[JaxprEqn]
 ) -> Replacement:
@@ -216,11 +221,10 @@ def _scaling_after(
         rows = scaled.rows(values, dot.invars[0])
         others = [read(atom, values) for atom in dot.invars[1:]]
         product = _multiply(dot, [rows, *others]).astype(FLOAT32)
+        is_in_a_group = _is_in_a_group(others[1], len(rows))
         results = [scaled.times(values, product)]
         for each in sums:
             hidden = _unrounded(graph, each.hidden, values).astype(aval_of(each.hidden).dtype)
-            rows_in_groups = others[1].clip(0, len(rows)).astype(jnp.uint32).sum()
-            is_in_a_group = jnp.arange(len(rows), dtype=jnp.uint32) < rows_in_groups
             total = jnp.where(is_in_a_group, (product * hidden.astype(FLOAT32)).sum(1), 0)
             for addend in each.addends:
                 total += (rows.astype(FLOAT32) * jnp.asarray(read(addend, values), FLOAT32)).sum(1)

@@ -180,3 +180,20 @@ def test_a_permutation_of_whole_tokens_is_not_one_of_rows():
         return (x[:, None] * y.reshape(TOKENS, TOP, WIDTH)[of_tokens]).sum(2)
 
     assert_same(fuse(function), function, *arguments())
+
+
+def test_sizes_whose_dtype_cannot_count_all_rows():
+    def gradient(dtype):
+        def function(hidden, w, shares, x, tokens):
+            def scaled(hidden, shares):
+                sizes = np.array([100, 0, 60, 90], dtype)
+                return lax.ragged_dot(hidden, w, sizes) * shares[:, None]
+
+            return jax.vjp(scaled, hidden, shares)[1](x[tokens])
+
+        return function
+
+    x, w, *_ = arguments()
+    tokens = np.arange(260) % TOKENS
+    arrays = x[tokens], w, np.ones(260, "float32"), x, tokens
+    assert_same(fuse(gradient("uint8")), gradient("int32"), *arrays)
