@@ -10,7 +10,7 @@ The backward pass then needs no `y`, and one epilogue computes all three from th
 
 The first two only round at another place. bfloat16 has the range of float32, so `p` or `s * h` can
 leave it only beyond 1e38, where `rows * y` does too. float16 has no such room, and is left alone.
-In the third, a row that belongs to no group has `y = 0`, whatever its `h` holds.
+A row that belongs to no group gives 0 in the first and the third, whatever its `s` and `h` hold.
 """
 
 from collections.abc import Iterator, Sequence
@@ -60,9 +60,12 @@ class _ScaledRows:
         source, indices = (read(atom, values) for atom in self.gather.invars)
         return bind(self.gather, [source.astype(aval_of(like).dtype), indices])[0]
 
-    def times(self, values: Values, array: jax.Array) -> jax.Array:
+    def times(self, values: Values, array: jax.Array, used: jax.Array | None = None) -> jax.Array:
         for scale in self.scales:
-            array = array * jnp.asarray(read(scale, values), FLOAT32).reshape(-1, 1)
+            own = jnp.asarray(read(scale, values), FLOAT32).reshape(-1)
+            if used is not None and isinstance(scale, Var):
+                own = jnp.where(used, own, 0)
+            array = array * own[:, None]
         return array
 
 
@@ -222,7 +225,7 @@ def _scaling_after(
         others = [read(atom, values) for atom in dot.invars[1:]]
         product = _multiply(dot, [rows, *others]).astype(FLOAT32)
         is_in_a_group = _is_in_a_group(others[1], len(rows))
-        results = [scaled.times(values, product)]
+        results = [scaled.times(values, product, is_in_a_group)]
         for each in sums:
             hidden = _unrounded(graph, each.hidden, values).astype(aval_of(each.hidden).dtype)
             total = jnp.where(is_in_a_group, (product * hidden.astype(FLOAT32)).sum(1), 0)

@@ -197,3 +197,12 @@ def test_sizes_whose_dtype_cannot_count_all_rows():
     tokens = np.arange(260) % TOKENS
     arrays = x[tokens], w, np.ones(260, "float32"), x, tokens
     assert_same(fuse(gradient("uint8")), gradient("int32"), *arrays)
+
+
+def test_a_dropped_row_gives_zero_whatever_its_scale():
+    def function(x, w, shares, tokens):
+        return lax.ragged_dot(shares.reshape(-1, 1) * x[tokens.ravel()], w, np.int32([9, 0, 9, 9]))
+
+    x, w, shares, tokens = arguments()
+    shares[-2:] = [[np.nan], [np.inf]]
+    assert_same(fuse(function), function, x, w, shares, tokens)
