@@ -1,7 +1,9 @@
 """The parts of an array's type that say where it lies: its sharding and its shard_map axes."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import jax
@@ -28,6 +30,13 @@ def varying_type(aval: Any, axes: frozenset[str]) -> Any:
 def varying_over(value: Any, axes: frozenset[str]) -> Any:
     missing = tuple(sorted(axes - varying_axes([jax.typeof(value)]), key=str))
     return lax.pcast(value, missing, to="varying") if missing else value
+
+
+def shard_shape(sharding: NamedSharding, shape: Sequence[int]) -> tuple[int, ...]:
+    """JAX's own method fails on a mesh with some Manual axes."""
+    sizes = sharding.mesh.shape
+    counts = [math.prod(sizes[name] for name in jax.tree.leaves(x)) for x in sharding.spec]
+    return tuple(size // count for size, count in zip_longest(shape, counts, fillvalue=1))
 
 
 def divided_axes(aval: Any) -> tuple[int, ...]:
@@ -107,7 +116,7 @@ def with_sharding_of(like: Any, function: Callable[..., T]) -> Callable[..., T]:
         sharding = NamedSharding(mesh, aval.sharding.spec)
 
         def fitted(result: Any) -> NamedSharding:
-            shards = sharding.shard_shape(like.shape)
+            shards = shard_shape(sharding, like.shape)
             entries = zip(sharding.spec, result.shape, like.shape, shards, strict=False)
             kept = (own if n * shard % size == 0 else None for own, n, size, shard in entries)
             return sharding.update(spec=jax.P(*kept))

@@ -11,7 +11,7 @@ from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_cutlass._base.dtypes import INT32
-from jax_cutlass._base.placement import on_each_device
+from jax_cutlass._base.placement import on_each_device, shard_shape
 from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._primitive.chains.core import chain, with_partition
 from jax_cutlass._primitive.chains.reference import reference
@@ -33,7 +33,7 @@ def shard_types(spec: ChainSpec, avals: Sequence[Any]) -> list[jax.ShapeDtypeStr
     """The inputs of one device, over Explicit axes."""
     shardings = (NamedSharding(mesh_of(avals), own) for own in _specs(spec)[0])
     return [
-        jax.ShapeDtypeStruct(own.shard_shape(x.shape) if spec.partition else x.shape, x.dtype)
+        jax.ShapeDtypeStruct(shard_shape(own, x.shape) if spec.partition else x.shape, x.dtype)
         for own, x in zip(shardings, avals, strict=True)
     ]
 

@@ -130,3 +130,13 @@ def test_a_step_inside_shard_map(name):
     mapped = jax.shard_map(step, mesh=mesh, in_specs=HEADS_APART, out_specs=HEADS_APART)
     exact = jax.jit(step)(*(x.astype("float32") for x in normal(*SHAPES)))
     check(only_chains(mapped), mapped, *placed(mesh, *[HEADS_APART] * 3), kernels=3, exact=exact)
+
+
+def test_explicit_axes_beside_manual_ones():
+    heads = jax.P(None, None, "model")
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
+        attention = SPELLINGS["heads first"]
+        local = jax.shard_map(attention, in_specs=heads, out_specs=heads, axis_names={"model"})
+        arguments = placed(mesh, *[HEADS_APART] * 3)
+        exact = jax.device_get(jax.jit(local)(*(x.astype("float32") for x in arguments)))
+        check(only_chains(local), local, *arguments, kernels=1, exact=exact)
