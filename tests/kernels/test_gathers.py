@@ -68,6 +68,20 @@ def test_a_pair_with_few_rows_or_in_a_cluster(m, cluster):
     assert_matches(actual, exact(x[indices(m)], widen(gate) - widen(up), sizes[0]))
 
 
+@pytest.mark.parametrize(("k", "transposed"), [(1, False), (K, True)])
+def test_rows_are_copied_if_the_other_factor_is_contiguous_along_the_groups(k, transposed):
+    x, w, _, cotangent = data(304, k=k)
+    axis, tokens = int(transposed), indices(304)
+    numbers = jax.lax.RaggedDotDimensionNumbers((([axis], [0]), ([], [])), [axis], [])
+
+    def function(x, cotangent, tokens, sizes):
+        return jax.lax.ragged_dot_general(x, cotangent[tokens], sizes, numbers)
+
+    arrays = x.T.copy() if transposed else x, cotangent, tokens, SIZES[1]
+    actual = run(fuse(function, take=lambda gemm: True), *arrays)
+    assert_matches(actual, exact_gradients(x, w, SIZES[1], cotangent[tokens])[1])
+
+
 @pytest.mark.parametrize("mode", ["clip", "fill", "wrap"])
 def test_indices_out_of_bounds_keep_their_meaning(mode):
     x, w, _, _ = data(TOKENS)

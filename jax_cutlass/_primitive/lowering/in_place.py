@@ -119,6 +119,8 @@ def _check_gather(problem: Problem, tensor: Tensor, window: Window[int], size: i
     # cp.async cannot round to TF32, and the kernel counts the array's vectors in 32 bits.
     dtypes = {factor.dtype for factor in problem.factors}
     is_copyable = tensor.is_aligned and dtypes == {tensor.dtype} and tensor.dtype in HALVES
+    # Nor can TMA load a group of the other factor, if that is contiguous along K.
+    is_copyable &= is_along_m or not any(factor.rows_contiguous for factor in problem.factors)
     if isinstance(tensor, Factor) and not (is_copyable and size < 2**32 * tensor.vector_length):
         raise MisplacedError
 
