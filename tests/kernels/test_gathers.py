@@ -82,6 +82,17 @@ def test_rows_are_copied_if_the_other_factor_is_contiguous_along_the_groups(k, t
     assert_matches(actual, exact_gradients(x, w, SIZES[1], cotangent[tokens])[1])
 
 
+@pytest.mark.parametrize("config", [GemmConfig(kernel="warp"), GemmConfig(cluster=(1, 2))])
+def test_rows_are_copied_for_a_config_that_cannot_gather(config):
+    x, w, _, _ = data(TOKENS)
+
+    def function(sizes, x, w, tokens):
+        return ragged_dot(x[tokens], w, sizes, config=config)
+
+    (actual,) = run_for_each(function, SIZES[1:2], x, w, indices(), uses={"Gathered<": 0})
+    assert_matches(actual, exact(x[indices()], w, SIZES[1]))
+
+
 @pytest.mark.parametrize("mode", ["clip", "fill", "wrap"])
 def test_indices_out_of_bounds_keep_their_meaning(mode):
     x, w, _, _ = data(TOKENS)

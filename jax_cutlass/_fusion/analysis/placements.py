@@ -27,6 +27,9 @@ from jax_cutlass._fusion.analysis.dataflow import Dataflow, Producers
 from jax_cutlass._fusion.analysis.dot_sites import DotSite
 from jax_cutlass._fusion.analysis.equations import needed_in_memory
 from jax_cutlass._fusion.analysis.routes import before_pvary, picks_rows
+from jax_cutlass._kernels.config import GemmConfig
+from jax_cutlass._kernels.device import H100
+from jax_cutlass._kernels.heuristic import choose
 from jax_cutlass._kernels.problem import TERM_STEP_BYTES, VECTOR_BITS
 from jax_cutlass._kernels.tiling import UnfitError
 from jax_cutlass._primitive.core import gemm_p
@@ -67,7 +70,10 @@ def fits(call: Call[Atom]) -> bool:
 def _fits(call: Call[int], avals: tuple[Any, ...], types: tuple[Any, ...], _: Any) -> bool:
     """The last argument is the current mesh, which counts if no input has one."""
     try:
-        problem_in_place(call, avals, types)
+        problem = problem_in_place(call, avals, types).folded.problem
+        if problem.picks_rows and call.spec.config != GemmConfig():
+            # A user's config may be for a kernel that cannot pick them.
+            choose(problem, call.spec.config, H100)
     except (MisplacedError, UnfitError):
         return False
     return True
