@@ -140,6 +140,18 @@ def test_an_epilogue_gathers_a_bias_for_each_row(cost_model, n, dtype, is_quanti
     assert_matches(actual, exact(x, w, SIZES[1]) + widen(table)[indices()])
 
 
+def test_an_epilogue_gathers_no_columns(cost_model):
+    cost_model.price(saved=lambda epilogue: 1.0)
+    x, w, _, cotangent = data()
+    numbers = jax.lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
+
+    def function(sizes, x, cotangent, picks):
+        return jax.lax.ragged_dot_general(x, cotangent, sizes, numbers) + x[picks].T
+
+    (actual,) = run_for_each(function, SIZES[1:2], x, cotangent, indices(N), uses={})
+    assert_matches(actual, exact_gradients(x, w, SIZES[1], cotangent)[1] + widen(x)[indices(N)].T)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_sum_of_grouped_products_is_one_kernel(transposed):
     (x, w, _, _), (y, v, _, _) = data(k=128), data(k=104)

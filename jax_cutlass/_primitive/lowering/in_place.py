@@ -116,6 +116,9 @@ def _check_gather(problem: Problem, tensor: Tensor, window: Window[int], size: i
     is_matrix = tensor.is_dense and tensor.rows_contiguous == is_along_m
     if not (problem.groups and is_matrix and lines == window.shape[0]) or any(tensor.batch_strides):
         raise MisplacedError
+    # An epilogue picks only rows.
+    if not (is_along_m or isinstance(tensor, Factor)):
+        raise MisplacedError
     # cp.async cannot round to TF32, and the kernel counts the array's vectors in 32 bits.
     dtypes = {factor.dtype for factor in problem.factors}
     is_copyable = tensor.is_aligned and dtypes == {tensor.dtype} and tensor.dtype in HALVES
