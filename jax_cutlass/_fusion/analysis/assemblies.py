@@ -80,7 +80,8 @@ def is_reshape(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name not in ("reshape", "squeeze", "broadcast_in_dim") or not is_ordinary(eqn):
         return False
     permutes = eqn.primitive.name == "reshape" and eqn.params["dimensions"]
-    return not permutes and keeps_size(eqn)
+    axes = list(eqn.params.get("broadcast_dimensions", ()))
+    return not permutes and axes == sorted(axes) and keeps_size(eqn)
 
 
 def behind_reshapes(flow: Producers, atom: Atom) -> Atom:

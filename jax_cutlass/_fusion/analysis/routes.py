@@ -205,12 +205,13 @@ class _Evaluation:
         if not is_reshape and eqn.primitive not in (lax.squeeze_p, lax.broadcast_in_dim_p):
             raise _UnknownError
         (source,), shape = eqn.invars, aval_of(eqn.invars[0]).shape
-        if keeps_size(eqn) or not shape:
+        axes = list(eqn.params.get("broadcast_dimensions", ()))
+        if (keeps_size(eqn) and axes == sorted(axes)) or not shape:
             return self.elements(source, places)
         if places is None:
             raise _UnknownError
         at = np.unravel_index(places, aval_of(eqn.outvars[0]).shape)
-        kept = [at[x] for x in eqn.params["broadcast_dimensions"]]
+        kept = [at[x] for x in axes]
         return self.elements(source, np.ravel_multi_index(kept, shape, mode="wrap"))
 
     def _computed(self, eqn: JaxprEqn, places: Any) -> Any:

@@ -206,3 +206,11 @@ def test_a_dropped_row_gives_zero_whatever_its_scale():
     x, w, shares, tokens = arguments()
     shares[-2:] = [[np.nan], [np.inf]]
     assert_same(fuse(function), function, x, w, shares, tokens)
+
+
+def test_a_broadcast_may_transpose_the_indices():
+    def gather(x, order):
+        tiled = (jnp.arange(len(order)) % TOKENS).reshape(TOP, TOKENS)
+        return jnp.take(x, lax.broadcast_in_dim(tiled, (TOKENS, TOP), (1, 0)).ravel()[order], 0)
+
+    assert_same(fuse(layer(gather)), layer(gather), *arguments())
