@@ -86,7 +86,7 @@ def _sorting(producers: Producers, sort: JaxprEqn) -> Replacement | None:
 def _counted(
     scatter: JaxprEqn, start: jax.Array, indices: jax.Array, updates: jax.Array
 ) -> list[jax.Array]:
-    keys = indices.astype(jnp.promote_types(indices.dtype, jnp.int16)).T
+    keys = (indices.astype(jnp.int16) if indices.dtype.itemsize == 1 else indices).T
     if scatter.params["mode"] == lax.GatherScatterMode.CLIP:
         keys = keys.clip(0, len(start) - 1)
     is_own = keys == jnp.arange(len(start), dtype=keys.dtype)[:, None]

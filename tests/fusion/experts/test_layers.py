@@ -268,6 +268,19 @@ def test_the_gradient_of_each_experts_bias_is_a_product_for_any_indices(mode):
     np.testing.assert_array_equal(jax.jit(fuse(function))(rows, keys, w)[0], expected)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "uint32"])
+def test_counts_clip_indices_of_any_dtype(dtype):
+    def function(x, w, keys):
+        numbers = lax.ScatterDimensionNumbers((), (0,), (0,))
+        zeros, ones = jnp.zeros(EXPERTS, "int32"), jnp.ones(len(keys), "int32")
+        sizes = lax.scatter_add(zeros, keys[:, None], ones, numbers, mode="clip")
+        return lax.ragged_dot(x, w, sizes), sizes
+
+    x, _, w, *_ = arguments()
+    arrays = x, w, np.arange(-2, 8).astype(dtype)
+    np.testing.assert_array_equal(jax.jit(fuse(function))(*arrays)[1], function(*arrays)[1])
+
+
 @pytest.mark.parametrize("tokens", [1, 5, 48])
 @pytest.mark.parametrize("dtype", ["int32", "uint8"])
 def test_a_few_tokens_are_routed_with_no_sort_and_no_scatter(tokens, dtype):
