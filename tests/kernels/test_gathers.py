@@ -68,6 +68,31 @@ def test_a_pair_with_few_rows_or_in_a_cluster(m, cluster):
     assert_matches(actual, exact(x[indices(m)], widen(gate) - widen(up), sizes[0]))
 
 
+@pytest.mark.parametrize(("k", "transposed"), [(1, False), (K, True)])
+def test_rows_are_copied_if_the_other_factor_is_contiguous_along_the_groups(k, transposed):
+    x, w, _, cotangent = data(304, k=k)
+    axis, tokens = int(transposed), indices(304)
+    numbers = jax.lax.RaggedDotDimensionNumbers((([axis], [0]), ([], [])), [axis], [])
+
+    def function(x, cotangent, tokens, sizes):
+        return jax.lax.ragged_dot_general(x, cotangent[tokens], sizes, numbers)
+
+    arrays = x.T.copy() if transposed else x, cotangent, tokens, SIZES[1]
+    actual = run(fuse(function, take=lambda gemm: True), *arrays)
+    assert_matches(actual, exact_gradients(x, w, SIZES[1], cotangent[tokens])[1])
+
+
+@pytest.mark.parametrize("config", [GemmConfig(kernel="warp"), GemmConfig(cluster=(1, 2))])
+def test_rows_are_copied_for_a_config_that_cannot_gather(config):
+    x, w, _, _ = data(TOKENS)
+
+    def function(sizes, x, w, tokens):
+        return ragged_dot(x[tokens], w, sizes, config=config)
+
+    (actual,) = run_for_each(function, SIZES[1:2], x, w, indices(), uses={"Gathered<": 0})
+    assert_matches(actual, exact(x[indices()], w, SIZES[1]))
+
+
 @pytest.mark.parametrize("mode", ["clip", "fill", "wrap"])
 def test_indices_out_of_bounds_keep_their_meaning(mode):
     x, w, _, _ = data(TOKENS)
@@ -113,6 +138,18 @@ def test_an_epilogue_gathers_a_bias_for_each_row(cost_model, n, dtype, is_quanti
     uses = {"GatheredOperand": 1}
     (actual,) = run_for_each(function, SIZES[1:2], x, weights, table, indices(), uses=uses)
     assert_matches(actual, exact(x, w, SIZES[1]) + widen(table)[indices()])
+
+
+def test_an_epilogue_gathers_no_columns(cost_model):
+    cost_model.price(saved=lambda epilogue: 1.0)
+    x, w, _, cotangent = data()
+    numbers = jax.lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
+
+    def function(sizes, x, cotangent, picks):
+        return jax.lax.ragged_dot_general(x, cotangent, sizes, numbers) + x[picks].T
+
+    (actual,) = run_for_each(function, SIZES[1:2], x, cotangent, indices(N), uses={})
+    assert_matches(actual, exact_gradients(x, w, SIZES[1], cotangent)[1] + widen(x)[indices(N)].T)
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -10,7 +10,7 @@ The backward pass then needs no `y`, and one epilogue computes all three from th
 
 The first two only round at another place. bfloat16 has the range of float32, so `p` or `s * h` can
 leave it only beyond 1e38, where `rows * y` does too. float16 has no such room, and is left alone.
-In the third, a row that belongs to no group has `y = 0`, whatever its `h` holds.
+A row that belongs to no group gives 0 in the first and the third, whatever its `s` and `h` hold.
 """
 
 from collections.abc import Iterator, Sequence
@@ -60,9 +60,12 @@ class _ScaledRows:
         source, indices = (read(atom, values) for atom in self.gather.invars)
         return bind(self.gather, [source.astype(aval_of(like).dtype), indices])[0]
 
-    def times(self, values: Values, array: jax.Array) -> jax.Array:
+    def times(self, values: Values, array: jax.Array, used: jax.Array | None = None) -> jax.Array:
         for scale in self.scales:
-            array = array * jnp.asarray(read(scale, values), FLOAT32).reshape(-1, 1)
+            own = jnp.asarray(read(scale, values), FLOAT32).reshape(-1)
+            if used is not None and isinstance(scale, Var):
+                own = jnp.where(used, own, 0)
+            array = array * own[:, None]
         return array
 
 
@@ -204,6 +207,11 @@ def _row_sums(graph: Graph, dot: JaxprEqn, rows: Var) -> Iterator[_RowSum]:
                 yield _RowSum(eqn, graph.definitions[forward].invars[0], terms)
 
 
+def _is_in_a_group(sizes: jax.Array, rows: int) -> jax.Array:
+    clipped = sizes.clip(0, min(rows, jnp.iinfo(sizes.dtype).max))
+    return jnp.arange(rows, dtype=jnp.uint32) < clipped.astype(jnp.uint32).sum(dtype=jnp.uint32)
+
+
 def _scaling_after(
     graph: Graph, dot: JaxprEqn, scaled: _ScaledRows, claimed: set[JaxprEqn]
 ) -> Replacement:
@@ -216,11 +224,10 @@ def _scaling_after(
         rows = scaled.rows(values, dot.invars[0])
         others = [read(atom, values) for atom in dot.invars[1:]]
         product = _multiply(dot, [rows, *others]).astype(FLOAT32)
-        results = [scaled.times(values, product)]
+        is_in_a_group = _is_in_a_group(others[1], len(rows))
+        results = [scaled.times(values, product, is_in_a_group)]
         for each in sums:
             hidden = _unrounded(graph, each.hidden, values).astype(aval_of(each.hidden).dtype)
-            rows_in_groups = others[1].clip(0, len(rows)).astype(jnp.uint32).sum()
-            is_in_a_group = jnp.arange(len(rows), dtype=jnp.uint32) < rows_in_groups
             total = jnp.where(is_in_a_group, (product * hidden.astype(FLOAT32)).sum(1), 0)
             for addend in each.addends:
                 total += (rows.astype(FLOAT32) * jnp.asarray(read(addend, values), FLOAT32)).sum(1)

@@ -166,6 +166,13 @@ def test_other_dtypes_and_fuse_inside_grad(dtype):
         check(step, training(layer()), *arguments(dtype=dtype))
 
 
+def test_an_eager_call_gathers_the_rows_of_a_numpy_array():
+    function, arrays = layer(), arguments()
+    expected = function(*arrays), in_float64(function, *arrays)
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_as_accurate(fuse(function)(*arrays), *expected, ROUNDING["bfloat16"])
+
+
 def stacked(function):
     def model(x, shares, gate, up, down, choices):
         def turn(x, own):
@@ -191,29 +198,39 @@ def test_a_scan_saves_at_most_the_input_and_the_pre_activations(wrap, total):
     assert saved == [(TOKENS, WIDTH), *[(TOKENS * TOP, HIDDEN)] * 2 * (wrap is not jax.checkpoint)]
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.parametrize("total", ["inverse", "einsum", "add"])
-def test_experts_in_parallel(emulator, total, check_vma):
+def in_parallel(function, check_vma=True):
     """Each of two devices has all tokens and two experts, and drops the rows of the others."""
 
     def shard(x, shares, gate, up, down, choices):
         local = choices - 2 * lax.axis_index("experts")
         local = jnp.where((local >= 0) & (local < 2), local, 2)
-        return lax.psum(layer(total=total)(x, shares, gate, up, down, local), "experts")
+        return lax.psum(function(x, shares, gate, up, down, local), "experts")
 
     mesh = jax.make_mesh(
         (2,), ("experts",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
     )
     specs = (jax.P(), jax.P(), *[jax.P("experts")] * 3, jax.P())
-    parallel = jax.shard_map(
-        shard, mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=check_vma
-    )
+    return jax.shard_map(shard, mesh=mesh, in_specs=specs, out_specs=jax.P(), check_vma=check_vma)
+
+
+def with_four_experts():
     x, shares, *weights, choices = arguments()
-    arrays = x, shares, *(own[:4] for own in weights), choices % 4
+    return x, shares, *(own[:4] for own in weights), choices % 4
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("total", ["inverse", "einsum", "add"])
+def test_experts_in_parallel(emulator, total, check_vma):
+    parallel, arrays = in_parallel(layer(total=total), check_vma), with_four_experts()
     assert (
         count("Gathered<", check(fuse(training(parallel)), training(layer(total=total)), *arrays))
         == 4
     )
+
+
+def test_each_device_scatters_the_gradient_of_shared_tokens_in_its_own_order(emulator):
+    function = layer("repeat")
+    check(training(fuse(in_parallel(function))), training(function), *with_four_experts())
 
 
 GPT_OSS = Layer(4, 64, 80, 2, is_gpt_oss=True)
@@ -249,6 +266,19 @@ def test_the_gradient_of_each_experts_bias_is_a_product_for_any_indices(mode):
     assert "scatter" not in str(jax.make_jaxpr(fuse(function))(rows, keys, w))
     expected = function(rows.astype("float32"), keys, w.astype("float32"))[0]
     np.testing.assert_array_equal(jax.jit(fuse(function))(rows, keys, w)[0], expected)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "uint32"])
+def test_counts_clip_indices_of_any_dtype(dtype):
+    def function(x, w, keys):
+        numbers = lax.ScatterDimensionNumbers((), (0,), (0,))
+        zeros, ones = jnp.zeros(EXPERTS, "int32"), jnp.ones(len(keys), "int32")
+        sizes = lax.scatter_add(zeros, keys[:, None], ones, numbers, mode="clip")
+        return lax.ragged_dot(x, w, sizes), sizes
+
+    x, _, w, *_ = arguments()
+    arrays = x, w, np.arange(-2, 8).astype(dtype)
+    np.testing.assert_array_equal(jax.jit(fuse(function))(*arrays)[1], function(*arrays)[1])
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 48])

@@ -164,3 +164,53 @@ def test_a_tokens_experts_are_summed_in_float32_and_a_dropped_token_gets_zero():
         jnp.ones((2, WIDTH), "bfloat16"), w.astype("bfloat16"), choices
     )
     np.testing.assert_array_equal(result, np.float32([[1], [0]]) * np.ones(WIDTH))
+
+
+def test_a_function_applied_at_a_permutation_moves_no_row():
+    function = layer(gather=lambda x, order: jnp.repeat(x, TOP, 0).at[order].apply(jnp.cos))
+    assert_same(fuse(function), function, *arguments())
+
+
+def test_a_permutation_of_whole_tokens_is_not_one_of_rows():
+    def function(x, w, shares, choices):
+        rows = jnp.repeat(x, TOP, 0) * shares.reshape(-1, 1)
+        order, of_tokens = jnp.argsort(choices.ravel()), jnp.argsort(choices[:, 0])
+        back = rows[:, None][jnp.argsort(order)].reshape(rows.shape)[order]
+        y = lax.ragged_dot(back, w, jnp.bincount(choices.ravel(), length=EXPERTS))
+        return (x[:, None] * y.reshape(TOKENS, TOP, WIDTH)[of_tokens]).sum(2)
+
+    assert_same(fuse(function), function, *arguments())
+
+
+def test_sizes_whose_dtype_cannot_count_all_rows():
+    def gradient(dtype):
+        def function(hidden, w, shares, x, tokens):
+            def scaled(hidden, shares):
+                sizes = np.array([100, 0, 60, 90], dtype)
+                return lax.ragged_dot(hidden, w, sizes) * shares[:, None]
+
+            return jax.vjp(scaled, hidden, shares)[1](x[tokens])
+
+        return function
+
+    x, w, *_ = arguments()
+    tokens = np.arange(260) % TOKENS
+    arrays = x[tokens], w, np.ones(260, "float32"), x, tokens
+    assert_same(fuse(gradient("uint8")), gradient("int32"), *arrays)
+
+
+def test_a_dropped_row_gives_zero_whatever_its_scale():
+    def function(x, w, shares, tokens):
+        return lax.ragged_dot(shares.reshape(-1, 1) * x[tokens.ravel()], w, np.int32([9, 0, 9, 9]))
+
+    x, w, shares, tokens = arguments()
+    shares[-2:] = [[np.nan], [np.inf]]
+    assert_same(fuse(function), function, x, w, shares, tokens)
+
+
+def test_a_broadcast_may_transpose_the_indices():
+    def gather(x, order):
+        tiled = (jnp.arange(len(order)) % TOKENS).reshape(TOP, TOKENS)
+        return jnp.take(x, lax.broadcast_in_dim(tiled, (TOKENS, TOP), (1, 0)).ravel()[order], 0)
+
+    assert_same(fuse(layer(gather)), layer(gather), *arguments())
