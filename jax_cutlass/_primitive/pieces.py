@@ -14,6 +14,7 @@ from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_cutlass._base.compat.interpreters import StagedPrimitive
@@ -71,12 +72,19 @@ class Window(Generic[T]):
     def of(self: "Window[int]", arrays: Sequence[jax.Array]) -> jax.Array:
         array = arrays[self.array]
         if self.indices is not None:
-            rows = jnp.asarray(array).at[arrays[self.indices]]
+            rows = jnp.asarray(array).at[self.indices_in_bounds(arrays)]
             array = rows.get(mode="clip", wrap_negative_indices=False)
         if self.axis is not None:
             end = self.start + self.range_shape(array.shape)[self.axis]
             array = lax.slice_in_dim(array, self.start, end, axis=self.axis)
         return lax.reshape(array, self.shape)
+
+    def indices_in_bounds(self: "Window[int]", arrays: Sequence[jax.Array]) -> jax.Array:
+        array, indices = (jnp.asarray(arrays[number]) for number in self.arrays)
+        if len(array) == 1:
+            # As when one token is decoded. A constant takes no kernel.
+            return jnp.asarray(np.zeros(indices.shape, np.int32))
+        return indices.clip(0, min(len(array) - 1, jnp.iinfo(indices.dtype).max)).astype(np.int32)
 
     @staticmethod
     def on_each(arrays: Sequence[Any], first: int = 0) -> "tuple[Window[int], ...]":

@@ -87,6 +87,15 @@ def _route_of_indices(producers: Producers, eqn: JaxprEqn) -> Route | None:
     return None
 
 
+def follows_permutation(producers: Producers, indices: Atom) -> bool:
+    evaluation = _Evaluation(producers)
+    try:
+        evaluation.elements(indices)
+    except _UnknownError:
+        return False
+    return evaluation.permutation is not None
+
+
 def permuted(producers: Producers, eqn: JaxprEqn) -> tuple[Atom, Permutation] | None:
     """Returns `rows` and `order`, if a gather or a scatter gives `rows[order]`."""
     is_gather = eqn.primitive is lax.gather_p

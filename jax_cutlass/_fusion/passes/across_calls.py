@@ -13,6 +13,7 @@ from jax_cutlass._base.jaxprs import with_nested
 from jax_cutlass._base.loops import Loop
 from jax_cutlass._fusion.analysis.chain_regions import may_start_chain
 from jax_cutlass._fusion.passes.body import Body
+from jax_cutlass._fusion.passes.flatten_routes import flatten_routes
 from jax_cutlass._fusion.passes.invert_routes import invert_routes
 from jax_cutlass._fusion.passes.joint_loops import lifted_from, rewritten_jointly
 from jax_cutlass._fusion.passes.joint_shard_maps import rewrite_shard_map_pairs
@@ -38,7 +39,7 @@ def rewrite_across_calls(body: Body) -> Body:
 
 
 def follow_routes(body: Body) -> Body:
-    return move_row_scales(invert_routes(sort_rows(body)))
+    return move_row_scales(invert_routes(sort_rows(flatten_routes(body))))
 
 
 def _may_gain(call: JaxprEqn) -> bool:

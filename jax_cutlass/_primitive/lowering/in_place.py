@@ -6,10 +6,8 @@ from itertools import zip_longest
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from jax_cutlass._base.dtypes import FLOAT32, HALVES, INT32, bits
+from jax_cutlass._base.dtypes import FLOAT32, HALVES, bits
 from jax_cutlass._base.labels import is_in_order
 from jax_cutlass._epilogue.program import Builder, Node
 from jax_cutlass._kernels.config import GemmConfig
@@ -170,14 +168,6 @@ def _check_term(first: Problem, other: Problem) -> None:
         raise MisplacedError
 
 
-def _in_bounds(window: Window[int], arrays: Sequence[jax.Array]) -> jax.Array:
-    array, indices = (arrays[number] for number in window.arrays)
-    if len(array) == 1:
-        # As when one token is decoded. A constant takes no kernel.
-        return jnp.asarray(np.zeros(indices.shape, INT32))
-    return indices.clip(0, min(len(array) - 1, jnp.iinfo(indices.dtype).max)).astype(INT32)
-
-
 def run_in_place(
     target: Target, *arrays: jax.Array, calls: Sequence[Call[int]], types: Sequence[Any]
 ) -> list[jax.Array]:
@@ -187,7 +177,7 @@ def run_in_place(
         begun = list(dict.fromkeys(w.array for w in call.results if w.array in results))
         folded = fold_pieces(call, arrays, types, len(begun))
         read = [w.of(arrays) if w.is_whole else arrays[w.array] for w in call.read]
-        read += [_in_bounds(call.read[place], arrays) for place in _gathered(call)]
+        read += [call.read[place].indices_in_bounds(arrays) for place in _gathered(call)]
         count = len(call.inputs)
         buffers = [*as_buffers(call.spec, folded, read[:count]), *read[count:]]
         places = {

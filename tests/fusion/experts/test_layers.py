@@ -57,6 +57,7 @@ GATHERS = {
 }
 SUMS = {
     "inverse": lambda y, s, order: weighted(y[jnp.argsort(order)], s),
+    "inverse by token": lambda y, s, order: weighted(y[jnp.argsort(order).reshape(s.shape)], s),
     "inverse by a scatter": lambda y, s, order: weighted(y[inverse_of(order)], s),
     "set": lambda y, s, order: weighted(jnp.zeros_like(y).at[order].set(y, unique_indices=True), s),
     "einsum": lambda y, s, order: jnp.einsum(
