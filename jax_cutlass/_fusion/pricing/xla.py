@@ -124,14 +124,14 @@ class Dot:
 
     @property
     def is_two_passes(self) -> bool:
-        """Whether XLA multiplies elementwise in one kernel, and sums the columns in another.
+        """Whether XLA writes out each elementwise product, and sums the columns in another kernel.
 
         It does so for a vector times a small matrix, such as a router's for one token.
         """
         problem, costs = self.problem, self.device.profile.xla
         is_vector = problem.m * math.prod(problem.batch) == 1 and not problem.b[0].rows_contiguous
         is_narrow = costs.fewest_summed_columns <= problem.n <= costs.most_summed_columns
-        is_small = costs.fewest_summed_rows <= problem.k <= costs.most_summed_elements / problem.n
+        is_small = costs.fewest_summed_rows <= problem.k <= costs.most_summed_rows
         return is_vector and is_narrow and is_small and problem.b[0].dtype in HALVES
 
     @property

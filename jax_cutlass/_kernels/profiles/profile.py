@@ -222,7 +222,7 @@ class XlaCosts:
     fewest_summed_columns: int
     most_summed_columns: int
     fewest_summed_rows: int
-    most_summed_elements: int
+    most_summed_rows: int
     # 16-bit tensor operations a second on one multiprocessor, at the power limit.
     operations: float
     # Elementwise instructions a second on one multiprocessor.

@@ -135,6 +135,7 @@ def test_one_row_is_taken_where_xla_has_no_gemm_for_it():
     assert len(ours(fuse(jnp.matmul), *halves((1, 2048), (2048, 128)))) == 1
     assert not ours(fuse(jnp.matmul), *halves((2, 2048), (2048, 128)))
     assert not ours(fuse(jnp.matmul), *halves((1, 4096), (4096, 4096)))
+    assert not ours(fuse(jnp.matmul), *halves((1, 8192), (8192, 64)))
     assert not ours(fuse(lambda x, w: x @ w.T), *halves((1, 2048), (128, 2048)))
 
 
