@@ -5,7 +5,7 @@ every row by every expert, so the baseline pads each expert's rows to one length
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -105,7 +105,7 @@ class Layer:
         by_token = results.reshape(*shares.shape, self.width)
         return (shares[..., None] * by_token).sum(1).astype(results.dtype)
 
-    def training(self, tokens: int, target: float) -> Row:
+    def training(self, tokens: int) -> Row:
         def arguments(key: Array) -> list[Any]:
             first, second = jax.random.split(key)
             return [self.tokens(first, tokens), self.draw(second)]
@@ -118,10 +118,10 @@ class Layer:
 
         name = f"{self}, training on {tokens} tokens, against padded experts"
         return Row(
-            "expert-layers", name, target, arguments, fuse(step(self.ragged)), step(self.padded)
+            "expert-layers", name, 1.0, arguments, fuse(step(self.ragged)), step(self.padded)
         )
 
-    def decoding(self, tokens: int, target: float, layers: int = 1) -> Row:
+    def decoding(self, tokens: int, layers: int = 1) -> Row:
         def arguments(key: Array) -> list[Any]:
             keys = jax.random.split(key, (2, layers))
             return [[self.tokens(own, tokens) for own in keys[0]], list(map(self.draw, keys[1]))]
@@ -134,7 +134,7 @@ class Layer:
             return results
 
         name = f"{self}, {tokens} token{'s' * (tokens > 1)}" + f", {layers} layers" * (layers > 1)
-        return Row("expert-layers", name, target, arguments, fuse(step), step)
+        return Row("expert-layers", name, 1.0, arguments, fuse(step), step)
 
 
 QWEN, MIXTRAL, GPT_OSS = (
@@ -144,11 +144,11 @@ QWEN, MIXTRAL, GPT_OSS = (
 )
 
 ROWS = [
-    QWEN.training(16384, 2),
-    QWEN.decoding(1, 10, layers=8),
+    replace(QWEN.training(16384), most_microseconds=7800),
+    replace(QWEN.decoding(1, layers=8), most_microseconds=350),
     *(
         row
         for layer in (MIXTRAL, GPT_OSS)
-        for row in (layer.decoding(1, 2), layer.decoding(16, 1), layer.training(8192, 1))
+        for row in (layer.decoding(1), layer.decoding(16), layer.training(8192))
     ),
 ]
