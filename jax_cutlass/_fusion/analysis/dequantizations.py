@@ -302,6 +302,9 @@ def _with_tensor_scale_apart(flow: Producers, found: Dequantization, depth: int)
     eqn = _definition(flow, found.scale.array, depth)
     if eqn is None or eqn.primitive.name not in ("mul", "div") or found.scale.divides:
         return found
+    if aval_of(eqn.outvars[0]).dtype not in _FLOATS:
+        # A product in float8 rounds coarsely, so its result counts as the scale.
+        return found
     divides, shape = eqn.primitive.name == "div", aval_of(eqn.outvars[0]).shape
     for first, second in [eqn.invars, eqn.invars[::-1]][: 2 - divides]:
         scale, number = (_view(flow, atom, depth - 1) for atom in (first, second))

@@ -176,6 +176,8 @@ def test_what_only_looks_alike_keeps_its_value(weights):
         lambda q, s, c: q.astype(F32) * repeated(jnp.asarray(SMALL).astype(F32), 16, 1) * s[0],
         lambda q, s, c: q.astype(F32) * repeated(2 / jnp.asarray(SMALL).astype(F32), 16, 1),
         lambda q, s, c: q.astype(F32) / repeated(jnp.asarray(SMALL).astype(F32), 16, 1) * 2,
+        # This rounds to float8, which is too coarse to skip.
+        lambda q, s, c: q.astype(F32) * repeated((jnp.asarray(SMALL) / 3).astype(F32), 16, 1),
     ],
 )
 def test_what_only_looks_like_a_codebook_or_a_tensor_scale_keeps_its_value(weights):
