@@ -9,11 +9,11 @@ from jax.sharding import AxisType
 
 from benchmarks import decoding
 from benchmarks.row import key
-from jax_cutlass import QuantizedArray, cutlass_gemm, dequantize, fuse
+from jax_cutlass import QuantizedArray, cutlass_gemm, dequantize, dot_general, fuse
 from jax_cutlass._base.jaxprs import equations_in
 from jax_cutlass._primitive.unfilled_scan import unfilled_scan_p
 from tests.compiled import compile_for_h100, needs_slice_fusion, needs_xla_for_gpus
-from tests.fusion.checks import halves, ours
+from tests.fusion.checks import check_fused, halves, ours
 from tests.kernels.harness import integers
 
 P = jax.P
@@ -194,6 +194,21 @@ def test_each_half_of_a_pair_has_its_own_weights(dtype):
     fused = fuse(function, take=lambda _: True)
     assert len(ours(fused, x, *arguments)) == 1
     assert_same(fused, lambda x, *own: function(x, *dequantize(own)), x, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("shape", "spec", "calls"),
+    [((512, 128), P(None, "model"), 1), ((512, 128), P(), 2), ((512, 2, 64), P(None, "model"), 2)],
+)
+def test_each_product_keeps_its_sharding_over_one_device(shape, spec, calls):
+    def function(x, k, v):
+        return cutlass_gemm(x, k), dot_general(x, v, (((1,), (0,)), ((), ())))
+
+    x, k, v = (integers(own, "bfloat16", largest=1) for own in [(8, 512), (512, 128), shape])
+    mesh = jax.make_mesh((1,), ("model",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        k, v = jax.device_put((k, -v), (P(None, "model"), spec))
+        check_fused(function, x, k, v, kernels=calls)
 
 
 def test_a_pair_has_the_gradients_of_its_halves():

@@ -64,7 +64,9 @@ def _kind(body: Body, site: DotSite) -> tuple[Any, ...]:
     spec, call = site.spec, site.equations[0]
     local, costs = problem_of(spec, site.inputs), body.policy.device.profile.xla
     layout: Hashable = local.folded.problem, spec.nominal_dtype, spec.is_precise
-    if any(spec.scalings) or copies.transposed_sizes(local, site.inputs, costs):
+    # Even Explicit axes of size 1 are part of a type, and a reshape may not keep them.
+    has_axes = any(aval_of(x).sharding.mesh.explicit_axes for x in (*call.invars, *call.outvars))
+    if has_axes or any(spec.scalings) or copies.transposed_sizes(local, site.inputs, costs):
         layout = spec, tuple(atom.aval for atom in call.invars)
     a = tuple(behind_reshapes(body.flow, atom) for atom in spec.factors(call.invars)[0])
     return layout, call.ctx, a, tuple(aval_of(x).manual_axis_type for x in call.invars)
