@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, HALVES, bits
 from jax_cutlass._base.jaxprs import aval_of, is_ordinary
-from jax_cutlass._base.placement import conform
+from jax_cutlass._base.placement import conform, with_sharding_of
 from jax_cutlass._fusion.analysis.placements import has_one_device
 from jax_cutlass._fusion.analysis.replacement import Replacement
 from jax_cutlass._fusion.passes.body import Body
@@ -52,14 +52,15 @@ def _sorts_long_rows(eqn: JaxprEqn) -> bool:
 
 
 def _top_k(eqn: JaxprEqn, array: jax.Array) -> list[jax.Array]:
+    def select(array: jax.Array) -> list[jax.Array]:
+        rows = jnp.moveaxis(array, eqn.params["axis"], -1)
+        indices = _least(_descending_keys(rows), eqn.params["k"])
+        values = jnp.take_along_axis(rows, indices, -1, mode="promise_in_bounds")
+        return [jnp.moveaxis(result, -1, eqn.params["axis"]) for result in (values, indices)]
+
     # XLA could otherwise compute the array once for each reader, and round it differently.
-    rows = jnp.moveaxis(lax.optimization_barrier(array), eqn.params["axis"], -1)
-    indices = _least(_descending_keys(rows), eqn.params["k"])
-    values = jnp.take_along_axis(rows, indices, -1, mode="promise_in_bounds")
-    return [
-        conform(jnp.moveaxis(result, -1, eqn.params["axis"]), aval_of(var))
-        for result, var in zip((values, indices), eqn.outvars, strict=True)
-    ]
+    results = with_sharding_of(array, select)(lax.optimization_barrier(array))
+    return list(map(conform, results, map(aval_of, eqn.outvars)))
 
 
 def _descending_keys(floats: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ from jax import lax
 from jax_cutlass import fuse
 from jax_cutlass._base.jaxprs import equations_in
 from tests.compiled import compile_for_h100, needs_xla_for_gpus
-from tests.fusion.checks import halves
+from tests.fusion.checks import check_fused, halves
 from tests.kernels.harness import integers
 
 # Neither it nor its number of blocks is a multiple of 16.
@@ -92,6 +92,18 @@ def test_each_shard_has_its_own_top_k():
         assert longest_ranked(fuse(program), x, w) <= 1024
         found, expected = (jax.jit(own)(x, w) for own in (fuse(program), program))
     jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_rows_that_are_sharded_over_one_device():
+    def program(x, w):
+        return lax.top_k(x @ w, 20)
+
+    x, w = (integers(shape, "float32") for shape in [(4, 8), (8, LENGTH)])
+    kinds = (jax.sharding.AxisType.Explicit,)
+    with jax.set_mesh(jax.make_mesh((1,), ("rows",), kinds, devices=jax.devices("cpu"))):
+        x = jax.device_put(x, jax.P("rows"))
+        assert longest_ranked(fuse(program), x, w) <= 1024
+        check_fused(program, x, w)
 
 
 def loss(x, w):
