@@ -88,6 +88,16 @@ def conform(value: Any, aval: Any) -> Any:
     return varying_over(value, varying_axes([aval]))
 
 
+def within_auto_axes(value: Any, mesh: Any) -> Any:
+    """Leaves to XLA those of a value's Explicit axes that this mesh has as Auto ones."""
+    given = jax.typeof(value).sharding
+    if set(given.mesh.explicit_axes).isdisjoint(mesh.auto_axes):
+        return value
+    entries = (jax.tree.leaves(entry) for entry in given.spec.partitions)
+    kept = (tuple(x for x in own if x in mesh.explicit_axes) or None for own in entries)
+    return jax.sharding.reshard(value, NamedSharding(mesh, jax.P(*kept)))
+
+
 def on_each_device(
     mesh: Any, function: Callable[..., Any], inputs: Sequence[Any], in_specs: Any, out_specs: Any
 ) -> Sequence[jax.Array]:
@@ -110,7 +120,7 @@ def with_sharding_of(like: Any, function: Callable[..., T]) -> Callable[..., T]:
     aval = like if isinstance(like, jax.core.ShapedArray) else jax.typeof(like)
 
     def wrapped(*arrays: jax.Array) -> T:
-        meshes = (jax.typeof(array).sharding.mesh for array in arrays)
+        meshes = (own.sharding.mesh for own in (*map(jax.typeof, arrays), aval))
         if (mesh := next((own for own in meshes if own.explicit_axes), None)) is None:
             return function(*arrays)
         sharding = NamedSharding(mesh, aval.sharding.spec)

@@ -28,7 +28,13 @@ from jax_cutlass._base.dtypes import BFLOAT16, FLOAT32, QUANTISED, SCALED, is_fl
 from jax_cutlass._base.jaxprs import Atom, aval_of, equations_in, read, run, variables
 from jax_cutlass._base.labels import drop_unit_axes, labels_of, spread, with_axes
 from jax_cutlass._base.loops import Loop
-from jax_cutlass._base.placement import broadcast_alike, conform, divided_axes, with_sharding_of
+from jax_cutlass._base.placement import (
+    broadcast_alike,
+    conform,
+    divided_axes,
+    with_sharding_of,
+    within_auto_axes,
+)
 from jax_cutlass._base.refusal import Refusal
 from jax_cutlass._fusion.analysis.dataflow import Dataflow
 from jax_cutlass._fusion.analysis.dequantizations import (
@@ -176,8 +182,12 @@ def _stored_arrays(found: Dequantization, factor: Atom, given: Sequence[Any]) ->
     aval, order = aval_of(factor), found.values.order
     sharding = aval.sharding.update(spec=jax.P(*(aval.sharding.spec[axis] for axis in order)))
     like = aval.update(shape=tuple(aval.shape[axis] for axis in order), sharding=sharding)
-    is_divided = any(map(divided_axes, (like, *map(jax.typeof, given))))
-    return (with_sharding_of(like, found.arrays) if is_divided else found.arrays)(*given)
+    # `auto_axes` may lie between an array and the factor, as it does in `dequantize`.
+    given = [within_auto_axes(array, sharding.mesh) for array in given]
+    types = like, *map(jax.typeof, given)
+    meshes = {own.sharding.mesh for own in types if not own.sharding.mesh.empty}
+    is_plain = len(meshes) < 2 and not any(map(divided_axes, types))
+    return (found.arrays if is_plain else with_sharding_of(like, found.arrays))(*given)
 
 
 def _replacement(site: DotSite, found: Sequence[Dequantization | None]) -> Replacement:

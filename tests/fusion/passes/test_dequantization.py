@@ -253,6 +253,35 @@ def test_such_a_stack_on_a_mesh(emulator, b, is_mapped):
         assert_matches(jax.device_get(jax.jit(function)(X, stack)), expected)
 
 
+@pytest.mark.parametrize("b", [NVFP4, NF4], ids=str)
+@pytest.mark.parametrize("how", ["unplaced", "auto_axes"])
+def test_weights_that_are_not_on_the_products_mesh(emulator, b, how):
+    def layer(x, w):
+        return product(x, dequantize(w))
+
+    w = b.draw((K, N))
+    expected = exact(X) @ exact(w)
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit, shape=(2, 1))):
+        if how == "auto_axes":
+            layer = jax.sharding.auto_axes(layer, out_sharding=jax.P())
+            w = jax.device_put(w, jax.P())
+        assert explain(fused(layer), X, w)[0].operand_dtypes[1] == b.values
+        assert_matches(jax.device_get(jax.jit(fused(layer))(X, w)), expected)
+
+
+@pytest.mark.parametrize("b", [MXFP4, NF4], ids=str)
+def test_weights_that_no_explicit_axis_divides(emulator, b):
+    def layers(x, stack):
+        return lax.map(lambda w: product(x, w), dequantize(stack))
+
+    stack = b.draw((2, K, N))
+    expected = exact(X) @ exact(stack)
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit, shape=(2, 1))):
+        stack = jax.device_put(stack, jax.P())
+        assert explain(fused(layers), X, stack)[0].operand_dtypes[1] == b.values
+        assert_matches(jax.device_get(jax.jit(fused(layers))(X, stack)), expected)
+
+
 @pytest.mark.parametrize("b", [MXFP4, NVFP4, NF4], ids=str)
 def test_published_formats_are_taken_when_decoding(b):
     function, *arguments = published(lambda x, w: x @ dequantize(w), b, 8, 14336, 4096)
