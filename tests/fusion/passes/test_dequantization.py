@@ -176,6 +176,8 @@ def test_what_only_looks_alike_keeps_its_value(weights):
         lambda q, s, c: q.astype(F32) * repeated(jnp.asarray(SMALL).astype(F32), 16, 1) * s[0],
         lambda q, s, c: q.astype(F32) * repeated(2 / jnp.asarray(SMALL).astype(F32), 16, 1),
         lambda q, s, c: q.astype(F32) / repeated(jnp.asarray(SMALL).astype(F32), 16, 1) * 2,
+        # This rounds to float8, which is too coarse to skip.
+        lambda q, s, c: q.astype(F32) * repeated((jnp.asarray(SMALL) / 3).astype(F32), 16, 1),
     ],
 )
 def test_what_only_looks_like_a_codebook_or_a_tensor_scale_keeps_its_value(weights):
@@ -249,6 +251,35 @@ def test_such_a_stack_on_a_mesh(emulator, b, is_mapped):
         function, stack = fused(mapped if is_mapped else layers), jax.device_put(stack, specs)
         assert explain(function, X, stack)[0].operand_dtypes[1] == b.values
         assert_matches(jax.device_get(jax.jit(function)(X, stack)), expected)
+
+
+@pytest.mark.parametrize("b", [NVFP4, NF4], ids=str)
+@pytest.mark.parametrize("how", ["unplaced", "auto_axes"])
+def test_weights_that_are_not_on_the_products_mesh(emulator, b, how):
+    def layer(x, w):
+        return product(x, dequantize(w))
+
+    w = b.draw((K, N))
+    expected = exact(X) @ exact(w)
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit, shape=(2, 1))):
+        if how == "auto_axes":
+            layer = jax.sharding.auto_axes(layer, out_sharding=jax.P())
+            w = jax.device_put(w, jax.P())
+        assert explain(fused(layer), X, w)[0].operand_dtypes[1] == b.values
+        assert_matches(jax.device_get(jax.jit(fused(layer))(X, w)), expected)
+
+
+@pytest.mark.parametrize("b", [MXFP4, NF4], ids=str)
+def test_weights_that_no_explicit_axis_divides(emulator, b):
+    def layers(x, stack):
+        return lax.map(lambda w: product(x, w), dequantize(stack))
+
+    stack = b.draw((2, K, N))
+    expected = exact(X) @ exact(stack)
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit, shape=(2, 1))):
+        stack = jax.device_put(stack, jax.P())
+        assert explain(fused(layers), X, stack)[0].operand_dtypes[1] == b.values
+        assert_matches(jax.device_get(jax.jit(fused(layers))(X, stack)), expected)
 
 
 @pytest.mark.parametrize("b", [MXFP4, NVFP4, NF4], ids=str)
