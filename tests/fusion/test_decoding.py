@@ -174,6 +174,13 @@ def test_keys_and_values_of_a_few_rows_are_one_call(rows, products):
     assert [len(call.operand_dtypes) - 1 for call in calls] == products
 
 
+def test_a_constant_input_does_not_keep_other_products_from_pairing():
+    def function(x, k, v, row):
+        return cutlass_gemm(x, k), cutlass_gemm(x, v), cutlass_gemm(jnp.ones((1, 1), x.dtype), row)
+
+    assert len(ours(fuse(function), *halves((8, 4096), *[(4096, 1024)] * 2, (1, 64)))) == 2
+
+
 def test_a_product_whose_weights_need_the_other_is_not_paired():
     def function(x, w):
         return cutlass_gemm(x, w * cutlass_gemm(x, w).max())

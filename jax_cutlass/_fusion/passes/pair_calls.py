@@ -56,7 +56,8 @@ def _may_pair(flow: Dataflow, site: DotSite) -> bool:
         return False
     rows = math.prod(site.sizes[label] for label in spec.a if label in spec.space)
     is_given = all(flow.producer(behind_reshapes(flow, x)) is None for x in spec.factors(atoms)[1])
-    return rows <= _MOST_ROWS and is_given and all(isinstance(atom, Var) for atom in atoms)
+    has_no_literal = all(isinstance(behind_reshapes(flow, atom), Var) for atom in atoms)
+    return rows <= _MOST_ROWS and is_given and has_no_literal
 
 
 def _kind(body: Body, site: DotSite) -> tuple[Any, ...]:
