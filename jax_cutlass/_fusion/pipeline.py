@@ -39,6 +39,7 @@ from jax_cutlass._fusion.passes.pair_calls import pair_calls
 from jax_cutlass._fusion.passes.quantize_in_epilogues import quantize_in_epilogues
 from jax_cutlass._fusion.passes.read_quantized import read_quantized
 from jax_cutlass._fusion.passes.release_factors import release_factors
+from jax_cutlass._fusion.passes.repeat_lone_rows import repeat_lone_rows
 from jax_cutlass._fusion.passes.save_float8 import save_float8
 from jax_cutlass._fusion.passes.share_buffers import share_buffers
 from jax_cutlass._fusion.passes.share_quantizers import share_quantizers
@@ -69,6 +70,7 @@ def _run_passes(jaxpr: Any, policy: Policy, outer: OuterProgram) -> Any:
         inline_calls,
         make_dots_explicit,
         simplify,
+        repeat_lone_rows,
         follow_routes,
         rewrite_across_calls,
         choose_residuals,

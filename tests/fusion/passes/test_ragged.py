@@ -76,6 +76,18 @@ def test_extends_our_own_ragged_call(always):
     assert "tanh" in explain(fuse(function), *values)[0].operations
 
 
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("sizes", [[0, 0, 1, 0], [0, 0, 0, 0], [0, 1, 0, 1]])
+def test_one_token_that_goes_to_one_expert(always, sizes):
+    sizes, values = np.int32(sizes), arrays(*shapes(1, 16, 24, 4))
+    with jax.default_matmul_precision("highest"):
+        assert len(ours(fuse(experts), sizes, *values)) == 3
+        assert_close(jax.jit(fuse(experts))(sizes, *values), in_float64(experts, sizes, *values))
+        expected = in_float64(gradients(experts), sizes, *values)
+        for step in (fuse(gradients(experts)), gradients(fuse(experts))):
+            assert_close(jax.jit(step)(sizes, *values), expected)
+
+
 def test_says_why_it_leaves_one():
     x, w = arrays((32, 8), (1, 8, 12))
     (gemm,) = explain(fuse(lax.ragged_dot), x, w, SIZES[:1])
