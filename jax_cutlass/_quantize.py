@@ -87,7 +87,7 @@ def _quantized(
 
 
 def _greatest(x: jax.Array, block: Sequence[int]) -> jax.Array:
-    """Of each block and zero."""
+    """Returns the greatest element of each block, or zero if that is greater."""
     lengths = [own or size for own, size in zip(block, x.shape, strict=True)]
     counts = block_counts(x.shape, block)
     padding = [

@@ -81,7 +81,7 @@ class Format:
 def _cut_axis(
     block: tuple[int, int], before: tuple[int, ...] | None, now: tuple[int, ...] | None
 ) -> int | None:
-    """Of the last two axes, one that was divided into equal parts within a block, or so joined."""
+    """Returns which of the last two axes was split or joined inside a block, if either was."""
     for axis, sizes in enumerate(zip(before or (), now or (), strict=False)):
         (part, whole), length = sorted(sizes), block[axis]
         if part % length and whole % part == 0 and part < whole:
@@ -183,7 +183,7 @@ class StoredArray:
 
     @property
     def dtype(self) -> DType:
-        """That of `dequantize()`."""
+        """The dtype that `dequantize()` returns by default."""
         return BFLOAT16
 
     @property

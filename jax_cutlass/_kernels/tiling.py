@@ -1,10 +1,13 @@
 """Every choice that makes a kernel, and a request that leaves some of them open."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 WARP_SCHEDULES = ("cooperative", "pingpong")
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
+# The numbers of blocks for which a device says how many clusters run at once.
+CLUSTER_SIZES = tuple(sorted(set(map(math.prod, CLUSTERS)) - {1}))
 
 
 class UnfitError(ValueError):

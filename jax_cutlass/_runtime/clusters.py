@@ -5,10 +5,9 @@ differ even between chips of one model.
 """
 
 import contextlib
-import math
 from typing import Any
 
-from jax_cutlass._kernels.tiling import CLUSTERS
+from jax_cutlass._kernels.tiling import CLUSTER_SIZES
 
 # The driver answers only about a kernel, so it is given one that does nothing.
 EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n"
@@ -25,7 +24,6 @@ def count_clusters(driver: Any, ordinal: int, shared_bytes: int) -> dict[int, in
     `driver` is the module `cuda.bindings.driver`. Any count gives right results, so a driver that
     lacks its compiler of PTX, say, is no reason to fail.
     """
-    sizes = sorted(set(map(math.prod, CLUSTERS)) - {1})
     with contextlib.suppress(_DriverError), contextlib.ExitStack() as stack:
         device = _value(driver.cuDeviceGet(ordinal))
         context = _value(driver.cuDevicePrimaryCtxRetain(device))
@@ -37,7 +35,7 @@ def count_clusters(driver: Any, ordinal: int, shared_bytes: int) -> dict[int, in
         kernel = _value(driver.cuModuleGetFunction(module, b"empty"))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _value(driver.cuFuncSetAttribute(kernel, limit, shared_bytes))
-        launches = {size: _launch(driver, size, shared_bytes) for size in sizes}
+        launches = {size: _launch(driver, size, shared_bytes) for size in CLUSTER_SIZES}
         return {
             size: _value(driver.cuOccupancyMaxActiveClusters(kernel, launch))
             for size, launch in launches.items()

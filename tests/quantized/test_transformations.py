@@ -212,7 +212,7 @@ def test_export(b):
     ],
 )
 def test_a_stored_export_opens_and_runs(name, b):
-    """Of `jit(cutlass_gemm)` for the CPU, with a transposed array. The files never change."""
+    """Each file is a CPU export of `jit(cutlass_gemm)` on a transposed array, and never changes."""
     stored = jax.export.deserialize(bytearray((ROOT / f"tests/stored/{name}.bin").read_bytes()))
     (_, w), _ = stored.in_tree.unflatten(stored.in_avals)
     assert (w.shape, w.block) == ((64, 32), b.block)

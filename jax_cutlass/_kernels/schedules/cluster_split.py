@@ -17,17 +17,12 @@ from jax_cutlass._kernels.grid import grid_of_units
 from jax_cutlass._kernels.problem import Problem
 from jax_cutlass._kernels.recipe import Recipe
 from jax_cutlass._kernels.schedules.interface import Schedule
-from jax_cutlass._kernels.schedules.split_k import (
-    split_length,
-    without_empty_splits,
-)
-from jax_cutlass._kernels.tiling import CLUSTERS, Request, Tiling, UnfitError, changed
+from jax_cutlass._kernels.schedules.split_k import split_length, without_empty_splits
+from jax_cutlass._kernels.tiling import CLUSTER_SIZES, Request, Tiling, UnfitError, changed
 from jax_cutlass._kernels.work import Work
 
-# Those for which the device says how many clusters run at once.
-_SIZES = sorted(set(map(math.prod, CLUSTERS)) - {1})
 _SHORTEST_RANGE = 256
-# Of each inbox in SummingEpilogue.
+# What SummingEpilogue keeps after each inbox for its barrier.
 _BARRIER_BYTES = 128
 
 
@@ -46,8 +41,8 @@ class ClusterSplit(Schedule):
                 "split_in_cluster needs the hopper or the mixed kernel, a cluster of (1, 1), and "
                 "a product without groups"
             )
-        if shape.split_k and shape.split_k > _SIZES[-1]:
-            raise UnfitError(f"a cluster splits K in at most {_SIZES[-1]} ranges")
+        if shape.split_k and shape.split_k > CLUSTER_SIZES[-1]:
+            raise UnfitError(f"a cluster splits K in at most {CLUSTER_SIZES[-1]} ranges")
         for splits in [shape.split_k] if shape.split_k else _filling(problem, shape, device):
             if tiling := _split(problem, shape, splits, family, device):
                 return [tiling]
@@ -98,7 +93,9 @@ def _filling(problem: Problem, shape: Request, device: Device) -> list[int]:
     units = grid_of_units(problem, shape.tile_m, shape.tile_n).units
     most = problem.k // _SHORTEST_RANGE
     return [
-        size for size in _SIZES[::-1] if size <= most and units <= device.resident_clusters(size)
+        size
+        for size in CLUSTER_SIZES[::-1]
+        if size <= most and units <= device.resident_clusters(size)
     ]
 
 

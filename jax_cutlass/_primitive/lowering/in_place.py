@@ -26,8 +26,10 @@ def types_of(windows: Sequence[Window[int]], avals: Sequence[Any]) -> list[Any]:
 def fold_pieces(
     call: Call[int], avals: Sequence[Any], types: Sequence[Any], updated: int = 0
 ) -> Folded:
-    """Its buffers are one for each of `call.read`, the indices of those that are gathered,
-    `updated` more, and each distinct result. Raises MisplacedError.
+    """Returns a call's problem, placed in the arrays that hold its pieces. Raises MisplacedError.
+
+    The problem's buffers are, in order: one for each of `call.read`, one for the indices of each
+    gathered window, `updated` more, and one for each distinct result.
     """
     spec, own = call.spec.without_rules().with_companions()[0], types_of(call.inputs, avals)
     of_products = spec.named(call.inputs).of_products
